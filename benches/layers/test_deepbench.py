@@ -1,0 +1,43 @@
+"""deepbench's eight layers, at its shapes. The full size has a batch of 16 instead of 1."""
+
+import pytest
+
+from pytest_dlbench import Dim, Input, zoo
+
+pytestmark = pytest.mark.dlbench(frameworks="all", precisions="all")
+
+
+@pytest.fixture
+def batch(dl_size):
+    return Dim("batch", dl_size.pick(1, 16), max=16)
+
+
+@pytest.fixture
+def image(batch):
+    return Input(batch, 3, Dim("height", 224, min=2), Dim("width", 224))
+
+
+@pytest.mark.parametrize("stride", [1, 2], ids="stride{}".format)
+def test_conv3x3(dlbench, image, stride):
+    dlbench(zoo.Conv(3, 64, kernel=3, stride=stride, pad=1), image)
+
+
+@pytest.mark.parametrize("stride", [1, 2], ids="stride{}".format)
+def test_conv5x5(dlbench, image, stride):
+    dlbench(zoo.Conv(3, 64, kernel=5, stride=stride, pad=2), image)
+
+
+def test_maxpool(dlbench, image):
+    dlbench(zoo.MaxPool(kernel=3, stride=2, pad=1), image)
+
+
+def test_meanpool(dlbench, image):
+    dlbench(zoo.MeanPool(kernel=3, stride=2, pad=1), image)
+
+
+def test_batchnorm(dlbench, image):
+    dlbench(zoo.BatchNorm(3), image)
+
+
+def test_dense(dlbench, batch):
+    dlbench(zoo.Dense(1024, 512), Input(batch, 1024))

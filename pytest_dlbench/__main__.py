@@ -1,0 +1,3 @@
+from pytest_dlbench.cli import main
+
+raise SystemExit(main())

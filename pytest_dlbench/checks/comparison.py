@@ -1,0 +1,167 @@
+"""Decides whether what the kernel computed is right."""
+
+import math
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import examples, kinks
+from pytest_dlbench.checks.arguments import UPSTREAM
+from pytest_dlbench.checks.faults import Discard, Fault, percent
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.side import Outcome
+from pytest_dlbench.checks.trial import Tensors, Trial
+
+# An error within this many times the tolerance has to show again with other values.
+_MARGINAL = 4
+
+
+def compare(trial: Trial, outcome: Outcome) -> float:
+    """Raises `Fault` or `Discard`. Otherwise returns the largest relative L2 error."""
+    _require_untouched(trial, outcome)
+    _require_same_shapes(trial, outcome)
+    got = _comparable(trial, trial.tensors(outcome))
+    suspects = {name: array for name, array in got.items() if trial.excess(name, array) > 1}
+    for name, array in list(suspects.items()):
+        if not np.isfinite(trial.defined(name, array)).all():
+            _require_reference_to_fail_too(trial, name, array)
+    while suspects and trial.widen():
+        suspects = {name: a for name, a in suspects.items() if trial.excess(name, a) > 1}
+    if suspects:
+        excused = kinks.excuse(trial, got, list(suspects))
+        for name, array in suspects.items():
+            excess = trial.excess(name, excused.near[name])
+            if excess > 1:
+                raise _wrong(trial, outcome, name, array, doubtful=excess < _MARGINAL)
+            # Rounding across a kink excuses single elements, never a steady lean one way.
+            exact = excused.exact[name]
+            if (
+                exact.dtype.kind == "f"
+                and trial.errors(name, exact).bias > trial.allowed(name).bias
+            ):
+                raise _wrong(trial, outcome, name, array, doubtful=True)
+        got |= excused.near
+    floats = [name for name, array in got.items() if array.dtype.kind == "f"]
+    return 0.0 if trial.extreme else max((trial.errors(n, got[n]).l2 for n in floats), default=0.0)
+
+
+def _require_untouched(trial: Trial, outcome: Outcome) -> None:
+    arguments = trial.case.arguments
+    given = {slot.name for slot in arguments.slots if slot.spec is None}
+    for name, after in outcome.changed.items():
+        is_state = name.startswith("buffer ") or (
+            name in trial.outcome.changed and (trial.oracle.has_reference or name in given)
+        )
+        declared = name in arguments.inplace or (name in trial.case.trainable and arguments.inplace)
+        if is_state or declared:
+            continue
+        key = "upstream" if name == UPSTREAM else name.removeprefix("input ").split("[")[0]
+        how = "True" if name in trial.case.trainable else f"[{key if key.isdigit() else repr(key)}]"
+        before = trial.values.get(name)
+        raise Fault(
+            f"{name} was overwritten",
+            "the call changed it",
+            tensor=name,
+            evidence=lambda: None if before is None else (after, before),  # noqa: B023
+            advice=f"If that is intended, pass inplace={how}.",
+        )
+
+
+def _require_same_shapes(trial: Trial, outcome: Outcome) -> None:
+    expected = trial.outcome.outputs
+    if outcome.outputs.keys() != expected.keys():
+        raise Fault(
+            "the outputs do not match",
+            f"got {len(outcome.outputs)} tensors, expected {len(expected)}",
+            advice="Make the reference return the same tensors, in the same order.",
+        )
+    for name, array in trial.tensors(outcome).items():
+        if name in trial.truth and array.shape != trial.truth[name].shape:
+            detail = f"got {list(array.shape)}, expected {list(trial.truth[name].shape)}"
+            raise Fault(f"{name} has the wrong shape", detail, tensor=name)
+
+
+def _comparable(trial: Trial, got: Tensors) -> Tensors:
+    """The tensors that have a right answer at this precision."""
+    got = {name: array for name, array in got.items() if name in trial.truth}
+    usable = {name: array for name, array in got.items() if not _out_of_reach(trial, name, array)}
+    for name in got.keys() - usable.keys():
+        if trial.request.example.timed_values or name in trial.outcome.outputs:
+            raise Discard(f"{name} {_out_of_reach(trial, name, got[name])}")
+    if trial.extreme:
+        # Here gradients are too ill-conditioned to be asked for more than being finite.
+        for name in usable.keys() & trial.gradient_names.keys():
+            finite = np.isfinite(usable[name]) | (name not in trial.rounded)
+            usable[name] = np.where(finite, trial.truth[name], usable[name])
+    if any(np.isnan(trial.truth[name]).any() for name in trial.undefined):
+        # A NaN spreads differently through different code. Only outputs beside it are judged.
+        usable = {name: array for name, array in usable.items() if name in trial.outcome.outputs}
+    for name in usable.keys() & trial.undefined.keys():
+        infinite = np.isinf(trial.truth[name])
+        plain = trial.request.example.regime == examples.PLAIN
+        if plain and not np.array_equal(usable[name][infinite], trial.truth[name][infinite]):
+            raise _not_finite(trial, name, usable[name], "is not infinite where it should be")
+    return usable
+
+
+def _out_of_reach(trial: Trial, name: str, array: Array) -> str | None:
+    truth = trial.truth[name]
+    if name in trial.undefined:
+        timed = trial.request.example.timed_values
+        masked = name in trial.outcome.outputs and not (timed and np.isnan(truth).any())
+        if not masked or trial.undefined[name].all():
+            return "is not finite even in the exact computation"
+    info = trial.case.cell.dtype
+    limit = FORMATS[info].largest
+    # The root mean square bounds the largest element, which spares a pass over most tensors.
+    if array.dtype.kind == "f" and trial.sizes[name] * math.sqrt(truth.size) > limit / 2:
+        too_large = np.abs(trial.defined(name, truth)).max() > limit / 2
+        if too_large and not np.isfinite(array).all():
+            return f"overflows {info}"
+    return None
+
+
+def _require_reference_to_fail_too(trial: Trial, name: str, array: Array) -> None:
+    if all(np.isfinite(trial.defined(n, other)).all() for n, other in trial.rounded.items()):
+        raise _not_finite(trial, name, array, "is not finite")
+    raise Discard(f"{name} overflows {trial.case.cell.dtype}, in the reference too")
+
+
+def _not_finite(trial: Trial, name: str, array: Array, claim: str) -> Fault:
+    truth = trial.truth[name]
+    count = int((np.isfinite(array) != np.isfinite(truth)).sum())
+    return Fault(
+        f"{name} {claim}",
+        f"in {max(count, 1)} of {array.size} elements",
+        tensor=name,
+        evidence=lambda: (array, truth),
+    )
+
+
+def _wrong(trial: Trial, outcome: Outcome, name: str, array: Array, doubtful: bool) -> Fault:
+    truth = trial.truth[name]
+    if trial.gradient_names.get(name) in outcome.missing:
+        return missing_gradient(name, array, truth)
+    if array.dtype.kind == "f" and truth.dtype.kind == "f":
+        errors, allowed = trial.errors(name, array), trial.allowed(name)
+        error, limit = (errors.l2, allowed.l2) if errors.l2 > allowed.l2 else errors.over(allowed)
+        # Scaled back to the tensor's own size, which is what a reader takes a percentage to be of.
+        factor = trial.scale(name) / trial.sizes[name] if trial.sizes[name] > 1e-9 else 1.0
+        factor = factor if errors.l2 > allowed.l2 else 1.0
+        where = " in its worst element" if error == errors.worst != errors.l2 else ""
+        detail = f"off by {percent(error * factor)}{where}, allowed {percent(limit * factor)}"
+    else:
+        detail = f"{int((array != truth).sum())} of {array.size} elements differ"
+    return Fault(
+        f"{name} is wrong", detail, tensor=name, evidence=lambda: (array, truth), doubtful=doubtful
+    )
+
+
+def missing_gradient(name: str, zeros: Array, truth: Array | None) -> Fault:
+    return Fault(
+        f"{name} is missing",
+        "the backward pass gave none, and the true one is not zero",
+        tensor=name,
+        evidence=lambda: None if truth is None else (zeros, truth),
+        advice="If that is intended, use Input(..., grad=False), or declare phases=['forward'].",
+    )

@@ -1,0 +1,222 @@
+"""Which examples are tried, and how a failing one is made small.
+
+The kinds of example are a fixed list, so that none is left to luck. Hypothesis draws the sizes
+and the seed of each, and shrinks a failure.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from random import Random
+from typing import Any, TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+
+from pytest_dlbench.checks import layouts
+from pytest_dlbench.checks.arguments import UPSTREAM, Arguments, Sizes
+from pytest_dlbench.inputs import Dim
+
+T = TypeVar("T")
+
+PLAIN = "standard values"
+OFFSET = "non-zero mean"
+NEGATIVE = "negative values"
+TIES = "ties"
+WHOLE = "whole numbers"
+ZEROS = "exact zeros"
+WIDE = "wide values"
+LARGE = "large values"
+
+_REGIMES = (OFFSET, NEGATIVE, TIES, TIES, WHOLE, ZEROS, ZEROS, WIDE, LARGE, LARGE)
+_LAYOUTS = ("transposed", "sliced", "expanded", "channels_last")
+_SMALL = (5, 7, 3, 6, 4, 9, 10, 11)
+_MIDDLING = (17, 19, 13, 33, 23, 31, 37, 15)
+_PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
+_ELEMENT_BUDGET = 2**16
+_SHRINK_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Example:
+    """Enough to fill every tensor. `layouts` names the tensors that leave their timed layout."""
+
+    sizes: Sizes
+    seed: int
+    regime: str = PLAIN
+    layouts: dict[str, str] = field(default_factory=dict)
+    timed_values: bool = False
+
+    @property
+    def only_tries_a_shape(self) -> bool:
+        return self.regime == PLAIN and not self.layouts
+
+
+def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothesis.settings:
+    """Everything that a user's profile, or Hypothesis's own for CI, could otherwise change."""
+    return hypothesis.settings(
+        backend="hypothesis",
+        database=None,
+        deadline=None,
+        derandomize=False,
+        max_examples=max_examples,
+        phases=phases,
+        print_blob=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+
+
+@lru_cache(maxsize=64)
+def _draws(count: int, seed: int) -> tuple[int, ...]:
+    """`count` numbers below 16.
+
+    They are built from booleans because Hypothesis mixes constants from whichever modules are
+    loaded into the integers that it draws, and a replay of one test loads fewer than a full run.
+    """
+    drawn: list[list[bool]] = []
+
+    @hypothesis.seed(seed)
+    @_settings([hypothesis.Phase.generate], max_examples=2)  # The first is always all false.
+    @hypothesis.given(st.lists(st.booleans(), min_size=256, max_size=256))
+    def collect(bits: list[bool]) -> None:
+        drawn.append(bits)
+
+    collect()
+    nibbles = [
+        sum(bit << k for k, bit in enumerate(drawn[-1][i : i + 4])) for i in range(0, 256, 4)
+    ]
+    return tuple(nibbles + list(_draws(count - 64, seed + 1)) if count > 64 else nibbles)
+
+
+def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _SMALL) -> Sizes:
+    """Unequal sizes, so that a transpose cannot hide in a square."""
+    return {
+        dim.name: dim.nearest(choices[(start + index) % len(choices)])
+        for index, dim in enumerate(dims)
+    }
+
+
+def fallback_sizes(arguments: Arguments) -> list[Sizes]:
+    """Sizes to fall back on when the reference refuses others, ending with the timed ones."""
+    dims = arguments.dims
+    options = [small_sizes(dims), small_sizes(dims, choices=[16]), arguments.timed_sizes]
+    return [sizes for index, sizes in enumerate(options) if sizes not in options[:index]]
+
+
+def plan(arguments: Arguments, strided: bool, backward: bool, seed: int) -> list[Example]:
+    """One example or more of every kind: edge sizes, value regimes and layouts."""
+    dims = arguments.dims
+    draws = iter(_draws(64 * (1 + (len(dims) + len(arguments.slots)) // 3), seed))
+
+    def small() -> Sizes:
+        return small_sizes(dims, next(draws))
+
+    def middling() -> Sizes:
+        return _within_budget(arguments, small_sizes(dims, next(draws), _MIDDLING))
+
+    shapes = [middling(), small(), small_sizes(dims, choices=[1])]
+    for dim in dims:
+        shapes.append({**small(), dim.name: dim.nearest(1)})
+        for size in _edges(dim, next(draws), next(draws)):
+            others = small_sizes(dims, next(draws), (2, 3))
+            shapes.append(_within_budget(arguments, {**others, dim.name: dim.nearest(size)}))
+    kinds: list[tuple[Sizes, str, dict[str, str]]] = [
+        (sizes, PLAIN, {}) for index, sizes in enumerate(shapes) if sizes not in shapes[:index]
+    ]
+    if any(slot.spec for slot in arguments.slots):
+        for index, regime in enumerate(_REGIMES):
+            repeat = regime in _REGIMES[:index] or regime in (OFFSET, WHOLE)
+            kinds.append((middling() if repeat else small(), regime, {}))
+    if strided:
+        kinds += [(small(), PLAIN, moved) for moved in _layout_changes(arguments, backward)]
+    return [
+        Example(sizes, seed * 1000 + index + 1, regime, moved)
+        for index, (sizes, regime, moved) in enumerate(kinds)
+    ]
+
+
+def _edges(dim: Dim, first: int, second: int) -> list[int]:
+    """The last sizes that leave a tail in a block, one more beside a power of two, and a prime."""
+    top = max((dim.largest - 1).bit_length() - 1, 1)
+    power = 2 ** (top - first % min(top, 5))
+    primes = [prime for prime in _PRIMES if prime <= dim.largest] or [2]
+    tails = [2**top + 1, dim.largest - dim.multiple_of]
+    return [*tails, power + second % 3 - 1, primes[second % len(primes)]]
+
+
+def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:
+    """Halve the largest dimension, keeping its tail, until the tensors are cheap to check."""
+
+    def elements(sizes: Sizes) -> int:
+        return max((math.prod(slot.shape(sizes)) for slot in arguments.slots), default=0)
+
+    budget = max(_ELEMENT_BUDGET, 4 * elements(small_sizes(arguments.dims)))
+    result = dict(sizes)
+    while elements(result) > budget:
+        halved = {dim.name: dim.nearest(result[dim.name] // 2 | 1) for dim in arguments.dims}
+        shrinkable = [name for name in result if halved[name] < result[name]]
+        if not shrinkable:
+            break
+        name = max(shrinkable, key=result.__getitem__)
+        result[name] = halved[name]
+    return result
+
+
+def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, str]]:
+    """One tensor at a time: a kernel that refuses one layout could hide that it misreads another."""
+    for slot in arguments.slots:
+        shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
+        if slot.layout != "contiguous" or slot.strides:
+            yield {slot.name: "contiguous"}
+        for layout in _LAYOUTS:
+            # Expanding changes values, and those of a given tensor may have to stay as they are.
+            changes_values = layout == "expanded" and (
+                not slot.spec or slot.name in arguments.inplace
+            )
+            if layouts.applies(layout, shape) and layout != slot.layout and not changes_values:
+                yield {slot.name: layout}
+    if backward:
+        for layout in (*_LAYOUTS, layouts.CONSTANT):
+            if not (layout.startswith("expanded") and UPSTREAM in arguments.inplace):
+                yield {UPSTREAM: layout}
+
+
+def shrink(
+    dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
+) -> tuple[Example, T]:
+    """The simplest example near `failing` for which `attempt` still returns a fault."""
+    deadline = time.monotonic() + _SHRINK_SECONDS
+    tried: dict[str, T | None] = {repr(failing): fault}
+
+    def fails(example: Example) -> bool:
+        if repr(example) not in tried and time.monotonic() < deadline:
+            tried[repr(example)] = attempt(example)
+        return tried.get(repr(example)) is not None
+
+    def size_of(dim: Dim) -> st.SearchStrategy[int]:
+        # Half of the range maps to the failing size, so that generation soon comes upon it.
+        steps = (failing.sizes[dim.name] - dim.nearest(1)) // dim.multiple_of
+        return st.integers(0, 2 * steps).map(
+            lambda step: dim.nearest(1) + min(step, steps) * dim.multiple_of
+        )
+
+    simplest = failing
+    for change in ({"regime": PLAIN}, {"layouts": {}}):
+        changes: dict[str, Any] = change
+        if fails(replace(simplest, **changes)):
+            simplest = replace(simplest, **changes)
+    nearby = st.tuples(*map(size_of, dims)).map(
+        lambda sizes, start=simplest: replace(  # type: ignore[misc]
+            start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)}
+        )
+    )
+    settings = _settings([hypothesis.Phase.generate, hypothesis.Phase.shrink], max_examples=200)
+    with suppress(hypothesis.errors.NoSuchExample):
+        simplest = hypothesis.find(nearby, fails, settings=settings, random=Random(failing.seed))
+    found = tried[repr(simplest)]
+    assert found is not None
+    return simplest, found

@@ -1,0 +1,54 @@
+"""The ways in which an example can end, other than by passing."""
+
+from collections.abc import Callable
+
+from pytest_dlbench.adapter import Array
+
+
+class Fault(Exception):
+    """The kernel is wrong on this example.
+
+    Attributes:
+        claim: The start of the sentence, such as "gradient of input 1 is wrong".
+        detail: What follows the example's description.
+        evidence: Gives the kernel's tensor and the right one, if they are to be had.
+        doubtful: Unlucky values could explain it, so it counts only if it happens with others too.
+    """
+
+    def __init__(
+        self,
+        claim: str,
+        detail: str,
+        *,
+        tensor: str | None = None,
+        evidence: Callable[[], tuple[Array, Array] | None] = lambda: None,
+        advice: str = "",
+        doubtful: bool = False,
+    ) -> None:
+        super().__init__(claim)
+        self.claim, self.detail, self.tensor = claim, detail, tensor
+        self.evidence, self.advice, self.doubtful = evidence, advice, doubtful
+
+
+class Discard(Exception):
+    """There is no right answer to compare with. `for_shape` says that another shape may have one."""
+
+    def __init__(self, reason: str, for_shape: bool = False) -> None:
+        super().__init__(reason)
+        self.for_shape = for_shape
+
+
+class Refusal(Exception):
+    """The kernel raised on an unusual layout, which is not a wrong answer."""
+
+
+def percent(fraction: float) -> str:
+    """Two significant digits, without an exponent in the range that people read."""
+    if not fraction < 1e4:
+        return f"{fraction:.1e} times its size"
+    return f"{float(f'{100 * fraction:.2g}'):f}".rstrip("0").rstrip(".") + "%"
+
+
+def summary(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {' '.join(lines)[:300]}".removesuffix(": ")

@@ -1,0 +1,144 @@
+"""The kernel's first calls at the timed shape, which show what it returns and differentiates."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from pytest_dlbench.adapter import FLOATS
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import Fault, summary
+from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.checks.precision import FORMATS, coarsest
+from pytest_dlbench.checks.side import Outcome, Request
+from pytest_dlbench.errors import CannotRun, DlbenchError
+
+
+class FirstCalls:
+    """Attributes:
+    outcomes: By phase.
+    sources: What the check differentiates. It includes given tensors that have a gradient
+        although the user did not ask for it; `timed_sources` does not.
+    precision: The coarsest that the call is meant to involve, which sets the tolerance.
+    """
+
+    def __init__(self, case: Case, phases: Collection[str], output_dtype: str | None) -> None:
+        self._case = case
+        self.phases = [phase for phase in ("forward", "backward") if phase in phases]
+        self.sources = self.timed_sources = self._required()
+        self._names: tuple[str, ...] = ()
+        self._constant: frozenset[str] = frozenset()
+        self.outcomes = {phase: self._call(phase) for phase in self.phases}
+        self.seconds = {p: o.seconds[p] for p, o in self.outcomes.items() if p in o.seconds}
+        if "backward" in self.outcomes:
+            self._settle_gradients()
+        last = self.outcomes[self.phases[-1]]
+        self._names = tuple(last.outputs)
+        self.infos = last.infos
+        self.overwritten = {name for o in self.outcomes.values() for name in o.changed}
+        for outcome in self.outcomes.values():
+            _require_true_label(case, outcome, output_dtype)
+        pinned = [slot.dtype for slot in case.arguments.slots if slot.dtype]
+        self.precision = coarsest(case.cell.precision, output_dtype or "fp64", *pinned)
+
+    @property
+    def has_backward(self) -> bool:
+        return "backward" in self.seconds
+
+    def request(self, example: Example, phase: str) -> Request:
+        backward = phase == "backward"
+        return Request(
+            example,
+            self._case.cell.dtype,
+            training=backward,
+            record=backward,
+            sources=self.sources if backward else (),
+            outputs=self._names,
+            constant=self._constant,
+        )
+
+    def _required(self) -> tuple[str, ...]:
+        return (*self._case.arguments.differentiated, *self._case.trainable)
+
+    def _call(self, phase: str) -> Outcome:
+        case = self._case
+        try:
+            return case.kernel.run(case.values(case.timed), self.request(case.timed, phase))
+        except Exception as error:
+            if isinstance(error, DlbenchError) or is_out_of_memory(case, error):
+                raise
+            if case.cell.dtype != "fp32" and case.adapter.classify(error) == "dtype":
+                cell = case.cell
+                reason = f"{cell.framework} lacks a {cell.dtype} kernel on {cell.device}"
+                raise CannotRun(f"{reason} ({summary(error)[:120]})") from error
+            raise raised(error, phase) from error
+
+    def _settle_gradients(self) -> None:
+        case, outcome = self._case, self.outcomes["backward"]
+        if outcome.strangers:
+            # Parameters that only the call itself revealed. Without them, both the check and the
+            # timed backward pass would leave out their gradients.
+            case.adopt({f"#{index + 1}": leaf for index, leaf in enumerate(outcome.strangers)})
+            self.sources = self.timed_sources = self._required()
+            outcome = self.outcomes["backward"] = self._call("backward")
+            self.seconds |= {"backward": outcome.seconds["backward"]} if outcome.tracked else {}
+        extra = [name for name in case.arguments.unflagged if name not in self.sources]
+        if extra:
+            self.sources = (*self.timed_sources, *extra)
+            try:
+                wider = self._call("backward")
+            except Fault:  # Such as batch norm, which refuses to differentiate its statistics.
+                self.sources = self.timed_sources
+            else:
+                kept = [name for name in extra if name not in wider.missing | set(wider.changed)]
+                self.sources = (*self.timed_sources, *kept)
+                outcome = self.outcomes["backward"] = self._call("backward")
+        if outcome.tracked:
+            self._constant = frozenset(outcome.outputs) - outcome.tracked
+
+    def timed_request(self, example: Example, phase: str) -> Request:
+        request = self.request(example, phase)
+        return replace(request, sources=self.timed_sources) if request.sources else request
+
+
+def raised(error: Exception, phase: str, advice: str = "") -> Fault:
+    text = str(error)
+    if "in-place" in text or "inplace" in text:
+        advice = "If it overwrites an argument on purpose, declare that with inplace=."
+    elif phase == "backward" and not advice:
+        advice = "If it has no gradient, declare phases=['forward'] in the dlbench marker."
+    fault = Fault("the call raised", summary(error).rstrip("."), advice=advice)
+    fault.__cause__ = error
+    return fault
+
+
+def _require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) -> None:
+    """A result must not say bf16 or cuda0 of work that was done in fp32 or on the CPU."""
+    cell = case.cell
+    devices = {info.device for info in outcome.infos.values()}
+    if devices and cell.device not in devices:
+        raise DlbenchError(
+            f"The test is labelled {cell.device}, but the call returned tensors on "
+            f"{', '.join(sorted(devices))}. Leave the device to dlbench, or use dl_device.native."
+        )
+    floats = [info for info in outcome.infos.values() if info.dtype in FLOATS]
+    follows = [s.shape(case.timed.sizes) for s in case.arguments.slots if s.dtype is None]
+    follows += [array.shape for array in case.initial.values() if array.dtype.kind == "f"]
+    if not follows and cell.dtype != "fp32" and all(info.dtype != cell.dtype for info in floats):
+        raise DlbenchError(
+            f"The test is labelled {cell.dtype}, but no argument, parameter or output is. "
+            "Pass the tensors as arguments, so that dlbench can cast them."
+        )
+    if not floats or any(info.dtype in (cell.dtype, output_dtype) for info in floats):
+        return
+    largest = max((math.prod(shape) for shape in follows), default=0)
+    for info in floats:
+        # A loss or a statistic is often returned in a wider type than it was computed from.
+        wider = FORMATS[info.dtype].epsilon < FORMATS[cell.dtype].epsilon
+        if not (
+            wider and follows and (math.prod(info.shape) * 2 <= largest or len(info.shape) == 0)
+        ):
+            raise DlbenchError(
+                f"The test is labelled {cell.dtype}, but the call returned {info.dtype}. Remove the "
+                f"cast, or pass output_dtype={info.dtype!r} if it is part of the operator."
+            )

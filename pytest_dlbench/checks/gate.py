@@ -1,0 +1,382 @@
+"""The check as a whole: everything that has to pass before, and after, a timing."""
+
+import random
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from pytest_dlbench.checks import examples, layouts, randomness
+from pytest_dlbench.checks.arguments import UPSTREAM
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.comparison import compare
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.explanation import explain
+from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
+from pytest_dlbench.checks.first_call import FirstCalls, raised
+from pytest_dlbench.checks.judge import Finding, Judge
+from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.side import Staged, Values
+from pytest_dlbench.errors import CheckFailed
+from pytest_dlbench.records import Check, Failure
+
+_REUSED = "new values in the same buffers"
+
+
+@cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()
+
+
+@contextmanager
+def _own_numpy() -> Iterator[None]:
+    """NumPy's BLAS threads spin when idle, and would take cores from the framework."""
+    with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
+    """The check seeds Python's and NumPy's generators, in case the kernel draws from them."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class Gate:
+    """Makes the kernel's first calls. Every method raises `CheckFailed` if the kernel is wrong."""
+
+    def __init__(
+        self,
+        case: Case,
+        reference: Callable[..., Any] | None,
+        phases: Collection[str],
+        seed: int,
+        output_dtype: str | None = None,
+    ) -> None:
+        self.case, self._reference, self._seed = case, reference, seed
+        self._started = time.perf_counter()
+        self._judged: list[tuple[Example, Finding]] = []
+        self._refused: list[str] = []
+        self._discards: list[str] = []
+        try:
+            self.first = FirstCalls(case, phases, output_dtype)
+        except Fault as fault:
+            self._fail(fault, case.timed)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        if not any(outcome.outputs for outcome in self.first.outcomes.values()):
+            self._give_up(
+                "the call returned no tensor",
+                "Return its result, or declare the arguments that it writes with inplace=",
+            )
+        try:
+            return Judge(self.case, self.first, self._reference, self._seed)
+        except Discard as discard:
+            self._give_up(
+                str(discard), "Give it the same arguments as the kernel", discard.__cause__
+            )
+
+    def verify(
+        self,
+        order: int = 1,
+        progress: Callable[[str], None] = lambda text: None,
+        drawn: bool = True,
+    ) -> Check:
+        """Without `drawn`, only the timed shape is checked."""
+        with _own_numpy():
+            self._require_something_to_compare()
+            plan = self._plan() if drawn else []
+            progress("checking the timed shape")
+            self._check_timed_shape(plan)
+            for index, example in enumerate(plan):
+                progress(f"checking example {index + 1} of {len(plan)}")
+                self._check_drawn(example, measure_power=index < 2)
+            if drawn:
+                self._check_reused_buffers()
+            self._check_distributions()
+            if order > 1:
+                self._check_second_order(plan)
+            return self._record(order, plan)
+
+    def _plan(self) -> list[Example]:
+        case, judge = self.case, self._judge
+        plan = examples.plan(
+            case.arguments, case.adapter.has_strides, self.first.has_backward, self._seed
+        )
+        if judge.random:
+            # Random numbers are dealt out in memory order, so another layout is another draw.
+            plan = [example for example in plan if set(example.layouts) <= {UPSTREAM}]
+        return plan
+
+    def _require_something_to_compare(self) -> None:
+        case = self.case
+        floating = any(s.floating for s in case.arguments.slots) or any(
+            array.dtype.kind == "f" for array in case.initial.values()
+        )
+        for oracle in self._judge.oracles.values():
+            exact = floating and oracle.outputs.dtype != case.cell.dtype
+            if not (self._judge.reference or exact or self.first.has_backward):
+                self._give_up(
+                    "it has no reference, no gradient and no wider precision to be compared with",
+                    "Pass reference=",
+                )
+
+    def _check_timed_shape(self, plan: list[Example]) -> None:
+        judge, timed = self._judge, self.case.timed
+        try:
+            alone = not plan or judge.probe.sizes == timed.sizes
+            finding = judge.verdict(timed, self.first.outcomes, measure_power=alone)
+        except Discard as discard:
+            self._give_up(
+                f"at the timed shape, {discard}",
+                "Keep the values inside the operator's domain with Input(..., low=, high=)",
+                discard.__cause__,
+            )
+        except Fault as fault:
+            # A small example makes a better message, and is far cheaper to shrink.
+            for example in plan:
+                self._check_drawn(example)
+            self._shrink_and_fail(fault, timed)
+        self._judged.append((timed, finding))
+        self.first.outcomes.clear()
+        small = finding.sizes
+        if not alone:
+            with suppress(Discard):
+                values = judge.values(judge.probe)
+                small = {
+                    (phase, name): size
+                    for phase in self.first.phases
+                    for name, size in judge.trial(
+                        values, self.first.request(judge.probe, phase), phase
+                    ).sizes.items()
+                }
+        judge.usual = {
+            key: (small[key], finding.sizes[key]) for key in small.keys() & finding.sizes
+        }
+
+    def _check_drawn(self, example: Example, measure_power: bool = False, order: int = 1) -> None:
+        """If the reference refuses the shape, the regime or layout moves to one that it takes."""
+        others = [] if example.only_tries_a_shape else examples.fallback_sizes(self.case.arguments)
+        for sizes in (example.sizes, *others):
+            example = replace(example, sizes=sizes)
+            try:
+                finding = self._judge.verdict(example, order=order, measure_power=measure_power)
+            except Fault as fault:
+                self._shrink_and_fail(fault, example, order)
+            except Refusal as refusal:
+                self._refused.append(str(refusal))
+            except Discard as discard:
+                self._discards.append(str(discard))
+                if discard.for_shape:
+                    continue
+            else:
+                self._judged.append((example, finding))
+            return
+
+    def _check_reused_buffers(self) -> None:
+        probe, kernel = self._judge.probe, self.case.kernel
+        for phase in self.first.phases:
+            staged = kernel.stage(self._judge.values(probe), probe)
+            recheck = self.prepare_recheck(phase, probe, _REUSED)
+            with kernel.context(probe):
+                kernel.execute(staged, self.first.timed_request(probe, phase))
+                recheck(staged)
+
+    def recheck_untimed(self, phase: str) -> None:
+        """What a timed phase gets after its timing: other values at the timed shape."""
+        timed = self.case.timed
+        self.prepare_recheck(phase, when="")(self.case.kernel.stage(self.case.values(timed), timed))
+
+    def _check_distributions(self) -> None:
+        judge, timed = self._judge, self.case.timed
+        for phase in sorted(judge.random):
+            if judge.reference and not judge.oracles[phase].has_reference:
+                values, request = judge.values(timed), self.first.request(timed, phase)
+                try:
+                    randomness.require_same_distribution(
+                        self.case.kernel, judge.reference, values, request, self.first.precision
+                    )
+                except Fault as fault:
+                    self._fail(fault, timed)
+
+    def _check_second_order(self, plan: list[Example]) -> None:
+        if not self.first.has_backward:
+            self._give_up("order=2 needs a backward pass", "Declare the backward phase")
+        before = len(self._judged)
+        smooth = [
+            e for e in plan if e.regime in (examples.PLAIN, examples.OFFSET) and not e.layouts
+        ]
+        for example in (self._judge.probe, *smooth, replace(self.case.timed, timed_values=False)):
+            self._check_drawn(example, order=2)
+        if len(self._judged) == before:
+            self._give_up(f"at second order, {self._discards[-1]}", "Use another reference")
+
+    def prepare_recheck(
+        self, phase: str, example: Example | None = None, when: str = f"after timing, {_REUSED}"
+    ) -> Callable[[Staged], None]:
+        """Work out the truth for new values now. The result tries them in buffers used before.
+
+        The truth comes first, because a kernel that goes wrong with use would otherwise be
+        compared with its own wrong answers.
+        """
+        judge, kernel = self._judge, self.case.kernel
+        sizes = (example or self.case.timed).sizes
+        options = [
+            Example(sizes, self._seed + 1, regime) for regime in (examples.OFFSET, examples.PLAIN)
+        ]
+
+        def trial_for(fresh: Example) -> Any:
+            request = self.first.timed_request(fresh, phase)
+            return request, judge.trial(self._new_values(fresh), request, phase)
+
+        ready = {}
+        with _own_numpy(), suppress(Discard):
+            ready[examples.OFFSET] = trial_for(options[0])
+
+        def recheck(staged: Staged) -> None:
+            for fresh in options:
+                try:
+                    with _own_numpy():
+                        request, trial = ready.pop(fresh.regime, None) or trial_for(fresh)
+                        kernel.refill(staged, trial.values)
+                        try:
+                            compare(trial, kernel.execute(staged, request))
+                        except Fault as fault:
+                            judge.confirm(fault, fresh)
+                        return
+                except Fault as fault:
+                    self._fail(fault, fresh, when)
+                except Discard as discard:
+                    self._discards.append(str(discard))
+                except Exception as error:
+                    if is_out_of_memory(self.case, error):
+                        raise
+                    if fresh is options[-1]:
+                        self._fail(raised(error, "forward"), fresh, when)
+            if example is None:
+                self._give_up(
+                    f"with new values, {self._discards[-1]}", "Narrow the range of the inputs"
+                )
+
+        return recheck
+
+    def _new_values(self, example: Example) -> Values:
+        values, slots = dict(self._judge.values(example)), self.case.arguments.slots
+        if example.regime == examples.OFFSET and not any(s.spec and s.floating for s in slots):
+            # Nothing is known of a given tensor's domain. Scaling down leaves most of them intact.
+            for slot in slots:
+                if slot.floating:
+                    values[slot.name] = rounded(values[slot.name] * 0.75, self.case.cell.dtype)
+        return values
+
+    def _record(self, order: int, plan: list[Example]) -> Check:
+        judge, first = self._judge, self.first
+        tried = [example for example, _ in self._judged]
+        timed_sizes = self.case.timed.sizes
+        if any(e.sizes != timed_sizes for e in plan) and all(e.sizes == timed_sizes for e in tried):
+            self._give_up(
+                f"every drawn shape was discarded ({self._discards[0]})",
+                "Declare the sizes that work with Dim(min=, multiple_of=), or use plain ints",
+            )
+        power = self._power()
+        notes = [
+            f"{name} has no gradient"
+            for name in sorted(first.request(tried[0], "backward").constant)
+        ]
+        if judge.random:
+            notes.append("draws random numbers, so inputs keep their timed layout")
+        if power is None:
+            notes.append(
+                "no power: "
+                + ("every gradient is zero" if first.has_backward else "only outputs were checked")
+            )
+        backward = "backward" in first.phases
+        return Check(
+            against=judge.oracles[first.phases[-1]].describe(first.has_backward),
+            seed=self._seed,
+            examples=len(tried),
+            discarded=len(self._discards),
+            regimes=list(dict.fromkeys(example.regime for example in tried)),
+            layouts=list(dict.fromkeys(filter(None, map(self._layout_tried, tried)))),
+            refused=list(dict.fromkeys(self._refused)),
+            gradients=list(first.sources) if backward and first.has_backward else [],
+            order=order,
+            worst_error=max(finding.error for _, finding in self._judged),
+            power=power,
+            seconds=time.perf_counter() - self._started,
+            notes=notes,
+        )
+
+    def _layout_tried(self, example: Example) -> str | None:
+        for name, layout in example.layouts.items():
+            if name != UPSTREAM or any(
+                layouts.applies(layout, i.shape) for i in self.first.infos.values()
+            ):
+                return f"{name} {layout}"
+        return None
+
+    def _power(self) -> float | None:
+        """The sharpest example counts for each gradient, and the bluntest gradient for the test."""
+        if not self.first.has_backward:
+            return None
+        power = self._sharpest()
+        if not power or max(power.values()) >= 0.25:
+            for example in (self._judge.probe, replace(self.case.timed, timed_values=False)):
+                self._check_drawn(example, measure_power=True)
+            power = self._sharpest()
+        if not power:
+            return None
+        source = max(power, key=power.__getitem__)
+        if power[source] >= 1:
+            size = (
+                f"an error under {percent(power[source])}"
+                if np.isfinite(power[source])
+                else "any error"
+            )
+            self._give_up(
+                f"it cannot tell the gradient of {source} from zero ({size} would pass)",
+                "Narrow the range of the inputs, or check smaller parts"
+                if self._judge.reference
+                else "Pass reference=, or let the kernel take float64",
+            )
+        return power[source]
+
+    def _sharpest(self) -> dict[str, float]:
+        best: dict[str, float] = {}
+        for _, finding in self._judged:
+            best |= {name: min(p, best.get(name, p)) for name, p in finding.power.items()}
+        return best
+
+    def _shrink_and_fail(self, fault: Fault, example: Example, order: int = 1) -> NoReturn:
+        def attempt(smaller: Example) -> Fault | None:
+            try:
+                self._judge.verdict(smaller, order=order)
+            except Fault as again:
+                # A wrong value must not shrink into an exception at a size that is too small.
+                return again if (again.__cause__ is None) == (fault.__cause__ is None) else None
+            except (Discard, Refusal):
+                pass
+            return None
+
+        example, fault = examples.shrink(self.case.arguments.dims, example, fault, attempt)
+        self._fail(fault, example)
+
+    def _fail(self, fault: Fault, example: Example, when: str = "") -> NoReturn:
+        with np.errstate(all="ignore"):
+            failure = explain(fault, example, self.case.cell.precision, self._seed, when)
+        raise CheckFailed(failure) from fault.__cause__
+
+    def _give_up(self, why: str, advice: str, cause: BaseException | None = None) -> NoReturn:
+        message = f"The check cannot vouch for this code: {why}.\n{advice}. To time it unchecked, pass check=False."
+        raise CheckFailed(Failure(message, self._seed)) from cause

@@ -1,0 +1,239 @@
+"""Runs one example in every mode, and says whether the kernel got it right."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_dlbench.checks import examples, kinks, randomness
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.comparison import compare
+from pytest_dlbench.checks.differences import Differences
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import Discard, Fault, Refusal
+from pytest_dlbench.checks.first_call import FirstCalls, raised
+from pytest_dlbench.checks.oracle import Oracle, Oracles, is_out_of_memory
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.side import Outcome, Request, Values
+from pytest_dlbench.checks.trial import Trial
+
+_RETRIALS = 4
+_SHAPE_ADVICE = (
+    "If it does not take this size, say so with Dim(min=, multiple_of=), "
+    "or give a fixed dimension as a plain int."
+)
+
+
+@dataclass
+class Finding:
+    """What a passed example showed.
+
+    Attributes:
+        power: By source, the smallest relative error in its gradient that would have failed.
+            Gradients that are truly zero are left out.
+    """
+
+    error: float = 0.0
+    sizes: dict[tuple[str, str], float] = field(default_factory=dict)
+    power: dict[str, float] = field(default_factory=dict)
+
+
+class Judge:
+    """Attributes:
+    probe: A small example that both sides accept, or else the timed one.
+    random: The phases in which the kernel draws random numbers.
+    usual: By phase and tensor, its magnitude in the probe and at the timed shape.
+    """
+
+    def __init__(
+        self, case: Case, first: FirstCalls, reference: Callable[..., Any] | None, seed: int
+    ) -> None:
+        self.case, self.first, self.seed = case, first, seed
+        self.usual: dict[tuple[str, str], tuple[float, float]] = {}
+        self.random: set[str] = set()
+        self._oracles = Oracles(case, None if reference is case.kernel.fn else reference)
+        self.probe, best = self._find_probe()
+        self.reference = best.outputs if best.has_reference else None
+        self.oracles = {phase: self._allow_for_randomness(phase, best) for phase in first.phases}
+        case.varied = self._oracles.followed
+
+    def values(self, example: Example) -> Values:
+        return self.case.values(example, self.seed)
+
+    def trial(self, values: Values, request: Request, phase: str) -> Trial:
+        usual = {name: sizes for (of, name), sizes in self.usual.items() if of == phase}
+        oracle = self.oracles[phase]
+        if request.order > 1 and oracle.slopes:
+            oracle = Oracle(oracle.gradients, oracle.gradients, oracle.gradients, None, False)
+        # The truth is computed as training computes it, to expose a no-grad path that differs.
+        request = replace(request, record="backward" in self.first.phases)
+        drawn = request.order == 1 and not request.example.timed_values
+        return Trial(
+            self.case, oracle, values, request, self.first.precision, usual if drawn else {}
+        )
+
+    def verdict(
+        self,
+        example: Example,
+        outcomes: Mapping[str, Outcome] | None = None,
+        *,
+        order: int = 1,
+        measure_power: bool = False,
+    ) -> Finding:
+        """Raises `Fault`, `Discard` or `Refusal`. `outcomes` are the kernel's, if it has run."""
+        try:
+            return self._judge(example, outcomes, order, measure_power)
+        except Fault as fault:
+            return self.confirm(fault, example, order, measure_power)
+
+    def confirm(
+        self, fault: Fault, example: Example, order: int = 1, measure_power: bool = False
+    ) -> Finding:
+        """Raise `fault` unless it is doubtful and other values clear the kernel."""
+        if not fault.doubtful:
+            raise fault
+        cleared = []
+        for retrial in range(1, _RETRIALS + 1):
+            other = replace(example, seed=example.seed + 7919 * retrial, timed_values=False)
+            try:
+                cleared.append(self._judge(other, None, order, measure_power))
+            except Fault as again:
+                if not again.doubtful:
+                    raise fault from None
+            except (Discard, Refusal):
+                continue
+            if len(cleared) == 2:
+                return cleared[0]
+        raise fault
+
+    def _judge(
+        self,
+        example: Example,
+        outcomes: Mapping[str, Outcome] | None,
+        order: int,
+        measure_power: bool,
+    ) -> Finding:
+        values, finding = self.values(example), Finding()
+        phases = self.first.phases if order == 1 else ["backward"]
+        requests = {p: replace(self.first.request(example, p), order=order) for p in phases}
+        # The kernel goes first, or a buffer that it never writes could hold the reference's answer.
+        outcomes = outcomes or {p: self._run(values, requests[p], p) for p in phases}
+        trials: dict[str, Trial] = {}
+        for phase in reversed(phases):
+            shared = None if self.case.has_modes else trials.get("backward")
+            trials[phase] = shared or self.trial(values, requests[phase], phase)
+        for phase in phases:
+            finding.error = max(finding.error, compare(trials[phase], outcomes[phase]))
+            finding.sizes |= {(phase, name): size for name, size in trials[phase].sizes.items()}
+        if "backward" in trials and trials["backward"].request.sources:
+            finding.power = _examine_gradients(trials["backward"], measure_power)
+        return finding
+
+    def _run(self, values: Values, request: Request, phase: str) -> Outcome:
+        try:
+            return self.case.kernel.run(values, request)
+        except Exception as error:
+            if is_out_of_memory(self.case, error):
+                raise
+            failure = error
+        example, oracle = request.example, self.oracles[phase]
+        if oracle.has_reference:
+            trial = self.trial(values, request, phase)  # Discards if the reference raises too.
+            if example.regime != examples.PLAIN and not trial.rounded and request.order == 1:
+                raise Discard(f"the reference raises in {self.case.cell.dtype} too")
+        if example.layouts:
+            raise Refusal(", ".join(f"{name} {layout}" for name, layout in example.layouts.items()))
+        if example.regime != examples.PLAIN and not oracle.has_reference:
+            raise Refusal(example.regime)
+        advice = (
+            _SHAPE_ADVICE
+            if example.sizes != self.case.timed.sizes
+            else "Fix it, or narrow the Input's range."
+        )
+        raise raised(
+            failure, phase, "Fix it, or leave out order=2." if request.order > 1 else advice
+        )
+
+    def _find_probe(self) -> tuple[Example, Oracle]:
+        phase, refusals = self.first.phases[-1], []
+        for sizes in examples.fallback_sizes(self.case.arguments):
+            probe = Example(sizes, self.seed)
+            values, request = self.values(probe), self.first.request(probe, phase)
+            try:
+                outcome = self.first.outcomes[phase]
+                if sizes != self.case.timed.sizes:
+                    outcome = self.case.kernel.run(values, request)
+            except Exception as error:
+                if is_out_of_memory(self.case, error):
+                    raise
+                continue  # The drawn examples will come to this size, and judge it.
+            try:
+                return probe, self._trusted(values, request, outcome)
+            except Discard as refusal:
+                refusals.append(refusal)
+        raise refusals[-1]
+
+    def _trusted(self, values: Values, request: Request, outcome: Outcome) -> Oracle:
+        oracle = self._oracles.best(values, request, outcome)
+        if request.sources and not oracle.slopes and self._oracles.takes_arrays(values, request):
+            # TensorFlow lets NumPy code run on its tensors, and then differentiates only the rest.
+            tested = replace(oracle, slopes=oracle.outputs)
+            try:
+                Differences(Trial(self.case, tested, values, request, "fp32", {})).verify()
+            except Fault:
+                return self._oracles.best(values, request, outcome, numpy=True)
+        return oracle
+
+    def _allow_for_randomness(self, phase: str, best: Oracle) -> Oracle:
+        kernel, noise = self.case.kernel, FORMATS[self.first.precision].floor
+        values, request = self.values(self.probe), self.first.request(self.probe, phase)
+
+        def draw(offset: int) -> Outcome:
+            return kernel.run(values, randomness.reseeded(request, offset))
+
+        # A few elements can be dropped alike by chance, so small probes get more seeds.
+        start = draw(0)
+        few = max((array.size for array in start.outputs.values()), default=0) < 1000
+        spread = max(randomness.distance(start, draw(k)) for k in range(1, 5 if few else 2))
+        if spread <= noise or randomness.distance(start, draw(0)) > noise:
+            return best
+        self.random.add(phase)
+        candidates = [best, *self._oracles.own(values, request)]
+        values, request = self.values(self.case.timed), self.first.request(self.case.timed, phase)
+        start = draw(0)
+        spread = randomness.distance(start, draw(1))
+        for oracle in candidates:
+            truth = oracle.outputs.run(values, randomness.reseeded(request, 0))
+            if randomness.distance(start, truth) < spread / 4:
+                return oracle
+        return candidates[-1]
+
+
+def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
+    oracle, example = trial.oracle, trial.request.example
+    by_differences: dict[str, float] = {}
+    if oracle.slopes and not (trial.extreme or example.layouts or _undefined_gradient(trial)):
+        by_differences = Differences(trial).verify()
+        if example.regime in (examples.WHOLE, examples.ZEROS) and trial.request.order == 1:
+            kinks.require_between_slopes(trial, trust_truth=False)
+    if not measure_power:
+        return {}
+    while trial.widen():
+        pass
+    power = {}
+    largest = max(trial.sizes[name] for name in trial.gradient_names)
+    for name, source in trial.gradient_names.items():
+        unmeasured = by_differences.get(source, math.inf if oracle.slopes else 0.0)
+        if trial.sizes[name] <= 1e-4 * largest or not trial.sizes[name]:
+            # Nothing to take a percentage of. It only has to be known to vanish.
+            power |= {source: math.inf} if unmeasured == math.inf else {}
+            continue
+        allowed, ratio = trial.allowed(name), trial.scale(name) / trial.sizes[name]
+        independent = oracle.slopes is None or oracle.gradients.dtype != trial.case.cell.dtype
+        by_elements = min(allowed.l2 * ratio, allowed.bias * ratio**2) if independent else 0.0
+        power[source] = max(by_elements, unmeasured)
+    return power
+
+
+def _undefined_gradient(trial: Trial) -> bool:
+    return bool(trial.undefined.keys() & trial.gradient_names.keys())

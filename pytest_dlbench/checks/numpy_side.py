@@ -1,0 +1,45 @@
+"""A reference written in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import tree
+from pytest_dlbench.checks.arguments import Arguments
+from pytest_dlbench.checks.side import Outcome, Request, Values, is_numeric
+
+
+@dataclass(frozen=True)
+class NumPySide:
+    """Attributes:
+    parameters: If the function takes them: its name for each variable, and the values' name.
+    """
+
+    arguments: Arguments
+    fn: Callable[..., Any]
+    parameters: dict[str, str] | None
+    takes_mode: bool
+    dtype: str = "fp64"
+
+    def run(self, values: Values, request: Request) -> Outcome:
+        arrays = {slot.name: self._copy(values[slot.name]) for slot in self.arguments.slots}
+        args, kwargs = self.arguments.fill(arrays)
+        extras: dict[str, Any] = {"training": request.training} if self.takes_mode else {}
+        if self.parameters is not None:
+            extras["parameters"] = {
+                theirs: self._copy(values[ours]) for theirs, ours in self.parameters.items()
+            }
+        np.random.seed(request.example.seed % 2**32)
+        result = self.fn(*args, **kwargs, **extras)
+        found = {f"output{path}": np.array(x) for path, x in tree.leaves(result) if is_numeric(x)}
+        if not found:
+            found = {f"{n} afterwards": a for n, a in arrays.items() if n in self.arguments.inplace}
+        return Outcome(outputs=request.named(found))
+
+    def _copy(self, array: Array) -> Array:
+        # NumPy has no bf16. float32 has the same range, which is all that it is consulted for.
+        kind = {"fp64": np.float64, "fp16": np.float16}.get(self.dtype, np.float32)
+        return array.astype(kind if array.dtype.kind == "f" else array.dtype)

@@ -1,0 +1,50 @@
+"""What each number format can hold, and how close correct code comes in it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+
+
+@dataclass(frozen=True)
+class Format:
+    """Attributes:
+    epsilon: The gap between 1 and the next number.
+    floor: The relative error that is always allowed. Half precisions get two epsilons. fp32
+        gets 256, which admits fast exponentials and sums in any order, yet is a seventh of what
+        a single rounding to fp16 costs.
+    smallest: The smallest step that is sure to be kept.
+    """
+
+    numpy: Any
+    epsilon: float
+    floor: float
+    smallest: float
+    largest: float
+
+
+FORMATS = {
+    "fp64": Format(np.float64, 2**-52, 2**-15, 2**-1022, 1.7e308),
+    "fp32": Format(np.float32, 2**-23, 2**-15, 2**-126, 3.4e38),
+    "tf32": Format(np.float32, 2**-10, 2**-9, 2**-126, 3.4e38),
+    "fp16": Format(np.float16, 2**-10, 2**-9, 2**-24, 65504.0),
+    "bf16": Format(ml_dtypes.bfloat16, 2**-7, 2**-6, 2**-126, 3.3e38),
+}
+
+
+def rounded(array: Array, dtype: str) -> Array:
+    """The nearest values that `dtype` holds. Half precisions are carried in float32."""
+    carrier = np.float64 if dtype == "fp64" else np.float32
+    return np.asarray(array, FORMATS[dtype].numpy).astype(carrier, copy=False)
+
+
+def coarsest(*names: str) -> str:
+    return max((name for name in names if name in FORMATS), key=lambda n: FORMATS[n].epsilon)
+
+
+def wider_first(dtype: str) -> list[str]:
+    """The dtypes to try for an exact answer, ending with `dtype` itself."""
+    return list(dict.fromkeys(["fp64", "fp32", dtype]))

@@ -1,0 +1,185 @@
+"""One example in one mode: the truth, and the tolerance around it.
+
+The tolerance is worked out in steps, each dearer than the last, and only as far as it takes to
+accept the kernel's answer.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.faults import Discard, summary
+from pytest_dlbench.checks.oracle import Oracle, is_out_of_memory
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Values
+from pytest_dlbench.checks.tolerance import Errors
+
+Tensors = dict[str, Array]
+
+# Correct code may be this many times further from the truth than the reference is.
+_REFERENCE_MARGIN = 4
+# A nudge is two thirds of one rounding, so this is the same margin.
+_NUDGE_MARGIN = 6
+_LARGE_VALUES_FLOOR = 0.1
+
+
+class Trial:
+    """Attributes:
+    usual: For a drawn example, each tensor's magnitude in a small example and at the timed shape.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        oracle: Oracle,
+        values: Values,
+        request: Request,
+        precision: str,
+        usual: Mapping[str, tuple[float, float]],
+    ) -> None:
+        self.case, self.oracle, self.values, self.request = case, oracle, values, request
+        self.precision, self.usual = precision, usual
+        self.extreme = request.example.regime in (examples.WIDE, examples.LARGE)
+        try:
+            self.outcome = oracle.evaluate(values, request)
+        except Exception as error:
+            if is_out_of_memory(case, error):
+                raise
+            who = "reference" if oracle.has_reference else f"kernel in {oracle.outputs.dtype}"
+            raise Discard(f"the {who} raised {summary(error)}", for_shape=True) from error
+        self.truth = self.tensors(self.outcome)
+        self.sizes = {name: tolerance.rms(array) for name, array in self.truth.items()}
+        self.undefined = {
+            name: ~np.isfinite(self.truth[name])
+            for name, size in self.sizes.items()
+            if not math.isfinite(size)
+        }
+        for name in self.undefined:
+            self.sizes[name] = tolerance.rms(self.defined(name, self.truth[name]))
+        self._noise = {name: Errors() for name in self.truth}
+        self._widened = 0
+
+    def tensors(self, outcome: Outcome) -> Tensors:
+        gradients = {self.request.gradient_name(n): g for n, g in outcome.gradients.items()}
+        state = {f"{name} afterwards": array for name, array in outcome.changed.items()}
+        return {**outcome.outputs, **gradients, **state}
+
+    def defined(self, name: str, array: Array) -> Array:
+        """`array` with zeros wherever the truth is not a finite number."""
+        return np.where(self.undefined[name], 0, array) if name in self.undefined else array
+
+    @cached_property
+    def gradient_names(self) -> dict[str, str]:
+        return {self.request.gradient_name(source): source for source in self.outcome.gradients}
+
+    @cached_property
+    def elements(self) -> int:
+        return max(array.size for array in (*self.values.values(), *self.truth.values()))
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the truth is cheap enough to compute many times over."""
+        return self.elements < 50_000
+
+    @cached_property
+    def gradient_size(self) -> float:
+        """The magnitude of the terms that gradients are made from. Upstream gradients have 1."""
+        return max([1.0, *(self.sizes[name] for name in self.gradient_names)])
+
+    def scale(self, name: str) -> float:
+        others = self.gradient_size if name in self.gradient_names else 1.0
+        count = self.truth[name].size
+        return tolerance.scale(
+            self.sizes[name], count, self.precision, self.usual.get(name), others
+        )
+
+    def errors(self, name: str, array: Array) -> Errors:
+        truth = self.defined(name, self.truth[name])
+        return tolerance.measure(self.defined(name, array), truth, self.scale(name))
+
+    def allowed(self, name: str) -> Errors:
+        floor = tolerance.floor(self.precision, self.elements / max(self.truth[name].size, 1))
+        return tolerance.allowance(
+            _LARGE_VALUES_FLOOR if self.extreme else floor, self._noise[name]
+        )
+
+    def excess(self, name: str, array: Array) -> float:
+        """Above 1, `array` is outside the tolerance as it stands."""
+        if array.dtype.kind != "f" or self.truth[name].dtype.kind != "f":
+            return 0.0 if np.array_equal(array, self.truth[name]) else math.inf
+        error, allowed = self.errors(name, array).over(self.allowed(name))
+        return error / allowed
+
+    def widen(self) -> bool:
+        """Take the next step towards the full tolerance. False if there is none left."""
+        if self._widened > (6 if self.is_small else 2):
+            return False
+        if self._widened:
+            self._admit(self._nudged(), _NUDGE_MARGIN)
+        else:
+            self._admit(self.rounded, _REFERENCE_MARGIN)
+        self._widened += 1
+        return True
+
+    @cached_property
+    def rounded(self) -> Tensors:
+        """The reference's answer at the timed precision. Empty if it has none."""
+        outcome = self.attempt(self.values, self.oracle.rounded) if self.oracle.rounded else None
+        return outcome or {}
+
+    def attempt(self, values: Values, side: Evaluator | None = None) -> Tensors | None:
+        """The answer at values other than the example's, which the code has a right to refuse."""
+        try:
+            outcome = (side.run if side else self.oracle.evaluate)(values, self.request)
+        except Exception as error:
+            if is_out_of_memory(self.case, error):
+                raise
+            return None
+        found = self.tensors(outcome).items()
+        return {n: a for n, a in found if n in self.truth and a.shape == self.truth[n].shape}
+
+    def moved(self, steps: Mapping[str, Array], times: float = 1.0) -> Values:
+        """The example's values plus `times` these steps, kept within the declared ranges."""
+        specs = {slot.name: slot.spec for slot in self.case.arguments.slots}
+        moved = {
+            name: values.clipped(np.asarray(self.values[name] + times * step), specs.get(name))
+            for name, step in steps.items()
+        }
+        return {**self.values, **moved}
+
+    def nudges(self, label: str, size: float) -> dict[str, Array]:
+        """Random steps of up to `size` times each value."""
+        rng = values.generator(self.request.example.seed, label)
+        return {
+            name: np.nan_to_num(array * rng.uniform(-size, size, array.shape), posinf=0, neginf=0)
+            for name, array in self.values.items()
+            if array.dtype.kind == "f"
+        }
+
+    def _nudged(self) -> Tensors:
+        """The truth, shifted as it is when the inputs move by a rounding error.
+
+        A quarter of an epsilon is too little to reorder two values, and measuring from a point on
+        the same ray leaves out the jump at an exact tie.
+        """
+        own = FORMATS[self.oracle.outputs.dtype].epsilon
+        steps = self.nudges(
+            f"rounding {self._widened}", max(FORMATS[self.precision].epsilon / 4, 2 * own)
+        )
+        near, far = (self.attempt(self.moved(steps, times)) or {} for times in (1 / 64, 1))
+        return {
+            name: self.truth[name] + (far[name] - near[name])
+            for name in far.keys() & near.keys()
+            if far[name].dtype.kind == "f"
+        }
+
+    def _admit(self, tensors: Tensors, margin: float) -> None:
+        for name, array in tensors.items():
+            errors = self.errors(name, array) if array.dtype.kind == "f" else Errors()
+            if math.isfinite(errors.l2):
+                self._noise[name] = self._noise[name].at_least(errors, margin)

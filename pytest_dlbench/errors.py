@@ -1,0 +1,38 @@
+"""What can go wrong. Every message names the cause and the next step."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pytest_dlbench.records import Failure
+
+
+class DlbenchError(Exception):
+    """A benchmark or an option that cannot be used as it is written."""
+
+
+class CannotRun(DlbenchError):
+    """A combination of framework, device, precision and phase that does not exist here."""
+
+
+class NotInstalled(CannotRun):
+    """A framework that is not installed."""
+
+
+class OutOfMemory(DlbenchError):
+    """A benchmark that does not fit in memory."""
+
+
+class CheckFailed(AssertionError):
+    """The code under test gave a wrong answer, or could not be shown to give the right one."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> DlbenchError:
+    """The error for a name that is not one of `known`."""
+    choices = list(known)
+    close = get_close_matches(str(name).lower(), choices, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return DlbenchError(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(choices)}.")

@@ -1,0 +1,122 @@
+"""The TensorFlow adapter."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, Literal
+
+import tensorflow as tf
+
+# Keras comes second, so that a missing TensorFlow is reported under its own name.
+import keras  # isort: skip
+
+from pytest_dlbench.adapter import Built, Modules, Tape, Timer
+from pytest_dlbench.frameworks.host_timer import HostTimer
+from pytest_dlbench.frameworks.tensorflow import layers, state, tensors
+from pytest_dlbench.frameworks.tensorflow.autograd import TensorFlowTape
+from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
+
+
+class TensorFlowAdapter:
+    name = "tensorflow"
+    has_strides = False
+
+    native_device = staticmethod(tensors.native_device)
+    native_dtype = staticmethod(tensors.native_dtype)
+    describe = staticmethod(tensors.describe)
+    tensor = staticmethod(tensors.create)
+    refill = staticmethod(tensors.refill)
+    as_real = staticmethod(tensors.as_real)
+    to_numpy = staticmethod(tensors.to_numpy)
+    configured = staticmethod(state.configured)
+    seed = staticmethod(state.seed)
+
+    def __init__(self) -> None:
+        self._gpus = tf.config.get_visible_devices("GPU")
+        for gpu in self._gpus:
+            # Or it reserves the whole card. This is refused once TensorFlow has been used.
+            with suppress(RuntimeError, ValueError):
+                tf.config.experimental.set_memory_growth(gpu, True)
+
+    def versions(self) -> dict[str, str]:
+        return {"tensorflow": tf.__version__, "keras": keras.__version__}
+
+    def devices(self) -> list[str]:
+        return ["cpu", *(f"cuda{index}" for index in range(len(self._gpus)))]
+
+    def _details(self, device: str) -> Any:
+        gpu = self._gpus[int(device.removeprefix("cuda"))]
+        return tf.config.experimental.get_device_details(gpu)
+
+    def device_name(self, device: str) -> str | None:
+        return None if device == "cpu" else str(self._details(device)["device_name"])
+
+    def lacks(self, device: str, precision: str) -> str | None:
+        if device == "cpu":
+            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
+        capability = self._details(device).get("compute_capability", (0, 0))
+        if precision in ("tf32", "bf16") and capability < (8, 0):
+            return f"{precision} needs compute capability 8.0, and {device} is older"
+        return None
+
+    def exploring(self, dtype: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def threads(self) -> int:
+        chosen: int = tf.config.threading.get_intra_op_parallelism_threads()
+        return chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or state.usable_cores()
+
+    def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            return "memory"
+        text = str(error)
+        no_kernel = "Could not find device for node" in text or "not in the list of allowed" in text
+        return "dtype" if isinstance(error, tf.errors.OpError) and no_kernel else None
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, tf.Tensor | tf.Variable | tf.IndexedSlices | keras.Variable)
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor  # Tensors are immutable.
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, keras.Layer | keras.Variable | tf.Module | tf.Variable)
+
+    def modules(self, found: Mapping[str, Any]) -> Modules:
+        return KerasModules(found)
+
+    def is_lazy(self, module: Any) -> bool:
+        return isinstance(module, keras.Layer) and not all(
+            layer.built for layer in module._flatten_layers()
+        )
+
+    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
+        return partial(fn, training=training) if isinstance(fn, keras.Layer) else fn
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    @contextmanager
+    def recording(self, sources: Sequence[Any], nested: bool = False) -> Iterator[Tape]:
+        with tf.GradientTape() as tape:
+            tape.watch(list(sources))
+            yield TensorFlowTape(tape)
+
+    def timer(self, device: str) -> Timer:
+        # TensorFlow does not expose its CUDA stream, so there is nothing to record events on.
+        return HostTimer(
+            state.wait_for_host if device == "cpu" else tf.test.experimental.sync_devices
+        )
+
+    def device_memory(self, device: str, run: Callable[[], object]) -> int:
+        name = device.replace("cuda", "GPU:")
+        tf.test.experimental.sync_devices()
+        tf.config.experimental.reset_memory_stats(name)
+        before = tf.config.experimental.get_memory_info(name)["current"]
+        run()
+        tf.test.experimental.sync_devices()
+        return int(tf.config.experimental.get_memory_info(name)["peak"] - before)
+
+    def build(self, layer: Any) -> Built:
+        return layers.build(layer)

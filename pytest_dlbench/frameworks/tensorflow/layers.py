@@ -1,0 +1,121 @@
+"""The zoo's layers as Keras layers and TensorFlow functions, on NHWC images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from pytest_dlbench import zoo
+from pytest_dlbench.adapter import Built
+from pytest_dlbench.errors import CannotRun
+
+# For each Keras variable: the zoo's name, and the order in which it has the zoo's axes.
+Sources = Mapping[str, tuple[str, tuple[int, ...]]]
+
+_BIAS: Sources = {"bias": ("bias", (0,))}
+_AFFINE: Sources = {"gamma": ("weight", (0,)), "beta": ("bias", (0,))}
+
+
+def build(layer: zoo.Layer) -> Built:
+    match layer:
+        case zoo.Function():
+            return layer.find(tf)
+        case zoo.Conv():
+            return _conv(layer)
+        case zoo.MaxPool(kernel=kernel, stride=stride):
+            padding = _padding(layer.pad)
+            return Built(lambda x: tf.nn.max_pool2d(x, kernel, stride, padding), channels_last=True)
+        case zoo.MeanPool(kernel=kernel, stride=stride):
+            padding = _padding(layer.pad)
+            return Built(
+                lambda x: tf.nn.avg_pool2d(tf.pad(x, padding), kernel, stride, "VALID"),
+                channels_last=True,
+            )
+        case zoo.GlobalMeanPool():
+            return Built(layers.GlobalAveragePooling2D(), channels_last=True)
+        case zoo.BatchNorm(channels, epsilon):
+            statistics = {
+                "moving_mean": ("running_mean", (0,)),
+                "moving_variance": ("running_var", (0,)),
+            }
+            norm = layers.BatchNormalization(momentum=0.9, epsilon=epsilon)
+            return _holding(norm, layer, (None, None, None, channels), {**_AFFINE, **statistics})
+        case zoo.Dense(inputs, outputs):
+            sources = {"kernel": ("weight", (1, 0)), **_BIAS}
+            return _holding(layers.Dense(outputs), layer, (None, inputs), sources)
+        case zoo.Embedding(vocabulary, width):
+            table = layers.Embedding(vocabulary, width)
+            return _holding(table, layer, (None,), {"embeddings": ("weight", (0, 1))})
+        case zoo.LayerNorm(width, epsilon):
+            return _holding(
+                layers.LayerNormalization(epsilon=epsilon), layer, (None, width), _AFFINE
+            )
+        case zoo.RmsNorm(width, epsilon):
+            norm = layers.RMSNormalization(epsilon=epsilon)
+            return _holding(norm, layer, (None, width), {"scale": ("weight", (0,))})
+        case zoo.Lstm(inputs, hidden):
+            lstm = layers.LSTM(hidden, return_sequences=True, recurrent_initializer="zeros")
+            sources = {"kernel": ("input", (1, 0)), "recurrent_kernel": ("recurrent", (1, 0))}
+            return _holding(lstm, layer, (None, None, inputs), {**sources, **_BIAS})
+        case zoo.Attention():
+            return Built(keras.ops.dot_product_attention)
+        case zoo.Gemm(alpha, beta):
+            return Built(lambda a, b, c: alpha * tf.matmul(a, b) + beta * c)
+        case zoo.MatMul():
+            return Built(tf.matmul)
+        case zoo.Add():
+            return Built(tf.add)
+        case zoo.Relu():
+            return Built(tf.nn.relu)
+        case zoo.Gelu():
+            return Built(tf.nn.gelu)
+        case zoo.Softmax():
+            return Built(tf.nn.softmax)
+        case zoo.CrossEntropy():
+            return Built(_cross_entropy)
+        case zoo.MeanSquaredError():
+            return Built(lambda x, target: tf.reduce_mean(tf.math.squared_difference(x, target)))
+    raise CannotRun(f"the TensorFlow adapter cannot build {type(layer).__name__}")
+
+
+def _holding(
+    native: Any, layer: zoo.Layer, shape: tuple[int | None, ...], sources: Sources
+) -> Built:
+    native.build(shape)
+    weights = layer.weights()
+    for variable in native.weights:
+        name, axes = sources[variable.name]
+        variable.assign(weights[name].transpose(axes))
+    return Built(
+        native,
+        lambda held: {
+            name: held[own].transpose(np.argsort(axes)) for own, (name, axes) in sources.items()
+        },
+        channels_last=layer.takes_images,
+    )
+
+
+def _padding(pad: int) -> list[list[int]]:
+    return [[0, 0], [pad, pad], [pad, pad], [0, 0]]
+
+
+def _conv(layer: zoo.Conv) -> Built:
+    # With a stride, "same" pads one side only. Keras's own models then pad in a layer apart.
+    same = layer.stride == 1 and 2 * layer.pad + 1 == layer.kernel
+    options = {"strides": layer.stride, "padding": "same" if same else "valid"}
+    if layer.depthwise:
+        conv, axes = layers.DepthwiseConv2D(layer.kernel, **options), (2, 3, 0, 1)
+    else:
+        conv, axes = layers.Conv2D(layer.outputs, layer.kernel, **options), (2, 3, 1, 0)
+    if not same and layer.pad:
+        conv = keras.Sequential([layers.ZeroPadding2D(layer.pad), conv])
+    return _holding(
+        conv, layer, (None, None, None, layer.inputs), {"kernel": ("weight", axes), **_BIAS}
+    )
+
+
+def _cross_entropy(logits: Any, labels: Any) -> Any:
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))

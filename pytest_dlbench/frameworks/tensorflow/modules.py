@@ -1,0 +1,129 @@
+"""Borrows a user's Keras layers and variables.
+
+Keras fixes a layer's dtype when it is made, and cloning through `get_config` fails for many
+subclasses. So the variable inside each `keras.Variable` is swapped for one of the wanted dtype.
+The adapter conformance test holds the private names that this needs.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from pytest_dlbench.adapter import Array, Variable
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.frameworks.tensorflow import tensors
+
+
+class PlainVariable:
+    """A bare `tf.Variable`, whose dtype and device cannot be changed from outside."""
+
+    def __init__(self, variable: Any) -> None:
+        self.key = id(variable)
+        self.tensor = variable
+        self._original = variable.numpy()
+
+    def load(self, array: Array, dtype: str, device: str) -> None:
+        info = tensors.describe(self.tensor)
+        if info.dtype != dtype or (info.device != device and self.tensor.dtype.is_floating):
+            raise DlbenchError(
+                f"The tf.Variable {self.tensor.name!r} is {info.dtype} on {info.device} and cannot "
+                f"be made {dtype} on {device}. Pass it as an argument, or hold it in a Keras layer."
+            )
+        self.tensor.assign(tensors.create(array, dtype, device))
+
+    def restore(self) -> None:
+        self.tensor.assign(self._original)
+
+
+class KerasVariable:
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+        self._own = variable._value
+        self._original = self._own.numpy()
+        self.key = id(self._own)
+        # A tf.function keeps the variables that it was traced with, so the stand-ins have to
+        # live as long as the layer does.
+        info = tensors.describe(self._own)
+        self._stand_ins = vars(variable).setdefault("_dlbench_stand_ins", _StandIns()).by_place
+        self._stand_ins[info.dtype, info.device] = self._own
+
+    @property
+    def tensor(self) -> Any:
+        return self._variable._value
+
+    def load(self, array: Array, dtype: str, device: str) -> None:
+        value = tensors.create(array, dtype, device)
+        if (dtype, device) in self._stand_ins:
+            self._stand_ins[dtype, device].assign(value)
+        else:
+            self._stand_ins[dtype, device] = tf.Variable(value, trainable=self._own.trainable)
+        self._install(self._stand_ins[dtype, device])
+
+    def restore(self) -> None:
+        self._own.assign(self._original)
+        self._install(self._own)
+
+    def _install(self, value: Any) -> None:
+        self._variable._value = value
+        self._variable._dtype = value.dtype.name
+
+
+class _StandIns:
+    """Keeps its variables out of sight of checkpoints, which track plain dicts."""
+
+    def __init__(self) -> None:
+        self.by_place: dict[tuple[str, str], Any] = {}
+
+
+class KerasModules:
+    def __init__(self, found: Mapping[str, Any]) -> None:
+        self._layers: list[Any] = []
+        self._named: dict[int, tuple[str, Variable]] = {}
+        self._random_states: list[KerasVariable] = []
+        for prefix, root in found.items():
+            self._add(prefix, root)
+        self._policies = [(layer, layer.dtype_policy) for layer in self._layers]
+        # A functional model casts its arguments to the dtypes of its symbolic inputs.
+        self._inputs = [
+            (symbol, symbol.dtype)
+            for layer in self._layers
+            for symbol in getattr(layer, "_inputs", None) or ()
+            if isinstance(symbol, keras.KerasTensor) and keras.backend.is_float_dtype(symbol.dtype)
+        ]
+        self.variables = dict(self._named.values())
+        self.has_modes = bool(self._layers)
+
+    def _add(self, name: str, value: Any) -> None:
+        if isinstance(value, keras.Layer):
+            self._layers += value._flatten_layers()
+        if isinstance(value, keras.Layer | tf.Module):
+            for variable in value.variables:
+                self._add(f"{name}.{variable.name}".lstrip(".").removesuffix(":0"), variable)
+            return
+        if value.name == "seed_generator_state":
+            self._random_states.append(KerasVariable(value))
+            return
+        variable = (KerasVariable if isinstance(value, keras.Variable) else PlainVariable)(value)
+        # Keras numbers its layers across the process, so their paths would make unstable names.
+        twins = sum(taken.partition("#")[0] == name for taken, _ in self._named.values())
+        self._named.setdefault(variable.key, (f"{name}#{twins + 1}" if twins else name, variable))
+
+    def prepare(self, dtype: str, training: bool, seed: int) -> None:
+        for index, state in enumerate(self._random_states):
+            state.tensor.assign([(seed + index) % 2**31, 0])
+        native = tensors.native_dtype(dtype).name
+        for layer in self._layers:
+            if layer.dtype_policy.name != native:
+                layer.dtype_policy = native
+        for symbol, _ in self._inputs:
+            symbol._dtype = native
+
+    def restore(self) -> None:
+        for state in self._random_states:
+            state.restore()
+        for layer, policy in self._policies:
+            layer.dtype_policy = policy
+        for symbol, dtype in self._inputs:
+            symbol._dtype = dtype

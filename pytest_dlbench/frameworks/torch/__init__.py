@@ -1,0 +1,97 @@
+"""The PyTorch adapter."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal
+
+import torch
+
+from pytest_dlbench.adapter import Built, Modules, Tape, Timer
+from pytest_dlbench.frameworks.host_timer import HostTimer
+from pytest_dlbench.frameworks.torch import cuda, layers, state, tensors
+from pytest_dlbench.frameworks.torch.autograd import TorchTape
+from pytest_dlbench.frameworks.torch.modules import TorchModules
+
+
+class TorchAdapter:
+    name = "torch"
+    has_strides = True
+
+    native_device = staticmethod(tensors.native_device)
+    native_dtype = staticmethod(tensors.native_dtype)
+    describe = staticmethod(tensors.describe)
+    tensor = staticmethod(tensors.create)
+    refill = staticmethod(tensors.refill)
+    copy = staticmethod(tensors.copy)
+    as_real = staticmethod(tensors.as_real)
+    to_numpy = staticmethod(tensors.to_numpy)
+    configured = staticmethod(state.configured)
+    exploring = staticmethod(state.exploring)
+    seed = staticmethod(state.seed)
+    device_memory = staticmethod(cuda.peak_memory)
+
+    def versions(self) -> dict[str, str]:
+        cuda_version = {"cuda": torch.version.cuda} if torch.version.cuda else {}
+        return {"torch": str(torch.__version__), **cuda_version}
+
+    def devices(self) -> list[str]:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return ["cpu", *(f"cuda{index}" for index in range(count))]
+
+    def device_name(self, device: str) -> str | None:
+        return None if device == "cpu" else torch.cuda.get_device_name(self.native_device(device))
+
+    def lacks(self, device: str, precision: str) -> str | None:
+        if device == "cpu":
+            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
+        capability = torch.cuda.get_device_capability(self.native_device(device))
+        if precision in ("tf32", "bf16") and capability < (8, 0):
+            return f"{precision} needs compute capability 8.0, and {device} is older"
+        return None
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
+        if not isinstance(error, RuntimeError):
+            return None
+        text = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
+            return "memory"
+        if "not implemented for 'Half'" in text or "not implemented for 'BFloat16'" in text:
+            return "dtype"
+        return None
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_module(self, value: object) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.requires_grad and value.is_leaf
+        return isinstance(value, torch.nn.Module)
+
+    def modules(self, found: Mapping[str, Any]) -> Modules:
+        return TorchModules(found)
+
+    def is_lazy(self, module: Any) -> bool:
+        parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()
+        return any(map(torch.nn.parameter.is_lazy, parameters))
+
+    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
+        return fn
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    @contextmanager
+    def recording(self, sources: Sequence[torch.Tensor], nested: bool = False) -> Iterator[Tape]:
+        for source in sources:
+            source.requires_grad_()
+        with torch.enable_grad():
+            yield TorchTape(nested)
+
+    def timer(self, device: str) -> Timer:
+        return HostTimer() if device == "cpu" else cuda.EventTimer(device)
+
+    def build(self, layer: Any) -> Built:
+        return layers.build(layer)

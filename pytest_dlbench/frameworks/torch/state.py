@@ -1,0 +1,125 @@
+"""torch's process-wide state: set for a benchmark, and put back afterwards."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_dlbench.frameworks.torch import tensors
+from pytest_dlbench.settings import Cell
+
+# Newer torch can lower fp32 through each of these. Parents come before their children.
+_FP32_BACKENDS = (
+    "backends",
+    "backends.cudnn",
+    "backends.mkldnn",
+    "backends.cuda.matmul",
+    "backends.cudnn.conv",
+    "backends.cudnn.rnn",
+    "backends.mkldnn.matmul",
+    "backends.mkldnn.conv",
+    "backends.mkldnn.rnn",
+)
+
+
+@contextmanager
+def configured(cell: Cell, threads: int | None) -> Iterator[None]:
+    device = tensors.native_device(cell.device)
+    with ExitStack() as stack:
+        stack.callback(_set_threads, torch.get_num_threads())
+        _set_threads(threads)
+        gpus = [] if device.type == "cpu" else [device.index]
+        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        if gpus:
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(_tf32(cell.precision == "tf32"))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        if "torch._dynamo" in sys.modules:
+            # Otherwise earlier tests decide what is timed: a compiled function turns to generic
+            # kernels at its second shape, and silently runs eagerly after its eighth variant.
+            config: Any = torch._dynamo.config
+            stack.enter_context(config.patch(automatic_dynamic_shapes=False, cache_size_limit=256))
+        yield
+
+
+def _set_threads(threads: int | None) -> None:
+    # Setting the count resizes thread pools, even if it is the same.
+    if threads is not None and threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    undo: list[Callable[[], object]] = []
+    # torch refuses to read these older switches once the newer ones disagree with them.
+    with suppress(RuntimeError):
+        undo.append(
+            partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        )
+    with suppress(RuntimeError):
+        cudnn = torch.backends.cudnn
+        undo.append(partial(setattr, cudnn, "allow_tf32", cudnn.allow_tf32))
+    backends = []
+    for path in _FP32_BACKENDS:
+        with suppress(AttributeError):
+            backend = attrgetter(path)(torch)
+            undo.append(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+            backends.append(backend)
+    try:
+        for backend in backends:
+            backend.fp32_precision = "none"
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+        torch.backends.cudnn.allow_tf32 = allowed
+        yield
+    finally:
+        for step in undo:
+            step()
+
+
+def seed(seed: int) -> None:
+    # `torch.manual_seed` would also reseed GPUs whose state `configured` does not put back.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def exploring(dtype: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+        if dtype == "fp64":
+            stack.enter_context(_Widen())
+        yield
+
+
+class _Widen(TorchFunctionMode):
+    """Lets float64 arguments meet the narrower constants that a function closes over."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            dtypes = {a.dtype for a in (*args, *kwargs.values()) if _is_float(a)}
+            # Widening the target of an in-place call would send the result to a copy.
+            writes = getattr(func, "__name__", "").endswith("_") and _is_float(args[0])
+            if len(dtypes) < 2 or torch.float64 not in dtypes or "out" in kwargs:
+                raise
+            if writes and args[0].dtype != torch.float64:
+                raise
+        return func(*map(_widen, args), **{name: _widen(a) for name, a in kwargs.items()})
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _widen(value: Any) -> Any:
+    return value.double() if _is_float(value) else value

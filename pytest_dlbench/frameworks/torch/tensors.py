@@ -1,0 +1,80 @@
+"""Between NumPy arrays and torch tensors."""
+
+import numpy as np
+import torch
+
+from pytest_dlbench.adapter import Array, TensorInfo
+
+_FLOATS = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_NAMES = {dtype: name for name, dtype in _FLOATS.items()}
+
+
+def native_dtype(dtype: str) -> torch.dtype:
+    return _FLOATS.get(dtype) or getattr(torch, dtype)
+
+
+def native_device(device: str) -> torch.device:
+    return torch.device(device.replace("cuda", "cuda:"))
+
+
+def describe(tensor: torch.Tensor) -> TensorInfo:
+    device = tensor.device
+    plain = tensor.layout != torch.strided or tensor.is_contiguous()
+    return TensorInfo(
+        shape=tuple(tensor.shape),
+        dtype=_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch.")),
+        device=device.type if device.type == "cpu" else f"{device.type}{device.index or 0}",
+        nbytes=tensor.numel() * tensor.element_size(),
+        strides=None if plain else tuple(tensor.stride()),
+        wants_gradient=tensor.requires_grad,
+    )
+
+
+def create(
+    array: Array, dtype: str, device: str, strides: tuple[int, ...] | None = None
+) -> torch.Tensor:
+    kind, place = native_dtype(dtype), native_device(device)
+    if strides is None:
+        return refill(torch.empty(array.shape, dtype=kind, device=place), array)
+    # A kernel that ignores strides then reads wrong values, not memory that is someone else's.
+    extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
+    storage = torch.zeros(max(extent, array.size), dtype=kind, device=place)
+    if kind.is_floating_point:
+        storage.fill_(-7.0)
+    return refill(storage.as_strided(array.shape, strides).detach(), array)
+
+
+def refill(tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    target = tensor.detach()
+    for axis, step in enumerate(tensor.stride()):
+        if step == 0 and tensor.shape[axis]:
+            source, target = source.narrow(axis, 0, 1), target.narrow(axis, 0, 1)
+    target.copy_(source)
+    return tensor
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    if 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    dense = tensor.detach().to_dense()
+    narrow = dense.is_floating_point() and dense.element_size() < 4
+    dtype = torch.float32 if narrow else dense.dtype
+    return dense.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy(
+        force=True
+    )

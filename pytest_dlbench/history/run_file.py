@@ -1,0 +1,58 @@
+"""One run as one pytest-benchmark file, whole on disk after every result."""
+
+import json
+import math
+import os
+import secrets
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pytest_dlbench.records import FORMAT_VERSION
+
+
+def top_level() -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, "version": version("pytest-dlbench")}
+
+
+def finite(value: Any) -> Any:
+    """`value` with null for every NaN and infinity, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _dumps(value: Any) -> str:
+    # A test's parameters can be any object.
+    return json.dumps(finite(value), default=repr, skipkeys=True)
+
+
+class RunFile:
+    def __init__(self, folder: Path, header: Mapping[str, Any]) -> None:
+        # The random part keeps two runs that start in the same second apart.
+        now = datetime.now(timezone.utc)
+        self.path = folder / f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.json"
+        self._header = dict(header)
+        self._top_level = top_level()
+        self._entries: list[str] = []
+        self._failures: list[Mapping[str, Any]] = []
+
+    def add(
+        self, entry: Mapping[str, Any] | None = None, failure: Mapping[str, Any] | None = None
+    ) -> None:
+        self._entries += [_dumps(entry)] if entry else []
+        self._failures += [failure] if failure else []
+        rest = _dumps({**self._header, "dlbench": {**self._top_level, "failures": self._failures}})
+        # Entries are serialised once each, or a long run would spend its time doing that again.
+        entries = ",\n".join(self._entries)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(f'{{"benchmarks": [\n{entries}\n], {rest[1:]}\n', encoding="utf-8")
+        os.replace(partial, self.path)
+
+    def shown_from(self, folder: Path) -> Path:
+        return self.path.relative_to(folder) if self.path.is_relative_to(folder) else self.path

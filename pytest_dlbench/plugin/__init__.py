@@ -1,0 +1,79 @@
+"""The entry point. Every pytest run loads it, so the rest is imported only once a test needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin.fixtures import (
+    dl_device,
+    dl_framework,
+    dl_phase,
+    dl_precision,
+    dl_size,
+    dlbench,
+)
+
+if TYPE_CHECKING:
+    from pytest_dlbench.plugin.matrix import Matrix
+
+__all__ = ["dl_device", "dl_framework", "dl_phase", "dl_precision", "dl_size", "dlbench"]
+
+_MATRIX, _LISTENER = "dlbench-matrix", "dlbench-listener"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "dlbench(frameworks=, devices=, precisions=, phases=, min_speedup=, max_time=): "
+        "what a dlbench test supports, and its limits.",
+    )
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if any(options.named(config).values()):
+        _matrix(config).require_named_to_exist()
+    if config.pluginmanager.has_plugin("dsession"):  # xdist's controller, which collects nothing.
+        _listen(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
+    result = yield  # Last of all, so that markers on a `pytest.param` can be seen.
+    if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
+        _listen(metafunc.config)
+        _matrix(metafunc.config).parametrize(metafunc)
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    made = yield
+    if isinstance(made, list) and collector.config.pluginmanager.has_plugin(_MATRIX):
+        return [node for node in made if _matrix(collector.config).admit(node)]
+    return made
+
+
+def _matrix(config: pytest.Config) -> Matrix:
+    from pytest_dlbench.plugin.matrix import Matrix
+
+    if not config.pluginmanager.has_plugin(_MATRIX):
+        config.pluginmanager.register(Matrix(config), _MATRIX)
+    matrix = config.pluginmanager.get_plugin(_MATRIX)
+    assert isinstance(matrix, Matrix)
+    return matrix
+
+
+def _listen(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin(_LISTENER):
+        from pytest_dlbench.plugin.listener import Listener
+
+        config.pluginmanager.register(Listener(config), _LISTENER)

@@ -1,0 +1,149 @@
+"""The object that the `dlbench` fixture gives to a test."""
+
+import secrets
+import shlex
+import traceback
+from collections.abc import Hashable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
+from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.records import Failure, Result
+from pytest_dlbench.report.units import ratio
+from pytest_dlbench.runner.benchmark import Benchmark, Passed
+from pytest_dlbench.runner.call import Call
+from pytest_dlbench.settings import TimingSettings
+
+_SEED = pytest.StashKey[int]()
+_CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
+_PACKAGE = str(Path(__file__).parents[1])
+_QUICK_MAX_TIME = 0.2
+
+
+class Bench:
+    def __init__(self, request: pytest.FixtureRequest, benchmark: Any) -> None:
+        self._request, self._item, self._config = request, request.node, request.config
+        self._benchmark = benchmark
+        self._place = self._item.stash[PLACE]
+        chosen = self._config.getoption("dl_seed")
+        self._seed = self._config.stash.setdefault(
+            _SEED, secrets.randbelow(10_000) if chosen is None else chosen
+        )
+        self._size = (
+            str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
+        )
+        cell = self._place.cell
+        words = f"{cell.framework}-{cell.device}-{cell.precision}-{cell.phase}"
+        head, _, tail = self._item.nodeid.rpartition(words)
+        self._note = self._item.stash[NOTE] = Note(
+            benchmark, f"{head.removesuffix('-')}{tail}".removesuffix("[]")
+        )
+
+    def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
+        """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
+        __tracebackhide__ = True
+        if not bridge.claim(self._benchmark):
+            _fail(
+                "A test has one result, so it may call dlbench (or benchmark) once. Use parametrize."
+            )
+        progress = Progress(self._config, self._item.name)
+        try:
+            result = self._benchmark_for(progress).run(Call.of(fn, args, keywords))
+        except CheckFailed as failed:
+            self._note.failure = asdict(failed.failure)
+            message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}{_users_frames(failed.__cause__)}"
+        except CannotRun as reason:
+            if failed_by_name := self._named_precision(reason):
+                message = failed_by_name
+            else:
+                raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
+        except DlbenchError as error:
+            message = f"{error}\nNot timed."
+        else:
+            self._require_speedup(result)
+            self._note.result = asdict(result)
+            return result
+        finally:
+            progress.clear()
+        # Out here, the exception and the tensors that its frames hold are already let go.
+        _fail(message)
+
+    def _benchmark_for(self, progress: Progress) -> Benchmark:
+        option, support, cell = self._config.getoption, self._place.support, self._place.cell
+        max_time, min_rounds = bridge.budget(self._benchmark)
+        if self._size == "quick" and max_time == TimingSettings.max_time:
+            max_time = _QUICK_MAX_TIME
+        settings = TimingSettings(
+            max_time=option("dl_max_time") or support.max_time or max_time,
+            target=option("dl_target"),
+            min_samples=min_rounds,
+            pin_allocator=option("dl_allocator") == "pinned",
+            threads=option("dl_threads"),
+        )
+        return Benchmark(
+            adapter=frameworks.load(cell.framework),
+            cell=cell,
+            phases=support.phases,
+            seed=self._seed,
+            settings=settings,
+            timed=not bridge.timing_is_off(self._config),
+            shared=self._shared_checks(),
+            min_speedup=support.min_speedup,
+            size=self._size,
+            progress=progress,
+        )
+
+    def _shared_checks(self) -> dict[Hashable, Passed | Failure]:
+        """A test that can see its phase may do something else in each, and shares nothing."""
+        info = self._item._fixtureinfo
+        users = [
+            name for name, defs in info.name2fixturedefs.items() if "dl_phase" in defs[-1].argnames
+        ]
+        if "dl_phase" in info.argnames or users != ["dlbench"] or "request" in info.argnames:
+            return {}
+        cell = self._place.cell
+        key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision}"
+        return self._config.stash.setdefault(_CHECKS, {}).setdefault(key, {})
+
+    def _named_precision(self, reason: CannotRun) -> str | None:
+        precision = self._place.cell.precision
+        if reason.__cause__ and precision in options.named(self._config)["precision"]:
+            return f"--dl-precision {precision} cannot run here: {reason}.\nNot timed. Deselect this test with -k."
+        return None
+
+    def _require_speedup(self, result: Result) -> None:
+        __tracebackhide__ = True
+        least = self._place.support.min_speedup
+        rival = result.timing.rival if result.timing else None
+        if least and rival and rival.speedup.value < least:
+            _fail(
+                f"The speed-up over {rival.name} is {ratio(rival.speedup)}, and min_speedup asks for {least:g}×."
+            )
+
+    def _replay(self) -> str:
+        test = self._config.cwd_relative_nodeid(self._item.nodeid)
+        size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
+        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size])
+
+
+def _fail(message: str) -> NoReturn:
+    __tracebackhide__ = True
+    pytest.fail(message, pytrace=False)
+
+
+def _users_frames(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)
+    ]
+    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+    return "\n\n" + "".join(lines).rstrip()

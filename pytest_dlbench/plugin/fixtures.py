@@ -1,0 +1,86 @@
+"""The fixtures."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_dlbench.plugin.bench import Bench
+
+T = TypeVar("T")
+
+
+class Word(str):
+    """A word of the test id. `native` is the framework's own object for it."""
+
+    native: Any
+
+    @classmethod
+    def of(cls, word: str, native: Any) -> Word:
+        made = cls(word)
+        made.native = native
+        return made
+
+
+class Size(str):
+    def pick(self, quick: T, full: T) -> T:
+        return quick if self == "quick" else full
+
+
+def _word(request: pytest.FixtureRequest) -> str:
+    if not hasattr(request, "param"):
+        pytest.fail(
+            "dlbench's fixtures make one test for each combination, so they have to be arguments "
+            "of a pytest-style test or of its fixtures. getfixturevalue() comes too late.",
+            pytrace=False,
+        )
+    return str(request.param)
+
+
+def _adapter(framework: str) -> Any:
+    from pytest_dlbench import frameworks
+
+    return frameworks.load(framework)
+
+
+@pytest.fixture
+def dl_framework(request: pytest.FixtureRequest) -> str:
+    """The framework's name, such as "torch" or "tensorflow"."""
+    return _word(request)
+
+
+@pytest.fixture
+def dl_device(request: pytest.FixtureRequest, dl_framework: str) -> Word:
+    """The device, such as "cpu" or "cuda0". `.native` is the framework's name for it."""
+    return Word.of(_word(request), _adapter(dl_framework).native_device(_word(request)))
+
+
+@pytest.fixture
+def dl_precision(request: pytest.FixtureRequest, dl_framework: str, dl_device: str) -> Word:
+    """The precision: "fp32", "tf32", "fp16" or "bf16". `.native` is the framework's dtype."""
+    dtype = _word(request).replace("tf32", "fp32")
+    return Word.of(_word(request), _adapter(dl_framework).native_dtype(dtype))
+
+
+@pytest.fixture
+def dl_phase(request: pytest.FixtureRequest, dl_framework: str) -> str:
+    """The phase: "forward" or "backward"."""
+    return _word(request)
+
+
+@pytest.fixture
+def dl_size(request: pytest.FixtureRequest, dl_device: str) -> Size:
+    """The size, "quick" or "full". `.pick(quick, full)` chooses between two values."""
+    return Size(request.config.getoption("dl_size") or ("quick" if dl_device == "cpu" else "full"))
+
+
+@pytest.fixture
+def dlbench(
+    request: pytest.FixtureRequest, benchmark: Any, dl_precision: str, dl_phase: str
+) -> Bench:
+    """`dlbench(fn, *args, reference=None, ...)` checks `fn`, then times it."""
+    from pytest_dlbench.plugin.bench import Bench
+
+    return Bench(request, benchmark)

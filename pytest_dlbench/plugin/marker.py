@@ -1,0 +1,82 @@
+"""Reads the `dlbench` marker."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+import pytest
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.errors import DlbenchError, unknown
+from pytest_dlbench.settings import PHASES, PRECISIONS
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a test declares. ("all",) stands for whatever exists on the machine."""
+
+    frameworks: tuple[str, ...] = ("torch",)
+    devices: tuple[str, ...] = (ALL,)
+    precisions: tuple[str, ...] = ("fp32",)
+    phases: tuple[str, ...] = PHASES
+    min_speedup: float | None = None
+    max_time: float | None = None
+
+
+def read(marks: Iterable[pytest.Mark]) -> Support:
+    """Later marks override earlier ones, keyword by keyword."""
+    known = [field.name for field in fields(Support)]
+    settings: dict[str, Any] = {}
+    for mark in marks:
+        if mark.name != "dlbench":
+            _refuse_misspelling(mark, known)
+            continue
+        if mark.args:
+            raise DlbenchError("The dlbench marker takes keywords only, as in precisions=['bf16'].")
+        for key, value in mark.kwargs.items():
+            if key not in known:
+                raise unknown("dlbench marker keyword", key, known)
+            is_limit = key in ("min_speedup", "max_time")
+            settings[key] = _positive(key, value) if is_limit else _words(key, value)
+    return Support(**settings)
+
+
+def _refuse_misspelling(mark: pytest.Mark, keywords: list[str]) -> None:
+    """pytest only warns of an unknown marker, and the test would run with the defaults."""
+    name = mark.name.lower()
+    if get_close_matches(
+        name, ["dlbench"], cutoff=0.85 if not set(mark.kwargs) & set(keywords) else 0.6
+    ):
+        raise DlbenchError(f"Unknown marker {mark.name!r}. Did you mean pytest.mark.dlbench?")
+
+
+def require_known(axis: str, word: object) -> None:
+    if axis == "device":
+        if not (isinstance(word, str) and re.fullmatch(r"cpu|cuda\d*", word)):
+            raise unknown(axis, word, ["cpu", "cuda", "cuda0", "cuda1"])
+        return
+    known = {"precision": PRECISIONS, "phase": PHASES}.get(axis) or frameworks.names()
+    if word not in known:
+        raise unknown(axis, word, known)
+
+
+def _words(key: str, value: Any) -> tuple[str, ...]:
+    words = tuple(dict.fromkeys(value)) if isinstance(value, list | tuple) else (value,)
+    if not words:
+        raise DlbenchError(f"The dlbench marker's {key}= is empty, so nothing would run. Name one.")
+    if words == (ALL,):
+        return PHASES if key == "phases" else words
+    for word in words:
+        require_known(key.removesuffix("s"), word)
+    return words
+
+
+def _positive(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise DlbenchError(f"The dlbench marker's {key}= takes a positive number, not {value!r}.")
+    return float(value)

@@ -1,0 +1,39 @@
+"""Shows that a long test is alive. It writes between samples: a thread would disturb them."""
+
+import time
+from contextlib import nullcontext
+
+import pytest
+
+# Save the cursor, stop wrapping, clear to the end of the line; then wrap again and go back.
+_BEGIN, _END = "\x1b7\x1b[?7l\x1b[K", "\x1b[?7h\x1b8"
+_ON_TERMINAL, _IN_LOG = 0.5, 30.0
+
+
+class Progress:
+    def __init__(self, config: pytest.Config, name: str) -> None:
+        self._config, self._name = config, name
+        self._reporter = (
+            None
+            if hasattr(config, "workerinput")
+            else config.pluginmanager.get_plugin("terminalreporter")
+        )
+        self._live = bool(self._reporter and self._reporter.isatty and self._reporter.hasmarkup)
+        self._start = self._last = time.monotonic()
+
+    def __call__(self, text: str) -> None:
+        now = time.monotonic()
+        if now - self._last >= (_ON_TERMINAL if self._live else _IN_LOG):
+            self._last = now
+            status = f"{text} ({now - self._start:.0f} s)"
+            self._write(f"{_BEGIN} {status}{_END}" if self._live else f"\n{self._name}: {status} ")
+
+    def clear(self) -> None:
+        if self._live and self._last != self._start:
+            self._write(_BEGIN + _END)
+
+    def _write(self, text: str) -> None:
+        if self._reporter:
+            capture = self._config.pluginmanager.get_plugin("capturemanager")
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                self._reporter.write(text, flush=True)

@@ -1,0 +1,162 @@
+"""What a benchmark leaves behind. Times are seconds and sizes are bytes."""
+
+import dataclasses
+import types
+import typing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def margin(self) -> float:
+        """The longer arm of the interval, as a fraction of the value."""
+        return max(self.high - self.value, self.value - self.low) / self.value
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One process's samples, each in seconds per call."""
+
+    samples: list[float]
+    calls_per_sample: int
+    warmup_calls: int
+    steady: bool
+    dropped: int
+    disturbed: bool | None
+    stopped_by: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a passed check tried, and how much it could have seen.
+
+    Attributes:
+        worst_error: The largest relative L2 error of any output or gradient.
+        power: The smallest relative error in a gradient's scale that would have been caught.
+    """
+
+    against: str
+    seed: int
+    examples: int
+    discarded: int
+    regimes: list[str]
+    layouts: list[str]
+    refused: list[str]
+    gradients: list[str]
+    order: int
+    worst_error: float
+    power: float | None
+    seconds: float
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a check failed. `error_map` is a coarse grid of the largest errors over the tensor."""
+
+    message: str
+    seed: int
+    tensor: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    regime: str | None = None
+    layouts: dict[str, str] = field(default_factory=dict)
+    shape: list[int] | None = None
+    worst_index: list[int] | None = None
+    l1: float | None = None
+    l2: float | None = None
+    max: float | None = None
+    error_map: list[list[float | None]] | None = None
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another implementation, timed in alternation. `speedup` is its time over ours."""
+
+    name: str
+    median: Estimate
+    speedup: Estimate
+    samples: list[float]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What the benchmark is."""
+
+    framework: str
+    device: str
+    precision: str
+    phase: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    size: str | None = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What two numbers must share to be comparable."""
+
+    device_name: str
+    threads: int
+    timer: str
+    allocator: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long it took. A field that is None has its reason in `missing`."""
+
+    median: Estimate
+    first_call: float
+    measurements: list[Measurement]
+    conditions: Conditions
+    items_per_second: float | None
+    flops_per_second: float | None
+    bytes_per_second: float | None
+    peak_memory: int | None
+    rival: Rival | None
+    missing: dict[str, str]
+
+    @property
+    def samples(self) -> list[float]:
+        return [sample for measurement in self.measurements for sample in measurement.samples]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off."""
+
+    identity: Identity
+    versions: dict[str, str]
+    check: Check | None
+    timing: Timing | None
+
+
+def from_json(kind: type[T], data: Any) -> T:
+    """The inverse of `dataclasses.asdict`, for the records above."""
+    return typing.cast(T, _revive(kind, data))
+
+
+def _revive(kind: Any, data: Any) -> Any:
+    if data is None:
+        return None
+    if dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(**{name: _revive(hints[name], value) for name, value in data.items()})  # type: ignore[operator]
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return _revive(arguments[0], data)
+    if origin is list:
+        return [_revive(arguments[0], item) for item in data]
+    return data

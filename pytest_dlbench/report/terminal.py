@@ -1,0 +1,136 @@
+"""The summary at the end of a run."""
+
+import io
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pytest_dlbench.records import Result, Timing
+from pytest_dlbench.report import units
+from pytest_dlbench.settings import PHASES
+
+WIDTH = 100
+
+_LABELS = ("", "", "", "")
+_FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "memory")
+_LEGEND = (
+    "stop: sampling ended on the precision target, or on the time budget. "
+    "first: the first call, which the median leaves out."
+)
+
+
+def summary(
+    results: Sequence[tuple[str, Result]],
+    failed: int,
+    skipped: Mapping[str, int],
+    timing_off: str | None,
+) -> list[str]:
+    """`results` are paired with their group: the test's id without the words of the matrix."""
+    timed = [(group, result, result.timing) for group, result in results if result.timing]
+    unchecked = sum(result.check is None for _, result in results)
+    counts = [f"{len(results) - unchecked} checked{' and timed' if timed else ''}"]
+    counts += [f"{unchecked} {'timed but ' if timed else ''}UNCHECKED"] if unchecked else []
+    counts += [f"{failed} failed and not timed"] if failed else []
+    sentences = [_LEGEND] if timed else []
+    sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
+    sentences.append(
+        ", ".join(counts) + "." + (f" Nothing was timed: {timing_off}." if timing_off else "")
+    )
+    return [*_table(timed), *(line for text in sentences for line in textwrap.wrap(text, WIDTH))]
+
+
+def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
+    if not timed:
+        return []
+    groups = list(dict.fromkeys(group for group, _, _ in timed))
+    # Within a layer and a phase, the frameworks of one precision are neighbours.
+    ordered = sorted(timed, key=lambda row: (groups.index(row[0]), *_order(row[1])))
+    rows = [_cells(result, timing) for _, result, timing in ordered]
+    header, *rendered = _render(rows)
+    names = _shortened(groups)
+    lines, previous = [f"  {header}"], None
+    for (group, result, timing), line in zip(ordered, rendered, strict=True):
+        if group != previous:
+            lines += textwrap.wrap(names[group], WIDTH)
+        lines.append(f"  {line}")
+        for remark in _remarks(result, timing):
+            lines += textwrap.wrap(remark, WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        previous = group
+    return lines
+
+
+def _order(result: Result) -> tuple[int, str, bool, str]:
+    identity = result.identity
+    return (
+        PHASES.index(identity.phase),
+        identity.device,
+        identity.precision[2:] != "32",
+        identity.precision,
+    )
+
+
+def _shortened(groups: Sequence[str]) -> dict[str, str]:
+    """Without the file's name, unless that is what tells two tests apart."""
+    short = [group.partition("::")[2] for group in groups]
+    return {
+        group: name if short.count(name) == 1 else group
+        for group, name in zip(groups, short, strict=True)
+    }
+
+
+def _cells(result: Result, timing: Timing) -> list[str]:
+    identity, median = result.identity, timing.median
+    rates = (timing.items_per_second, timing.flops_per_second, timing.bytes_per_second)
+    return [
+        identity.phase,
+        identity.device,
+        identity.precision,
+        identity.framework,
+        units.seconds(median.value, units.digits(median.value, median.margin)),
+        units.margin(median),
+        "target" if timing.measurements[-1].stopped_by == "precision" else "budget",
+        units.seconds(timing.first_call),
+        *(
+            units.rate(rate, min(units.digits(rate, median.margin), 3)) if rate else ""
+            for rate in rates
+        ),
+        units.size(timing.peak_memory) if timing.peak_memory else "",
+    ]
+
+
+def _render(rows: Sequence[Sequence[str]]) -> list[str]:
+    headings = (*_LABELS, *_FIGURES)
+    used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
+    for column in used:
+        table.add_column(
+            headings[column], justify="right" if headings[column] else "left", no_wrap=True
+        )
+    for row in rows:
+        table.add_row(*(Text(row[column]) for column in used))
+    text = io.StringIO()
+    Console(file=text, width=WIDTH - 2, color_system=None, force_jupyter=False).print(table)
+    return [line.rstrip() for line in text.getvalue().splitlines()]
+
+
+def _remarks(result: Result, timing: Timing) -> list[str]:
+    remarks = ["UNCHECKED"] if result.check is None else []
+    dtype = result.identity.precision.replace("tf32", "fp32")
+    returned = {output.partition("[")[0] for output in result.identity.outputs.values()}
+    if (floats := {name for name in returned if name[:2] in ("fp", "bf")}) and dtype not in floats:
+        remarks.append(f"returns {', '.join(sorted(floats))}")
+    if any(measurement.disturbed for measurement in timing.measurements):
+        remarks.append("other processes held up nearly every sample, so this is too slow")
+    if not all(measurement.steady for measurement in timing.measurements):
+        remarks.append("the time was still drifting")
+    if rival := timing.rival:
+        theirs = units.seconds(
+            rival.median.value, units.digits(rival.median.value, rival.median.margin)
+        )
+        remarks.append(
+            f"speed-up {units.ratio(rival.speedup)} over {rival.name}, which takes {theirs}"
+        )
+    return remarks

@@ -1,0 +1,1 @@
+"""Takes one benchmark from a callable to a result: check, time, check again."""

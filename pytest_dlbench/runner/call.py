@@ -1,0 +1,83 @@
+"""What a test hands to `dlbench`."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from pytest_dlbench.errors import DlbenchError, unknown
+from pytest_dlbench.inputs import FLOAT_DTYPES
+from pytest_dlbench.settings import PHASES
+
+Amount = float | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A callable with its arguments. The other fields are `dlbench`'s keywords.
+
+    Attributes:
+        reference: What `fn` should equal: a function or module of its framework, or NumPy code.
+        kwargs: Keyword arguments for `fn` and the reference.
+        inplace: What `fn` overwrites on purpose: positions, keywords and "upstream", or True.
+        order: 2 checks second-order gradients too.
+        output_dtype: For an operator that returns another dtype than it is given.
+        check: False times it unchecked, and says so wherever the result appears.
+        rival: Another implementation, checked at the timed shape and timed in alternation.
+        items: How many items a call handles.
+        flops, bytes: The work of the forward pass, or of each phase by name.
+    """
+
+    fn: Any
+    args: Sequence[Any]
+    reference: Callable[..., Any] | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    inplace: bool | Collection[int | str] = False
+    order: int = 1
+    output_dtype: str | None = None
+    check: bool = True
+    rival: Callable[..., Any] | None = None
+    items: float | None = None
+    flops: Amount = None
+    bytes: Amount = None
+
+    @classmethod
+    def of(
+        cls, fn: Any, args: Sequence[Any], options: Mapping[str, Any], known: Collection[str] = ()
+    ) -> "Call":
+        known = known or [name for name in cls.__dataclass_fields__ if name not in ("fn", "args")]
+        for name in options:
+            if name not in known:
+                raise DlbenchError(
+                    f"{unknown('keyword', name, known)} Keywords for the function itself go in "
+                    f"kwargs={{{name!r}: ...}}."
+                )
+        return cls(fn, args, **options)
+
+    def __post_init__(self) -> None:
+        for name in ("reference", "rival"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise DlbenchError(f"{name}= takes a function or a module, not its result.")
+        if self.order not in (1, 2):
+            raise DlbenchError(f"order={self.order!r}: gradients are checked to order 1 or 2.")
+        if not isinstance(self.check, bool):
+            raise DlbenchError(f"check={self.check!r}: give True or False.")
+        if self.output_dtype not in (None, "fp64", *FLOAT_DTYPES):
+            raise unknown("output_dtype", self.output_dtype, ("fp64", *FLOAT_DTYPES))
+        for name in ("items", "flops", "bytes"):
+            amount = getattr(self, name)
+            by_phase = (
+                amount if isinstance(amount, Mapping) and name != "items" else {"forward": amount}
+            )
+            for phase, value in by_phase.items():
+                if phase not in PHASES:
+                    raise unknown(f"phase in {name}=", phase, PHASES)
+                if not (value is None or (isinstance(value, Real) and 0 < float(value) < math.inf)):
+                    raise DlbenchError(f"{name}={amount!r}: give a positive number.")
+
+    def work(self, phase: str) -> dict[str, float | None]:
+        def in_phase(amount: Amount) -> float | None:
+            return (amount if isinstance(amount, Mapping) else {"forward": amount}).get(phase)
+
+        return {"items": self.items, "flops": in_phase(self.flops), "bytes": in_phase(self.bytes)}

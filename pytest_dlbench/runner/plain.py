@@ -1,0 +1,70 @@
+"""The check alone, for ordinary tests."""
+
+import secrets
+import sys
+from dataclasses import replace
+from typing import Any
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks import discovery, tree
+from pytest_dlbench.errors import CannotRun, CheckFailed, unknown
+from pytest_dlbench.records import Check
+from pytest_dlbench.runner.benchmark import Benchmark
+from pytest_dlbench.runner.call import Call
+from pytest_dlbench.settings import PHASES, PRECISIONS, Cell, TimingSettings
+
+_OPTIONS = ("reference", "kwargs", "inplace", "order", "output_dtype")
+_OWN = ("framework", "device", "precision", "gradients", "seed")
+
+
+def check(
+    fn: Any,
+    /,
+    *args: Any,
+    framework: str | None = None,
+    device: str = "cpu",
+    precision: str = "fp32",
+    gradients: bool = True,
+    seed: int | None = None,
+    **options: Any,
+) -> Check:
+    """Check `fn` as the `dlbench` fixture does, and time nothing.
+
+    It takes the fixture's `reference`, `kwargs`, `inplace`, `order` and `output_dtype`.
+    `framework` defaults to that of `fn` or of a tensor argument, and otherwise to torch.
+
+    Raises:
+        CheckFailed: If `fn` is wrong, or cannot be shown to be right.
+    """
+    __tracebackhide__ = True
+    call = Call.of(fn, args, options, (*_OPTIONS, *_OWN))
+    adapter = frameworks.load(framework) if framework else _owner(call)
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
+    if device not in adapter.devices():
+        raise unknown("device", device, adapter.devices())
+    if reason := adapter.lacks(device, precision):
+        raise CannotRun(reason)
+    seed = secrets.randbelow(10_000) if seed is None else seed
+    cell = Cell(adapter.name, str(device), str(precision), "forward")
+    phases = PHASES if gradients else ["forward"]
+    try:
+        result = Benchmark(adapter, cell, phases, seed, TimingSettings(), False, {}).run(call)
+    except CheckFailed as failed:
+        message = f"{failed.failure.message}\nNot timed. Replay: check(..., seed={seed})"
+        raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
+    assert result.check is not None
+    return result.check
+
+
+def _owner(call: Call) -> Adapter:
+    loaded = [frameworks.load(name) for name in frameworks.names() if name in sys.modules]
+    arguments = [leaf for _, leaf in tree.leaves([call.args, call.kwargs])]
+    for adapter in loaded:
+        if discovery.find_modules(adapter, call.fn, {}) or any(map(adapter.is_tensor, arguments)):
+            return adapter
+    for adapter in loaded:
+        if (getattr(call.fn, "__module__", None) or "").partition(".")[0] == adapter.name:
+            return adapter
+    return loaded[0] if loaded else frameworks.load("torch")

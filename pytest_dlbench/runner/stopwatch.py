@@ -1,0 +1,91 @@
+"""Times a checked kernel, and its rival if it has one, and records the conditions."""
+
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from pytest_dlbench.checks.gate import Gate
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Timing
+from pytest_dlbench.runner.workloads import Timed
+from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.timing import allocator, estimates
+from pytest_dlbench.timing.engine import Engine
+
+# How much longer a race may go on while its interval straddles `min_speedup`.
+_OVERTIME = 4
+
+
+def take(
+    gate: Gate,
+    timed: Sequence[Timed],
+    settings: TimingSettings,
+    *,
+    first_call: float,
+    work: Mapping[str, float | None],
+    rival_name: str,
+    min_speedup: float | None,
+    progress: Callable[[str], None],
+) -> Timing:
+    adapter, cell = gate.case.adapter, gate.case.cell
+    timer, threads = adapter.timer(cell.device), adapter.threads()
+    peak_memory = timed[0].peak_memory()
+    workloads = [one.workload() for one in timed]
+    measurements = Engine(timer, settings, progress=progress).measure(workloads)
+    if min_speedup and (race := _speedup(measurements)).low < min_speedup <= race.high:
+        longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
+        measurements = Engine(timer, longer, progress=progress).measure(workloads)
+    if adapter.threads() != threads:
+        raise DlbenchError(
+            f"The thread count went from {threads} to {adapter.threads()} during timing. "
+            "Set it before calling dlbench, or with --dl-threads."
+        )
+    median = estimates.median(measurements[0].samples)
+    rates = {name: amount and float(amount) / median.value for name, amount in work.items()}
+    missing = {
+        f"{name}_per_second": f"{name}= does not give the work of the {cell.phase} pass"
+        for name, rate in rates.items()
+        if rate is None
+    }
+    rival = None
+    if len(measurements) > 1:
+        theirs = measurements[1].samples
+        rival = Rival(rival_name, estimates.median(theirs), _speedup(measurements), theirs)
+    else:
+        missing["rival"] = "no rival= was given"
+    if measurements[0].disturbed is None:
+        missing["disturbed"] = "this system does not report waits for a core"
+    return Timing(
+        median=median,
+        first_call=first_call,
+        measurements=measurements[:1],
+        conditions=Conditions(
+            device_name=adapter.device_name(cell.device) or _cpu_name(),
+            threads=threads,
+            timer=timer.name,
+            allocator="pinned" if settings.pin_allocator and allocator.pin() else "system",
+        ),
+        items_per_second=rates["items"],
+        flops_per_second=rates["flops"],
+        bytes_per_second=rates["bytes"],
+        peak_memory=peak_memory or None,
+        rival=rival,
+        missing=missing if peak_memory else {**missing, "peak_memory": "less than a page"},
+    )
+
+
+def _speedup(measurements: Sequence[Measurement]) -> Estimate:
+    ours, theirs = (measurement.samples for measurement in measurements)
+    return estimates.median([slow / fast for fast, slow in zip(ours, theirs, strict=True)])
+
+
+@cache
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

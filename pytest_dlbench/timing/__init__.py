@@ -1,0 +1,1 @@
+"""Turns a workload and a timer into samples. It knows nothing of frameworks."""

@@ -1,0 +1,30 @@
+"""Keeps glibc from handing memory back between calls.
+
+By default, whether a large block goes back to the system depends on what the process did before,
+and a call that has to fault its pages in again can take three times as long. The setting is
+process-wide and glibc cannot report the old one, so it stays on.
+"""
+
+import ctypes
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+@cache
+def pin() -> bool:
+    """False where there is no glibc to pin."""
+    libc = _glibc()
+    return bool(libc and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def trim() -> None:
+    """Hand back what is free, so that resident memory means memory in use."""
+    if libc := _glibc():
+        libc.malloc_trim(0)

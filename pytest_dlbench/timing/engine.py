@@ -1,0 +1,164 @@
+"""Warms workloads up, then samples them in turn until the answer is precise or time is up."""
+
+import gc
+import math
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from pytest_dlbench.adapter import Timer
+from pytest_dlbench.records import Measurement
+from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.timing import disturbance, estimates
+
+# Long enough that what happens between samples does not show in a call of a few microseconds.
+_SHORTEST_SAMPLE = 0.002
+_TIMER_SHARE = 0.005
+# Shares of the time budget. A flat start may be a plateau, so neither stage ends at once.
+_LEAST_WARMUP, _LEAST_SAMPLING = 0.1, 0.2
+_SAMPLES_FOR_PRECISION = 16
+_DRIFT = 1.15
+_RESTARTS = 2
+# With others on the cores, the budget may be stretched this far in search of clean samples.
+_PATIENCE = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Attributes:
+    batch: Given a number of calls, sets them up untimed and yields a function that makes them.
+    max_calls: For calls that each need their own memory.
+    """
+
+    batch: Callable[[int], AbstractContextManager[Callable[[], object]]]
+    max_calls: int = sys.maxsize
+
+
+class Engine:
+    def __init__(
+        self,
+        timer: Timer,
+        settings: TimingSettings,
+        *,
+        progress: Callable[[str], None] = lambda text: None,
+        clock: Callable[[], float] = time.perf_counter,
+        watch: Callable[[], disturbance.Watch | None] = disturbance.watch,
+    ) -> None:
+        self._timer, self._settings = timer, settings
+        self._progress, self._clock, self._new_watch = progress, clock, watch
+        self._watch: disturbance.Watch | None = None
+
+    def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
+        """Sample k of every workload comes from the same round, so that they can be paired."""
+        with _undisturbed_interpreter():
+            overhead = min(self._timer(lambda: None) for _ in range(5))
+            shortest = max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
+            batches, warmups = zip(*(self._warm_up(w, shortest) for w in workloads), strict=True)
+            extra_rounds = 0
+            for restarts_left in range(_RESTARTS, -1, -1):
+                series, rounds, disturbed, stopped_by = self._collect(workloads, batches)
+                trends = [estimates.trend(samples) for samples in series]
+                if min(trends) > 1 / _DRIFT or not restarts_left:
+                    break
+                extra_rounds += rounds  # Still getting faster, so all of that was warm-up.
+        return [
+            Measurement(
+                samples=samples,
+                calls_per_sample=calls,
+                warmup_calls=warmup + extra_rounds * calls,
+                steady=1 / _DRIFT < trend < _DRIFT,
+                dropped=rounds - len(samples),
+                disturbed=disturbed,
+                stopped_by=stopped_by,
+            )
+            for samples, calls, warmup, trend in zip(series, batches, warmups, trends, strict=True)
+        ]
+
+    def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
+        """Seconds per call, and the share of the sample that was spent waiting for a core."""
+        gc.collect(0)  # Or cyclic garbage would pile up for as long as the collector is off.
+        with workload.batch(calls) as run:
+            if self._watch:
+                self._watch.waited()
+            seconds = max(self._timer(run), 1e-9)
+            waited = self._watch.waited() if self._watch else 0.0
+        return seconds / calls, waited / seconds
+
+    def _warm_up(self, workload: Workload, shortest: float) -> tuple[int, int]:
+        """Returns the calls per sample, and the calls that it made."""
+        budget, start = self._settings.max_time, self._clock()
+        calls, made = 1, 0
+        times: list[float] = []
+        while True:
+            self._progress("warming up")
+            seconds, _ = self._sample(workload, calls)
+            made += calls
+            wanted = min(math.ceil(shortest / seconds), workload.max_calls)
+            if wanted > 1.5 * calls:
+                calls, times = min(wanted, 100 * calls), []
+                continue
+            times.append(seconds)
+            elapsed, third = self._clock() - start, max(len(times) // 3, 1)
+            settled = len(times) > 1 and (
+                statistics.median(times[-third:])
+                > 0.98 * statistics.median(times[-2 * third : -third])
+            )
+            if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
+                return calls, made
+
+    def _collect(
+        self, workloads: Sequence[Workload], batches: Sequence[int]
+    ) -> tuple[list[list[float]], int, bool | None, str]:
+        settings, start = self._settings, self._clock()
+        budget, needed = settings.max_time * len(workloads), max(settings.min_samples, 2)
+        self._watch = self._new_watch()
+        order, shuffler = list(range(len(workloads))), random.Random(0)
+        rounds: list[dict[int, float]] = []
+        waits: list[float] = []
+        next_look = _LEAST_SAMPLING * budget
+        while True:
+            shuffler.shuffle(order)
+            taken = {index: self._sample(workloads[index], batches[index]) for index in order}
+            rounds.append({index: seconds for index, (seconds, _) in taken.items()})
+            waits.append(max(wait for _, wait in taken.values()))
+            elapsed = self._clock() - start
+            self._progress(f"timing, {len(rounds)} samples")
+            if len(rounds) < needed or elapsed < next_look:
+                continue
+            # Looking costs time and cache, and each look is a chance to stop on a fluke.
+            next_look = min(1.3 * elapsed, budget) if elapsed < budget else 1.3 * elapsed
+            kept, disturbed = list(range(len(rounds))), None
+            if self._watch:
+                kept, disturbed = disturbance.undisturbed(waits, self._watch.contended(), needed)
+            series = [[rounds[at][index] for at in kept] for index in range(len(workloads))]
+            if not disturbed and self._is_precise(series):
+                return series, len(rounds), disturbed, "precision"
+            if elapsed >= budget * (_PATIENCE if disturbed else 1):
+                return series, len(rounds), disturbed, "time"
+
+    def _is_precise(self, series: list[list[float]]) -> bool:
+        return len(series[0]) >= _SAMPLES_FOR_PRECISION and all(
+            estimates.median(samples).margin <= self._settings.target for samples in series
+        )
+
+
+@contextmanager
+def _undisturbed_interpreter() -> Iterator[None]:
+    """No garbage collection, and no tracing by a coverage tool or profiler."""
+    collecting, tracer, profiler = gc.isenabled(), sys.gettrace(), sys.getprofile()
+    gc.disable()
+    sys.settrace(None)
+    if callable(profiler):
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if callable(profiler):
+            sys.setprofile(profiler)
+        sys.settrace(tracer)
+        if collecting:
+            gc.enable()

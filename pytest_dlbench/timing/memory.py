@@ -1,0 +1,48 @@
+"""Host memory: how much a call adds, and how much there is to be had."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from pytest_dlbench.timing import allocator
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def growth(run: Callable[[], object]) -> int:
+    """The most that resident memory rose while `run` ran.
+
+    A pinned allocator keeps its peak resident, so the last reading has it. The watcher is for
+    memory that is handed back at once, as other allocators do with large blocks.
+    """
+    process, done = psutil.Process(), threading.Event()
+    readings = []
+
+    def watch() -> None:
+        while not done.wait(0.0005):
+            readings.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    allocator.trim()
+    watcher.start()
+    before = process.memory_info().rss
+    try:
+        held = run()
+        readings.append(process.memory_info().rss)
+        del held
+    finally:
+        done.set()
+        watcher.join()
+    return max(0, int(max(readings) - before))
+
+
+def available() -> int:
+    """Bytes that this process can still take, within its container's limit if it has one."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # No cgroup, or the limit is "max".
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free

@@ -1,0 +1,70 @@
+"""What every layer of the zoo states about itself."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, Built
+from pytest_dlbench.errors import CannotRun
+
+Shape = tuple[int, ...]
+Weights = Mapping[str, Array]
+
+
+class Layer:
+    """Shapes and weights are laid out as in torch: NCHW images, and outputs first in a weight."""
+
+    takes_images: ClassVar[bool] = False
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        raise NotImplementedError
+
+    def multiply_adds(self, shapes: Sequence[Shape]) -> int | None:
+        """Of the forward pass, for layers whose work is matrix products."""
+        return None
+
+    def elements_unread(self, shapes: Sequence[Shape]) -> int:
+        """Weights that the forward pass does not touch."""
+        return 0
+
+    def weights(self) -> Weights:
+        initial = self.initial(np.random.default_rng(0))
+        return {name: array.astype(np.float32) for name, array in initial.items()}
+
+
+def uniform(rng: np.random.Generator, shape: Shape, fan_in: int) -> Array:
+    return rng.uniform(-1, 1, shape) / math.sqrt(fan_in)
+
+
+def near_one(rng: np.random.Generator, size: int) -> Array:
+    return rng.uniform(0.5, 1.5, size)
+
+
+@dataclass(frozen=True, init=False)
+class Function(Layer):
+    """An operator with no weights: its NumPy reference, and its dotted name in each framework.
+
+    `Function(np.tanh, torch="tanh", tensorflow="math.tanh")`
+    """
+
+    numpy: Callable[..., Array]
+    names: tuple[tuple[str, str], ...]
+
+    def __init__(self, numpy: Callable[..., Array], **names: str) -> None:
+        self.__dict__.update(numpy=numpy, names=tuple(names.items()))
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return self.numpy(*inputs)
+
+    def find(self, framework: Any) -> Built:
+        name = dict(self.names).get(framework.__name__)
+        if name is None:
+            raise CannotRun(f"this Function has no {framework.__name__}= name")
+        return Built(attrgetter(name)(framework))

@@ -1,0 +1,139 @@
+"""Layers on vectors and matrices, and losses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.zoo.layer import Layer, Shape, Weights, near_one, uniform
+
+
+@dataclass(frozen=True)
+class Add(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(inputs[0] + inputs[1])
+
+
+@dataclass(frozen=True)
+class MatMul(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(inputs[0] @ inputs[1])
+
+    def multiply_adds(self, shapes: Sequence[Shape]) -> int:
+        left, right = shapes[:2]
+        return math.prod((*np.broadcast_shapes(left[:-2], right[:-2]), *left[-2:], right[-1]))
+
+
+@dataclass(frozen=True)
+class Gemm(MatMul):
+    """alpha·A·B + beta·C"""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        a, b, c = inputs
+        return np.asarray(self.alpha * (a @ b) + self.beta * c)
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    inputs: int
+    outputs: int
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        shape = (self.outputs, self.inputs)
+        return {
+            "weight": uniform(rng, shape, self.inputs),
+            "bias": uniform(rng, shape[:1], self.inputs),
+        }
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(inputs[0] @ weights["weight"].T + weights["bias"])
+
+    def multiply_adds(self, shapes: Sequence[Shape]) -> int:
+        return math.prod(shapes[0]) * self.outputs
+
+
+@dataclass(frozen=True)
+class Embedding(Layer):
+    vocabulary: int
+    width: int
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {"weight": rng.standard_normal((self.vocabulary, self.width))}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(weights["weight"][inputs[0]])
+
+    def elements_unread(self, shapes: Sequence[Shape]) -> int:
+        return max(self.vocabulary - math.prod(shapes[0]), 0) * self.width
+
+
+@dataclass(frozen=True)
+class Relu(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(np.maximum(inputs[0], 0))
+
+
+@dataclass(frozen=True)
+class Gelu(Layer):
+    """The exact form, with erf."""
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(inputs[0] * special.ndtr(inputs[0]))
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(special.softmax(inputs[0], axis=-1))
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    width: int
+    epsilon: float = 1e-5
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {"weight": near_one(rng, self.width), "bias": near_one(rng, self.width) - 1}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        centred = inputs[0] - inputs[0].mean(axis=-1, keepdims=True)
+        return _unit_rms(centred, self.epsilon) * weights["weight"] + weights["bias"]
+
+
+@dataclass(frozen=True)
+class RmsNorm(Layer):
+    width: int
+    epsilon: float = 1e-6
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {"weight": near_one(rng, self.width)}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return _unit_rms(inputs[0], self.epsilon) * weights["weight"]
+
+
+def _unit_rms(x: Array, epsilon: float) -> Array:
+    return np.asarray(x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon))
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Layer):
+    """The mean over rows, from logits and integer labels."""
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        logits, labels = inputs
+        return np.asarray(
+            -special.log_softmax(logits, axis=-1)[np.arange(len(labels)), labels].mean()
+        )
+
+
+@dataclass(frozen=True)
+class MeanSquaredError(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(((inputs[0] - inputs[1]) ** 2).mean())
