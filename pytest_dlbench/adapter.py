@@ -105,6 +105,7 @@ class Adapter(Protocol):
 
     name: str
     has_strides: bool
+    seeds_cheaply: bool  # If not, only code that was seen to draw random numbers is seeded.
 
     def versions(self) -> dict[str, str]: ...
 

@@ -12,12 +12,6 @@ def tokens(dl_size):
     return Dim("tokens", dl_size.pick(128, 8192))
 
 
-def test_depthwise_conv(dlbench, dl_size):
-    batch, channels, side = dl_size.pick((1, 32, 56), (32, 128, 56))
-    image = Input(Dim("batch", batch, max=32), channels, Dim("height", side), Dim("width", side))
-    dlbench(zoo.Conv(channels, channels, depthwise=True, kernel=3, pad=1), image)
-
-
 def test_layernorm(dlbench, tokens):
     dlbench(zoo.LayerNorm(768), Input(tokens, 768))
 

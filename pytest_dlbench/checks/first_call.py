@@ -26,6 +26,7 @@ class FirstCalls:
         self._case = case
         self.phases = [phase for phase in ("forward", "backward") if phase in phases]
         self.sources = self.timed_sources = self._required()
+        self.seeded = True
         self._names: tuple[str, ...] = ()
         self._constant: frozenset[str] = frozenset()
         self.outcomes = {phase: self._call(phase) for phase in self.phases}
@@ -55,6 +56,7 @@ class FirstCalls:
             sources=self.sources if backward else (),
             outputs=self._names,
             constant=self._constant,
+            seeded=self.seeded,
         )
 
     def _required(self) -> tuple[str, ...]:

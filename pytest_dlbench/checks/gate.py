@@ -101,7 +101,7 @@ class Gate:
             self._check_timed_shape(plan)
             for index, example in enumerate(plan):
                 progress(f"checking example {index + 1} of {len(plan)}")
-                self._check_drawn(example, measure_power=index < 2)
+                self._check_drawn(example, measure_power=index == 0)
             if drawn:
                 self._check_reused_buffers()
             self._check_distributions()

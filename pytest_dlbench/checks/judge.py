@@ -55,6 +55,7 @@ class Judge:
         self.probe, best = self._find_probe()
         self.reference = best.outputs if best.has_reference else None
         self.oracles = {phase: self._allow_for_randomness(phase, best) for phase in first.phases}
+        first.seeded = bool(self.random) or case.adapter.seeds_cheaply
         case.varied = self._oracles.followed
 
     def values(self, example: Example) -> Values:

@@ -28,6 +28,7 @@ class Request:
         outputs: The kernel's names for its outputs. Another side's are matched to them.
         constant: Outputs that the kernel does not differentiate. They get no upstream gradient.
         ones: Use an upstream gradient of ones instead of a random one.
+        seeded: Seed the framework before the call.
     """
 
     example: Example
@@ -39,6 +40,7 @@ class Request:
     outputs: tuple[str, ...] = ()
     constant: frozenset[str] = frozenset()
     ones: bool = False
+    seeded: bool = True
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -155,7 +157,8 @@ class Side:
         seed = request.example.seed % 2**32
         for modules in self.modules:
             modules.prepare(self.dtype, request.training, seed)
-        self.adapter.seed(seed)
+        if request.seeded:
+            self.adapter.seed(seed)
         random.seed(seed)
         np.random.seed(seed)
         if self.takes_mode:

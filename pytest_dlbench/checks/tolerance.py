@@ -49,7 +49,8 @@ def rms(array: Array) -> float:
     return math.sqrt(sum(float(part @ part) for part in parts) / max(flat.size, 1))
 
 
-def measure(got: Array, truth: Array, scale: float) -> Errors:
+def measure(got: Array, truth: Array, scale: float, density: float = 1.0) -> Errors:
+    """`density` is the truth's share of non-zero elements, which alone set an element's scale."""
     got, truth = got.reshape(-1), truth.reshape(-1)
     worst = squares = along = 0.0
     for at in range(0, truth.size, _CHUNK):
@@ -58,7 +59,7 @@ def measure(got: Array, truth: Array, scale: float) -> Errors:
         squares += float(difference @ difference)
         along += float(difference @ right)
         size = np.abs(right)
-        size += scale
+        size += scale / math.sqrt(density)
         difference /= size
         worst = max(worst, float(difference.max()), -float(difference.min()))
     if not math.isfinite(squares):
@@ -73,7 +74,8 @@ def floor(precision: str, terms: float) -> float:
 
 
 def allowance(floor: float, noise: Errors) -> Errors:
-    floors = (2 * floor, floor, floor)
+    # Wide enough for a sum of a hundred terms kept in half precision, as atomics keep theirs.
+    floors = (4 * floor, 1.5 * floor, floor)
     return Errors(*map(math.hypot, floors, noise.parts()))
 
 

@@ -63,6 +63,7 @@ class Trial:
             self.sizes[name] = tolerance.rms(self.defined(name, self.truth[name]))
         self._noise = {name: Errors() for name in self.truth}
         self._widened = 0
+        self._densities: dict[str, float] = {}
 
     def tensors(self, outcome: Outcome) -> Tensors:
         gradients = {self.request.gradient_name(n): g for n, g in outcome.gradients.items()}
@@ -100,7 +101,15 @@ class Trial:
 
     def errors(self, name: str, array: Array) -> Errors:
         truth = self.defined(name, self.truth[name])
-        return tolerance.measure(self.defined(name, array), truth, self.scale(name))
+        return tolerance.measure(
+            self.defined(name, array), truth, self.scale(name), self._density(name)
+        )
+
+    def _density(self, name: str) -> float:
+        if name not in self._densities:
+            truth = self.truth[name]
+            self._densities[name] = np.count_nonzero(truth) / max(truth.size, 1) or 1.0
+        return self._densities[name]
 
     def allowed(self, name: str) -> Errors:
         floor = tolerance.floor(self.precision, self.elements / max(self.truth[name].size, 1))

@@ -88,10 +88,11 @@ class Bench:
             pin_allocator=option("dl_allocator") == "pinned",
             threads=option("dl_threads"),
         )
+        forward_only = support.why_forward_only(cell.framework, cell.device, cell.precision)
         return Benchmark(
             adapter=frameworks.load(cell.framework),
             cell=cell,
-            phases=support.phases,
+            phases=["forward"] if forward_only else support.phases,
             seed=self._seed,
             settings=settings,
             timed=not bridge.timing_is_off(self._config),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
@@ -26,6 +26,11 @@ class Support:
     phases: tuple[str, ...] = PHASES
     min_speedup: float | None = None
     max_time: float | None = None
+    forward_only: tuple[tuple[frozenset[str], str], ...] = ()
+
+    def why_forward_only(self, framework: str, device: str, precision: str) -> str | None:
+        here = {framework, device, device.rstrip("0123456789"), precision}
+        return next((reason for words, reason in self.forward_only if words <= here), None)
 
 
 def read(marks: Iterable[pytest.Mark]) -> Support:
@@ -41,8 +46,7 @@ def read(marks: Iterable[pytest.Mark]) -> Support:
         for key, value in mark.kwargs.items():
             if key not in known:
                 raise unknown("dlbench marker keyword", key, known)
-            is_limit = key in ("min_speedup", "max_time")
-            settings[key] = _positive(key, value) if is_limit else _words(key, value)
+            settings[key] = _READERS.get(key, _words)(key, value)
     return Support(**settings)
 
 
@@ -80,3 +84,23 @@ def _positive(key: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise DlbenchError(f"The dlbench marker's {key}= takes a positive number, not {value!r}.")
     return float(value)
+
+
+def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
+    if not isinstance(value, dict) or not all(
+        isinstance(words, str) and isinstance(reason, str) and reason
+        for words, reason in value.items()
+    ):
+        raise DlbenchError(f"{key}= maps words of a test id to a reason: {{'cpu-fp16': 'why'}}.")
+    known = [*frameworks.names(), *PRECISIONS, "cpu", "cuda"]
+    for word in "-".join(value).split("-") if value else ():
+        if word not in known and not re.fullmatch(r"cuda\d+", word):
+            raise unknown(f"word in {key}=", word, known)
+    return tuple((frozenset(words.split("-")), reason) for words, reason in value.items())
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "min_speedup": _positive,
+    "max_time": _positive,
+    "forward_only": _exceptions,
+}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
-from itertools import product
 from typing import Any
 
 import pytest
@@ -120,13 +119,13 @@ class Matrix:
     def _cells_of(self, support: Support) -> dict[Cell, DlbenchError | str | None]:
         if support not in self._cells:
             names = frameworks.names() if support.frameworks == (ALL,) else support.frameworks
-            self._cells[support] = {
-                Cell(name, device, precision, phase): obstacle
-                for name in names
-                for (device, precision, obstacle), phase in product(
-                    self._offers(name, support), support.phases
-                )
-            }
+            cells = self._cells[support] = {}
+            for name in names:
+                for device, precision, obstacle in self._offers(name, support):
+                    for phase in support.phases:
+                        excuse = support.why_forward_only(name, device, precision)
+                        skipped = excuse if phase != "forward" else None
+                        cells[Cell(name, device, precision, phase)] = obstacle or skipped
         return self._cells[support]
 
     def _offers(

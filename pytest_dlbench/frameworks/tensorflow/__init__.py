@@ -21,6 +21,7 @@ from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
 class TensorFlowAdapter:
     name = "tensorflow"
     has_strides = False
+    seeds_cheaply = False  # Seeding empties its cache of kernels.
 
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)

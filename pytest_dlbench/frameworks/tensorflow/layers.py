@@ -15,6 +15,9 @@ from pytest_dlbench.errors import CannotRun
 # For each Keras variable: the zoo's name, and the order in which it has the zoo's axes.
 Sources = Mapping[str, tuple[str, tuple[int, ...]]]
 
+# `tf.reduce_mean` sums in the tensor's own dtype on a CPU, and overflows fp16.
+_mean = keras.ops.mean
+
 _BIAS: Sources = {"bias": ("bias", (0,))}
 _AFFINE: Sources = {"gamma": ("weight", (0,)), "beta": ("bias", (0,))}
 
@@ -77,7 +80,7 @@ def build(layer: zoo.Layer) -> Built:
         case zoo.CrossEntropy():
             return Built(_cross_entropy)
         case zoo.MeanSquaredError():
-            return Built(lambda x, target: tf.reduce_mean(tf.math.squared_difference(x, target)))
+            return Built(lambda x, target: _mean(tf.math.squared_difference(x, target)))
     raise CannotRun(f"the TensorFlow adapter cannot build {type(layer).__name__}")
 
 
@@ -118,4 +121,4 @@ def _conv(layer: zoo.Conv) -> Built:
 
 
 def _cross_entropy(logits: Any, labels: Any) -> Any:
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    return _mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))

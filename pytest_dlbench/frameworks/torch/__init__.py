@@ -16,6 +16,7 @@ from pytest_dlbench.frameworks.torch.modules import TorchModules
 class TorchAdapter:
     name = "torch"
     has_strides = True
+    seeds_cheaply = True
 
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
