@@ -33,6 +33,6 @@ class CheckFailed(AssertionError):
 def unknown(what: str, name: object, known: Iterable[str]) -> DlbenchError:
     """The error for a name that is not one of `known`."""
     choices = list(known)
-    close = get_close_matches(str(name).lower(), choices, n=1)
+    close = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return DlbenchError(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(choices)}.")

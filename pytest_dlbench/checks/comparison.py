@@ -32,7 +32,11 @@ def compare(trial: Trial, outcome: Outcome) -> float:
         for name, array in suspects.items():
             excess = trial.excess(name, excused.near[name])
             if excess > 1:
-                raise _wrong(trial, outcome, name, array, doubtful=excess < _MARGINAL)
+                fault = _wrong(trial, outcome, name, array, doubtful=excess < _MARGINAL)
+                # Beside a kink, or where terms cancel, unlucky values can cause any error.
+                if not fault.doubtful and (excused.saw_kinks or trial.is_ill_conditioned(name)):
+                    fault.doubtful = fault.must_repeat = True
+                raise fault
             # Rounding across a kink excuses single elements, never a steady lean one way.
             exact = excused.exact[name]
             if (

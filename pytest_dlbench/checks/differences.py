@@ -54,7 +54,9 @@ class Differences:
         self._specs = {slot.name: slot.spec for slot in trial.case.arguments.slots}
         self._tied = trial.request.example.regime in TIED_REGIMES
         self._exact = trial.oracle.gradients.dtype == "fp64"
-        self._floor = FORMATS[trial.oracle.gradients.dtype].floor
+        # A backward pass meant for half precision may approximate even when it is run in float64.
+        own = FORMATS[trial.oracle.gradients.dtype].floor
+        self._floor = max(own, FORMATS[trial.precision].floor / 8)
         self._point, self._gradients = trial.values, trial.outcome.gradients
         if self._exact and not self._tied and trial.case.cell.dtype != "fp32":
             # Half-precision values tie by accident. Step off the ties, and ask for gradients there.
@@ -63,7 +65,7 @@ class Differences:
         self._centre = self._outputs(self._point)
 
     def verify(self) -> dict[str, float]:
-        """Raises `Fault`. Otherwise returns, by source, the smallest error that would have shown."""
+        """Raises `Fault`. Or returns, by source, the smallest error that would have shown."""
         sources = [name for name, gradient in self._gradients.items() if gradient.size]
         if self._tied:
             self._verify(sources, self._keeping_ties(sources))
@@ -72,7 +74,9 @@ class Differences:
 
     def _bisect(self, sources: Sequence[str]) -> dict[str, float]:
         if len(sources) == 1:
-            power = self._verify(sources, self._direction(sources, aligned=False))
+            power = math.inf
+            if self._side.dtype in ("fp64", "fp32"):
+                power = self._verify(sources, self._direction(sources, aligned=False))
             if power > 0.01:
                 power = min(power, self._verify(sources, self._direction(sources, aligned=True)))
             return {sources[0]: power}
@@ -153,7 +157,7 @@ class Differences:
             fault = missing_gradient(names[0], self._gradients[sources[0]], None)
             fault.evidence = evidence
             raise fault
-        size = max(abs(slope.measured), length if predicted else 0.0) or length
+        size = abs(slope.measured) or predicted
         raise Fault(
             f"{names[0] if len(names) == 1 else 'gradient of ' + ' or '.join(sources)} is wrong",
             f"off by {percent(abs(slope.residual) / size)} from finite differences, "
@@ -185,8 +189,8 @@ class Differences:
                 elif spread > 8 * best.uncertainty:
                     break
                 elif spread <= best.uncertainty:
-                    if abs(current.residual - best.residual) <= 2 * (best.uncertainty + spread):
-                        best = current
+                    gap = abs(current.residual - best.residual)
+                    best = current if gap <= 2 * (best.uncertainty + spread) else best
                 if best.uncertainty < self._floor * min(self._lengths(direction)) / 4:
                     break
             previous = slope

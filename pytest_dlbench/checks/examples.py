@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from random import Random
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import hypothesis
 from hypothesis import strategies as st
@@ -31,13 +31,14 @@ ZEROS = "exact zeros"
 WIDE = "wide values"
 LARGE = "large values"
 
+EXTREME = (WIDE, LARGE)
 _REGIMES = (OFFSET, NEGATIVE, TIES, TIES, WHOLE, ZEROS, ZEROS, WIDE, LARGE, LARGE)
 _LAYOUTS = ("transposed", "sliced", "expanded", "channels_last")
 _SMALL = (5, 7, 3, 6, 4, 9, 10, 11)
 _MIDDLING = (17, 19, 13, 33, 23, 31, 37, 15)
 _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
 _ELEMENT_BUDGET = 2**16
-_SHRINK_SECONDS = 10
+SHRINK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:
 
 
 def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, str]]:
-    """One tensor at a time: a kernel that refuses one layout could hide that it misreads another."""
+    """One tensor at a time: refusing one tensor's layout could hide misreading another's."""
     for slot in arguments.slots:
         shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
         if slot.layout != "contiguous" or slot.strides:
@@ -189,7 +190,7 @@ def shrink(
     dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
 ) -> tuple[Example, T]:
     """The simplest example near `failing` for which `attempt` still returns a fault."""
-    deadline = time.monotonic() + _SHRINK_SECONDS
+    deadline = time.monotonic() + SHRINK_SECONDS
     tried: dict[str, T | None] = {repr(failing): fault}
 
     def fails(example: Example) -> bool:
@@ -205,10 +206,8 @@ def shrink(
         )
 
     simplest = failing
-    for change in ({"regime": PLAIN}, {"layouts": {}}):
-        changes: dict[str, Any] = change
-        if fails(replace(simplest, **changes)):
-            simplest = replace(simplest, **changes)
+    for plainer in (replace(failing, regime=PLAIN), replace(failing, layouts={})):
+        simplest = plainer if plainer != failing and fails(plainer) else simplest
     nearby = st.tuples(*map(size_of, dims)).map(
         lambda sizes, start=simplest: replace(  # type: ignore[misc]
             start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)}

@@ -13,6 +13,7 @@ class Fault(Exception):
         detail: What follows the example's description.
         evidence: Gives the kernel's tensor and the right one, if they are to be had.
         doubtful: Unlucky values could explain it, so it counts only if it happens with others too.
+        must_repeat: Too large for noise, so it also counts if the same values do not repeat it.
     """
 
     def __init__(
@@ -28,10 +29,11 @@ class Fault(Exception):
         super().__init__(claim)
         self.claim, self.detail, self.tensor = claim, detail, tensor
         self.evidence, self.advice, self.doubtful = evidence, advice, doubtful
+        self.must_repeat = False
 
 
 class Discard(Exception):
-    """There is no right answer to compare with. `for_shape` says that another shape may have one."""
+    """There is no right answer to compare with. With `for_shape`, another shape may have one."""
 
     def __init__(self, reason: str, for_shape: bool = False) -> None:
         super().__init__(reason)

@@ -131,16 +131,14 @@ def _require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) 
             f"The test is labelled {cell.dtype}, but no argument, parameter or output is. "
             "Pass the tensors as arguments, so that dlbench can cast them."
         )
-    if not floats or any(info.dtype in (cell.dtype, output_dtype) for info in floats):
-        return
     largest = max((math.prod(shape) for shape in follows), default=0)
+    some_match = any(info.dtype in (cell.dtype, output_dtype) for info in floats)
     for info in floats:
         # A loss or a statistic is often returned in a wider type than it was computed from.
         wider = FORMATS[info.dtype].epsilon < FORMATS[cell.dtype].epsilon
-        if not (
-            wider and follows and (math.prod(info.shape) * 2 <= largest or len(info.shape) == 0)
-        ):
+        reduced = bool(follows) and (math.prod(info.shape) * 2 <= largest or not info.shape)
+        if info.dtype not in (cell.dtype, output_dtype) and not (wider and (some_match or reduced)):
             raise DlbenchError(
-                f"The test is labelled {cell.dtype}, but the call returned {info.dtype}. Remove the "
-                f"cast, or pass output_dtype={info.dtype!r} if it is part of the operator."
+                f"The test is labelled {cell.dtype}, but the call returned {info.dtype}. Remove "
+                f"the cast, or pass output_dtype={info.dtype!r} if it is part of the operator."
             )

@@ -117,6 +117,9 @@ class Gate:
         if judge.random:
             # Random numbers are dealt out in memory order, so another layout is another draw.
             plan = [example for example in plan if set(example.layouts) <= {UPSTREAM}]
+        if case.cell.dtype == "fp16" and not judge.reference:
+            # Much correct code overflows fp16 here, and only a reference can show that it need not.
+            plan = [example for example in plan if example.regime not in examples.EXTREME]
         return plan
 
     def _require_something_to_compare(self) -> None:
@@ -134,8 +137,10 @@ class Gate:
 
     def _check_timed_shape(self, plan: list[Example]) -> None:
         judge, timed = self._judge, self.case.timed
+        alone = not plan or judge.probe.sizes == timed.sizes
+        if not alone:
+            judge.calibrate()
         try:
-            alone = not plan or judge.probe.sizes == timed.sizes
             finding = judge.verdict(timed, self.first.outcomes, measure_power=alone)
         except Discard as discard:
             self._give_up(
@@ -150,20 +155,7 @@ class Gate:
             self._shrink_and_fail(fault, timed)
         self._judged.append((timed, finding))
         self.first.outcomes.clear()
-        small = finding.sizes
-        if not alone:
-            with suppress(Discard):
-                values = judge.values(judge.probe)
-                small = {
-                    (phase, name): size
-                    for phase in self.first.phases
-                    for name, size in judge.trial(
-                        values, self.first.request(judge.probe, phase), phase
-                    ).sizes.items()
-                }
-        judge.usual = {
-            key: (small[key], finding.sizes[key]) for key in small.keys() & finding.sizes
-        }
+        judge.note_timed(finding)
 
     def _check_drawn(self, example: Example, measure_power: bool = False, order: int = 1) -> None:
         """If the reference refuses the shape, the regime or layout moves to one that it takes."""
@@ -363,8 +355,12 @@ class Gate:
             try:
                 self._judge.verdict(smaller, order=order)
             except Fault as again:
-                # A wrong value must not shrink into an exception at a size that is too small.
-                return again if (again.__cause__ is None) == (fault.__cause__ is None) else None
+                # It must not slip into another fault, such as a size too small to be accepted.
+                same = (again.tensor, bool(again.__cause__)) == (
+                    fault.tensor,
+                    bool(fault.__cause__),
+                )
+                return again if same else None
             except (Discard, Refusal):
                 pass
             return None
@@ -378,5 +374,6 @@ class Gate:
         raise CheckFailed(failure) from fault.__cause__
 
     def _give_up(self, why: str, advice: str, cause: BaseException | None = None) -> NoReturn:
-        message = f"The check cannot vouch for this code: {why}.\n{advice}. To time it unchecked, pass check=False."
+        message = f"The check cannot vouch for this code: {why}.\n{advice}."
+        message += " To time it unchecked, pass check=False."
         raise CheckFailed(Failure(message, self._seed)) from cause

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -93,6 +94,8 @@ class Judge:
         """Raise `fault` unless it is doubtful and other values clear the kernel."""
         if not fault.doubtful:
             raise fault
+        if fault.must_repeat and self._passes(example, order):
+            raise fault
         cleared = []
         for retrial in range(1, _RETRIALS + 1):
             other = replace(example, seed=example.seed + 7919 * retrial, timed_values=False)
@@ -106,6 +109,13 @@ class Judge:
             if len(cleared) == 2:
                 return cleared[0]
         raise fault
+
+    def _passes(self, example: Example, order: int) -> bool:
+        try:
+            self._judge(example, None, order, False)
+        except (Fault, Discard, Refusal):
+            return False
+        return True
 
     def _judge(
         self,
@@ -201,13 +211,20 @@ class Judge:
         self.random.add(phase)
         candidates = [best, *self._oracles.own(values, request)]
         values, request = self.values(self.case.timed), self.first.request(self.case.timed, phase)
-        start = draw(0)
-        spread = randomness.distance(start, draw(1))
-        for oracle in candidates:
-            truth = oracle.outputs.run(values, randomness.reseeded(request, 0))
-            if randomness.distance(start, truth) < spread / 4:
-                return oracle
-        return candidates[-1]
+        agreeing = (c for c in candidates if randomness.alike(kernel, c.outputs, values, request))
+        return next(agreeing, candidates[-1])
+
+    def calibrate(self) -> None:
+        """Note how large each tensor is in the probe. `note_timed` adds the timed shape."""
+        values = self.values(self.probe)
+        for phase in self.first.phases:
+            with suppress(Discard):
+                sizes = self.trial(values, self.first.request(self.probe, phase), phase).sizes
+                self.usual |= {(phase, name): (size, size) for name, size in sizes.items()}
+
+    def note_timed(self, finding: Finding) -> None:
+        for key, size in finding.sizes.items():
+            self.usual[key] = (self.usual.get(key, (size,))[0], size)
 
 
 def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
@@ -221,7 +238,7 @@ def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
         return {}
     while trial.widen():
         pass
-    power = {}
+    power: dict[str, float] = {}
     largest = max(trial.sizes[name] for name in trial.gradient_names)
     for name, source in trial.gradient_names.items():
         unmeasured = by_differences.get(source, math.inf if oracle.slopes else 0.0)

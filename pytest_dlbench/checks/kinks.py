@@ -22,10 +22,11 @@ _JUMP = 2**-10
 
 @dataclass(frozen=True)
 class Excused:
-    """The kernel's tensors, moved onto the truth as far as `exact` kinks, and `near` ones, allow."""
+    """The kernel's tensors, moved onto the truth as far as `exact` and `near` kinks allow."""
 
     exact: Tensors
     near: Tensors
+    saw_kinks: bool = False
 
 
 def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
@@ -39,6 +40,10 @@ def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
     small = trial.is_small
     left, stalled = None, 0
     excused = Excused(got, got)
+    # If the truth is the kernel's own and has changed with use, every sample would seem a jump.
+    again = trial.attempt(trial.values) or {}
+    if any(trial.excess(name, again[name]) > 1 for name in again.keys() & suspects):
+        return excused
     for index, steps in zip(range(64 if small else 16), _directions(trial, wrong), strict=False):
         for sample in _both_ways(trial, steps):
             for name in sample.keys() & jumps.keys():
@@ -48,7 +53,9 @@ def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
             sums.observe(
                 {name: sample[name] - truth[name] for name in sums.names if name in sample}
             )
-        nudges = trial.nudges(f"kink {index}", 2 * FORMATS[trial.precision].epsilon)
+        nudges = trial.nudges(
+            f"kink {index}", (2 if index < 3 else 4) * FORMATS[trial.precision].epsilon, True
+        )
         up, down = _both_ways(trial, nudges)
         both = up.keys() & down.keys() & bends.keys()
         curves = {name: 1.0 * up[name] + down[name] - 2 * truth[name] for name in both}
@@ -61,18 +68,17 @@ def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
         for name in names:
             if trial.truth[name].dtype.kind != "f":
                 near[name] = np.where(bends[name] > 0, 0, near[name])
-        excused = Excused(
-            *({n: _like(trial, n, truth[n] + d[n]) for n in names} for d in (exact, near))
+        any_kink = any(
+            free[name].any() or _is_jump(trial, name, bends[name]).any() for name in names
         )
+        moved = [{n: _like(trial, n, truth[n] + d[n]) for n in names} for d in (exact, near)]
+        excused = Excused(moved[0], moved[1], any_kink)
         if index >= 2 and all(trial.excess(name, excused.near[name]) <= 1 for name in suspects):
             break
         # A real fault stays whatever is tried, and a large example is dear.
         remaining = sum(float(np.abs(near[name]).sum()) for name in suspects)
         stalled = stalled + 1 if left is not None and remaining > 0.98 * left else 0
         left = remaining
-        any_kink = any(
-            free[name].any() or _is_jump(trial, name, bends[name]).any() for name in names
-        )
         if stalled >= ((24 if any_kink else 8) if small else 3):
             return excused
     if any((free[name] & _is_wrong(trial, name, wrong[name])).any() for name in sums.names):
@@ -155,29 +161,27 @@ class _TiedSums:
         return np.bincount(self._groups, flat, len(self._levels))
 
     def observe(self, changes: Tensors) -> None:
-        """A sum that moves sits on a kink of its own, such as ReLU's at zero, and proves nothing."""
+        """A sum that moves sits on a kink of its own, as at ReLU's zero, and proves nothing."""
         if all(name in changes for name in self.names):
             moved = np.abs(self._sum(self._joined(changes) * self._signs))
             self._wobble = np.fmax(self._wobble, moved)
 
     def require_equal(self, got: Tensors, wrong: Tensors, free: Tensors) -> None:
         trial = self._trial
-        rounding = {
-            name: free[name]
-            * trial.allowed(name).worst
-            * (np.abs(got[name]) + np.abs(trial.truth[name]) + trial.scale(name))
-            for name in self.names
-        }
-        allowed = 2 * np.sqrt(self._sum(self._joined(rounding) ** 2))
-        shares = {name: wrong[name] * free[name] for name in self.names}
-        error = np.abs(self._sum(self._joined(shares) * self._signs))
-        invalid = (error > allowed + 4 * self._wobble) & (self._wobble <= allowed)
+        rounding = {}
+        for name in self.names:
+            size = np.abs(got[name]) + np.abs(trial.truth[name])
+            rounding[name] = trial.allowed(name).l2 * (size + trial.scale(name) * (size > 0))
+        allowed = 4 * np.sqrt(self._sum(self._joined(rounding) ** 2))
+        tied = self._sum(self._joined(free)) > 0
+        error = np.abs(self._sum(self._joined(wrong) * self._signs))
+        invalid = tied & (error > allowed + 4 * self._wobble) & (self._wobble <= allowed)
         if invalid.any():
             level = self._levels[np.argmax(error * invalid)]
 
             def blame(name: str) -> float:
-                tied = np.abs(trial.values[trial.gradient_names[name]]) == level
-                return float(np.abs(shares[name][tied]).sum())
+                at_level = np.abs(trial.values[trial.gradient_names[name]]) == level
+                return float(np.abs(wrong[name][at_level]).sum())
 
             name = max(self.names, key=blame)
             raise Fault(
@@ -236,8 +240,8 @@ def require_between_slopes(trial: Trial, trust_truth: bool) -> None:
                 nearest = np.where(suspect, np.clip(ours, low, high), ours).reshape(got[name].shape)
                 raise Fault(
                     f"{name} is not a valid subgradient",
-                    f"at the value {ones.values[source].flat[index]:.4g} it is {ours[index]:.4g}, and "
-                    f"the slopes on either side are {slopes[0]:.4g} and {slopes[1]:.4g}",
+                    f"at {ones.values[source].flat[index]:.4g} it is {ours[index]:.4g}, "
+                    f"and the slopes on either side are {slopes[0]:.4g} and {slopes[1]:.4g}",
                     tensor=name,
                     evidence=lambda: (got[name], nearest),  # noqa: B023
                 )

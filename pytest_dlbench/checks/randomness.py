@@ -16,6 +16,7 @@ from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Values
 
 _DRAWS = 12
+_MOST_DRAWS, _ELEMENTS_TO_SEE = 40, 50_000
 _STANDARD_ERRORS = 8
 
 
@@ -37,6 +38,28 @@ def distance(one: Outcome, other: Outcome) -> float:
             )
             largest = max(largest, tolerance.rms(a - b) / (tolerance.rms(a) or 1.0))
     return largest
+
+
+def alike(kernel: Evaluator, other: Evaluator, values: Values, request: Request) -> bool:
+    """Whether they draw the same numbers.
+
+    Two precisions can share a stream and still round a rare draw to either side of a threshold,
+    so this looks at many elements, and at each one.
+    """
+    seen = 0
+    for offset in range(_MOST_DRAWS):
+        ours, theirs = (s.run(values, reseeded(request, offset)).outputs for s in (kernel, other))
+        for name, array in ours.items():
+            if name not in theirs or theirs[name].shape != array.shape:
+                return False
+            truth = np.nan_to_num(1.0 * theirs[name], posinf=0, neginf=0)
+            got = np.nan_to_num(1.0 * array, posinf=0, neginf=0)
+            if tolerance.measure(got, truth, tolerance.rms(truth) or 1.0).worst > 0.1:
+                return False
+            seen += array.size
+        if seen >= _ELEMENTS_TO_SEE:
+            break
+    return True
 
 
 def require_same_distribution(
@@ -67,7 +90,8 @@ def require_same_distribution(
             if not error[index] <= allowed[index]:
                 raise Fault(
                     f"{name} has the wrong distribution",
-                    f"over {_DRAWS} seeds its {moment} is off by {percent(error[index] / size[index])}"
+                    f"over {_DRAWS} seeds its {moment} is off by "
+                    f"{percent(error[index] / size[index])}"
                     f", allowed {percent(allowed[index] / size[index])}",
                     tensor=name,
                 )

@@ -13,6 +13,7 @@ from pytest_dlbench.adapter import FLOATS, Adapter, Array, Modules, Tensor, Tens
 from pytest_dlbench.checks import layouts, tree, values
 from pytest_dlbench.checks.arguments import UPSTREAM, Arguments
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.precision import rounded
 
 Values = Mapping[str, Array]
 
@@ -273,7 +274,8 @@ class Side:
         if self.under_test:
             for name, tensor in zip(names, upstream, strict=True):
                 now = self.adapter.to_numpy(tensor)
-                if not np.array_equal(now, request.upstream(name, now.shape)):
+                sent = rounded(request.upstream(name, now.shape), outcome.infos[name].dtype)
+                if not np.array_equal(now, sent):
                     outcome.changed[UPSTREAM] = now
 
     def _first_order(

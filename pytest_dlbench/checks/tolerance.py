@@ -92,10 +92,11 @@ def scale(
     number = FORMATS[precision]
     # What is left when large terms cancel is their rounding error, and no measure of anything.
     cancelled = math.sqrt(number.floor)
+    candidates = [size, 2 * number.smallest / number.floor]
     if usual and size < 0.03 * min(usual):
-        size = usual[0] / cancelled
-    elif size <= 1e-10 * others:
-        size = others / cancelled
-    elif usual and count < _FEW:
-        size = max(size, usual[0])
-    return max(size, 2 * number.smallest / number.floor)
+        candidates.append(usual[0] / cancelled)
+    if size <= 1e-10 * others:
+        candidates.append(others / cancelled)
+    if usual and count < _FEW:
+        candidates.append(usual[0])
+    return max(candidates)

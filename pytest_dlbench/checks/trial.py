@@ -23,8 +23,8 @@ Tensors = dict[str, Array]
 
 # Correct code may be this many times further from the truth than the reference is.
 _REFERENCE_MARGIN = 4
-# A nudge is two thirds of one rounding, so this is the same margin.
-_NUDGE_MARGIN = 6
+# A nudge is two thirds of one rounding, and unfused code rounds several intermediate results.
+_NUDGE_MARGIN = 12
 _LARGE_VALUES_FLOOR = 0.1
 
 
@@ -44,7 +44,7 @@ class Trial:
     ) -> None:
         self.case, self.oracle, self.values, self.request = case, oracle, values, request
         self.precision, self.usual = precision, usual
-        self.extreme = request.example.regime in (examples.WIDE, examples.LARGE)
+        self.extreme = request.example.regime in examples.EXTREME
         try:
             self.outcome = oracle.evaluate(values, request)
         except Exception as error:
@@ -117,6 +117,10 @@ class Trial:
             _LARGE_VALUES_FLOOR if self.extreme else floor, self._noise[name]
         )
 
+    def is_ill_conditioned(self, name: str) -> bool:
+        allowed = self.allowed(name).l2 * self.scale(name)
+        return allowed > 8 * FORMATS[self.precision].floor * self.sizes[name]
+
     def excess(self, name: str, array: Array) -> float:
         """Above 1, `array` is outside the tolerance as it stands."""
         if array.dtype.kind != "f" or self.truth[name].dtype.kind != "f":
@@ -126,12 +130,19 @@ class Trial:
 
     def widen(self) -> bool:
         """Take the next step towards the full tolerance. False if there is none left."""
-        if self._widened > (6 if self.is_small else 2):
-            return False
-        if self._widened:
-            self._admit(self._nudged(), _NUDGE_MARGIN)
-        else:
+        nudges = 6 if self.is_small else 2
+        if not self._widened:
             self._admit(self.rounded, _REFERENCE_MARGIN)
+        elif self._widened <= nudges:
+            own = FORMATS[self.oracle.outputs.dtype].epsilon
+            # A quarter of an epsilon is too little to reorder two values.
+            self._admit(
+                self._nudged(max(FORMATS[self.precision].epsilon / 4, 2 * own)), _NUDGE_MARGIN
+            )
+        elif self._widened <= 2 * nudges and self._cancelled:
+            self._admit(self._rounding_of_terms(), _REFERENCE_MARGIN)
+        else:
+            return False
         self._widened += 1
         return True
 
@@ -161,30 +172,42 @@ class Trial:
         }
         return {**self.values, **moved}
 
-    def nudges(self, label: str, size: float) -> dict[str, Array]:
-        """Random steps of up to `size` times each value."""
-        rng = values.generator(self.request.example.seed, label)
-        return {
-            name: np.nan_to_num(array * rng.uniform(-size, size, array.shape), posinf=0, neginf=0)
-            for name, array in self.values.items()
-            if array.dtype.kind == "f"
-        }
+    def nudges(self, label: str, size: float, at_least_typical: bool = False) -> dict[str, Array]:
+        """Random steps of up to `size` times each value, or times a typical one. Zeros stay."""
+        rng, steps = values.generator(self.request.example.seed, label), {}
+        for name, array in self.values.items():
+            if array.dtype.kind == "f":
+                reach = np.abs(np.nan_to_num(array, posinf=0, neginf=0))
+                if at_least_typical and reach.size:
+                    reach = np.maximum(reach, np.median(reach)) * (reach > 0)
+                steps[name] = np.asarray(reach * rng.uniform(-size, size, array.shape))
+        return steps
 
-    def _nudged(self) -> Tensors:
-        """The truth, shifted as it is when the inputs move by a rounding error.
+    def _responses(self, size: float, near: float) -> Tensors:
+        """How the truth moves between two points on one ray, which leaves out the jump at a tie."""
+        steps = self.nudges(f"rounding {self._widened}", size)
+        close, far = (self.attempt(self.moved(steps, times)) or {} for times in (near, 1))
+        both = far.keys() & close.keys()
+        return {name: far[name] - close[name] for name in both if far[name].dtype.kind == "f"}
 
-        A quarter of an epsilon is too little to reorder two values, and measuring from a point on
-        the same ray leaves out the jump at an exact tie.
-        """
-        own = FORMATS[self.oracle.outputs.dtype].epsilon
-        steps = self.nudges(
-            f"rounding {self._widened}", max(FORMATS[self.precision].epsilon / 4, 2 * own)
-        )
-        near, far = (self.attempt(self.moved(steps, times)) or {} for times in (1 / 64, 1))
+    def _nudged(self, size: float) -> Tensors:
+        """The truth, shifted as it is when the inputs move by a rounding error."""
+        return {n: self.truth[n] + shift for n, shift in self._responses(size, 1 / 64).items()}
+
+    @cached_property
+    def _cancelled(self) -> list[str]:
+        """Tensors that are next to nothing beside the terms that they are made from."""
+        exact = self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64"
+        return [name for name in self.truth if exact and self.sizes[name] < self.scale(name) / 100]
+
+    def _rounding_of_terms(self) -> Tensors:
+        """Where terms cancel, the float64 result is their rounding error. Scale that up."""
+        factor = FORMATS[self.precision].epsilon / FORMATS["fp64"].epsilon
         return {
-            name: self.truth[name] + (far[name] - near[name])
-            for name in far.keys() & near.keys()
-            if far[name].dtype.kind == "f"
+            name: self.truth[name] + factor * shift
+            for name, shift in self._responses(2**-49, 1 / 2).items()
+            # Anything larger is a jump, or a real slope.
+            if name in self._cancelled and tolerance.rms(shift) < 1e-12 * self.scale(name)
         }
 
     def _admit(self, tensors: Tensors, margin: float) -> None:

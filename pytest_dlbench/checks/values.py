@@ -47,14 +47,12 @@ def clipped(array: Array, spec: Input | None, dtype: str = "fp64") -> Array:
         if bound is not None and (float(end) < bound if inward > 0 else float(end) > bound):
             end = np.nextafter(end, kind(inward))
         ends.append(float(end))
-    return np.asarray(np.clip(array, *ends))
+    return np.asarray(np.clip(array, ends[0], ends[1]))
 
 
 def upstream(example: Example, name: str, shape: tuple[int, ...], dtype: str) -> Array:
-    array = generator(example.seed, f"upstream {name}").standard_normal(shape, np.float32)
-    if example.regime == examples.OFFSET and example.seed % 2:
-        array += 0.5
-    return rounded(array, dtype)
+    rng = generator(example.seed, f"upstream {name}")
+    return rounded(rng.standard_normal(shape, np.float32), dtype)
 
 
 def varied(parameter: Array, seed: int, name: str) -> Array:
@@ -66,7 +64,7 @@ def varied(parameter: Array, seed: int, name: str) -> Array:
 def _floats(rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regime: str) -> Array:
     low, high = spec.low, spec.high
     if low is not None and high is not None:
-        share = np.asarray(rng.random(shape, np.float32))
+        share: Array = np.asarray(rng.random(shape, np.float32))
         if regime == examples.TIES:
             share = np.floor(share * 3) * 0.3125 + 0.15625
         elif regime in (examples.OFFSET, examples.NEGATIVE):

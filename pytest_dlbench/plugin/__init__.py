@@ -32,8 +32,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "dlbench(frameworks=, devices=, precisions=, phases=, forward_only=, min_speedup=, max_time=): "
-        "what a dlbench test supports, and its limits.",
+        "dlbench(frameworks=, devices=, precisions=, phases=, forward_only=, min_speedup=, "
+        "max_time=): what a dlbench test supports, and its limits.",
     )
 
 

@@ -51,15 +51,14 @@ class Bench:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
         __tracebackhide__ = True
         if not bridge.claim(self._benchmark):
-            _fail(
-                "A test has one result, so it may call dlbench (or benchmark) once. Use parametrize."
-            )
+            _fail("A test has one result, so it may time one call. Use parametrize for more.")
         progress = Progress(self._config, self._item.name)
         try:
             result = self._benchmark_for(progress).run(Call.of(fn, args, keywords))
         except CheckFailed as failed:
             self._note.failure = asdict(failed.failure)
-            message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}{_users_frames(failed.__cause__)}"
+            message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
+            message += _users_frames(failed.__cause__)
         except CannotRun as reason:
             if failed_by_name := self._named_precision(reason):
                 message = failed_by_name
@@ -74,7 +73,7 @@ class Bench:
         finally:
             progress.clear()
         # Out here, the exception and the tensors that its frames hold are already let go.
-        _fail(message)
+        raise pytest.fail.Exception(message, pytrace=False)
 
     def _benchmark_for(self, progress: Progress) -> Benchmark:
         option, support, cell = self._config.getoption, self._place.support, self._place.cell
@@ -117,7 +116,7 @@ class Bench:
     def _named_precision(self, reason: CannotRun) -> str | None:
         precision = self._place.cell.precision
         if reason.__cause__ and precision in options.named(self._config)["precision"]:
-            return f"--dl-precision {precision} cannot run here: {reason}.\nNot timed. Deselect this test with -k."
+            return f"--dl-precision {precision} cannot run: {reason}.\nNot timed."
         return None
 
     def _require_speedup(self, result: Result) -> None:
@@ -126,11 +125,12 @@ class Bench:
         rival = result.timing.rival if result.timing else None
         if least and rival and rival.speedup.value < least:
             _fail(
-                f"The speed-up over {rival.name} is {ratio(rival.speedup)}, and min_speedup asks for {least:g}×."
+                f"The speed-up over {rival.name} is {ratio(rival.speedup)}, "
+                f"and min_speedup asks for {least:g}×."
             )
 
     def _replay(self) -> str:
-        test = self._config.cwd_relative_nodeid(self._item.nodeid)
+        test = str(self._config.cwd_relative_nodeid(self._item.nodeid))
         size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
         return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size])
 

@@ -1,4 +1,4 @@
-"""The only module that knows pytest-benchmark's internals. `tests/test_bridge.py` is its contract."""
+"""The only module that knows pytest-benchmark's internals. Its contract is test_bridge.py."""
 
 from collections.abc import Sequence
 from datetime import datetime, timezone

@@ -46,7 +46,7 @@ def read(marks: Iterable[pytest.Mark]) -> Support:
         for key, value in mark.kwargs.items():
             if key not in known:
                 raise unknown("dlbench marker keyword", key, known)
-            settings[key] = _READERS.get(key, _words)(key, value)
+            settings[key] = _READERS[key](key, value)
     return Support(**settings)
 
 
@@ -100,6 +100,7 @@ def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("frameworks", "devices", "precisions", "phases"), _words),
     "min_speedup": _positive,
     "max_time": _positive,
     "forward_only": _exceptions,

@@ -65,7 +65,7 @@ class Matrix:
         metafunc.parametrize(used, rows, indirect=True, ids=["-".join(row) for row in rows])
 
     def admit(self, node: Any) -> bool:
-        """Whether a test is wanted. With markers on its parameters, it was offered every set's cells."""
+        """Whether a test is wanted. Each parameter set was offered the cells of all the others."""
         params = getattr(getattr(node, "callspec", None), "params", {})
         used = [name for name in options.AXES if name in params]
         if not used:
@@ -112,7 +112,7 @@ class Matrix:
         if None in obstacles:
             return
         reasons = "; ".join(dict.fromkeys(map(str, obstacles))) or (
-            f"no selected test declares it. Add it to the dlbench marker's {axis}s=, or drop the option"
+            f"no selected test declares it. Add it to the marker's {axis}s=, or drop the option"
         )
         raise pytest.UsageError(f"dlbench: --dl-{axis} {word} cannot run: {reasons}.")
 

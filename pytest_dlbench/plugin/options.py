@@ -48,7 +48,7 @@ def add(parser: pytest.Parser) -> None:
         "--dl-max-time",
         type=_seconds,
         metavar="SECONDS",
-        help="The time budget for sampling one benchmark. Default: --benchmark-max-time, which is 1.",
+        help="The budget for sampling one benchmark. Default: 1, or 0.2 at the quick size.",
     )
     option(
         "--dl-target",

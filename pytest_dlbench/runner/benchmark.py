@@ -162,7 +162,7 @@ def _blaming_the_rival() -> Iterator[None]:
 def _fingerprint(call: Call, case: Case) -> Hashable:
     """Phases share a check only if the test made the same call in each."""
 
-    def code(fn: Any) -> Hashable:
+    def code(fn: Any) -> object:
         return getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
 
     slots = tuple((slot.name, slot.dims, slot.dtype, slot.spec) for slot in case.arguments.slots)

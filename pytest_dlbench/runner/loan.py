@@ -55,6 +55,6 @@ def _require_room(arguments: Arguments, checked: bool) -> None:
     needed = elements * (_CHECK_BYTES_PER_ELEMENT if checked else _UNCHECKED_BYTES_PER_ELEMENT)
     if needed > (available := memory.available()):
         raise OutOfMemory(
-            f"Would run out of memory: arguments of {elements:,} elements need about {size(needed)} "
-            f"on the host, and {size(available)} is available.\nUse smaller sizes."
+            f"Would run out of memory: arguments of {elements:,} elements need about "
+            f"{size(needed)} on the host, and {size(available)} is available.\nUse smaller sizes."
         )

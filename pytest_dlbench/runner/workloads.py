@@ -45,7 +45,7 @@ class Timed:
         return Workload(self._backward_passes if self._backward else self._on_copies, calls)
 
     def peak_memory(self) -> int:
-        """Arguments and variables, plus the most that a call adds. Backward includes its forward."""
+        """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
         timer, kept = self._adapter.timer(self._device), []
 
         def call() -> None:

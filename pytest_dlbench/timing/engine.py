@@ -38,6 +38,17 @@ class Workload:
     max_calls: int = sys.maxsize
 
 
+@dataclass(frozen=True)
+class _Taken:
+    """Each workload's samples, less the `early` rounds of a slow start and the `dropped` ones."""
+
+    series: list[list[float]]
+    early: int
+    dropped: int
+    disturbed: bool | None
+    stopped_by: str
+
+
 class Engine:
     def __init__(
         self,
@@ -58,24 +69,28 @@ class Engine:
             overhead = min(self._timer(lambda: None) for _ in range(5))
             shortest = max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
             batches, warmups = zip(*(self._warm_up(w, shortest) for w in workloads), strict=True)
-            extra_rounds = 0
+            early_rounds = 0
             for restarts_left in range(_RESTARTS, -1, -1):
-                series, rounds, disturbed, stopped_by = self._collect(workloads, batches)
-                trends = [estimates.trend(samples) for samples in series]
+                taken = self._collect(workloads, batches)
+                trends = [estimates.trend(samples) for samples in taken.series]
+                early_rounds += taken.early
                 if min(trends) > 1 / _DRIFT or not restarts_left:
                     break
-                extra_rounds += rounds  # Still getting faster, so all of that was warm-up.
+                # Still getting faster, so all of that was warm-up.
+                early_rounds += len(taken.series[0]) + taken.dropped
         return [
             Measurement(
                 samples=samples,
                 calls_per_sample=calls,
-                warmup_calls=warmup + extra_rounds * calls,
+                warmup_calls=warmup + early_rounds * calls,
                 steady=1 / _DRIFT < trend < _DRIFT,
-                dropped=rounds - len(samples),
-                disturbed=disturbed,
-                stopped_by=stopped_by,
+                dropped=taken.dropped,
+                disturbed=taken.disturbed,
+                stopped_by=taken.stopped_by,
             )
-            for samples, calls, warmup, trend in zip(series, batches, warmups, trends, strict=True)
+            for samples, calls, warmup, trend in zip(
+                taken.series, batches, warmups, trends, strict=True
+            )
         ]
 
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
@@ -110,9 +125,7 @@ class Engine:
             if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
                 return calls, made
 
-    def _collect(
-        self, workloads: Sequence[Workload], batches: Sequence[int]
-    ) -> tuple[list[list[float]], int, bool | None, str]:
+    def _collect(self, workloads: Sequence[Workload], batches: Sequence[int]) -> _Taken:
         settings, start = self._settings, self._clock()
         budget, needed = settings.max_time * len(workloads), max(settings.min_samples, 2)
         self._watch = self._new_watch()
@@ -135,10 +148,12 @@ class Engine:
             if self._watch:
                 kept, disturbed = disturbance.undisturbed(waits, self._watch.contended(), needed)
             series = [[rounds[at][index] for at in kept] for index in range(len(workloads))]
-            if not disturbed and self._is_precise(series):
-                return series, len(rounds), disturbed, "precision"
-            if elapsed >= budget * (_PATIENCE if disturbed else 1):
-                return series, len(rounds), disturbed, "time"
+            early = min(max(map(estimates.slow_start, series)), len(kept) - needed)
+            series = [samples[early:] for samples in series]
+            precise = not disturbed and self._is_precise(series)
+            if precise or elapsed >= budget * (_PATIENCE if disturbed else 1):
+                stopped_by = "precision" if precise else "time"
+                return _Taken(series, early, len(rounds) - len(kept), disturbed, stopped_by)
 
     def _is_precise(self, series: list[list[float]]) -> bool:
         return len(series[0]) >= _SAMPLES_FOR_PRECISION and all(

@@ -34,3 +34,11 @@ def trend(samples: Sequence[float]) -> float:
         return 1.0
     first, last = (np.percentile(s, [10, 50, 90]) for s in (samples[:quarter], samples[-quarter:]))
     return float(last[1] / first[1]) if last[2] < first[0] or last[0] > first[2] else 1.0
+
+
+def slow_start(samples: Sequence[float]) -> int:
+    """How many of the first samples, without a break, are slower than the later half ever is."""
+    if len(samples) < 12:
+        return 0
+    ceiling = 1.05 * np.percentile(samples[len(samples) // 2 :], 95)
+    return int(np.argmax(np.asarray(samples) <= ceiling))

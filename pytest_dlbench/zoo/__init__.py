@@ -1,4 +1,4 @@
-"""Layers described once. Each framework builds its own from the description, with the same weights."""
+"""Layers described once. Each framework builds its own, with the same weights."""
 
 from pytest_dlbench.zoo.images import BatchNorm, Conv, GlobalMeanPool, MaxPool, MeanPool
 from pytest_dlbench.zoo.layer import Function, Layer

@@ -103,7 +103,7 @@ class LayerNorm(Layer):
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         centred = inputs[0] - inputs[0].mean(axis=-1, keepdims=True)
-        return _unit_rms(centred, self.epsilon) * weights["weight"] + weights["bias"]
+        return np.asarray(_unit_rms(centred, self.epsilon) * weights["weight"] + weights["bias"])
 
 
 @dataclass(frozen=True)

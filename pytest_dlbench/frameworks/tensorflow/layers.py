@@ -15,9 +15,6 @@ from pytest_dlbench.errors import CannotRun
 # For each Keras variable: the zoo's name, and the order in which it has the zoo's axes.
 Sources = Mapping[str, tuple[str, tuple[int, ...]]]
 
-# `tf.reduce_mean` sums in the tensor's own dtype on a CPU, and overflows fp16.
-_mean = keras.ops.mean
-
 _BIAS: Sources = {"bias": ("bias", (0,))}
 _AFFINE: Sources = {"gamma": ("weight", (0,)), "beta": ("bias", (0,))}
 
@@ -122,3 +119,9 @@ def _conv(layer: zoo.Conv) -> Built:
 
 def _cross_entropy(logits: Any, labels: Any) -> Any:
     return _mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def _mean(x: Any) -> Any:
+    """In fp16, `tf.reduce_mean` overflows its sum, and its gradient is zero past 65,504 terms."""
+    wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+    return tf.cast(tf.reduce_mean(wide), x.dtype)

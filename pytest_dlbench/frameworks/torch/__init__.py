@@ -1,5 +1,6 @@
 """The PyTorch adapter."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
@@ -59,7 +60,7 @@ class TorchAdapter:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
             return "memory"
-        if "not implemented for 'Half'" in text or "not implemented for 'BFloat16'" in text:
+        if re.search(r"(not implemented for '|Unsupported dtype )(Half|BFloat16)", text):
             return "dtype"
         return None
 

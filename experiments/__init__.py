@@ -1,0 +1,1 @@
+"""Rerunnable measurements of dlbench itself. The figures in docs/ come from these."""

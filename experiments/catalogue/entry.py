@@ -1,0 +1,64 @@
+"""An entry of the catalogue, and how it is put through the gate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_dlbench import CheckFailed, frameworks
+from pytest_dlbench.runner.benchmark import Benchmark
+from pytest_dlbench.runner.call import Call
+from pytest_dlbench.settings import PHASES, Cell, TimingSettings
+
+
+@dataclass(frozen=True)
+class Op:
+    fn: Any
+    reference: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def op(fn: Any, reference: Any, *args: Any, **options: Any) -> Op:
+    return Op(fn, reference, args, options)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`make` is called afresh for each attempt, since some operators keep state."""
+
+    name: str
+    kind: str
+    make: Callable[[], Op]
+    precision: str
+    framework: str
+    timed: bool
+
+    def failure(self, seed: int, with_reference: bool = True) -> str | None:
+        """The gate's message, or None if it passes."""
+        made = self.make()
+        reference = made.reference if with_reference else None
+        call = Call(made.fn, made.args, reference, **made.options)
+        cell = Cell(self.framework, "cpu", self.precision, "forward")
+        settings = TimingSettings(max_time=0.2, target=1e-9)
+        adapter = frameworks.load(self.framework)
+        try:
+            Benchmark(adapter, cell, PHASES, seed, settings, self.timed, {}).run(call)
+        except CheckFailed as failed:
+            return str(failed)
+        return None
+
+
+class Catalogue(list[Entry]):
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
+
+    def __call__(
+        self, kind: str, *precisions: str, timed: bool = False
+    ) -> Callable[[Callable[[], Op]], Callable[[], Op]]:
+        def register(make: Callable[[], Op]) -> Callable[[], Op]:
+            for precision in precisions or ("fp32",):
+                name = f"{self._framework}-{make.__name__}-{precision}"
+                self.append(Entry(name, kind, make, precision, self._framework, timed))
+            return make
+
+        return register

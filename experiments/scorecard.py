@@ -1,0 +1,168 @@
+"""How many planted faults each check catches, and how many correct operators it rejects.
+
+    python -m experiments.scorecard [--seeds N] [--jobs N] [--only REGEX]
+
+The usual checks are used as torch's own tests use them: `gradcheck` on a small float64 input, and
+`allclose` of outputs and gradients against the reference at the timed shape. They exist for the
+torch entries only.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from experiments.catalogue.entry import Entry, Op
+from pytest_dlbench import Dim, Input
+from pytest_dlbench.checks import examples, tree
+
+OURS = ("dlbench", "no reference")
+THEIRS = ("gradcheck", "fast mode", "allclose")
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+
+
+def entries() -> list[tuple[bool, Entry]]:
+    """Each with whether it is faulty."""
+    from experiments.catalogue import tensorflow_ops, torch_correct, torch_faults
+
+    faults = [*torch_faults.fault, *tensorflow_ops.fault]
+    correct = [*torch_correct.correct, *tensorflow_ops.correct]
+    return [*((True, entry) for entry in faults), *((False, entry) for entry in correct)]
+
+
+def _tensors(made: Op, dtype: Any, small: bool) -> tuple[Any, list[Any]]:
+    import torch
+
+    holds_weights = isinstance(made.fn, torch.nn.Module)
+    floats = []
+
+    def size(dim: Dim | int) -> int:
+        if isinstance(dim, Dim):
+            return dim.nearest(4) if small else dim.size
+        return min(dim, 4) if small and not holds_weights else dim
+
+    def fill(_: str, spec: Any) -> Any:
+        if not isinstance(spec, Input):
+            return spec.to(dtype, copy=True) if isinstance(spec, torch.Tensor) else spec
+        shape = [size(dim) for dim in spec.dims]
+        if spec.mask:
+            return torch.rand(shape) < 0.5
+        if spec.integers:
+            return torch.randint(size(spec.integers), shape)
+        values = torch.randn(shape) if spec.low is None else torch.rand(shape) + spec.low
+        floats.append(values.to(dtype).requires_grad_())
+        return floats[-1]
+
+    return tree.replace([made.args, made.options.get("kwargs", {})], fill), floats
+
+
+def _outputs(fn: Any, arguments: Any, floats: list[Any], given: Any) -> tuple[Any, ...]:
+    stand_ins = {id(old): new.clone() for old, new in zip(floats, given, strict=True)}
+    args, kwargs = tree.replace(arguments, lambda _, leaf: stand_ins.get(id(leaf), leaf))
+    return tuple(leaf for _, leaf in tree.leaves(fn(*args, **kwargs)))
+
+
+def _gradcheck(made: Op, precision: str, fast: bool) -> None:
+    import torch
+
+    fn = made.fn.double() if isinstance(made.fn, torch.nn.Module) else made.fn
+    arguments, floats = _tensors(made, torch.float64, small=True)
+    # Batched gradients and undefined ones are torch's own conventions, not questions of value.
+    options = {"fast_mode": fast, "check_undefined_grad": False}
+    torch.autograd.gradcheck(lambda *x: _outputs(fn, arguments, floats, x), floats, **options)
+
+
+def _allclose(made: Op, precision: str) -> None:
+    import torch
+
+    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    arguments, floats = _tensors(made, dtype, small=False)
+    if isinstance(made.fn, torch.nn.Module):
+        made.reference.load_state_dict(made.fn.state_dict())
+    results = []
+    for fn in (made.fn, made.reference):
+        weights = list(fn.to(dtype).parameters()) if isinstance(fn, torch.nn.Module) else []
+        torch.manual_seed(0)
+        outputs = _outputs(fn, arguments, floats, floats)
+        tracked = [output for output in outputs if output.requires_grad]
+        upstream = [torch.randn_like(output) for output in tracked]
+        sources = [*floats, *weights]
+        gradients = tracked and torch.autograd.grad(
+            tracked, sources, upstream, materialize_grads=True
+        )
+        results.append([*outputs, *gradients])
+    for got, expected in zip(*results, strict=True):
+        tolerance = _TOLERANCES[precision]
+        assert torch.allclose(got.double(), expected.double(), tolerance, tolerance)
+
+
+def _rejects(check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except Exception:
+        return True
+    return False
+
+
+def score(index: int, seeds: int) -> dict[str, int]:
+    """On how many seeds each check rejected this entry."""
+    import torch
+
+    warnings.simplefilter("ignore")
+    examples.SHRINK_SECONDS = 0  # Shrinking changes the message, never the verdict.
+    entry = entries()[index][1]
+    counts = dict.fromkeys(OURS + THEIRS if entry.framework == "torch" else OURS, 0)
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        for column, with_reference in zip(OURS, (True, False), strict=True):
+            counts[column] += entry.failure(seed, with_reference) is not None
+        if entry.framework == "torch":
+            for column, fast in (("gradcheck", False), ("fast mode", True)):
+                counts[column] += _rejects(
+                    lambda f=fast: _gradcheck(entry.make(), entry.precision, f)
+                )
+            counts["allclose"] += _rejects(lambda: _allclose(entry.make(), entry.precision))
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--only", default="", help="a pattern for the entries' names")
+    options = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="3")
+    chosen = {i: pair for i, pair in enumerate(entries()) if re.search(options.only, pair[1].name)}
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        scores = dict(
+            zip(chosen, pool.map(score, chosen, [options.seeds] * len(chosen)), strict=True)
+        )
+    console = Console(width=130)
+    for faulty, title in ((True, "Faults caught"), (False, "Correct operators rejected")):
+        table = Table("entry", "kind", *OURS, *THEIRS, title=f"{title}, of {options.seeds} seeds")
+        rows = [(entry, scores[i]) for i, (bad, entry) in chosen.items() if bad == faulty]
+        for entry, counts in rows:
+            table.add_row(entry.name, entry.kind, *(str(counts.get(c, "")) for c in OURS + THEIRS))
+        table.add_section()
+        least = options.seeds if faulty else 1
+        for framework in ("torch", "tensorflow"):
+            own = [counts for entry, counts in rows if entry.framework == framework]
+            totals = (
+                f"{sum(counts[c] >= least for counts in own)}/{len(own)}"
+                if own and c in own[0]
+                else ""
+                for c in OURS + THEIRS
+            )
+            table.add_row(f"{framework}, on {'every' if faulty else 'any'} seed", "", *totals)
+        console.print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+import pytest
+
+PLAIN = "def test_op(dlbench):\n    dlbench(torch.sin, X)\n"
+
+
+def marked(arguments):
+    return f"@pytest.mark.dlbench({arguments})\n{PLAIN}"
+
+
+def test_the_default_is_torch_in_fp32_in_both_phases(project):
+    assert project.ids(PLAIN) == [
+        "test_op[torch-cpu-fp32-forward]",
+        "test_op[torch-cpu-fp32-backward]",
+    ]
+
+
+def test_markers_on_module_function_and_param_merge_by_keyword(project):
+    source = """
+        pytestmark = pytest.mark.dlbench(precisions=["fp16"], phases=["forward"])
+
+        @pytest.mark.dlbench(precisions=["bf16"])
+        @pytest.mark.parametrize(
+            "n", [1, pytest.param(2, marks=pytest.mark.dlbench(precisions=["fp32", "fp16"]))]
+        )
+        def test_op(dlbench, n): ...
+
+        def test_other(dlbench): ...
+    """
+    assert project.ids(source) == [
+        "test_op[1-torch-cpu-bf16-forward]",
+        "test_op[2-torch-cpu-fp32-forward]",
+        "test_op[2-torch-cpu-fp16-forward]",
+        "test_other[torch-cpu-fp16-forward]",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [["-k", "bf16 and backward"], ["--dl-precision=bf16", "--dl-phase=backward"]]
+)
+def test_options_and_keywords_narrow(project, options):
+    assert project.ids(marked("precisions='all'"), *options) == ["test_op[torch-cpu-bf16-backward]"]
+
+
+def test_a_test_varies_only_over_the_fixtures_that_it_uses(project):
+    source = """
+        @pytest.mark.dlbench(precisions=["bf16"])
+        def test_op(dl_device, dl_precision):
+            assert (dl_device, dl_precision) == ("cpu", "bf16")
+            x = torch.ones(1, dtype=dl_precision.native, device=dl_device.native)
+            assert x.dtype == torch.bfloat16
+    """
+    assert project.ids(source) == ["test_op[torch-cpu-bf16]"]
+    project.run().assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("precisions=['tf32']", "tf32 exists on NVIDIA GPUs only"),
+        ("devices=['cuda']", "torch sees no cuda0, only cpu"),
+    ],
+)
+def test_what_cannot_run_is_skipped_with_its_reason(project, arguments, reason):
+    result = project.run(marked(arguments))
+    result.assert_outcomes(skipped=2)
+    result.stdout.fnmatch_lines([f"2 skipped: {reason}."])
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--dl-device=cuda", "--dl-device cuda cannot run: torch sees no cuda0"),
+        ("--dl-device=gpu", "Unknown device 'gpu'"),
+        ("--dl-precision=tf32", "tf32 exists on NVIDIA GPUs only"),
+        ("--dl-precision=fp16", "no selected test declares it"),
+        ("--dl-precision=FP32", "Did you mean 'fp32'?"),
+        ("--dl-framework=pytorch", "Did you mean 'torch'?"),
+        ("--dl-precison=fp32", "unrecognized arguments: --dl-precison"),
+        ("--dl-target=0.5", "a percentage with its sign"),
+        ("--dl-seed=-1", "not a whole number"),
+        ("--dl-max-time=nan", "a positive number of seconds"),
+    ],
+)
+def test_a_bad_or_absent_option_is_an_error(project, option, message):
+    result = project.run(PLAIN, option)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.stderr.str()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (marked("precision=['bf16']"), "Did you mean 'precisions'?"),
+        (marked("precisions=['float16']"), "Unknown precision 'float16'"),
+        (marked("phases=[]"), "phases= is empty"),
+        (marked("'bf16'"), "takes keywords only"),
+        (marked("min_speedup='2x'"), "takes a positive number"),
+        (marked("forward_only={'half': 'why'}"), "Unknown word in forward_only= 'half'"),
+        (
+            f"@pytest.mark.dlbnech(precisions=['bf16'])\n{PLAIN}",
+            "Did you mean pytest.mark.dlbench?",
+        ),
+    ],
+)
+def test_a_mistyped_marker_is_an_error(project, source, message):
+    result = project.run(source)
+    result.assert_outcomes(errors=1)
+    assert message in result.stdout.str()
+
+
+def test_forward_only_skips_the_backward_pass_and_its_check(project):
+    source = """
+        @pytest.mark.dlbench(precisions=["fp32", "bf16"], forward_only={"cpu-bf16": "known wrong"})
+        def test_op(dlbench):
+            dlbench(Wrong.apply, X)
+    """
+    result = project.run(source)
+    result.assert_outcomes(failed=2, passed=1, skipped=1)
+    assert list(project.results) == ["test_op[torch-cpu-bf16-forward]"]
+
+
+def test_a_kernel_that_the_framework_lacks_is_a_skip_unless_it_was_named(project):
+    source = """
+        @pytest.mark.dlbench(precisions=["bf16"], phases=["forward"])
+        def test_op(dlbench):
+            dlbench(torch.linalg.cholesky, torch.eye(3))
+    """
+    result = project.run(source)
+    result.assert_outcomes(skipped=1)
+    result.stdout.fnmatch_lines(["1 skipped: torch lacks a bf16 kernel on cpu*"])
+    project.run(None, "--dl-precision=bf16").assert_outcomes(failed=1)
+
+
+def test_a_missing_framework_is_a_skip_unless_it_was_named(project):
+    project.pytester.makeconftest("import sys\nsys.modules['tensorflow'] = None")
+    source = marked("frameworks=['torch', 'tensorflow'], phases=['forward']")
+    result = project.run(source, subprocess=True)
+    result.assert_outcomes(passed=1, skipped=1)
+    result.stdout.fnmatch_lines(["1 skipped: tensorflow is not installed: run `pip install*"])
+    named = project.run(None, "--dl-framework=tensorflow", subprocess=True)
+    assert named.ret == pytest.ExitCode.USAGE_ERROR
+    assert "tensorflow is not installed" in named.stderr.str()
+
+
+def test_a_broken_framework_is_an_error_not_a_skip(project):
+    project.pytester.makepyfile(tensorflow="raise ImportError('libfoo.so is missing')")
+    result = project.run(marked("frameworks=['tensorflow'], phases=['forward']"), subprocess=True)
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["tensorflow cannot be imported*libfoo.so is missing*"])
+
+
+def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester):
+    pytester.makepyfile("""
+        import sys
+
+        def test_imports():
+            assert not {"numpy", "scipy", "torch", "tensorflow", "rich"} & sys.modules.keys()
+            assert "pytest_dlbench.plugin" in sys.modules
+            assert "pytest_dlbench.plugin.matrix" not in sys.modules
+    """)
+    result = pytester.runpytest_subprocess("-q")
+    result.assert_outcomes(passed=1)
+    assert len(result.outlines) == 2
+    assert not result.errlines
+    assert not (pytester.path / ".benchmarks" / "dlbench").exists()
