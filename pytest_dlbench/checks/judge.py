@@ -104,6 +104,8 @@ class Judge:
             except Fault as again:
                 if not again.doubtful:
                     raise fault from None
+                if retrial - len(cleared) > _RETRIALS - 2:
+                    break
             except (Discard, Refusal):
                 continue
             if len(cleared) == 2:

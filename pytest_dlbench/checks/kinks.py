@@ -79,7 +79,7 @@ def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
         remaining = sum(float(np.abs(near[name]).sum()) for name in suspects)
         stalled = stalled + 1 if left is not None and remaining > 0.98 * left else 0
         left = remaining
-        if stalled >= ((24 if any_kink else 8) if small else 3):
+        if stalled >= ((24 if any_kink else 8) if small else (3 if any_kink else 0)):
             return excused
     if any((free[name] & _is_wrong(trial, name, wrong[name])).any() for name in sums.names):
         sums.require_equal(got, wrong, free)

@@ -196,16 +196,16 @@ class Trial:
 
     @cached_property
     def _cancelled(self) -> list[str]:
-        """Tensors that are next to nothing beside the terms that they are made from."""
+        """Tensors that may be small beside the terms that they are made from."""
         exact = self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64"
-        return [name for name in self.truth if exact and self.sizes[name] < self.scale(name) / 100]
+        return [name for name in self.truth if exact and self.is_ill_conditioned(name)]
 
     def _rounding_of_terms(self) -> Tensors:
         """Where terms cancel, the float64 result is their rounding error. Scale that up."""
         factor = FORMATS[self.precision].epsilon / FORMATS["fp64"].epsilon
         return {
             name: self.truth[name] + factor * shift
-            for name, shift in self._responses(2**-49, 1 / 2).items()
+            for name, shift in self._responses(2**-51, 1 / 2).items()
             # Anything larger is a jump, or a real slope.
             if name in self._cancelled and tolerance.rms(shift) < 1e-12 * self.scale(name)
         }
