@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval."""
+    """A value and its interval, which is at 95% unless it belongs to a verdict."""
 
     value: float
     low: float
@@ -134,6 +134,46 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """A comparison with a baseline. Ratios are the new time over the old.
+
+    Attributes:
+        outcome: same, faster, slower, inconclusive, not comparable, new or missing.
+        ratio: With the bounds that decided the outcome.
+        limit: The slowdown that is allowed, as a fraction.
+        detectable: The smallest slowdown that this comparison would have called slower.
+        ratios: One for each pair of processes, or each process.
+        memory: How peak memory passed its limit, if it did.
+    """
+
+    outcome: str
+    method: str | None = None
+    ratio: Estimate | None = None
+    limit: float | None = None
+    detectable: float | None = None
+    ratios: list[float] = field(default_factory=list)
+    reason: str | None = None
+    memory: str | None = None
+
+    @property
+    def regressed(self) -> bool:
+        return self.outcome == "slower" or self.memory is not None
+
+    @property
+    def stale(self) -> bool:
+        """The baseline is so slow that a large regression would not reach it."""
+        return self.ratio is not None and self.ratio.high < 0.8
+
+
+@dataclass(frozen=True)
+class Source:
+    """The code under test. `dirty` is true if it differs from the commit."""
+
+    commit: str | None
+    dirty: bool
+
+
+@dataclass(frozen=True)
 class Result:
     """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off."""
 
@@ -141,6 +181,36 @@ class Result:
     versions: dict[str, str]
     check: Check | None
     timing: Timing | None
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """What a comparison needs of a benchmark. A plain pytest-benchmark entry has no `result`."""
+
+    seconds: float
+    hardware: str | None
+    result: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Figure":
+        if result.timing is None:
+            raise ValueError("a result has no timing")
+        return cls(result.timing.median.value, result.timing.conditions.device_name, result)
+
+    @property
+    def timing(self) -> Timing | None:
+        return self.result.timing if self.result else None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run file, read. `figures` go by test id."""
+
+    path: str
+    figures: dict[str, Figure]
+    source: Source
+    python: str | None
 
 
 def from_json(kind: type[T], data: Any) -> T:

@@ -1,5 +1,6 @@
 """The words of the matrix, and what a user can set."""
 
+import math
 from dataclasses import dataclass
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -36,3 +37,25 @@ class TimingSettings:
     min_samples: int = 5
     pin_allocator: bool = True
     threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a regression gate allows, as fractions. A time of None leaves it to the method."""
+
+    time: float | None = None
+    memory: float | None = None
+
+
+def fraction(value: object) -> float:
+    """From "5%" or 0.05. A bare 5 is refused, since taking it for 500% would pass anything."""
+    try:
+        text = str(value).strip()
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        text, number = "", math.nan
+    if not 0 < number < math.inf or (number > 1 and not text.endswith("%")):
+        raise ValueError(
+            f"expected a percentage such as 5%, or a fraction such as 0.05, not {value!r}"
+        )
+    return number

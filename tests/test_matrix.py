@@ -76,7 +76,7 @@ def test_what_cannot_run_is_skipped_with_its_reason(project, arguments, reason):
         ("--dl-precision=FP32", "Did you mean 'fp32'?"),
         ("--dl-framework=pytorch", "Did you mean 'torch'?"),
         ("--dl-precison=fp32", "unrecognized arguments: --dl-precison"),
-        ("--dl-target=0.5", "a percentage with its sign"),
+        ("--dl-target=2", "a percentage such as 5%"),
         ("--dl-seed=-1", "not a whole number"),
         ("--dl-max-time=nan", "a positive number of seconds"),
     ],

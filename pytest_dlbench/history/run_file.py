@@ -5,16 +5,21 @@ import math
 import os
 import secrets
 from collections.abc import Mapping
+from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pytest_dlbench.records import FORMAT_VERSION
+from pytest_dlbench.records import FORMAT_VERSION, Source
 
 
-def top_level() -> dict[str, Any]:
-    return {"format": FORMAT_VERSION, "version": version("pytest-dlbench")}
+def top_level(source: Source) -> dict[str, Any]:
+    return {
+        "format": FORMAT_VERSION,
+        "version": version("pytest-dlbench"),
+        "source": asdict(source),
+    }
 
 
 def finite(value: Any) -> Any:
@@ -32,12 +37,12 @@ def _dumps(value: Any) -> str:
 
 
 class RunFile:
-    def __init__(self, folder: Path, header: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, header: Mapping[str, Any], source: Source) -> None:
         # The random part keeps two runs that start in the same second apart.
         now = datetime.now(timezone.utc)
-        self.path = folder / f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.json"
+        self.path = folder / f"{now:%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}.json"
         self._header = dict(header)
-        self._top_level = top_level()
+        self._top_level = top_level(source)
         self._entries: list[str] = []
         self._failures: list[Mapping[str, Any]] = []
 

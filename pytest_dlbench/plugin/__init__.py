@@ -14,15 +14,25 @@ from pytest_dlbench.plugin.fixtures import (
     dl_phase,
     dl_precision,
     dl_size,
+    dl_threads,
     dlbench,
 )
 
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.matrix import Matrix
 
-__all__ = ["dl_device", "dl_framework", "dl_phase", "dl_precision", "dl_size", "dlbench"]
+__all__ = [
+    "dl_device",
+    "dl_framework",
+    "dl_phase",
+    "dl_precision",
+    "dl_size",
+    "dl_threads",
+    "dlbench",
+]
 
-_MATRIX, _LISTENER = "dlbench-matrix", "dlbench-listener"
+_MATRIX, _LISTENER, _DIRECTOR = "dlbench-matrix", "dlbench-listener", "dlbench-director"
+_GATE_OPTIONS = ("save", "against", "compare", "processes", "build", "markdown", "stored", "strict")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,7 +43,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "dlbench(frameworks=, devices=, precisions=, phases=, forward_only=, min_speedup=, "
-        "max_time=): what a dlbench test supports, and its limits.",
+        "max_time=, max_slowdown=, max_memory_growth=, threads=): "
+        "what a dlbench test supports, and its limits.",
     )
 
 
@@ -43,6 +54,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         _matrix(config).require_named_to_exist()
     if config.pluginmanager.has_plugin("dsession"):  # xdist's controller, which collects nothing.
         _listen(config)
+    if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
+        from pytest_dlbench.plugin import consistency
+
+        consistency.require(config)
+        _listen(config)
+        if options.uses_workers(config):
+            _direct(config)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,6 +69,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any
     if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
         _listen(metafunc.config)
         _matrix(metafunc.config).parametrize(metafunc)
+        if _matrix(metafunc.config).sweeps_threads:
+            _direct(metafunc.config)
     return result
 
 
@@ -77,3 +97,14 @@ def _listen(config: pytest.Config) -> None:
         from pytest_dlbench.plugin.listener import Listener
 
         config.pluginmanager.register(Listener(config), _LISTENER)
+
+
+def _direct(config: pytest.Config) -> None:
+    from pytest_dlbench.plugin import bridge
+    from pytest_dlbench.plugin.errand import ERRAND
+
+    wanted = ERRAND not in config.stash and not bridge.timing_is_off(config)
+    if wanted and not config.pluginmanager.has_plugin(_DIRECTOR):
+        from pytest_dlbench.plugin.director import Director
+
+        config.pluginmanager.register(Director(config), _DIRECTOR)

@@ -1,10 +1,9 @@
 """The object that the `dlbench` fixture gives to a test."""
 
-import secrets
 import shlex
 import traceback
 from collections.abc import Hashable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ import pytest
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
 from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.plugin.listener import NOTE, Note
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
@@ -22,21 +22,20 @@ from pytest_dlbench.runner.benchmark import Benchmark, Passed
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import TimingSettings
 
-_SEED = pytest.StashKey[int]()
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
 _PACKAGE = str(Path(__file__).parents[1])
 _QUICK_MAX_TIME = 0.2
+# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
+_WARMUP_IN_TURNS = 0.4
 
 
 class Bench:
-    def __init__(self, request: pytest.FixtureRequest, benchmark: Any) -> None:
+    def __init__(self, request: pytest.FixtureRequest, benchmark: Any, threads: int | None) -> None:
         self._request, self._item, self._config = request, request.node, request.config
-        self._benchmark = benchmark
+        self._benchmark, self._threads = benchmark, threads
+        self._errand = self._config.stash.get(ERRAND, Errand())
         self._place = self._item.stash[PLACE]
-        chosen = self._config.getoption("dl_seed")
-        self._seed = self._config.stash.setdefault(
-            _SEED, secrets.randbelow(10_000) if chosen is None else chosen
-        )
+        self._seed = options.seed(self._config)
         self._size = (
             str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
         )
@@ -54,7 +53,10 @@ class Bench:
             _fail("A test has one result, so it may time one call. Use parametrize for more.")
         progress = Progress(self._config, self._item.name)
         try:
-            result = self._benchmark_for(progress).run(Call.of(fn, args, keywords))
+            call = Call.of(fn, args, keywords)
+            call = replace(call, check=call.check and self._errand.check)
+            call = call if self._errand.race else replace(call, rival=None)
+            result = self._benchmark_for(progress).run(call)
         except CheckFailed as failed:
             self._note.failure = asdict(failed.failure)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
@@ -80,25 +82,28 @@ class Bench:
         max_time, min_rounds = bridge.budget(self._benchmark)
         if self._size == "quick" and max_time == TimingSettings.max_time:
             max_time = _QUICK_MAX_TIME
+        max_time = option("dl_max_time") or support.max_time or max_time
         settings = TimingSettings(
-            max_time=option("dl_max_time") or support.max_time or max_time,
+            max_time=max_time * (_WARMUP_IN_TURNS if self._errand.next_turn else 1),
             target=option("dl_target"),
             min_samples=min_rounds,
             pin_allocator=option("dl_allocator") == "pinned",
-            threads=option("dl_threads"),
+            threads=self._threads,
         )
         forward_only = support.why_forward_only(cell.framework, cell.device, cell.precision)
+        phases = ("forward",) if forward_only else support.phases
         return Benchmark(
             adapter=frameworks.load(cell.framework),
             cell=cell,
-            phases=["forward"] if forward_only else support.phases,
+            phases=phases if self._errand.check else [cell.phase],
             seed=self._seed,
             settings=settings,
             timed=not bridge.timing_is_off(self._config),
-            shared=self._shared_checks(),
-            min_speedup=support.min_speedup,
+            shared=self._shared_checks() if self._errand.check else {},
+            min_speedup=support.min_speedup if self._errand.race else None,
             size=self._size,
             progress=progress,
+            next_turn=self._errand.next_turn,
         )
 
     def _shared_checks(self) -> dict[Hashable, Passed | Failure]:

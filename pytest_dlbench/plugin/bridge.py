@@ -1,11 +1,16 @@
 """The only module that knows pytest-benchmark's internals. Its contract is test_bridge.py."""
 
+import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
 import pytest_benchmark
+from pytest_benchmark.stats import Metadata
+
+_DESCRIBED = ("name", "fullname", "group", "param", "params", "extra_info")
 
 
 def _session(config: pytest.Config) -> Any:
@@ -37,23 +42,41 @@ def claim(fixture: Any) -> bool:
     return unused
 
 
+def describe(fixture: Any) -> dict[str, Any]:
+    """What its JSON says of a test, as plain data that can leave a worker."""
+    options = {"max_time": fixture._max_time, "min_rounds": fixture._min_rounds}
+    described = {name: getattr(fixture, name) for name in _DESCRIBED} | {"options": options}
+    plain: dict[str, Any] = json.loads(json.dumps(described, default=repr, skipkeys=True))
+    return plain
+
+
+def _add_entry(config: pytest.Config, described: dict[str, Any], calls: int, failed: bool) -> Any:
+    # The test may have run in another process, so there is no fixture to ask for an entry.
+    source = SimpleNamespace(**described, cprofile_stats=None, has_error=failed)
+    options = {
+        **described.get("options", {}),
+        "disable_gc": True,
+        "warmup": True,
+        "timer": "dlbench",
+    }
+    entry = Metadata(source, iterations=calls, options=options)
+    _session(config).benchmarks.append(entry)
+    return entry
+
+
 def publish(
-    fixture: Any, samples: Sequence[float], calls: int, info: dict[str, Any], group: str
+    config: pytest.Config, described: dict[str, Any], samples: Sequence[float], calls: int
 ) -> dict[str, Any]:
     """Hand over a passed test's samples, in seconds per call. Returns its entry in the JSON."""
-    fixture.group = fixture.group or group
-    fixture.extra_info["dlbench"] = info
-    entry = fixture._make_stats(calls)
-    entry.options["disable_gc"] = entry.options["warmup"] = True
+    entry = _add_entry(config, described, calls, failed=False)
     for seconds in samples:
-        entry.update(seconds * calls)
+        entry.stats.update(seconds)
     return dict(entry.as_dict(include_data=True))
 
 
-def withhold(fixture: Any) -> None:
+def withhold(config: pytest.Config) -> None:
     """Leave a test out of the JSON, but have the file written, or an earlier run's would stay."""
-    fixture.has_error = True
-    fixture._make_stats(1)
+    _add_entry(config, dict.fromkeys(_DESCRIBED), 1, failed=True)
 
 
 def header(config: pytest.Config) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
+from pytest_dlbench.plugin import options
+
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.bench import Bench
 
@@ -77,10 +79,20 @@ def dl_size(request: pytest.FixtureRequest, dl_device: str) -> Size:
 
 
 @pytest.fixture
+def dl_threads(request: pytest.FixtureRequest) -> int | None:
+    """The thread count that was asked for, or None for the framework's own."""
+    return getattr(request, "param", None) or options.single_thread_count(request.config)
+
+
+@pytest.fixture
 def dlbench(
-    request: pytest.FixtureRequest, benchmark: Any, dl_precision: str, dl_phase: str
+    request: pytest.FixtureRequest,
+    benchmark: Any,
+    dl_precision: str,
+    dl_phase: str,
+    dl_threads: int | None,
 ) -> Bench:
     """`dlbench(fn, *args, reference=None, ...)` checks `fn`, then times it."""
     from pytest_dlbench.plugin.bench import Bench
 
-    return Bench(request, benchmark)
+    return Bench(request, benchmark, dl_threads)

@@ -1,19 +1,20 @@
 """Follows test reports. Only a test that passed from setup to teardown has its result kept."""
 
-from __future__ import annotations
-
+import textwrap
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import bridge
-
-if TYPE_CHECKING:
-    from pytest_dlbench.history.run_file import RunFile
-    from pytest_dlbench.records import Result
+from pytest_dlbench.history import baselines, git
+from pytest_dlbench.history.run_file import RunFile, finite, top_level
+from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin.errand import ERRAND
+from pytest_dlbench.records import Result, Source, from_json
+from pytest_dlbench.report import terminal
 
 _SKIP_PREFIX = "Skipped: dlbench: "
 
@@ -31,84 +32,75 @@ class Note:
 NOTE = pytest.StashKey[Note]()
 
 
-@dataclass
-class _Test:
-    passed: bool = True
-    failed: bool = False
-    benchmark: Any = None
-
-
 class Listener:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._running: dict[str, _Test] = {}
+        self._outcomes: dict[str, set[str]] = {}
+        self._unfinished: str | None = None
         self._results: list[tuple[str, Result]] = []
         self._failed = 0
         self._skipped: Counter[str] = Counter()
         self._file: RunFile | None = None
         self._write_error: OSError | None = None
+        self._baseline_note: str | None = None
+
+    @cached_property
+    def _source(self) -> Source:
+        return git.source(self._config.rootpath, options.storage(self._config))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if note := item.stash.get(NOTE, None):
-            self._running.setdefault(item.nodeid, _Test()).benchmark = note.benchmark
+            self._unfinished = item.name
             if report.when == "teardown":
-                # Plain JSON, so that it crosses to xdist's controller with the report.
+                # Plain JSON, so that it crosses from a worker with the report.
                 report.dlbench = {
+                    "entry": bridge.describe(note.benchmark),
                     "group": note.group,
                     "result": note.result,
                     "failure": note.failure,
                 }
                 del item.stash[NOTE]
+                self._unfinished = None
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        test = self._running.setdefault(report.nodeid, _Test())
-        # A rerun starts afresh at its setup.
-        test.passed = report.passed and (test.passed or report.when == "setup")
-        test.failed |= report.failed
-        if (
-            report.skipped
-            and isinstance(report.longrepr, tuple)
-            and report.longrepr[2].startswith(_SKIP_PREFIX)
-        ):
-            self._skipped[report.longrepr[2].removeprefix(_SKIP_PREFIX)] += 1
+        if ERRAND in self._config.stash:
+            return  # The parent keeps the results.
+        if report.when == "setup":  # Also when a test is run again.
+            self._outcomes[report.nodeid] = set()
+        self._outcomes.setdefault(report.nodeid, set()).add(report.outcome)
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        if report.skipped and reason.startswith(_SKIP_PREFIX):
+            self._skipped[reason.removeprefix(_SKIP_PREFIX)] += 1
         if report.when == "teardown":
-            del self._running[report.nodeid]
+            outcomes = self._outcomes.pop(report.nodeid)
             if payload := getattr(report, "dlbench", None):
-                self._finish(report.nodeid, test, payload)
+                self._finish(report.nodeid, outcomes, payload)
 
-    def _finish(self, nodeid: str, test: _Test, payload: dict[str, Any]) -> None:
-        from pytest_dlbench.records import Result, from_json
-
-        timing_is_on = not bridge.timing_is_off(self._config)
-        if test.passed and payload["result"]:
+    def _finish(self, nodeid: str, outcomes: set[str], payload: dict[str, Any]) -> None:
+        # A test that failed only the gate has a number that is right, and belongs in the history.
+        if (outcomes == {"passed"} or payload.get("regressed")) and payload["result"]:
             result = from_json(Result, payload["result"])
             self._results.append((payload["group"], result))
-            if result.timing:
-                calls = result.timing.measurements[0].calls_per_sample
-                entry = bridge.publish(
-                    test.benchmark,
-                    result.timing.samples,
-                    calls,
-                    payload["result"],
-                    payload["group"],
-                )
-                self._write(entry=entry)
+            if timing := result.timing:
+                described = payload["entry"]
+                described["group"] = described["group"] or payload["group"]
+                described["extra_info"]["dlbench"] = payload["result"]
+                calls = timing.measurements[0].calls_per_sample
+                self._write(entry=bridge.publish(self._config, described, timing.samples, calls))
             return
-        self._failed += test.failed
-        if timing_is_on and not test.passed:
-            bridge.withhold(test.benchmark)
-        if timing_is_on and payload["failure"] and test.failed:
-            self._write(failure={"fullname": nodeid, **payload["failure"]})
+        self._failed += "failed" in outcomes
+        if not bridge.timing_is_off(self._config):
+            bridge.withhold(self._config)
+            if payload["failure"] and "failed" in outcomes:
+                self._write(failure={"fullname": nodeid, **payload["failure"]})
 
     def _write(self, **addition: dict[str, Any]) -> None:
-        from pytest_dlbench.history.run_file import RunFile
-
         if self._file is None:
-            folder = self._config.invocation_params.dir / self._config.getoption("dl_storage")
-            self._file = RunFile(folder, bridge.header(self._config))
+            folder = options.storage(self._config)
+            self._file = RunFile(folder, bridge.header(self._config), self._source)
         try:
             self._file.add(**addition)
             self._write_error = None
@@ -127,32 +119,57 @@ class Listener:
         return [(name, rows) for name, rows in theirs if rows]
 
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
-        from pytest_dlbench.history.run_file import finite, top_level
-
         output_json["benchmarks"] = finite(output_json["benchmarks"])
-        output_json["dlbench"] = top_level()
+        output_json["dlbench"] = top_level(self._source)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._write_error and session.exitstatus == pytest.ExitCode.OK:
+        name = self._config.getoption("dl_save")
+        saved = not name or ERRAND in self._config.stash or self._save(name, session)
+        if (self._write_error or not saved) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
-    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        unfinished = [nodeid for nodeid, test in self._running.items() if test.benchmark]
-        if not (self._results or self._failed or self._skipped or unfinished):
-            return
-        from pytest_dlbench.report import terminal
+    def _save(self, name: str, session: pytest.Session) -> bool:
+        if self._config.option.collectonly:
+            return True
+        if session.exitstatus != pytest.ExitCode.OK or self._write_error:
+            self._baseline_note = (
+                f"Baseline {name} was not saved, because this run did not pass. To accept a "
+                "slowdown, use --dl-save without a comparison."
+            )
+        elif self._file is None:
+            self._baseline_note = f"Baseline {name} was not saved, because nothing was timed."
+        else:
+            try:
+                baselines.save(self._file.path, options.storage(self._config), name)
+            except OSError as error:
+                self._baseline_note = f"Baseline {name} was not saved: {error}"
+                return False
+            self._baseline_note = f"Saved as baseline {name}."
+            if self._source.commit is None or self._source.dirty:
+                self._baseline_note += (
+                    " The code is not committed, so it cannot be run again, and only large "
+                    "slowdowns will show against it."
+                )
+            return True
+        return False
 
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        if not any(
+            (self._results, self._failed, self._skipped, self._unfinished, self._baseline_note)
+        ):
+            return
         lines = terminal.summary(
             self._results, self._failed, self._skipped, bridge.timing_is_off(self._config)
         )
-        if exitstatus == pytest.ExitCode.INTERRUPTED and unfinished:
-            lines.append(f"Interrupted, and not timed: {unfinished[0].rpartition('::')[2]}")
+        if exitstatus == pytest.ExitCode.INTERRUPTED and self._unfinished:
+            lines.append(f"Interrupted, and not timed: {self._unfinished}")
             lines.append("Results that had finished are kept.")
         if self._write_error:
             lines.append(f"The results could not be saved: {self._write_error}")
             lines.append("Choose another folder with --dl-storage.")
         elif self._file:
             lines.append(f"Saved in {self._file.shown_from(self._config.invocation_params.dir)}")
+        lines += textwrap.wrap(self._baseline_note or "", terminal.WIDTH)
         terminalreporter.section("dlbench")
         for line in lines:
             terminalreporter.write_line(line)

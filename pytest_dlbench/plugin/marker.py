@@ -11,7 +11,7 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.settings import PHASES, PRECISIONS
+from pytest_dlbench.settings import PHASES, PRECISIONS, fraction
 
 ALL = "all"
 
@@ -26,6 +26,9 @@ class Support:
     phases: tuple[str, ...] = PHASES
     min_speedup: float | None = None
     max_time: float | None = None
+    max_slowdown: float | None = None
+    max_memory_growth: float | None = None
+    threads: tuple[int, ...] = ()
     forward_only: tuple[tuple[frozenset[str], str], ...] = ()
 
     def why_forward_only(self, framework: str, device: str, precision: str) -> str | None:
@@ -86,6 +89,20 @@ def _positive(key: str, value: Any) -> float:
     return float(value)
 
 
+def _fraction(key: str, value: Any) -> float:
+    try:
+        return fraction(value)
+    except ValueError as error:
+        raise DlbenchError(f"The dlbench marker's {key}=: {error}.") from None
+
+
+def _counts(key: str, value: Any) -> tuple[int, ...]:
+    counts = tuple(value) if isinstance(value, list | tuple | range) else (value,)
+    if not counts or not all(type(count) is int and count > 0 for count in counts):
+        raise DlbenchError(f"The dlbench marker's {key}= takes counts, as in {key}=[1, 2, 4].")
+    return tuple(dict.fromkeys(counts))
+
+
 def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
     if not isinstance(value, dict) or not all(
         isinstance(words, str) and isinstance(reason, str) and reason
@@ -103,5 +120,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("frameworks", "devices", "precisions", "phases"), _words),
     "min_speedup": _positive,
     "max_time": _positive,
+    "max_slowdown": _fraction,
+    "max_memory_growth": _fraction,
+    "threads": _counts,
     "forward_only": _exceptions,
 }

@@ -32,6 +32,7 @@ def _matches(word: str, names: Sequence[str]) -> bool:
 class Matrix:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self.sweeps_threads = False
         self._named = options.named(config)
         self._cells: dict[Support, dict[Cell, DlbenchError | str | None]] = {}
 
@@ -63,6 +64,20 @@ class Matrix:
         cells = [cell for support in dict.fromkeys(supports) for cell in self._cells_of(support)]
         rows = list(dict.fromkeys(_words(cell, used) for cell in cells))
         metafunc.parametrize(used, rows, indirect=True, ids=["-".join(row) for row in rows])
+        counts = list(
+            dict.fromkeys(n for support in supports for n in self._thread_counts(support))
+        )
+        if any(counts) and "dl_threads" in metafunc.fixturenames:
+            self.sweeps_threads = True
+            ids = [f"threads{count or ''}" for count in counts]
+            metafunc.parametrize("dl_threads", counts, indirect=True, ids=ids)
+
+    def _thread_counts(self, support: Support) -> Sequence[int | None]:
+        """The counts that get a test each. A single one as an option is only a setting."""
+        asked = self._config.getoption("dl_threads") or ()
+        return (asked if len(asked) > 1 or (support.threads and asked) else support.threads) or [
+            None
+        ]
 
     def admit(self, node: Any) -> bool:
         """Whether a test is wanted. Each parameter set was offered the cells of all the others."""
@@ -71,6 +86,8 @@ class Matrix:
         if not used:
             return True
         support, row = _support(node, node.callspec.marks), tuple(params[name] for name in used)
+        if "dl_threads" in params and params["dl_threads"] not in self._thread_counts(support):
+            return False
         for cell, obstacle in self._cells_of(support).items():
             if _words(cell, used) == row:
                 node.stash[PLACE] = Place(cell, support, obstacle)

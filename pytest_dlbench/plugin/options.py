@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,8 @@ AXES = {
     "dl_precision": "precision",
     "dl_phase": "phase",
 }
+
+_SEED = pytest.StashKey[int]()
 
 
 def add(parser: pytest.Parser) -> None:
@@ -52,13 +56,16 @@ def add(parser: pytest.Parser) -> None:
     )
     option(
         "--dl-target",
-        type=_percentage,
+        type=_fraction,
         default=0.01,
         metavar="PERCENT",
         help="Stop sampling once the median is known this closely. Default: 1%%.",
     )
     option(
-        "--dl-threads", type=_count, metavar="N", help="CPU threads. Default: the framework's own."
+        "--dl-threads",
+        type=_counts,
+        metavar="N[,N]",
+        help="CPU threads. Several counts make a test of each. Default: the framework's own.",
     )
     option(
         "--dl-allocator",
@@ -66,6 +73,75 @@ def add(parser: pytest.Parser) -> None:
         default="pinned",
         help="pinned (the default) keeps glibc from returning memory between calls.",
     )
+    _add_gate(parser)
+
+
+def _add_gate(parser: pytest.Parser) -> None:
+    option = parser.getgroup("dlbench-gate", "dlbench's regression gate and workers").addoption
+    option("--dl-save", metavar="NAME", help="Keep this run as a baseline, if it passes.")
+    option("--dl-compare", metavar="NAME", help="Fail tests that are slower than this baseline.")
+    option(
+        "--dl-against",
+        metavar="REV|PYTHON",
+        help="Fail tests that are slower than at this commit, or in this other environment.",
+    )
+    option(
+        "--dl-max-slowdown",
+        type=_fraction,
+        metavar="PERCENT",
+        help="Default: 5%% side by side, and from stored numbers the least that they can decide.",
+    )
+    option("--dl-max-memory-growth", type=_fraction, metavar="PERCENT", help="Default: no limit.")
+    option(
+        "--dl-strict",
+        action="store_true",
+        help="Also fail on what is inconclusive, not comparable or missing.",
+    )
+    option(
+        "--dl-stored",
+        action="store_true",
+        help="Use the baseline's stored numbers, even if its commit could be run.",
+    )
+    option("--dl-build", metavar="COMMAND", help="Run this in a copy of each revision first.")
+    option("--dl-markdown", metavar="FILE", help="Append the verdicts to this file, as Markdown.")
+    option(
+        "--dl-processes",
+        type=_count,
+        metavar="N",
+        help="Measure each test in N worker processes. A crash or hang then fails one test only.",
+    )
+    option(
+        "--dl-timeout",
+        type=_seconds,
+        default=600.0,
+        metavar="SECONDS",
+        help="How long a worker may take over one step before it counts as hung. Default: 600.",
+    )
+
+
+def gates(config: pytest.Config) -> bool:
+    return any(config.getoption(name) is not None for name in ("dl_against", "dl_compare"))
+
+
+def uses_workers(config: pytest.Config) -> bool:
+    return gates(config) or config.getoption("dl_processes") is not None
+
+
+def storage(config: pytest.Config) -> Path:
+    folder: Path = config.invocation_params.dir / os.path.expanduser(config.getoption("dl_storage"))
+    return folder.resolve()
+
+
+def seed(config: pytest.Config) -> int:
+    chosen = config.getoption("dl_seed")
+    return config.stash.setdefault(
+        _SEED, int.from_bytes(os.urandom(2), "big") if chosen is None else chosen
+    )
+
+
+def single_thread_count(config: pytest.Config) -> int | None:
+    counts: list[int] = config.getoption("dl_threads") or []
+    return counts[0] if len(counts) == 1 else None
 
 
 def named(config: pytest.Config) -> dict[str, list[str]]:
@@ -89,21 +165,24 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _positive(text: str, expected: str) -> float:
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(map(_count, _names(text))))
+
+
+def _fraction(text: str) -> float:
+    from pytest_dlbench.settings import fraction
+
+    try:
+        return fraction(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
     if not 0 < number < math.inf:
-        raise argparse.ArgumentTypeError(f"expected {expected}")
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
     return number
-
-
-def _seconds(text: str) -> float:
-    return _positive(text, f"a positive number of seconds, such as 0.5, not {text!r}")
-
-
-def _percentage(text: str) -> float:
-    # A bare 0.5 could mean half a percent or half.
-    number = text[:-1] if text.endswith("%") else ""
-    return _positive(number, f"a percentage with its sign, such as 2%, not {text!r}") / 100

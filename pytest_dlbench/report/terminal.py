@@ -16,6 +16,7 @@ WIDTH = 100
 
 _LABELS = ("", "", "", "")
 _FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "memory")
+_STOPS = {"precision": "target", "time": "budget", "turns": "turns"}
 _LEGEND = (
     "stop: sampling ended on the precision target, or on the time budget. "
     "first: the first call, which the median leaves out."
@@ -91,7 +92,7 @@ def _cells(result: Result, timing: Timing) -> list[str]:
         identity.framework,
         units.seconds(median.value, units.digits(median.value, median.margin)),
         units.margin(median),
-        "target" if timing.measurements[-1].stopped_by == "precision" else "budget",
+        _STOPS[timing.measurements[-1].stopped_by],
         units.seconds(timing.first_call),
         *(
             units.rate(rate, min(units.digits(rate, median.margin), 3)) if rate else ""

@@ -15,6 +15,7 @@ from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.workloads import Timed
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing import allocator
+from pytest_dlbench.timing.engine import NextTurn
 from pytest_dlbench.zoo import Layer
 
 
@@ -32,6 +33,7 @@ class Benchmark:
     phases: All that the test declares. They are checked together, whichever one is timed.
     timed: False to check only.
     shared: Outcomes of checks, which the phases of one test have in common.
+        next_turn: Set when sampling takes turns with another process.
     """
 
     adapter: Adapter
@@ -44,6 +46,7 @@ class Benchmark:
     min_speedup: float | None = None
     size: str | None = None
     progress: Callable[[str], None] = lambda text: None
+    next_turn: NextTurn | None = None
 
     def run(self, asked: Call) -> Result:
         if self.min_speedup and asked.rival is None:
@@ -117,6 +120,7 @@ class Benchmark:
             rival_name=getattr(call.rival, "__name__", type(call.rival).__name__),
             min_speedup=self.min_speedup,
             progress=self.progress,
+            next_turn=self.next_turn,
         )
         self.progress("checking again")
         if rechecks:

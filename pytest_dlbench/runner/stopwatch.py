@@ -13,7 +13,7 @@ from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Tim
 from pytest_dlbench.runner.workloads import Timed
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import allocator, estimates
-from pytest_dlbench.timing.engine import Engine
+from pytest_dlbench.timing.engine import Engine, NextTurn
 
 # How much longer a race may go on while its interval straddles `min_speedup`.
 _OVERTIME = 4
@@ -29,21 +29,24 @@ def take(
     rival_name: str,
     min_speedup: float | None,
     progress: Callable[[str], None],
+    next_turn: NextTurn | None,
 ) -> Timing:
     adapter, cell = gate.case.adapter, gate.case.cell
     timer, threads = adapter.timer(cell.device), adapter.threads()
     peak_memory = timed[0].peak_memory()
     workloads = [one.workload() for one in timed]
-    measurements = Engine(timer, settings, progress=progress).measure(workloads)
+    engine = Engine(timer, settings, progress=progress)
+    measurements = engine.measure(workloads) if workloads[1:] or not next_turn else []
     if min_speedup and (race := _speedup(measurements)).low < min_speedup <= race.high:
         longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
         measurements = Engine(timer, longer, progress=progress).measure(workloads)
+    own = engine.take_turns(workloads[0], next_turn) if next_turn else measurements[0]
     if adapter.threads() != threads:
         raise DlbenchError(
             f"The thread count went from {threads} to {adapter.threads()} during timing. "
             "Set it before calling dlbench, or with --dl-threads."
         )
-    median = estimates.median(measurements[0].samples)
+    median = estimates.median(own.samples)
     rates = {name: amount and float(amount) / median.value for name, amount in work.items()}
     missing = {
         f"{name}_per_second": f"{name}= does not give the work of the {cell.phase} pass"
@@ -56,12 +59,12 @@ def take(
         rival = Rival(rival_name, estimates.median(theirs), _speedup(measurements), theirs)
     else:
         missing["rival"] = "no rival= was given"
-    if measurements[0].disturbed is None:
+    if own.disturbed is None:
         missing["disturbed"] = "this system does not report waits for a core"
     return Timing(
         median=median,
         first_call=first_call,
-        measurements=measurements[:1],
+        measurements=[own],
         conditions=Conditions(
             device_name=adapter.device_name(cell.device) or _cpu_name(),
             threads=threads,

@@ -25,6 +25,12 @@ _DRIFT = 1.15
 _RESTARTS = 2
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
+# Short enough that the machine is much the same for both sides of a pair.
+_TURN = 0.012
+
+# Samples: seconds per call, and the share of each that was spent waiting for a core.
+Block = list[tuple[float, float]]
+NextTurn = Callable[[Block], bool]
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,7 @@ class Engine:
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
         """Sample k of every workload comes from the same round, so that they can be paired."""
         with _undisturbed_interpreter():
-            overhead = min(self._timer(lambda: None) for _ in range(5))
-            shortest = max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
-            batches, warmups = zip(*(self._warm_up(w, shortest) for w in workloads), strict=True)
+            batches, warmups = zip(*map(self._warm_up, workloads), strict=True)
             early_rounds = 0
             for restarts_left in range(_RESTARTS, -1, -1):
                 taken = self._collect(workloads, batches)
@@ -93,6 +97,28 @@ class Engine:
             )
         ]
 
+    def take_turns(self, workload: Workload, next_turn: NextTurn) -> Measurement:
+        """Sample a short block each time `next_turn`, which is given the last block, says so."""
+        with _undisturbed_interpreter():
+            calls, warmup = self._warm_up(workload)
+            self._watch = self._new_watch()
+            block: Block = []
+            taken: Block = []
+            while next_turn(block):
+                start, block = self._clock(), []
+                while not block or self._clock() - start < _TURN:
+                    block.append(self._sample(workload, calls))
+                # The other side has had the caches, and this side's threads have been asleep.
+                block = block[1:] or block
+                taken += block
+        kept, _ = disturbance.undisturbed([wait for _, wait in taken], False, 2)
+        samples = [taken[index][0] for index in kept]
+        steady = 1 / _DRIFT < estimates.trend(samples) < _DRIFT
+        disturbed = False if self._watch else None
+        return Measurement(
+            samples, calls, warmup, steady, len(taken) - len(kept), disturbed, "turns"
+        )
+
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""
         gc.collect(0)  # Or cyclic garbage would pile up for as long as the collector is off.
@@ -103,8 +129,10 @@ class Engine:
             waited = self._watch.waited() if self._watch else 0.0
         return seconds / calls, waited / seconds
 
-    def _warm_up(self, workload: Workload, shortest: float) -> tuple[int, int]:
+    def _warm_up(self, workload: Workload) -> tuple[int, int]:
         """Returns the calls per sample, and the calls that it made."""
+        overhead = min(self._timer(lambda: None) for _ in range(5))
+        shortest = max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
         budget, start = self._settings.max_time, self._clock()
         calls, made = 1, 0
         times: list[float] = []

@@ -39,6 +39,8 @@ def configured(cell: Cell, threads: int | None) -> Iterator[None]:
 
 
 def _set_threads(threads: int) -> None:
+    if os.environ.get("TF_NUM_INTRAOP_THREADS") == str(threads):
+        return
     try:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
     except RuntimeError as error:

@@ -1,0 +1,63 @@
+"""Reads run files: ours, and plain pytest-benchmark ones of any age."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import FORMAT_VERSION, Figure, Result, Run, Source, from_json
+
+LARGEST_FILE = 500_000_000
+_RUNS_TO_LEARN_FROM = 30
+
+
+def read(path: Path) -> Run:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise DlbenchError(f"{path} is over 500 MB, which is more than a run file can be.")
+        return _run(path, json.loads(path.read_bytes()))
+    except OSError as error:
+        raise DlbenchError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise DlbenchError(
+            f"{path} is damaged, or is not a pytest-benchmark file ({cause}). "
+            "Restore it, or run the benchmarks again."
+        ) from None
+
+
+def recent(storage: Path) -> Iterator[Run]:
+    """The latest runs, oldest first. One that cannot be read only teaches nothing."""
+    for path in sorted(storage.glob("*.json"))[-_RUNS_TO_LEARN_FROM:]:
+        with suppress(DlbenchError):
+            yield read(path)
+
+
+def _run(path: Path, document: Any) -> Run:
+    ours = document.get("dlbench") or {}
+    if ours.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise DlbenchError(
+            f"{path} is in format {ours['format']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade pytest-dlbench."
+        )
+    machine = document.get("machine_info") or {}
+    cpu = machine.get("cpu") or {}
+    hardware = cpu.get("brand_raw") or cpu.get("brand")
+    figures = {entry["fullname"]: _figure(entry, hardware) for entry in document["benchmarks"]}
+    if len(figures) != len(document["benchmarks"]):
+        raise ValueError("it lists a benchmark twice")
+    source = from_json(Source, ours["source"]) if "source" in ours else Source(None, False)
+    return Run(str(path), figures, source, machine.get("python_version"))
+
+
+def _figure(entry: Any, hardware: str | None) -> Figure:
+    info = (entry.get("extra_info") or {}).get("dlbench")
+    figure = (
+        Figure.of(from_json(Result, info)) if info else Figure(entry["stats"]["median"], hardware)
+    )
+    if isinstance(figure.seconds, bool) or not 0 < figure.seconds < math.inf:
+        raise ValueError(f"the median of {entry['fullname']} is {figure.seconds}")
+    return figure

@@ -1,0 +1,260 @@
+"""Runs dlbench's tests in worker processes: for a gate, for repetition, or for isolation."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.plugin import comparisons, options
+from pytest_dlbench.plugin.comparisons import SideBySide, Stored
+from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.records import Verdict
+from pytest_dlbench.regression import suite
+from pytest_dlbench.report import verdicts as text
+from pytest_dlbench.settings import Limits
+from pytest_dlbench.workers.campaign import Campaign, Track
+from pytest_dlbench.workers.merging import merge
+from pytest_dlbench.workers.process import Worker
+from pytest_dlbench.workers.sides import Side
+
+_PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
+_GATE = "dlbench::gate"
+
+
+class Director:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._comparison: SideBySide | Stored | None = None
+        self._verdicts: dict[str, Verdict] = {}
+        self._objection: str | None = None
+        self._deselected: set[str] = set()
+        self._ran: set[str] = set()
+        self._progress = Progress(config, "dlbench")
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected |= {str(item.nodeid) for item in items}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        option = self._config.option
+        if option.collectonly or (session.testsfailed and not option.continue_on_collection_errors):
+            return None
+        remote = {str(item.nodeid): item for item in session.items if self._needs_worker(item)}
+        used = {item.stash[PLACE].cell.framework for item in remote.values()}
+        with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
+            scratch = Path(folder).resolve()
+            try:
+                self._comparison = comparisons.choose(self._config, scratch, used)
+                local = [item for item in session.items if str(item.nodeid) not in remote]
+                for item, following in zip(local, [*local[1:], None], strict=False):
+                    self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                    _stop_if_asked(session)
+                old_tests = self._run_remote(session, remote, scratch)
+            except DlbenchError as error:
+                raise pytest.UsageError(f"dlbench: {error}") from None
+            finally:
+                self._progress.clear()
+        if self._comparison:
+            self._close_gate(session, self._comparison, old_tests)
+        return True
+
+    def _needs_worker(self, item: pytest.Item) -> bool:
+        if "dlbench" not in getattr(item, "fixturenames", ()) or PLACE not in item.stash:
+            return False
+        runs = item.stash[PLACE].obstacle is None
+        return runs and (options.uses_workers(self._config) or _threads(item) is not None)
+
+    def _run_remote(
+        self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
+    ) -> list[str]:
+        """Returns the tests that the baseline has."""
+        comparison, old_tests = self._comparison, []
+        new = comparison.new if comparison else Side("the working tree", scratch)
+        processes = self._config.getoption("dl_processes") or 1
+
+        def is_settled(track: Track) -> bool:
+            limits = self._limits(items[track.nodeid])
+            decided = not comparison or comparison.is_settled(track, limits, len(items))
+            return decided and len(track.new) >= processes
+
+        # TensorFlow fixes its thread count at first use, so each count has its own workers.
+        for threads in dict.fromkeys(map(_threads, items.values())):
+            campaign = Campaign(
+                partial(self._start, threads),
+                new,
+                comparison.old if comparison else None,
+                self._progress,
+            )
+            nodeids = [nodeid for nodeid, item in items.items() if _threads(item) == threads]
+            with closing(campaign.run(nodeids, is_settled)) as tracks:
+                for track in tracks:
+                    self._progress.clear()
+                    self._report(items[track.nodeid], track, len(items))
+                    _stop_if_asked(session)
+            old_tests = campaign.old_tests
+        return list(comparison.run.figures) if isinstance(comparison, Stored) else old_tests
+
+    def _limits(self, item: pytest.Item) -> Limits:
+        support, option = item.stash[PLACE].support, self._config.getoption
+        return Limits(
+            support.max_slowdown or option("dl_max_slowdown"),
+            support.max_memory_growth or option("dl_max_memory_growth"),
+        )
+
+    def _start(self, threads: int | None, side: Side) -> Worker:
+        config = self._config
+        folder = side.moved(config.invocation_params.dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        arguments = [
+            _moved_argument(side, os.fspath(argument)) for argument in config.invocation_params.args
+        ]
+        arguments += [
+            f"--rootdir={side.moved(config.rootpath)}",
+            "-o",
+            f"cache_dir={side.scratch / 'cache'}",
+        ]
+        setup = {
+            "arguments": arguments,
+            "seed": options.seed(config),
+            "cwd_on_path": "" in sys.path or str(config.invocation_params.dir) in sys.path,
+            "repository": side.repository and str(side.repository),
+            "files": side.files and str(side.files),
+        }
+        threads = threads or options.single_thread_count(config)
+        environment = {"TF_NUM_INTRAOP_THREADS": str(threads)} if threads else {}
+        return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
+
+    def _report(self, item: pytest.Item, track: Track, suite_size: int) -> None:
+        self._ran.add(track.nodeid)
+        if track.failure:
+            self._log(
+                item.nodeid, item.location, _failed(item.nodeid, item.location, track.failure)
+            )
+            return
+        revive = partial(self._config.hook.pytest_report_from_serializable, config=self._config)
+        reports = [revive(data=data) for data in track.reports]
+        for report in reports:
+            if isinstance(report.longrepr, list):  # A skip's tuple, after its trip through JSON.
+                report.longrepr = tuple(report.longrepr)
+            report.location = item.location
+        if track.new and all(report.passed for report in reports):
+            result, payload = merge(track.new), reports[-1].dlbench
+            if self._comparison:
+                verdict = self._comparison.verdict(track, self._limits(item), suite_size)
+                self._verdicts[track.nodeid], result = verdict, replace(result, verdict=verdict)
+                if suite.fails(verdict, self._config.getoption("dl_strict")):
+                    call = next(report for report in reversed(reports) if report.when == "call")
+                    call.outcome, call.longrepr = (
+                        "failed",
+                        text.failure(verdict, self._comparison.baseline),
+                    )
+                    payload["regressed"] = True
+            payload["result"] = asdict(result)
+        elif any(report.skipped for report in reports):
+            self._ran.discard(track.nodeid)
+        self._log(item.nodeid, item.location, reports)
+
+    def _log(self, nodeid: Any, location: Any, reports: Sequence[pytest.TestReport]) -> None:
+        hook = self._config.hook
+        hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+        for report in reports:
+            hook.pytest_runtest_logreport(report=report)
+        hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+
+    def _close_gate(
+        self, session: pytest.Session, comparison: SideBySide | Stored, old_tests: list[str]
+    ) -> None:
+        for nodeid in old_tests:
+            if nodeid not in self._ran and self._would_be_selected(nodeid, session):
+                self._verdicts[nodeid] = Verdict(
+                    "missing", reason="the baseline has it, and this run does not"
+                )
+        missing = [
+            nodeid for nodeid, verdict in self._verdicts.items() if verdict.outcome == "missing"
+        ]
+        self._objection = suite.objection(self._verdicts)
+        if missing and self._config.getoption("dl_strict") and not self._objection:
+            self._objection = f"The gate is strict, and {missing[0]} is missing."
+        if self._objection:
+            # As a failed test, so that JUnit XML and whatever reads it are red too.
+            location = ("dlbench", None, "gate")
+            session.testscollected += 1
+            self._log(_GATE, location, _failed(_GATE, location, self._objection))
+
+    def _would_be_selected(self, nodeid: str, session: pytest.Session) -> bool:
+        """Whether the command line covers a test that did not run."""
+        if nodeid in self._deselected:
+            return False
+        if isinstance(self._comparison, SideBySide):
+            # The baseline was collected with the same arguments, but skips are not missing on it.
+            skipped_here = any(
+                str(i.nodeid) == nodeid and i.stash[PLACE].obstacle
+                for i in session.items
+                if PLACE in i.stash
+            )
+            if skipped_here:
+                return False
+        file, _, name = nodeid.partition("::")
+        for argument in self._config.args:
+            path, _, part = argument.partition("::")
+            covered = (self._config.invocation_params.dir / path).resolve()
+            if (self._config.rootpath / file).resolve().is_relative_to(covered) and name.startswith(
+                part
+            ):
+                return True
+        return False
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._comparison or not (self._verdicts or self._objection):
+            return
+        heading = self._comparison.heading
+        terminalreporter.section("dlbench gate")
+        for line in text.terminal(self._verdicts, heading, self._objection):
+            terminalreporter.write_line(line)
+        if file := self._config.getoption("dl_markdown"):
+            with (self._config.invocation_params.dir / file).open("a", encoding="utf-8") as out:
+                out.write(text.markdown(self._verdicts, heading, self._objection))
+
+
+def _threads(item: pytest.Item) -> int | None:
+    count: int | None = item.callspec.params.get("dl_threads")  # type: ignore[attr-defined]
+    return count
+
+
+def _moved_argument(side: Side, argument: str) -> str:
+    """Relative paths already mean this side's files, since it starts in its own folder."""
+    flag, equals, value = (
+        argument.partition("=") if argument.startswith("--") else ("", "", argument)
+    )
+    path, separator, test = value.partition("::")
+    if not os.path.isabs(path) or Path(path).is_relative_to(sys.prefix):
+        return argument
+    return f"{flag}{equals}{side.moved(Path(path))}{separator}{test}"
+
+
+def _failed(nodeid: Any, location: Any, message: str) -> list[pytest.TestReport]:
+    report = partial(pytest.TestReport, nodeid, location, {})
+    last = report(
+        "passed",
+        None,
+        "teardown",
+        dlbench={"result": None, "failure": None} if nodeid != _GATE else None,
+    )
+    return [report("passed", None, "setup"), report("failed", message, "call"), last]
+
+
+def _stop_if_asked(session: pytest.Session) -> None:
+    if session.shouldfail:
+        raise session.Failed(session.shouldfail)
+    if session.shouldstop:
+        raise session.Interrupted(session.shouldstop)

@@ -1,0 +1,21 @@
+"""What a worker's parent wants from the test that is running. Absent outside a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_dlbench.timing.engine import NextTurn
+
+
+@dataclass(frozen=True)
+class Errand:
+    check: bool = True
+    race: bool = True
+    next_turn: NextTurn | None = None
+
+
+ERRAND = pytest.StashKey[Errand]()

@@ -1,0 +1,69 @@
+"""Verdicts from numbers that were taken at different times.
+
+What separates two runs of unchanged code is the machine's drift, which no run can see in its own
+samples. It is learned from the history, and taken to be large until there is one.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from pytest_dlbench.records import Figure, Run, Verdict
+from pytest_dlbench.regression import verdicts
+from pytest_dlbench.settings import Limits
+
+METHOD = "stored numbers"
+MOST_PROCESSES = 3
+# Standard deviations of the log ratio of two runs: without a history, and the least with one.
+_UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
+_WEIGHT_OF_UNKNOWN = 4
+_NORMAL = statistics.NormalDist()
+
+
+def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
+    """From the steps between one benchmark's successive runs under the same conditions."""
+    past = [run.figures[name] for run in history if name in run.figures]
+    times = [other.seconds for other in past if verdicts.incomparable(other, figure) is None]
+    steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
+    # A real change is one large step, and must not teach that anything goes.
+    ceiling = 3 * statistics.median([_UNKNOWN_DRIFT / 2, _UNKNOWN_DRIFT / 2, *steps])
+    squares = (
+        sum(min(step, ceiling) ** 2 for step in steps) + _WEIGHT_OF_UNKNOWN * _UNKNOWN_DRIFT**2
+    )
+    return max(math.sqrt(squares / (len(steps) + _WEIGHT_OF_UNKNOWN)), _LEAST_DRIFT)
+
+
+def verdict(
+    old: Figure, new: Sequence[Figure], drift: float, limits: Limits, suite_size: int
+) -> Verdict:
+    """`new` has one figure for each process. Noise mostly adds time, so the fastest counts."""
+    if refused := verdicts.incomparable(old, new[0]):
+        return refused
+    fastest = min(new, key=lambda figure: figure.seconds)
+    within = [figure.timing.median.margin / 2 for figure in (old, fastest) if figure.timing]
+    spread = math.hypot(drift, *(min(part, drift) for part in within))
+    # Unless a limit was asked for, it is the tightest that this drift lets a run decide.
+    limit = limits.time or math.ceil(100 * math.expm1(3 * drift)) / 100
+    found = verdicts.decide(
+        METHOD,
+        math.log(fastest.seconds / old.seconds),
+        spread * _NORMAL.inv_cdf(0.95),
+        spread * _NORMAL.inv_cdf(1 - verdicts.SUITE_FALSE_ALARMS / suite_size),
+        limit,
+        [figure.seconds / old.seconds for figure in new],
+    )
+    return verdicts.annotated(found, [old], new, limits.memory)
+
+
+def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[str, Verdict]:
+    # The step that is being judged must not count as drift.
+    others = [run for run in history if run.figures != new.figures]
+    found = {name: Verdict("missing") for name in old.figures if name not in new.figures}
+    for name, figure in new.figures.items():
+        if name in old.figures:
+            known = drift(name, old.figures[name], others)
+            found[name] = verdict(old.figures[name], [figure], known, limits, len(new.figures))
+        else:
+            found[name] = Verdict("new")
+    return found

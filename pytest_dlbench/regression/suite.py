@@ -1,0 +1,32 @@
+"""Whether a gate as a whole has passed."""
+
+from collections.abc import Mapping
+
+from pytest_dlbench.records import Verdict
+
+_DECIDED = ("same", "faster", "slower")
+
+
+def fails(verdict: Verdict, strict: bool) -> bool:
+    return verdict.regressed or (strict and verdict.outcome not in (*_DECIDED, "new"))
+
+
+def objection(verdicts: Mapping[str, Verdict]) -> str | None:
+    """Why the gate cannot pass, even if no benchmark is slower."""
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    if outcomes & set(_DECIDED):
+        return None
+    if "inconclusive" in outcomes:
+        least = min(v.detectable for v in verdicts.values() if v.detectable is not None)
+        return (
+            f"The gate decided nothing: every comparison was inconclusive, and the smallest "
+            f"slowdown that could have been detected was {least:.0%}. Raise the limit, use a "
+            "quieter machine, or compare with a commit, which can be run side by side."
+        )
+    found = (
+        f"every benchmark was {' or '.join(sorted(outcomes))}" if outcomes else "nothing was timed"
+    )
+    return (
+        f"The gate compared nothing: {found}. Check the selection, or if the benchmarks have "
+        "changed on purpose, save a new baseline with --dl-save."
+    )

@@ -1,0 +1,85 @@
+"""What both methods of comparison have in common."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from pytest_dlbench.records import Estimate, Figure, Verdict
+
+# The chance that an unchanged suite has any benchmark called slower, however many it has.
+SUITE_FALSE_ALARMS = 0.01
+# Resident memory is not exact below this.
+_MEMORY_SLACK = 1_000_000
+
+
+def decide(
+    method: str,
+    centre: float,
+    reach: float,
+    suite_reach: float,
+    limit: float,
+    ratios: Sequence[float],
+) -> Verdict:
+    """From a log ratio and two half-widths: the interval's, and one that holds suite-wide.
+
+    To be slower, a benchmark has to be past the limit by its own interval, and distinguishable
+    from unchanged code even as the worst of the whole suite.
+    """
+    allowed = math.log1p(limit)
+    threshold = max(allowed + reach, suite_reach)
+    if centre > threshold:
+        outcome = "slower"
+    elif centre < -allowed:
+        outcome = "faster" if centre + reach < 0 else "inconclusive"
+    else:
+        outcome = "same" if centre + reach < allowed else "inconclusive"
+    # A few wild pairs can give bounds that no float holds.
+    low, high, threshold = (min(x, 50.0) for x in (centre - reach, centre + reach, threshold))
+    ratio = Estimate(math.exp(centre), math.exp(low), math.exp(high))
+    return Verdict(outcome, method, ratio, limit, math.expm1(threshold), list(ratios))
+
+
+def incomparable(old: Figure, new: Figure) -> Verdict | None:
+    """The verdict, if they are not the same benchmark under the same conditions."""
+    before: dict[str, object] = {}
+    after: dict[str, object] = {}
+    if old.result and new.result and old.timing and new.timing:
+        before = asdict(old.result.identity) | asdict(old.timing.conditions)
+        after = asdict(new.result.identity) | asdict(new.timing.conditions)
+    elif old.result or new.result:
+        return Verdict("not comparable", reason="only one of the two was timed by dlbench")
+    elif old.hardware and new.hardware:
+        before, after = {"CPU": old.hardware}, {"CPU": new.hardware}
+    changes = [
+        f"{name.replace('_', ' ')} changed from {_shown(before[name])} to {_shown(after[name])}"
+        for name in before
+        if before[name] != after[name]
+    ]
+    return Verdict("not comparable", reason=changes[0]) if changes else None
+
+
+def _shown(value: object) -> str:
+    return f"({', '.join(value.values())})" if isinstance(value, dict) else str(value)
+
+
+def annotated(
+    verdict: Verdict, old: Sequence[Figure], new: Sequence[Figure], memory_limit: float | None
+) -> Verdict:
+    """With what else a reader has to know. Each side has a figure for each process."""
+    unchecked = any(side[0].result and side[0].result.check is None for side in (old, new))
+    memory = _memory_growth(old, new, memory_limit)
+    return replace(verdict, reason="UNCHECKED" if unchecked else None, memory=memory)
+
+
+def _memory_growth(old: Sequence[Figure], new: Sequence[Figure], limit: float | None) -> str | None:
+    """Describes it if every new process passed the limit over every old one."""
+    before = [figure.timing.peak_memory or 0 for figure in old if figure.timing]
+    after = [figure.timing.peak_memory or 0 for figure in new if figure.timing]
+    if limit is None or not (before and after and max(before)):
+        return None
+    if min(after) <= max(before) * (1 + limit) + _MEMORY_SLACK:
+        return None
+    return (
+        f"peak memory grew from {max(before) / 1e6:.1f} MB to {min(after) / 1e6:.1f} MB, "
+        f"and the limit is {100 * limit:g}%"
+    )

@@ -1,0 +1,124 @@
+"""Verdicts as text: for a failed test, a terminal and a pull request."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+
+from pytest_dlbench.records import Verdict
+from pytest_dlbench.report.terminal import WIDTH
+
+_ORDER = ("slower", "inconclusive", "not comparable", "missing", "new", "faster", "same")
+
+
+def _change(ratio: float) -> str:
+    change = 100 * (ratio - 1)
+    return ">+999%" if change > 999 else f"{change:+.{1 if abs(change) < 20 else 0}f}%"
+
+
+def _figures(verdict: Verdict) -> list[str]:
+    ratio = verdict.ratio
+    if ratio is None or verdict.limit is None or verdict.detectable is None:
+        return [""] * 4
+    interval = f"{_change(ratio.low)} to {_change(ratio.high)}"
+    return [
+        _change(ratio.value),
+        interval,
+        f"{100 * verdict.limit:.3g}%",
+        _change(1 + verdict.detectable),
+    ]
+
+
+def _remarks(verdict: Verdict) -> list[str]:
+    stale = "the baseline is stale: save a new one, or a later slowdown will go unseen"
+    return [text for text in (verdict.reason, verdict.memory, verdict.stale and stale) if text]
+
+
+def failure(verdict: Verdict, baseline: str) -> str:
+    change, interval, limit, _ = _figures(verdict)
+    lines = [f"Against {baseline}, {verdict.memory}."] if verdict.memory else []
+    if verdict.outcome == "slower" and verdict.ratio:
+        lines.append(
+            f"Slower than {baseline}: {verdict.ratio.value:.2f}× the time, or {change} "
+            f"(interval {interval}), and the limit is {limit}. Method: {verdict.method}."
+        )
+    elif not lines:
+        detail = verdict.reason or (
+            f"{change}, interval {interval}, limit {limit}" if change else ""
+        )
+        lines.append(
+            f"The gate is strict, and against {baseline} this is {verdict.outcome}.\n{detail}"
+        )
+    return "\n".join(lines)
+
+
+def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
+    def rank(pair: tuple[str, Verdict]) -> tuple[bool, int, float]:
+        verdict = pair[1]
+        return (
+            not verdict.regressed,
+            _ORDER.index(verdict.outcome),
+            -(verdict.ratio.value if verdict.ratio else 0),
+        )
+
+    return sorted(verdicts.items(), key=rank)
+
+
+def _tally(verdicts: Mapping[str, Verdict]) -> str:
+    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    parts = [f"{counts[outcome]} {outcome}" for outcome in _ORDER if counts[outcome]]
+    grown = sum(verdict.memory is not None for verdict in verdicts.values())
+    return ", ".join(parts + [f"{grown} over the memory limit"] * bool(grown)) or "no verdicts"
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | None) -> list[str]:
+    def row(outcome: str, change: str, interval: str, limit: str, detects: str) -> str:
+        return f"  {outcome:<14} {change:>7} {interval:>18} {limit:>6} {detects:>8}  "
+
+    lines = textwrap.wrap(heading, WIDTH)
+    lines += [row("", "change", "interval", "limit", "detects").rstrip()] if verdicts else []
+    short = Counter(name.partition("::")[2] for name in verdicts)
+    for name, verdict in _worst_first(verdicts):
+        start, tail = row(verdict.outcome, *_figures(verdict)), name.partition("::")[2]
+        label = _printable(tail if tail and short[tail] == 1 else name)
+        fits = len(start + label) <= WIDTH
+        lines.append(start + label if fits else start.rstrip())
+        for text in ([] if fits else [label]) + _remarks(verdict):
+            lines += textwrap.wrap(
+                _printable(text), WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )
+    closing = [
+        f"{_tally(verdicts)}. detects: the smallest slowdown that would have failed.",
+        objection,
+    ]
+    return lines + [line for text in closing if text for line in textwrap.wrap(text, WIDTH)]
+
+
+def _literal(text: str) -> str:
+    """Names and reasons come from users' files, and stay text: no markup, links or mentions."""
+    return re.sub(
+        r"[^\w ,.:;()%+=/×-]|_|(?<=:)/|(?<=www)\.", lambda m: f"&#{ord(m[0])};", _printable(text)
+    ).replace("&#64;", "&#64;&#8203;")
+
+
+def markdown(verdicts: Mapping[str, Verdict], heading: str, objection: str | None) -> str:
+    lines = [f"### dlbench: {_tally(verdicts)}", "", _literal(heading), ""]
+    lines += [f"**{_literal(objection)}**", ""] if objection else []
+    lines += [
+        "| Benchmark | Verdict | Change | Interval | Limit | Detects | Notes |",
+        "|---|---|--:|--:|--:|--:|---|",
+    ]
+    for name, verdict in _worst_first(verdicts):
+        outcome = f"**{verdict.outcome}**" if verdict.regressed else verdict.outcome
+        cells = [
+            _literal(name),
+            outcome,
+            *map(_literal, _figures(verdict)),
+            _literal("; ".join(_remarks(verdict))),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"

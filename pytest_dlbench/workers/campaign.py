@@ -1,0 +1,175 @@
+"""Runs tests in fresh workers, again and again, until each has been measured enough.
+
+Starting a framework takes seconds, so each worker, or pair of them, walks every unsettled test.
+"""
+
+import random
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import Result, from_json
+from pytest_dlbench.timing.engine import Block
+from pytest_dlbench.workers import turns
+from pytest_dlbench.workers.channel import Message
+from pytest_dlbench.workers.process import Worker, WorkerDied
+from pytest_dlbench.workers.sides import Side
+
+
+@dataclass
+class Track:
+    """One test, over all the processes that ran it.
+
+    Attributes:
+        reports: pytest's, from the first process, or from a later one in which it did not pass.
+        failure: Why it has no reports to speak for it.
+        unpaired: Why there is nothing to compare it with. An empty string if it is new.
+    """
+
+    nodeid: str
+    reports: list[Message] = field(default_factory=list)
+    new: list[Result] = field(default_factory=list)
+    old: list[Result] = field(default_factory=list)
+    ratios: list[float] = field(default_factory=list)
+    failure: str | None = None
+    unpaired: str | None = None
+    ended: bool = False
+
+
+class _OldSideEnded(Exception):
+    pass
+
+
+class Campaign:
+    def __init__(
+        self,
+        start: Callable[[Side], Worker],
+        new: Side,
+        old: Side | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._start, self._new, self._old, self._progress = start, new, old, progress
+        self._workers: dict[int, Worker] = {}
+        self._rng = random.Random()
+        self.old_tests: list[str] = []
+        self._old_errors: dict[str, str] = {}
+
+    def run(
+        self, nodeids: Sequence[str], is_settled: Callable[[Track], bool]
+    ) -> Generator[Track, None, None]:
+        """Yields each test as soon as it is settled. Close it, and no worker is left."""
+        pending = [Track(nodeid) for nodeid in nodeids]
+        try:
+            while pending:
+                for index, track in enumerate(pending):
+                    self._progress(
+                        f"process {len(track.new) + 1}, test {index + 1} of {len(pending)}"
+                    )
+                    self._visit(track)
+                    track.ended = track.ended or is_settled(track)
+                    if track.ended:
+                        yield track
+                pending = [track for track in pending if not track.ended]
+                for worker in self._workers.values():
+                    worker.dismiss()
+                self._end_workers(patient=True)
+        finally:
+            self._end_workers(patient=False)
+
+    def _end_workers(self, patient: bool) -> None:
+        for key in list(self._workers):
+            self._workers[key].kill(patient)
+            del self._workers[key]
+
+    def _muster(self) -> None:
+        """Start whichever are not running, at the same time."""
+        sides = [side for side in (self._new, self._old) if side is not None]
+        absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
+        for side in absent:
+            self._workers[id(side)] = self._start(side)
+        for side in absent:
+            try:
+                self._workers[id(side)].await_hello()
+            except WorkerDied as death:
+                raise DlbenchError(f"The worker for {side.name} did not start: {death}") from None
+        if self._old:
+            hello = self._workers[id(self._old)].hello
+            self.old_tests, self._old_errors = hello["tests"], hello["errors"]
+
+    def _visit(self, track: Track) -> None:
+        self._muster()
+        new = self._workers[id(self._new)]
+        old = self._workers[id(self._old)] if self._old else None
+        if old and track.unpaired is None and track.nodeid not in self.old_tests:
+            errors = [
+                text for where, text in self._old_errors.items() if track.nodeid.startswith(where)
+            ]
+            track.unpaired = f"the baseline cannot be collected: {errors[0]}" if errors else ""
+        # The code is the same in every process, so the first one's check stands for the rest.
+        order = {"run": track.nodeid, "check": not track.new, "race": not track.new}
+        paired = old is not None and track.unpaired is None
+        try:
+            answer = new.ask({**order, "turns": paired})
+            if "ready" in answer and old:
+                self._take_turns(track, new, old, {**order, "race": False, "turns": True})
+                answer = new.ask({"stop": True})
+        except WorkerDied as death:
+            track.failure, track.ended = f"Not timed: {death}", True
+            # The other side may be half-way through this test.
+            self._end_workers(patient=False)
+            return
+        result = _result(answer)
+        if result is None or not track.new:
+            track.reports = answer["reports"]
+        if answer["origin"] and result:
+            track.failure = (
+                f"{self._new.name.capitalize()} did not run its own code: {answer['origin']}."
+            )
+        track.new += [result] if result else []
+        track.ended = result is None or track.failure is not None
+
+    def _take_turns(self, track: Track, new: Worker, old: Worker, order: Message) -> None:
+        def old_says(message: Message) -> Message:
+            try:
+                return old.ask(message)
+            except WorkerDied as death:
+                raise _OldSideEnded(str(death).splitlines()[0].rstrip(".")) from None
+
+        def turn(ask: Callable[[Message], Message]) -> Block:
+            answer = ask({"turn": True})
+            if "block" not in answer and ask is old_says:
+                raise _OldSideEnded(_why(answer))
+            if "block" not in answer:
+                raise WorkerDied(_why(answer))
+            return [(seconds, wait) for seconds, wait in answer["block"]]
+
+        try:
+            answer, ratio = old_says(order), None
+            if "ready" in answer:
+                ratio = turns.ratio(partial(turn, new.ask), partial(turn, old_says), self._rng)
+                answer = old_says({"stop": True})
+            result = _result(answer)
+            if answer["origin"] and self._old:
+                track.failure = f"The baseline did not run its own code: {answer['origin']}."
+            if result is None or ratio is None:
+                raise _OldSideEnded(_why(answer))
+        except _OldSideEnded as ended:
+            track.unpaired = f"the baseline gave no time: {ended}"
+            for _ in range(10):  # The new side still owes a result of its own.
+                turn(new.ask)
+        else:
+            track.old.append(result)
+            track.ratios.append(ratio)
+
+
+def _result(answer: Message) -> Result | None:
+    """The result of a test that passed from setup to teardown."""
+    reports = answer["reports"]
+    payload = reports[-1].get("dlbench") or {}
+    passed = all(report["outcome"] == "passed" for report in reports)
+    return from_json(Result, payload["result"]) if passed and payload.get("result") else None
+
+
+def _why(answer: Message) -> str:
+    return str(answer["summary"] or "it did not call dlbench")

@@ -1,0 +1,143 @@
+"""One worker, as its parent sees it. It is stopped whenever it is not being asked something."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
+from pytest_dlbench.workers.sides import Side
+
+_GOODBYE_SECONDS = 30
+
+
+class WorkerDied(Exception):
+    """It crashed, hung or could not start. The message ends with its last output."""
+
+
+class Worker:
+    def __init__(
+        self,
+        side: Side,
+        program: str,
+        folder: Path,
+        setup: Message,
+        environment: Mapping[str, str],
+        timeout: float,
+    ) -> None:
+        """`program` is Python source. It finds `setup` and its channel in the environment."""
+        self._timeout, self.hello = timeout, Message()
+        side.scratch.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=side.scratch))
+        self._log = scratch / "output"
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours.detach())
+        given = {
+            **setup,
+            "channel": theirs.fileno(),
+            "parent": os.getpid(),
+            "scratch": str(scratch),
+        }
+        with theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [side.python, "-c", program],
+                cwd=folder,
+                env={
+                    **os.environ,
+                    **side.environment,
+                    **environment,
+                    SETUP_VARIABLE: json.dumps(given),
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    def await_hello(self) -> None:
+        self.hello = self._answer()
+        if self.hello.get("protocol") != PROTOCOL:
+            self.kill()
+            raise WorkerDied("it has another release of pytest-dlbench. Install the same in both")
+
+    def ask(self, message: Message) -> Message:
+        self._signal(signal.SIGCONT)
+        with suppress(OSError):  # If it has died, the answer says how.
+            self._channel.send(message)
+        return self._answer()
+
+    def _answer(self) -> Message:
+        try:
+            if not self._waits_out():
+                answer = self._channel.receive()
+                # Idle framework threads spin, and would take cores from the other side.
+                self._signal(signal.SIGSTOP)
+                return answer
+        except (EOFError, OSError):
+            pass
+        hung = self._exit_status(seconds=1) is None
+        if hung:
+            self._signal(signal.SIGABRT)  # faulthandler then writes where it was.
+            self._exit_status(seconds=2)
+        self.kill()
+        status = self._process.returncode
+        ending = (
+            f"was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        if hung:
+            ending = f"gave no answer in {self._timeout:g} s (--dl-timeout)"
+        elif status == -signal.SIGKILL:
+            ending += ", as it is when memory runs out"
+        output = self._log.read_text(errors="replace").strip()
+        raise WorkerDied(f"its process {ending}.\n{_excerpt(output.splitlines())}".strip())
+
+    def _waits_out(self) -> bool:
+        """True if no answer comes. A child of a dead worker can hold the channel open."""
+        for _ in range(max(int(self._timeout / 0.25), 1)):
+            if self._channel.poll(0.25):
+                return False
+            if self._process.poll() is not None:
+                break
+        return True
+
+    def _exit_status(self, seconds: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def dismiss(self) -> None:
+        """Let it tear its fixtures down. `kill` waits for that."""
+        self._signal(signal.SIGCONT)
+        with suppress(OSError):
+            self._channel.send({"quit": True})
+
+    def kill(self, patient: bool = False) -> None:
+        if patient:
+            self._exit_status(_GOODBYE_SECONDS)
+        self._signal(signal.SIGKILL)
+        self._process.kill()  # In case it has yet to make its process group.
+        self._process.wait()
+        self._channel.close()
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+
+def _excerpt(lines: Sequence[str]) -> str:
+    """The top of faulthandler's report, where the user's frames are, or else the end."""
+    start = next(
+        (at for at, line in enumerate(lines) if line.startswith("Fatal Python error")), None
+    )
+    return "\n".join(lines[-25:] if start is None else lines[start : start + 15])

@@ -1,0 +1,54 @@
+"""Two live workers sample in turn, so that whatever the machine does, it does to both."""
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+
+from pytest_dlbench.timing import disturbance
+from pytest_dlbench.timing.engine import Block
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 10, 40
+# For calls so long that ten rounds would take minutes.
+_FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 2.0
+# Well below the bias between two processes, which more rounds cannot remove.
+_STANDARD_ERROR = 0.007
+
+
+def ratio(new: Callable[[], Block], old: Callable[[], Block], rng: random.Random) -> float:
+    """The new side's time over the old's: the median over rounds that nothing disturbed."""
+    rounds: list[tuple[Block, Block]] = []
+    while True:
+        if rng.random() < 0.5:
+            ours, theirs = new(), old()
+        else:
+            theirs, ours = old(), new()
+        rounds.append((ours, theirs))
+        spent = sum(seconds for pair in rounds for block in pair for seconds, _ in block)
+        slow = len(rounds) >= _FEWEST_ROUNDS and spent >= _ENOUGH_SECONDS
+        if slow or len(rounds) >= _LEAST_ROUNDS:
+            logs = _log_ratios(rounds)
+            if slow or len(rounds) >= _MOST_ROUNDS or _is_precise(logs):
+                return math.exp(statistics.median(logs))
+
+
+def _log_ratios(rounds: Sequence[tuple[Block, Block]]) -> list[float]:
+    sides = []
+    for blocks in zip(*rounds, strict=True):
+        samples = [(index, *sample) for index, block in enumerate(blocks) for sample in block]
+        kept, _ = disturbance.undisturbed([wait for _, _, wait in samples], False, 2)
+        clean: dict[int, list[float]] = {}
+        for index, seconds, _ in map(samples.__getitem__, kept):
+            clean.setdefault(index, []).append(seconds)
+        sides.append({index: statistics.median(times) for index, times in clean.items()})
+    new, old = sides
+    logs = [math.log(new[index] / old[index]) for index in new.keys() & old.keys()]
+    return logs or [math.log(statistics.median(new.values()) / statistics.median(old.values()))]
+
+
+def _is_precise(logs: Sequence[float]) -> bool:
+    if len(logs) < _LEAST_ROUNDS - 2:
+        return False
+    low, _, high = statistics.quantiles(logs, n=4)
+    # The standard error of a median, from the interquartile range.
+    return 0.93 * (high - low) / math.sqrt(len(logs)) <= _STANDARD_ERROR
