@@ -8,7 +8,7 @@ from pytest_dlbench.errors import DlbenchError, unknown
 
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
-LAYOUTS = ("contiguous", "transposed", "sliced", "expanded", "channels_last")
+LAYOUTS = ("contiguous", "transposed", "sliced", "padded", "expanded", "channels_last")
 
 
 def _is_count(value: object) -> bool:

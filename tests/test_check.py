@@ -22,14 +22,14 @@ def failure(*args, **options):
 def test_every_run_covers_each_regime_layout_and_kind_of_size(seed):
     shapes = set()
     passed = check(lambda x: shapes.add(x.shape) or x.sin(), X, reference=torch.sin, seed=seed)
-    assert len(passed.regimes) == 8
+    assert len(passed.regimes) == 10
     for tensor, layout in itertools.product(
-        ("input 0", "upstream gradient"), ("transposed", "sliced", "expanded")
+        ("input 0", "upstream gradient"), ("transposed", "sliced", "padded", "expanded")
     ):
         assert f"{tensor} {layout}" in passed.layouts
     rows, widths = map(set, zip(*shapes, strict=True))
     assert {1, 17, 31, 32} <= rows
-    assert {1, 129, 199, 200} <= widths
+    assert {1, 128, 129, 199, 200} <= widths
     assert widths & {13, 29, 61, 97, 131}
     assert max(widths) == 200
 
@@ -115,7 +115,7 @@ def test_an_exception_on_a_drawn_shape_fails_unless_the_reference_raises_too():
     assert "the call raised at rows=1, width=1 (fp32): ValueError: not this one" in message
     passed = check(refusing(odd), X, reference=refusing(odd), seed=0)
     assert passed.discarded > 0
-    assert len(passed.regimes) == 8
+    assert len(passed.regimes) == 10
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,12 @@ def test_values_outside_the_domain_are_not_a_pass():
 
 def test_a_refused_layout_is_recorded():
     passed = check(refusing(lambda x: not x.is_contiguous()), X, reference=torch.sin, seed=0)
-    assert passed.refused == ["input 0 transposed", "input 0 sliced", "input 0 expanded"]
+    assert passed.refused == [
+        "input 0 transposed",
+        "input 0 sliced",
+        "input 0 padded",
+        "input 0 expanded",
+    ]
 
 
 def test_a_given_tensor_keeps_its_strides_and_is_not_touched():

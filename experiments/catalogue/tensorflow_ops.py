@@ -97,6 +97,12 @@ def dropout_function() -> Op:
     return op(lambda x: tf.nn.dropout(x, 0.3), lambda x: keras.random.dropout(x, 0.3), MATRIX)
 
 
+@correct("randomness")
+def traced_dropout() -> Op:
+    traced = tf.function(lambda x: tf.nn.dropout(x, 0.2))
+    return op(traced, lambda x: tf.nn.dropout(x, 0.2), Input(64, 32))
+
+
 @correct("statistics")
 def functional_model_with_batch_norm() -> Op:
     def model():

@@ -132,6 +132,16 @@ def wide_softmax() -> Op:
     return op(custom(softmax, softmax_gradient), softmax, Input(2, Dim("width", 50_000)))
 
 
+@correct("rounding", *BOTH)
+def epsilon_that_depends_on_the_dtype() -> Op:
+    return op(nn.RMSNorm(32), nn.RMSNorm(32), Input(ROWS, 32))
+
+
+@correct("rounding", *BOTH)
+def exponential_less_one() -> Op:
+    return op(lambda x: x.where(x > 0, x.clamp(max=0).exp() - 1), F.elu, MATRIX)
+
+
 @correct("randomness", *BOTH)
 def dropout_module() -> Op:
     return op(nn.Dropout(0.3), nn.Dropout(0.3), MATRIX)

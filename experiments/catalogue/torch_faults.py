@@ -138,6 +138,14 @@ def upstream_strides_ignored() -> Op:
 
 
 @fault("strides")
+def row_stride_ignored() -> Op:
+    def forward(x):
+        return raw(x if x.stride(-1) == 1 and 0 not in x.stride() else x.contiguous()).sin()
+
+    return op(custom(forward, lambda g, x: g * x.cos()), torch.sin, MATRIX)
+
+
+@fault("strides")
 def sliced_weight_misread() -> Op:
     return norm(lambda g, x, w: rms_norm_gradients(g, x, raw(w)))
 
@@ -172,6 +180,15 @@ def padding_enters_a_sum() -> Op:
 @fault("tails")
 def padding_enters_a_maximum() -> Op:
     return op(lambda x: row_max(F.pad(x, (0, -x.shape[-1] % 16))), row_max, MATRIX)
+
+
+@fault("tails")
+def whole_block_dropped() -> Op:
+    def total(x):
+        width = x.shape[-1]
+        return x[:, : (width - 1) // 64 * 64 + width % 64].sum(-1)
+
+    return op(total, lambda x: x.sum(-1), Input(ROWS, Dim("width", 1000)))
 
 
 @fault("shapes", *BOTH)
@@ -261,6 +278,27 @@ def squares_overflow() -> Op:
     )
 
 
+@fault("far values", *BOTH)
+def upper_clamp_forgotten() -> Op:
+    return op(custom(F.relu6, lambda g, x: g * (x > 0)), F.relu6, MATRIX)
+
+
+@fault("far values", "bf16")
+def soft_cap_with_no_slope() -> Op:
+    def cap(x):
+        return 50 * (x / 50).tanh()
+
+    return op(custom(cap, lambda g, x: g), cap, MATRIX)
+
+
+@fault("far values")
+def epsilon_outside_the_root() -> Op:
+    def norm(x):
+        return x / (x.norm(dim=-1, keepdim=True) / 128**0.5 + 1e-5)
+
+    return op(norm, lambda x: F.rms_norm(x, [128], eps=1e-5), Input(ROWS, 128))
+
+
 @fault("ties", *BOTH)
 def every_tied_maximum_gets_it_all() -> Op:
     backward = lambda g, x: g.unsqueeze(-1) * (x == x.amax(-1, keepdim=True))  # noqa: E731
@@ -301,6 +339,19 @@ def fully_masked_row() -> Op:
         return x.masked_fill(~keep, -1e30).softmax(-1) * keep
 
     return op(masked, reference, MATRIX, Input(ROWS, Dim("width", 256), mask=True))
+
+
+@fault("ties")
+def first_block_fully_masked() -> Op:
+    def online(x, keep):
+        scores = x.masked_fill(~keep, -torch.inf)
+        first = scores[:, :32].amax(-1, keepdim=True) * keep.any(-1, keepdim=True)
+        return reference(x, keep) * (1 + (first - first).detach().where(keep.any(-1, True), 0))
+
+    def reference(x, keep):
+        return x.masked_fill(~keep, -1e30).softmax(-1) * keep
+
+    return op(online, reference, MATRIX, Input(ROWS, WIDTH, mask=True))
 
 
 @fault("indices", *BOTH)
@@ -349,6 +400,17 @@ def cached_by_address() -> Op:
         return cache.setdefault(x.data_ptr(), (x, x.sin()))[1].clone()
 
     return op(custom(forward, lambda g, x: g * x.cos()), torch.sin, MATRIX)
+
+
+@fault("state")
+def activation_kept_in_a_global() -> Op:
+    kept = {}
+
+    def forward(x):
+        kept["x"] = x
+        return x.sin()
+
+    return op(custom(forward, lambda g, x: g * kept["x"].cos()), torch.sin, MATRIX)
 
 
 @fault("state")
@@ -423,6 +485,11 @@ def dropout_redraws_its_mask() -> Op:
         return x * (torch.rand_like(x) > 0.5) * 2
 
     return op(custom(drop, lambda g, x: drop(g)), F.dropout, MATRIX)
+
+
+@fault("dropout")
+def one_mask_for_all_rows() -> Op:
+    return op(lambda x: x * F.dropout(torch.ones_like(x[:1])), F.dropout, MATRIX)
 
 
 @fault("statistics")

@@ -22,6 +22,7 @@ class Case:
     initial: The values of its variables, named "parameter weight" or "buffer running_mean".
     trainable: The names of the variables that have gradients.
     varied: The variables that drawn examples give other values.
+    tolerance: The relative error that the user allows, whatever the precision.
     """
 
     def __init__(self, adapter: Adapter, cell: Cell, fn: Callable[..., Any], arguments: Arguments):
@@ -30,6 +31,7 @@ class Case:
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
         self.varied: set[str] = set()
+        self.tolerance = 0.0
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._loans = ExitStack()

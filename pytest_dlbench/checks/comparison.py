@@ -7,7 +7,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, kinks
 from pytest_dlbench.checks.arguments import UPSTREAM
-from pytest_dlbench.checks.faults import Discard, Fault, percent
+from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.side import Outcome
 from pytest_dlbench.checks.trial import Tensors, Trial
@@ -34,7 +34,8 @@ def compare(trial: Trial, outcome: Outcome) -> float:
             if excess > 1:
                 fault = _wrong(trial, outcome, name, array, doubtful=excess < _MARGINAL)
                 # Beside a kink, or where terms cancel, unlucky values can cause any error.
-                if not fault.doubtful and (excused.saw_kinks or trial.is_ill_conditioned(name)):
+                unlucky = excused.saw_kinks or trial.extreme or trial.is_ill_conditioned(name)
+                if unlucky and not fault.doubtful:
                     fault.doubtful = fault.must_repeat = True
                 raise fault
             # Rounding across a kink excuses single elements, never a steady lean one way.
@@ -92,9 +93,8 @@ def _comparable(trial: Trial, got: Tensors) -> Tensors:
     for name in got.keys() - usable.keys():
         if trial.request.example.timed_values or name in trial.outcome.outputs:
             raise Discard(f"{name} {_out_of_reach(trial, name, got[name])}")
-    if trial.extreme:
-        # Here gradients are too ill-conditioned to be asked for more than being finite.
-        for name in usable.keys() & trial.gradient_names.keys():
+    for name in usable.keys() & trial.gradient_names.keys():
+        if not _gradient_has_digits(trial, name, usable[name]):
             finite = np.isfinite(usable[name]) | (name not in trial.rounded)
             usable[name] = np.where(finite, trial.truth[name], usable[name])
     if any(np.isnan(trial.truth[name]).any() for name in trial.undefined):
@@ -106,6 +106,21 @@ def _comparable(trial: Trial, got: Tensors) -> Tensors:
         if plain and not np.array_equal(usable[name][infinite], trial.truth[name][infinite]):
             raise _not_finite(trial, name, usable[name], "is not infinite where it should be")
     return usable
+
+
+def _gradient_has_digits(trial: Trial, name: str, array: Array) -> bool:
+    """If not, it is only asked to be finite wherever the reference's is."""
+    regime = trial.request.example.regime
+    if regime == examples.ZEROS:
+        # At a row of zeros it may be set by an epsilon alone, which can depend on the dtype.
+        return trial.sizes[name] < 1e4 * max(trial.usual.get(name, [math.inf]))
+    if not trial.extreme:
+        return True
+    if regime == examples.TINY or not np.isfinite(array).all():
+        return False
+    # Past this, a saturated softmax leaves nothing but the rounding error of huge terms.
+    harmless = regime == examples.SPREAD or trial.excess(name, array) <= 1
+    return harmless or trial.acts_elementwise(trial.gradient_names[name])
 
 
 def _out_of_reach(trial: Trial, name: str, array: Array) -> str | None:
@@ -153,7 +168,7 @@ def _wrong(trial: Trial, outcome: Outcome, name: str, array: Array, doubtful: bo
         factor = trial.scale(name) / trial.sizes[name] if trial.sizes[name] > 1e-9 else 1.0
         factor = factor if errors.l2 > allowed.l2 else 1.0
         where = " in its worst element" if error == errors.worst != errors.l2 else ""
-        detail = f"off by {percent(error * factor)}{where}, allowed {percent(limit * factor)}"
+        detail = beyond(error * factor, limit * factor, where)
     else:
         detail = f"{int((array != truth).sum())} of {array.size} elements differ"
     return Fault(
@@ -167,5 +182,5 @@ def missing_gradient(name: str, zeros: Array, truth: Array | None) -> Fault:
         "the backward pass gave none, and the true one is not zero",
         tensor=name,
         evidence=lambda: None if truth is None else (zeros, truth),
-        advice="If that is intended, use Input(..., grad=False), or declare phases=['forward'].",
+        advice="If that is intended, use Input(..., grad=False), or check the forward pass only.",
     )

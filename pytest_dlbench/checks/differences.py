@@ -9,7 +9,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, tolerance, values
 from pytest_dlbench.checks.comparison import missing_gradient
-from pytest_dlbench.checks.faults import Fault, percent
+from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.side import Values
@@ -56,7 +56,8 @@ class Differences:
         self._exact = trial.oracle.gradients.dtype == "fp64"
         # A backward pass meant for half precision may approximate even when it is run in float64.
         own = FORMATS[trial.oracle.gradients.dtype].floor
-        self._floor = max(own, FORMATS[trial.precision].floor / 8)
+        self._floor = max(own, FORMATS[trial.precision].floor / 8, trial.case.tolerance)
+        self._floor = max(self._floor, 0.01) if trial.extreme else self._floor
         self._point, self._gradients = trial.values, trial.outcome.gradients
         if self._exact and not self._tied and trial.case.cell.dtype != "fp32":
             # Half-precision values tie by accident. Step off the ties, and ask for gradients there.
@@ -160,13 +161,12 @@ class Differences:
         size = abs(slope.measured) or predicted
         raise Fault(
             f"{names[0] if len(names) == 1 else 'gradient of ' + ' or '.join(sources)} is wrong",
-            f"off by {percent(abs(slope.residual) / size)} from finite differences, "
-            f"allowed {percent(allowed / size)}",
+            beyond(abs(slope.residual) / size, allowed / size, " from finite differences"),
             tensor=names[0],
             evidence=evidence,
             advice=""
             if self._trial.oracle.has_reference
-            else "If it is meant to differ from the derivative, pass a reference that defines it.",
+            else "If it is not meant to be the derivative, pass another function as reference=.",
             doubtful=abs(slope.residual)
             < (4 if self._exact and self._side.dtype == "fp64" else 16) * allowed,
         )

@@ -28,12 +28,16 @@ NEGATIVE = "negative values"
 TIES = "ties"
 WHOLE = "whole numbers"
 ZEROS = "exact zeros"
-WIDE = "wide values"
-LARGE = "large values"
+MASKED = "long masked runs"
+TINY = "values 500 times smaller"
+SPREAD = "values 8 times larger"
+WIDE = "values 30 times larger"
+LARGE = "values 300 times larger"
 
-EXTREME = (WIDE, LARGE)
-_REGIMES = (OFFSET, NEGATIVE, TIES, TIES, WHOLE, ZEROS, ZEROS, WIDE, LARGE, LARGE)
-_LAYOUTS = ("transposed", "sliced", "expanded", "channels_last")
+# Regimes in which only gross errors count, since much correct code loses digits there.
+SCALES = {TINY: 0.002, SPREAD: 8, WIDE: 30, LARGE: 300}
+_REGIMES = (OFFSET, NEGATIVE, TIES, TIES, WHOLE, ZEROS, ZEROS, TINY, SPREAD, WIDE, LARGE, LARGE)
+_LAYOUTS = ("transposed", "sliced", "padded", "expanded", "channels_last")
 _SMALL = (5, 7, 3, 6, 4, 9, 10, 11)
 _MIDDLING = (17, 19, 13, 33, 23, 31, 37, 15)
 _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
@@ -120,6 +124,7 @@ def plan(arguments: Arguments, strided: bool, backward: bool, seed: int) -> list
         return _within_budget(arguments, small_sizes(dims, next(draws), _MIDDLING))
 
     shapes = [middling(), small(), small_sizes(dims, choices=[1])]
+    shapes.append(_within_budget(arguments, small_sizes(dims, choices=(32, 16))))
     for dim in dims:
         shapes.append({**small(), dim.name: dim.nearest(1)})
         for size in _edges(dim, next(draws), next(draws)):
@@ -130,8 +135,13 @@ def plan(arguments: Arguments, strided: bool, backward: bool, seed: int) -> list
     ]
     if any(slot.spec for slot in arguments.slots):
         for index, regime in enumerate(_REGIMES):
-            repeat = regime in _REGIMES[:index] or regime in (OFFSET, WHOLE)
+            repeat = regime in _REGIMES[:index] or regime in (OFFSET, WHOLE, SPREAD, WIDE)
             kinds.append((middling() if repeat else small(), regime, {}))
+    for slot in arguments.slots:
+        if slot.spec and slot.spec.mask and slot.dims:
+            last = slot.dims[-1]
+            long = {last.name: last.largest} if isinstance(last, Dim) else {}
+            kinds.append((_within_budget(arguments, {**small(), **long}), MASKED, {}))
     if strided:
         kinds += [(small(), PLAIN, moved) for moved in _layout_changes(arguments, backward)]
     return [
@@ -141,12 +151,12 @@ def plan(arguments: Arguments, strided: bool, backward: bool, seed: int) -> list
 
 
 def _edges(dim: Dim, first: int, second: int) -> list[int]:
-    """The last sizes that leave a tail in a block, one more beside a power of two, and a prime."""
+    """The last sizes with and without a tail, one more beside a power of two, and a prime."""
     top = max((dim.largest - 1).bit_length() - 1, 1)
     power = 2 ** (top - first % min(top, 5))
     primes = [prime for prime in _PRIMES if prime <= dim.largest] or [2]
     tails = [2**top + 1, dim.largest - dim.multiple_of]
-    return [*tails, power + second % 3 - 1, primes[second % len(primes)]]
+    return [*tails, 2**top, power + second % 2 * 2 - 1, primes[second % len(primes)]]
 
 
 def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:

@@ -39,7 +39,10 @@ def explain(fault: Fault, example: Example, precision: str, seed: int, when: str
         ]
         fields.update(shape=list(got.shape), worst_index=index, error_map=_coarse(error))
         fields.update(l1=_finite(l1), l2=_finite(l2), max=_finite(largest))
-    fields["message"] = "\n".join([*lines, *([fault.advice] if fault.advice else [])])
+    lines += [fault.advice] if fault.advice else []
+    if example.regime in (*examples.SCALES, examples.ZEROS):
+        lines.append("If such values never occur, exclude them with Input(..., low=, high=).")
+    fields["message"] = "\n".join(lines)
     return Failure(**fields)
 
 

@@ -44,11 +44,16 @@ class Refusal(Exception):
     """The kernel raised on an unusual layout, which is not a wrong answer."""
 
 
-def percent(fraction: float) -> str:
-    """Two significant digits, without an exponent in the range that people read."""
+def beyond(error: float, allowed: float, where: str = "") -> str:
+    digits = next((n for n in (2, 3) if percent(error, n) != percent(allowed, n)), 4)
+    return f"off by {percent(error, digits)}{where}, allowed {percent(allowed, digits)}"
+
+
+def percent(fraction: float, digits: int = 2) -> str:
+    """Without an exponent, in the range that people read."""
     if not fraction < 1e4:
         return f"{fraction:.1e} times its size"
-    return f"{float(f'{100 * fraction:.2g}'):f}".rstrip("0").rstrip(".") + "%"
+    return f"{float(f'{100 * fraction:.{digits}g}'):f}".rstrip("0").rstrip(".") + "%"
 
 
 def summary(error: BaseException) -> str:

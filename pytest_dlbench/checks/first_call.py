@@ -1,6 +1,7 @@
 """The kernel's first calls at the timed shape, which show what it returns and differentiates."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -107,8 +108,10 @@ def raised(error: Exception, phase: str, advice: str = "") -> Fault:
     text = str(error)
     if "in-place" in text or "inplace" in text:
         advice = "If it overwrites an argument on purpose, declare that with inplace=."
-    elif phase == "backward" and not advice:
-        advice = "If it has no gradient, declare phases=['forward'] in the dlbench marker."
+    elif isinstance(error, NotImplementedError) and phase == "backward":
+        advice = "If it has no gradient, declare phases=['forward'], or give check gradients=False."
+    elif re.search(r"dtype|scalar type", text) and not advice:
+        advice = "A tensor that it closes over is not cast. Pass that as an argument."
     fault = Fault("the call raised", summary(error).rstrip("."), advice=advice)
     fault.__cause__ = error
     return fault

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from pytest_dlbench.checks import examples, layouts, randomness
+from pytest_dlbench.checks import examples, randomness
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import compare
@@ -19,7 +19,8 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import explain
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls, raised
-from pytest_dlbench.checks.judge import Finding, Judge
+from pytest_dlbench.checks.judge import Judge
+from pytest_dlbench.checks.ledger import Ledger
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.side import Staged, Values
@@ -65,9 +66,7 @@ class Gate:
     ) -> None:
         self.case, self._reference, self._seed = case, reference, seed
         self._started = time.perf_counter()
-        self._judged: list[tuple[Example, Finding]] = []
-        self._refused: list[str] = []
-        self._discards: list[str] = []
+        self._ledger = Ledger()
         try:
             self.first = FirstCalls(case, phases, output_dtype)
         except Fault as fault:
@@ -104,10 +103,13 @@ class Gate:
                 self._check_drawn(example, measure_power=index == 0)
             if drawn:
                 self._check_reused_buffers()
+                self._check_two_live_calls()
             self._check_distributions()
             if order > 1:
                 self._check_second_order(plan)
-            return self._record(order, plan)
+            self._require_drawn_shapes(plan)
+            self._require_power()
+            return self._ledger.record(self._judge, order, time.perf_counter() - self._started)
 
     def _plan(self) -> list[Example]:
         case, judge = self.case, self._judge
@@ -119,7 +121,7 @@ class Gate:
             plan = [example for example in plan if set(example.layouts) <= {UPSTREAM}]
         if case.cell.dtype == "fp16" and not judge.reference:
             # Much correct code overflows fp16 here, and only a reference can show that it need not.
-            plan = [example for example in plan if example.regime not in examples.EXTREME]
+            plan = [example for example in plan if example.regime not in examples.SCALES]
         return plan
 
     def _require_something_to_compare(self) -> None:
@@ -153,7 +155,7 @@ class Gate:
             for example in plan:
                 self._check_drawn(example)
             self._shrink_and_fail(fault, timed)
-        self._judged.append((timed, finding))
+        self._ledger.judged.append((timed, finding))
         self.first.outcomes.clear()
         judge.note_timed(finding)
 
@@ -167,13 +169,13 @@ class Gate:
             except Fault as fault:
                 self._shrink_and_fail(fault, example, order)
             except Refusal as refusal:
-                self._refused.append(str(refusal))
+                self._ledger.refused.append(str(refusal))
             except Discard as discard:
-                self._discards.append(str(discard))
+                self._ledger.discards.append(str(discard))
                 if discard.for_shape:
                     continue
             else:
-                self._judged.append((example, finding))
+                self._ledger.judged.append((example, finding))
             return
 
     def _check_reused_buffers(self) -> None:
@@ -185,6 +187,29 @@ class Gate:
                 kernel.execute(staged, self.first.timed_request(probe, phase))
                 recheck(staged)
 
+    def _check_two_live_calls(self) -> None:
+        """A model that uses an operator twice runs both forward passes before either backward."""
+        if not self.first.has_backward:
+            return
+        judge = self._judge
+        values, request = judge.values(judge.probe), self.first.request(judge.probe, "backward")
+        between = judge.values(replace(judge.probe, seed=self._seed + 2))
+        when = "with a second call before its backward pass"
+        try:
+            outcome = self.case.kernel.run(values, replace(request, meanwhile=between))
+            # Running statistics have rightly moved twice.
+            compare(judge.trial(values, request, "backward"), replace(outcome, changed={}))
+        except Fault as fault:
+            # Unless the example fails by itself too, in which case the plan has dealt with it.
+            if judge.passes(judge.probe) and (fault.must_repeat or not fault.doubtful):
+                self._fail(fault, judge.probe, when)
+        except Discard as discard:
+            self._ledger.discards.append(str(discard))
+        except Exception as error:
+            if is_out_of_memory(self.case, error):
+                raise
+            self._ledger.refused.append("a second call before the backward pass")
+
     def recheck_untimed(self, phase: str) -> None:
         """What a timed phase gets after its timing: other values at the timed shape."""
         timed = self.case.timed
@@ -193,7 +218,7 @@ class Gate:
     def _check_distributions(self) -> None:
         judge, timed = self._judge, self.case.timed
         for phase in sorted(judge.random):
-            if judge.reference and not judge.oracles[phase].has_reference:
+            if judge.reference:
                 values, request = judge.values(timed), self.first.request(timed, phase)
                 try:
                     randomness.require_same_distribution(
@@ -205,14 +230,15 @@ class Gate:
     def _check_second_order(self, plan: list[Example]) -> None:
         if not self.first.has_backward:
             self._give_up("order=2 needs a backward pass", "Declare the backward phase")
-        before = len(self._judged)
+        self._judge.calibrate_second_order()
+        before = len(self._ledger.judged)
         smooth = [
             e for e in plan if e.regime in (examples.PLAIN, examples.OFFSET) and not e.layouts
         ]
         for example in (self._judge.probe, *smooth, replace(self.case.timed, timed_values=False)):
             self._check_drawn(example, order=2)
-        if len(self._judged) == before:
-            self._give_up(f"at second order, {self._discards[-1]}", "Use another reference")
+        if len(self._ledger.judged) == before:
+            self._give_up(f"at second order, {self._ledger.discards[-1]}", "Use another reference")
 
     def prepare_recheck(
         self, phase: str, example: Example | None = None, when: str = f"after timing, {_REUSED}"
@@ -250,7 +276,7 @@ class Gate:
                 except Fault as fault:
                     self._fail(fault, fresh, when)
                 except Discard as discard:
-                    self._discards.append(str(discard))
+                    self._ledger.discards.append(str(discard))
                 except Exception as error:
                     if is_out_of_memory(self.case, error):
                         raise
@@ -258,7 +284,8 @@ class Gate:
                         self._fail(raised(error, "forward"), fresh, when)
             if example is None:
                 self._give_up(
-                    f"with new values, {self._discards[-1]}", "Narrow the range of the inputs"
+                    f"with new values, {self._ledger.discards[-1]}",
+                    "Narrow the range of the inputs",
                 )
 
         return recheck
@@ -272,83 +299,32 @@ class Gate:
                     values[slot.name] = rounded(values[slot.name] * 0.75, self.case.cell.dtype)
         return values
 
-    def _record(self, order: int, plan: list[Example]) -> Check:
-        judge, first = self._judge, self.first
-        tried = [example for example, _ in self._judged]
-        timed_sizes = self.case.timed.sizes
-        if any(e.sizes != timed_sizes for e in plan) and all(e.sizes == timed_sizes for e in tried):
+    def _require_drawn_shapes(self, plan: list[Example]) -> None:
+        timed = self.case.timed.sizes
+        if any(e.sizes != timed for e in plan) and all(
+            e.sizes == timed for e in self._ledger.tried
+        ):
             self._give_up(
-                f"every drawn shape was discarded ({self._discards[0]})",
+                f"every drawn shape was discarded ({self._ledger.discards[0]})",
                 "Declare the sizes that work with Dim(min=, multiple_of=), or use plain ints",
             )
-        power = self._power()
-        notes = [
-            f"{name} has no gradient"
-            for name in sorted(first.request(tried[0], "backward").constant)
-        ]
-        if judge.random:
-            notes.append("draws random numbers, so inputs keep their timed layout")
-        if power is None:
-            notes.append(
-                "no power: "
-                + ("every gradient is zero" if first.has_backward else "only outputs were checked")
-            )
-        backward = "backward" in first.phases
-        return Check(
-            against=judge.oracles[first.phases[-1]].describe(first.has_backward),
-            seed=self._seed,
-            examples=len(tried),
-            discarded=len(self._discards),
-            regimes=list(dict.fromkeys(example.regime for example in tried)),
-            layouts=list(dict.fromkeys(filter(None, map(self._layout_tried, tried)))),
-            refused=list(dict.fromkeys(self._refused)),
-            gradients=list(first.sources) if backward and first.has_backward else [],
-            order=order,
-            worst_error=max(finding.error for _, finding in self._judged),
-            power=power,
-            seconds=time.perf_counter() - self._started,
-            notes=notes,
-        )
 
-    def _layout_tried(self, example: Example) -> str | None:
-        for name, layout in example.layouts.items():
-            if name != UPSTREAM or any(
-                layouts.applies(layout, i.shape) for i in self.first.infos.values()
-            ):
-                return f"{name} {layout}"
-        return None
-
-    def _power(self) -> float | None:
-        """The sharpest example counts for each gradient, and the bluntest gradient for the test."""
+    def _require_power(self) -> None:
         if not self.first.has_backward:
-            return None
-        power = self._sharpest()
-        if not power or max(power.values()) >= 0.25:
+            return
+        source, power = self._ledger.bluntest()
+        if source is None or power >= 0.25:
             for example in (self._judge.probe, replace(self.case.timed, timed_values=False)):
                 self._check_drawn(example, measure_power=True)
-            power = self._sharpest()
-        if not power:
-            return None
-        source = max(power, key=power.__getitem__)
-        if power[source] >= 1:
-            size = (
-                f"an error under {percent(power[source])}"
-                if np.isfinite(power[source])
-                else "any error"
-            )
+            source, power = self._ledger.bluntest()
+        if power >= 1:
+            size = f"an error under {percent(power)}" if np.isfinite(power) else "any error"
             self._give_up(
                 f"it cannot tell the gradient of {source} from zero ({size} would pass)",
                 "Narrow the range of the inputs, or check smaller parts"
                 if self._judge.reference
                 else "Pass reference=, or let the kernel take float64",
             )
-        return power[source]
-
-    def _sharpest(self) -> dict[str, float]:
-        best: dict[str, float] = {}
-        for _, finding in self._judged:
-            best |= {name: min(p, best.get(name, p)) for name, p in finding.power.items()}
-        return best
 
     def _shrink_and_fail(self, fault: Fault, example: Example, order: int = 1) -> NoReturn:
         def attempt(smaller: Example) -> Fault | None:

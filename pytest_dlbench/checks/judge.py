@@ -19,6 +19,7 @@ from pytest_dlbench.checks.side import Outcome, Request, Values
 from pytest_dlbench.checks.trial import Trial
 
 _RETRIALS = 4
+_SECOND = "second order"
 _SHAPE_ADVICE = (
     "If it does not take this size, say so with Dim(min=, multiple_of=), "
     "or give a fixed dimension as a plain int."
@@ -63,13 +64,17 @@ class Judge:
         return self.case.values(example, self.seed)
 
     def trial(self, values: Values, request: Request, phase: str) -> Trial:
-        usual = {name: sizes for (of, name), sizes in self.usual.items() if of == phase}
+        usual = {
+            name: sizes
+            for (of, name), sizes in self.usual.items()
+            if of == (phase if request.order == 1 else _SECOND)
+        }
         oracle = self.oracles[phase]
         if request.order > 1 and oracle.slopes:
             oracle = Oracle(oracle.gradients, oracle.gradients, oracle.gradients, None, False)
         # The truth is computed as training computes it, to expose a no-grad path that differs.
         request = replace(request, record="backward" in self.first.phases)
-        drawn = request.order == 1 and not request.example.timed_values
+        drawn = not request.example.timed_values
         return Trial(
             self.case, oracle, values, request, self.first.precision, usual if drawn else {}
         )
@@ -94,7 +99,7 @@ class Judge:
         """Raise `fault` unless it is doubtful and other values clear the kernel."""
         if not fault.doubtful:
             raise fault
-        if fault.must_repeat and self._passes(example, order):
+        if fault.must_repeat and self.passes(example, order):
             raise fault
         cleared = []
         for retrial in range(1, _RETRIALS + 1):
@@ -112,7 +117,7 @@ class Judge:
                 return cleared[0]
         raise fault
 
-    def _passes(self, example: Example, order: int) -> bool:
+    def passes(self, example: Example, order: int = 1) -> bool:
         try:
             self._judge(example, None, order, False)
         except (Fault, Discard, Refusal):
@@ -208,6 +213,10 @@ class Judge:
         start = draw(0)
         few = max((array.size for array in start.outputs.values()), default=0) < 1000
         spread = max(randomness.distance(start, draw(k)) for k in range(1, 5 if few else 2))
+        if spread <= noise and not self.case.adapter.seeds_cheaply:
+            # A traced graph keeps the seed that it was traced with. Seeding only rewinds it.
+            onward = kernel.run(values, replace(randomness.reseeded(request, 0), seeded=False))
+            spread = randomness.distance(start, onward)
         if spread <= noise or randomness.distance(start, draw(0)) > noise:
             return best
         self.random.add(phase)
@@ -224,6 +233,12 @@ class Judge:
                 sizes = self.trial(values, self.first.request(self.probe, phase), phase).sizes
                 self.usual |= {(phase, name): (size, size) for name, size in sizes.items()}
 
+    def calibrate_second_order(self) -> None:
+        request = replace(self.first.request(self.probe, "backward"), order=2)
+        with suppress(Discard):
+            sizes = self.trial(self.values(self.probe), request, "backward").sizes
+            self.usual |= {(_SECOND, name): (size, size) for name, size in sizes.items()}
+
     def note_timed(self, finding: Finding) -> None:
         for key, size in finding.sizes.items():
             self.usual[key] = (self.usual.get(key, (size,))[0], size)
@@ -232,7 +247,9 @@ class Judge:
 def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
     oracle, example = trial.oracle, trial.request.example
     by_differences: dict[str, float] = {}
-    if oracle.slopes and not (trial.extreme or example.layouts or _undefined_gradient(trial)):
+    exact = oracle.slopes and oracle.slopes.dtype == oracle.gradients.dtype == "fp64"
+    too_coarse = example.regime == examples.TINY or (trial.extreme and not exact)
+    if oracle.slopes and not (too_coarse or example.layouts or _undefined_gradient(trial)):
         by_differences = Differences(trial).verify()
         if example.regime in (examples.WHOLE, examples.ZEROS) and trial.request.order == 1:
             kinks.require_between_slopes(trial, trust_truth=False)

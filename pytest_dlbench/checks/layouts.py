@@ -13,7 +13,7 @@ def applies(layout: str, shape: tuple[int, ...]) -> bool:
     long_axes = sum(size > 1 for size in shape)
     if layout == "channels_last":
         return len(shape) in (4, 5) and shape[1] > 1 and long_axes > 1
-    return long_axes >= (2 if layout == "transposed" else 1) and layout != "contiguous"
+    return long_axes >= (2 if layout in ("transposed", "padded") else 1) and layout != "contiguous"
 
 
 def strides(layout: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -31,7 +31,7 @@ def strides(layout: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         if axis not in expanded:
             result[axis] = step
             # A gap after each row too, so that a slice cannot be viewed as one flat stride.
-            step *= shape[axis] + (layout == "sliced")
+            step *= shape[axis] + {"sliced": 1, "padded": 8}.get(layout, 0)
     return tuple(result)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tree
 from pytest_dlbench.checks.arguments import Arguments
-from pytest_dlbench.checks.side import Outcome, Request, Values, is_numeric
+from pytest_dlbench.checks.side import Outcome, Request, Values, as_array, is_numeric
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class NumPySide:
             }
         np.random.seed(request.example.seed % 2**32)
         result = self.fn(*args, **kwargs, **extras)
-        found = {f"output{path}": np.array(x) for path, x in tree.leaves(result) if is_numeric(x)}
+        found = {f"output{path}": as_array(x) for path, x in tree.leaves(result) if is_numeric(x)}
         if not found:
             found = {f"{n} afterwards": a for n, a in arrays.items() if n in self.arguments.inplace}
         return Outcome(outputs=request.named(found))

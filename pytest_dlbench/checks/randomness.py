@@ -6,12 +6,14 @@ reference in distribution.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
-from pytest_dlbench.checks.faults import Fault, percent
+from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Values
 
@@ -65,33 +67,50 @@ def alike(kernel: Evaluator, other: Evaluator, values: Values, request: Request)
 def require_same_distribution(
     kernel: Evaluator, reference: Evaluator, values: Values, request: Request, precision: str
 ) -> None:
-    """Compares each output's mean, as a multiple of the reference's, and its mean square."""
-    pilots = [reference.run(values, reseeded(request, -k)).outputs for k in range(-4, 0)]
-    means = {name: np.mean([pilot[name] for pilot in pilots], axis=0) for name in pilots[0]}
+    """Compares a few statistics of each output, over calls that are not seeded in between."""
 
-    def moments(side: Evaluator, first: int) -> dict[str, list[list[float]]]:
+    def draws(side: Evaluator, first: int, count: int) -> Iterator[dict[str, Array]]:
+        for offset in range(first, first + count):
+            asked = replace(reseeded(request, offset), seeded=offset == first)
+            yield side.run(values, asked).outputs
+
+    pilots = list(draws(reference, 1, 4))
+    names = [name for name in pilots[0] if len({p[name].shape for p in pilots}) == 1]
+    means = {name: np.mean([pilot[name] for pilot in pilots], axis=0) for name in names}
+
+    def statistics(side: Evaluator, first: int) -> dict[str, Array]:
         found: dict[str, list[list[float]]] = {name: [] for name in means}
-        for offset in range(first, first + _DRAWS):
-            outputs = side.run(values, reseeded(request, offset)).outputs
+        for outputs in draws(side, first, _DRAWS):
             for name, mean in means.items():
                 if name not in outputs or outputs[name].shape != mean.shape:
                     raise Fault(f"{name} has the wrong shape", f"expected {list(mean.shape)}")
-                array = outputs[name].astype(np.float64)
-                found[name].append([float(np.vdot(array, mean)), float(np.vdot(array, array))])
-        return found
+                found[name].append(_statistics(outputs[name], mean))
+        return {name: np.array(rows) for name, rows in found.items()}
 
-    ours, theirs = moments(kernel, 100), moments(reference, 200)
-    for name in means:
-        a, b = np.array(ours[name]), np.array(theirs[name])
+    ours, theirs = statistics(kernel, 100), statistics(reference, 200)
+    for name, mean in means.items():
+        a, b = ours[name], theirs[name]
+        if (a == a[0]).all() and len(np.unique(b[:, 0])) > _DRAWS // 2:
+            raise Fault(f"{name} is not random", "every call draws the same numbers", tensor=name)
         error, size = np.abs(a.mean(axis=0) - b.mean(axis=0)), np.abs(b).mean(axis=0)
         spread = np.sqrt((a.var(axis=0, ddof=1) + b.var(axis=0, ddof=1)) / _DRAWS)
-        allowed = _STANDARD_ERRORS * spread + 2 * FORMATS[precision].floor * size
-        for index, moment in enumerate(("mean", "mean square")):
-            if not error[index] <= allowed[index]:
-                raise Fault(
-                    f"{name} has the wrong distribution",
-                    f"over {_DRAWS} seeds its {moment} is off by "
-                    f"{percent(error[index] / size[index])}"
-                    f", allowed {percent(allowed[index] / size[index])}",
-                    tensor=name,
-                )
+        allowed = _STANDARD_ERRORS * spread + FORMATS[precision].floor * np.maximum(size, size[1])
+        labels = ["mean", "mean square", *(f"correlation along axis {k}" for k in range(mean.ndim))]
+        for index in np.flatnonzero(~(error <= allowed)):
+            against = size[index] or size[1] or 1.0
+            raise Fault(
+                f"{name} has the wrong distribution",
+                f"over {_DRAWS} calls its {labels[index]} is "
+                + beyond(error[index] / against, allowed[index] / against),
+                tensor=name,
+            )
+
+
+def _statistics(output: Array, mean: Array) -> list[float]:
+    """Deviations that are independent along an axis average out. One mask for all rows does not."""
+    array, mean = (
+        np.nan_to_num(1.0 * x, posinf=0, neginf=0).astype(np.float64) for x in (output, mean)
+    )
+    deviation = (array - mean) * np.sign(mean)
+    along = [float((deviation.sum(axis=axis) ** 2).sum()) for axis in range(array.ndim)]
+    return [float(np.vdot(array, mean)), float(np.vdot(array, array)), *along]

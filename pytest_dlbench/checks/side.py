@@ -30,6 +30,7 @@ class Request:
         constant: Outputs that the kernel does not differentiate. They get no upstream gradient.
         ones: Use an upstream gradient of ones instead of a random one.
         seeded: Seed the framework before the call.
+        meanwhile: Values for a second call, made before the first one's results are read.
     """
 
     example: Example
@@ -42,6 +43,7 @@ class Request:
     constant: frozenset[str] = frozenset()
     ones: bool = False
     seeded: bool = True
+    meanwhile: Values | None = None
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -198,6 +200,10 @@ class Side:
                     found.update(self._first_order(fn, staged, sources, request))
 
             self._timed(outcome, "forward", request, forward)
+            if request.meanwhile is not None:
+                other = self.stage(request.meanwhile, request.example).tensors
+                with adapter.recording([tensor for _, tensor in self.sources(other, request)]):
+                    self.forward(fn, other)
             tensors = {name: leaf for name, leaf in found.items() if adapter.is_tensor(leaf)}
             if request.record:
                 outcome.tracked = {name for name, leaf in tensors.items() if tape.tracks(leaf)}
@@ -205,7 +211,7 @@ class Side:
                     outcome.strangers = self._strangers(tape.leaves([*tensors.values()]), staged)
         outcome.infos = {name: adapter.describe(tensor) for name, tensor in tensors.items()}
         outcome.outputs = {
-            name: adapter.to_numpy(leaf) if name in tensors else np.array(leaf)
+            name: adapter.to_numpy(leaf) if name in tensors else as_array(leaf)
             for name, leaf in found.items()
         }
         if request.sources:
@@ -320,5 +326,11 @@ class Side:
 
 def is_numeric(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind in "fiub"
+        return leaf.dtype.kind in "fiubc"
     return isinstance(leaf, float | int)
+
+
+def as_array(leaf: Any) -> Array:
+    """A copy. Complex numbers become pairs, as a framework's do."""
+    array = np.array(leaf)
+    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array

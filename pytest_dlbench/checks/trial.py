@@ -6,6 +6,7 @@ accept the kernel's answer.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -44,7 +45,7 @@ class Trial:
     ) -> None:
         self.case, self.oracle, self.values, self.request = case, oracle, values, request
         self.precision, self.usual = precision, usual
-        self.extreme = request.example.regime in examples.EXTREME
+        self.extreme = request.example.regime in examples.SCALES
         try:
             self.outcome = oracle.evaluate(values, request)
         except Exception as error:
@@ -95,6 +96,9 @@ class Trial:
     def scale(self, name: str) -> float:
         others = self.gradient_size if name in self.gradient_names else 1.0
         count = self.truth[name].size
+        if self.request.example.regime == examples.TINY:
+            # Not against the tiny values themselves, or exp(x) - 1 would fail for not being expm1.
+            return max(self.sizes[name], *self.usual.get(name, [1.0])) or 1.0
         return tolerance.scale(
             self.sizes[name], count, self.precision, self.usual.get(name), others
         )
@@ -113,8 +117,9 @@ class Trial:
 
     def allowed(self, name: str) -> Errors:
         floor = tolerance.floor(self.precision, self.elements / max(self.truth[name].size, 1))
+        floor = max(floor, self.case.tolerance)
         return tolerance.allowance(
-            _LARGE_VALUES_FLOOR if self.extreme else floor, self._noise[name]
+            max(_LARGE_VALUES_FLOOR, floor) if self.extreme else floor, self._noise[name]
         )
 
     def is_ill_conditioned(self, name: str) -> bool:
@@ -155,13 +160,29 @@ class Trial:
     def attempt(self, values: Values, side: Evaluator | None = None) -> Tensors | None:
         """The answer at values other than the example's, which the code has a right to refuse."""
         try:
-            outcome = (side.run if side else self.oracle.evaluate)(values, self.request)
+            # A side runs as the kernel does, so that both take any no-grad path.
+            as_kernel = replace(self.request, record=bool(self.request.sources))
+            outcome = (
+                side.run(values, as_kernel) if side else self.oracle.evaluate(values, self.request)
+            )
         except Exception as error:
             if is_out_of_memory(self.case, error):
                 raise
             return None
         found = self.tensors(outcome).items()
         return {n: a for n, a in found if n in self.truth and a.shape == self.truth[n].shape}
+
+    def acts_elementwise(self, source: str) -> bool:
+        """Whether one element of a source reaches only a few outputs, as in an activation."""
+        array = self.values[source]
+        probe = np.zeros(array.shape)
+        # Bringing it to a moderate size keeps it clear of any flat part, such as a clamp's.
+        probe.flat[0] = 0.3 - array.flat[0]
+        moved = self.attempt(self.moved({source: probe})) or {}
+        names = moved.keys() & self.outcome.outputs.keys()
+        reached = sum(int((moved[name] != self.truth[name]).sum()) for name in names)
+        outputs = sum(self.truth[name].size for name in names)
+        return 0 < reached <= 2 and 2 * outputs >= array.size >= outputs // 2
 
     def moved(self, steps: Mapping[str, Array], times: float = 1.0) -> Values:
         """The example's values plus `times` these steps, kept within the declared ranges."""

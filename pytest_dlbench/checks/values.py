@@ -13,7 +13,6 @@ from pytest_dlbench.inputs import Dim, Input
 
 # Every precision holds these exactly, and no activation has a kink at one of them.
 _TIE_LEVELS = np.array([-0.6875, 0.40625, 1.3125], np.float32)
-_SCALES = {examples.WIDE: 30, examples.LARGE: 300}
 
 
 def generator(seed: int, name: str) -> np.random.Generator:
@@ -96,7 +95,7 @@ def _unbounded(rng: np.random.Generator, shape: tuple[int, ...], regime: str) ->
         return -0.25 - np.abs(normal)
     if regime == examples.WHOLE:
         return normal * 2
-    return normal * _SCALES[regime] if regime in _SCALES else normal
+    return normal * examples.SCALES.get(regime, 1)
 
 
 def _indices(
@@ -126,6 +125,11 @@ def _mask(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Arra
     rows = mask.reshape(-1, shape[-1])
     every, column = np.arange(len(rows)), rng.integers(shape[-1], size=len(rows))
     rows[every, column], rows[every, column - 1] = True, False
+    if regime == examples.MASKED:
+        # Left padding, right padding and windows hide whole blocks.
+        cut = rng.integers(max(shape[-1] // 2, 1), shape[-1], size=(len(rows), 1))
+        rows[:] = (np.arange(shape[-1]) < cut) ^ (every % 2 == 1)[:, None]
+        rows[every % 4 >= 2] = rows[every % 4 >= 2, ::-1]
     if regime == examples.ZEROS:
         rows[0], rows[-1] = rng.permutation([True, False])
     return mask

@@ -75,7 +75,7 @@ def _memory_growth(old: Sequence[Figure], new: Sequence[Figure], limit: float | 
     """Describes it if every new process passed the limit over every old one."""
     before = [figure.timing.peak_memory or 0 for figure in old if figure.timing]
     after = [figure.timing.peak_memory or 0 for figure in new if figure.timing]
-    if limit is None or not (before and after and max(before)):
+    if limit is None or not after or not any(before):
         return None
     if min(after) <= max(before) * (1 + limit) + _MEMORY_SLACK:
         return None

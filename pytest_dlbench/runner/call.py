@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import FLOAT_DTYPES
-from pytest_dlbench.settings import PHASES
+from pytest_dlbench.settings import PHASES, fraction
 
 Amount = float | Mapping[str, float] | None
 
@@ -23,6 +23,7 @@ class Call:
         inplace: What `fn` overwrites on purpose: positions, keywords and "upstream", or True.
         order: 2 checks second-order gradients too.
         output_dtype: For an operator that returns another dtype than it is given.
+        tolerance: For a deliberate approximation: the relative error to allow.
         check: False times it unchecked, and says so wherever the result appears.
         rival: Another implementation, checked at the timed shape and timed in alternation.
         items: How many items a call handles.
@@ -36,6 +37,7 @@ class Call:
     inplace: bool | Collection[int | str] = False
     order: int = 1
     output_dtype: str | None = None
+    tolerance: float | str | None = None
     check: bool = True
     rival: Callable[..., Any] | None = None
     items: float | None = None
@@ -61,6 +63,11 @@ class Call:
                 raise DlbenchError(f"{name}= takes a function or a module, not its result.")
         if self.order not in (1, 2):
             raise DlbenchError(f"order={self.order!r}: gradients are checked to order 1 or 2.")
+        try:
+            if self.tolerance is not None and fraction(self.tolerance) > 0.2:
+                raise ValueError("more than 20% would let a wrong answer pass")
+        except ValueError as error:
+            raise DlbenchError(f"tolerance=: {error}.") from None
         if not isinstance(self.check, bool):
             raise DlbenchError(f"check={self.check!r}: give True or False.")
         if self.output_dtype not in (None, "fp64", *FLOAT_DTYPES):

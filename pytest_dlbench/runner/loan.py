@@ -12,7 +12,7 @@ from pytest_dlbench.checks.gate import own_random_state
 from pytest_dlbench.errors import DlbenchError, OutOfMemory
 from pytest_dlbench.report.units import size
 from pytest_dlbench.runner.call import Call
-from pytest_dlbench.settings import Cell
+from pytest_dlbench.settings import Cell, fraction
 from pytest_dlbench.timing import allocator, memory
 
 # Each element of an argument is held as values, tensors and gradients on both sides, with an
@@ -46,7 +46,9 @@ def case(adapter: Adapter, cell: Cell, call: Call, fn: Callable[..., Any]) -> cl
         )
     arguments = Arguments(adapter, call.args, call.kwargs, call.inplace)
     _require_room(arguments, call.check)
-    return closing(Case(adapter, cell, fn, arguments))
+    made = Case(adapter, cell, fn, arguments)
+    made.tolerance = fraction(call.tolerance) if call.tolerance else 0.0
+    return closing(made)
 
 
 def _require_room(arguments: Arguments, checked: bool) -> None:

@@ -14,7 +14,7 @@ from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import PHASES, PRECISIONS, Cell, TimingSettings
 
-_OPTIONS = ("reference", "kwargs", "inplace", "order", "output_dtype")
+_OPTIONS = ("reference", "kwargs", "inplace", "order", "tolerance", "output_dtype")
 _OWN = ("framework", "device", "precision", "gradients", "seed")
 
 
@@ -31,7 +31,7 @@ def check(
 ) -> Check:
     """Check `fn` as the `dlbench` fixture does, and time nothing.
 
-    It takes the fixture's `reference`, `kwargs`, `inplace`, `order` and `output_dtype`.
+    It takes `reference`, `kwargs`, `inplace`, `order`, `tolerance` and `output_dtype`.
     `framework` defaults to that of `fn` or of a tensor argument, and otherwise to torch.
 
     Raises:

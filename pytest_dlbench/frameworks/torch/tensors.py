@@ -11,6 +11,8 @@ _FLOATS = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
+# A view seldom starts where its storage does. This many elements keep it as well aligned.
+_OFFSET = 256
 _NAMES = {dtype: name for name, dtype in _FLOATS.items()}
 
 
@@ -43,10 +45,10 @@ def create(
         return refill(torch.empty(array.shape, dtype=kind, device=place), array)
     # A kernel that ignores strides then reads wrong values, not memory that is someone else's.
     extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
-    storage = torch.zeros(max(extent, array.size), dtype=kind, device=place)
+    storage = torch.zeros(_OFFSET + max(extent, array.size), dtype=kind, device=place)
     if kind.is_floating_point:
         storage.fill_(-7.0)
-    return refill(storage.as_strided(array.shape, strides).detach(), array)
+    return refill(storage.as_strided(array.shape, strides, _OFFSET).detach(), array)
 
 
 def refill(tensor: torch.Tensor, array: Array) -> torch.Tensor:
