@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_dlbench import CheckFailed, Dim, Input, check
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import search
 from pytest_dlbench.errors import CannotRun
 
 ROWS, WIDTH = Dim("rows", 24), Dim("width", 40)
@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--only", default="", help="a pattern for 'framework name'")
     options = parser.parse_args()
-    examples.SHRINK_SECONDS = 1
+    search.SHRINK_SECONDS = 1
     tried, rejected, checks = set(), set(), 0
     for framework, ops in (("torch", torch_ops), ("tensorflow", tensorflow_ops)):
         for name, fn, args in ops():

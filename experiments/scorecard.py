@@ -21,7 +21,7 @@ from rich.table import Table
 
 from experiments.catalogue.entry import Entry, Op
 from pytest_dlbench import Dim, Input
-from pytest_dlbench.checks import examples, tree
+from pytest_dlbench.checks import search, tree
 
 OURS = ("dlbench", "no reference")
 THEIRS = ("gradcheck", "fast mode", "allclose")
@@ -116,7 +116,7 @@ def score(index: int, seeds: int) -> dict[str, int]:
     import torch
 
     warnings.simplefilter("ignore")
-    examples.SHRINK_SECONDS = 0  # Shrinking changes the message, never the verdict.
+    search.SHRINK_SECONDS = 0  # Shrinking changes the message, never the verdict.
     entry = entries()[index][1]
     counts = dict.fromkeys(OURS + THEIRS if entry.framework == "torch" else OURS, 0)
     for seed in range(seeds):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from experiments.catalogue import torch_correct, torch_faults
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import search
 
 FAULTS, CORRECT = list(torch_faults.fault), list(torch_correct.correct)
 if find_spec("tensorflow"):
@@ -23,7 +23,7 @@ def each(entries):
 
 @pytest.fixture(autouse=True)
 def no_shrinking(monkeypatch):
-    monkeypatch.setattr(examples, "SHRINK_SECONDS", 0)
+    monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
 
 
 @each(FAULTS)

@@ -93,6 +93,12 @@ def test_a_slow_start_stays_out_of_the_samples(cost):
     assert measurement.steady
 
 
+def test_batches_grow_if_the_whole_warm_up_was_slow():
+    machine = Machine(overhead=2e-6)
+    [measurement] = machine.measure(machine.workload(lambda call: 8e-3 if call < 15 else 5e-6))
+    assert median(measurement) == pytest.approx(5e-6, rel=0.01)
+
+
 def test_a_call_that_keeps_slowing_is_not_called_steady():
     machine = Machine()
     [measurement] = machine.measure(machine.workload(lambda call: 1e-3 * (1 + call / 200)))

@@ -39,6 +39,7 @@ class _Slope:
     measured: float
     residual: float
     uncertainty: float
+    step: float
 
 
 class Differences:
@@ -153,23 +154,29 @@ class Differences:
             true_zero = not slope.measured and not slope.residual
             return 0.0 if true_zero else (allowed + abs(slope.residual)) / (predicted or length)
         names = [self._trial.request.gradient_name(source) for source in sources]
-        evidence = (lambda: self._full_gradient(sources[0])) if len(sources) == 1 else lambda: None
+        evidence = (
+            (lambda: self._full_gradient(sources[0], slope.step))
+            if len(sources) == 1
+            else lambda: None
+        )
         if len(sources) == 1 and sources[0] in self._trial.outcome.missing:
             fault = missing_gradient(names[0], self._gradients[sources[0]], None)
             fault.evidence = evidence
             raise fault
         size = abs(slope.measured) or predicted
-        raise Fault(
+        fault = Fault(
             f"{names[0] if len(names) == 1 else 'gradient of ' + ' or '.join(sources)} is wrong",
             beyond(abs(slope.residual) / size, allowed / size, " from finite differences"),
             tensor=names[0],
             evidence=evidence,
-            advice=""
-            if self._trial.oracle.has_reference
-            else "If it is not meant to be the derivative, pass another function as reference=.",
-            doubtful=abs(slope.residual)
-            < (4 if self._exact and self._side.dtype == "fp64" else 16) * allowed,
+            # Code that rounds inside can look smooth by chance, and then seem slightly off.
+            doubtful=abs(slope.residual) < max(16 * allowed, length / 100),
         )
+        if not self._trial.oracle.has_reference:
+            fault.advice = (
+                "If it is not meant to be the derivative, pass another function as reference=."
+            )
+        raise fault
 
     def _best_slope(self, direction: Direction) -> _Slope | None:
         """Walk from large steps to small ones while the answer keeps getting sharper.
@@ -213,7 +220,8 @@ class Differences:
                 bend = above[name] + below[name] - 2 * centre
                 rounding = FORMATS[self._side.dtype].epsilon * np.linalg.norm(weights * centre)
                 uncertainty += float(np.abs(weights * bend).sum() + rounding)
-        slope = _Slope(*(x / (2 * step) for x in (measured, measured - predicted, uncertainty)))
+        span = 2 * step
+        slope = _Slope(measured / span, (measured - predicted) / span, uncertainty / span, step)
         return slope if math.isfinite(slope.residual + slope.uncertainty) else None
 
     def _shifted(self, direction: Direction, step: float) -> Values:
@@ -246,12 +254,11 @@ class Differences:
             if array.dtype.kind == "f" and name not in self._request.constant
         }
 
-    def _full_gradient(self, source: str) -> tuple[Array, Array] | None:
+    def _full_gradient(self, source: str, step: float) -> tuple[Array, Array] | None:
         """Element by element, which a shrunk example can afford."""
         gradient = self._gradients[source]
         if gradient.size > _LARGEST_FULL_GRADIENT:
             return None
-        step = FORMATS[self._side.dtype].epsilon ** (1 / 3)
         axes = np.eye(gradient.size).reshape(gradient.size, *gradient.shape)
         slopes = [self._slope({source: axis}, step, curvature=False) for axis in axes]
         numeric = [slope.measured if slope else math.nan for slope in slopes]

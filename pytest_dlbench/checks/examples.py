@@ -1,26 +1,16 @@
-"""Which examples are tried, and how a failing one is made small.
+"""Which examples are tried.
 
-The kinds of example are a fixed list, so that none is left to luck. Hypothesis draws the sizes
-and the seed of each, and shrinks a failure.
+The kinds of example are a fixed list, so that none is left to luck. Only their sizes and
+values are drawn.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from random import Random
-from typing import TypeVar
-
-import hypothesis
-from hypothesis import strategies as st
+from dataclasses import dataclass, field
 
 from pytest_dlbench.checks import layouts
 from pytest_dlbench.checks.arguments import UPSTREAM, Arguments, Sizes
 from pytest_dlbench.inputs import Dim
-
-T = TypeVar("T")
 
 PLAIN = "standard values"
 OFFSET = "non-zero mean"
@@ -42,7 +32,6 @@ _SMALL = (5, 7, 3, 6, 4, 9, 10, 11)
 _MIDDLING = (17, 19, 13, 33, 23, 31, 37, 15)
 _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
 _ELEMENT_BUDGET = 2**16
-SHRINK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -60,43 +49,6 @@ class Example:
         return self.regime == PLAIN and not self.layouts
 
 
-def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothesis.settings:
-    """Everything that a user's profile, or Hypothesis's own for CI, could otherwise change."""
-    return hypothesis.settings(
-        backend="hypothesis",
-        database=None,
-        deadline=None,
-        derandomize=False,
-        max_examples=max_examples,
-        phases=phases,
-        print_blob=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-
-
-@lru_cache(maxsize=64)
-def _draws(count: int, seed: int) -> tuple[int, ...]:
-    """`count` numbers below 16.
-
-    They are built from booleans because Hypothesis mixes constants from whichever modules are
-    loaded into the integers that it draws, and a replay of one test loads fewer than a full run.
-    """
-    drawn: list[list[bool]] = []
-
-    @hypothesis.seed(seed)
-    @_settings([hypothesis.Phase.generate], max_examples=2)  # The first is always all false.
-    @hypothesis.given(st.lists(st.booleans(), min_size=256, max_size=256))
-    def collect(bits: list[bool]) -> None:
-        drawn.append(bits)
-
-    collect()
-    nibbles = [
-        sum(bit << k for k, bit in enumerate(drawn[-1][i : i + 4])) for i in range(0, 256, 4)
-    ]
-    return tuple(nibbles + list(_draws(count - 64, seed + 1)) if count > 64 else nibbles)
-
-
 def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _SMALL) -> Sizes:
     """Unequal sizes, so that a transpose cannot hide in a square."""
     return {
@@ -112,10 +64,19 @@ def fallback_sizes(arguments: Arguments) -> list[Sizes]:
     return [sizes for index, sizes in enumerate(options) if sizes not in options[:index]]
 
 
-def plan(arguments: Arguments, strided: bool, backward: bool, seed: int) -> list[Example]:
-    """One example or more of every kind: edge sizes, value regimes and layouts."""
+def plan(
+    arguments: Arguments,
+    strided: bool,
+    backward: bool,
+    seed: int,
+    draw: Callable[[int, int], Sequence[int]],
+) -> list[Example]:
+    """One example or more of every kind: edge sizes, value regimes and layouts.
+
+    `draw` takes a count and a seed, and gives that many numbers below 16.
+    """
     dims = arguments.dims
-    draws = iter(_draws(64 * (1 + (len(dims) + len(arguments.slots)) // 3), seed))
+    draws = iter(draw(64 * (1 + (len(dims) + len(arguments.slots)) // 3), seed))
 
     def small() -> Sizes:
         return small_sizes(dims, next(draws))
@@ -194,38 +155,3 @@ def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, 
         for layout in (*_LAYOUTS, layouts.CONSTANT):
             if not (layout.startswith("expanded") and UPSTREAM in arguments.inplace):
                 yield {UPSTREAM: layout}
-
-
-def shrink(
-    dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
-) -> tuple[Example, T]:
-    """The simplest example near `failing` for which `attempt` still returns a fault."""
-    deadline = time.monotonic() + SHRINK_SECONDS
-    tried: dict[str, T | None] = {repr(failing): fault}
-
-    def fails(example: Example) -> bool:
-        if repr(example) not in tried and time.monotonic() < deadline:
-            tried[repr(example)] = attempt(example)
-        return tried.get(repr(example)) is not None
-
-    def size_of(dim: Dim) -> st.SearchStrategy[int]:
-        # Half of the range maps to the failing size, so that generation soon comes upon it.
-        steps = (failing.sizes[dim.name] - dim.nearest(1)) // dim.multiple_of
-        return st.integers(0, 2 * steps).map(
-            lambda step: dim.nearest(1) + min(step, steps) * dim.multiple_of
-        )
-
-    simplest = failing
-    for plainer in (replace(failing, regime=PLAIN), replace(failing, layouts={})):
-        simplest = plainer if plainer != failing and fails(plainer) else simplest
-    nearby = st.tuples(*map(size_of, dims)).map(
-        lambda sizes, start=simplest: replace(  # type: ignore[misc]
-            start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)}
-        )
-    )
-    settings = _settings([hypothesis.Phase.generate, hypothesis.Phase.shrink], max_examples=200)
-    with suppress(hypothesis.errors.NoSuchExample):
-        simplest = hypothesis.find(nearby, fails, settings=settings, random=Random(failing.seed))
-    found = tried[repr(simplest)]
-    assert found is not None
-    return simplest, found

@@ -112,9 +112,15 @@ class Gate:
             return self._ledger.record(self._judge, order, time.perf_counter() - self._started)
 
     def _plan(self) -> list[Example]:
+        from pytest_dlbench.checks import search
+
         case, judge = self.case, self._judge
         plan = examples.plan(
-            case.arguments, case.adapter.has_strides, self.first.has_backward, self._seed
+            case.arguments,
+            case.adapter.has_strides,
+            self.first.has_backward,
+            self._seed,
+            search.draws,
         )
         if judge.random:
             # Random numbers are dealt out in memory order, so another layout is another draw.
@@ -327,6 +333,8 @@ class Gate:
             )
 
     def _shrink_and_fail(self, fault: Fault, example: Example, order: int = 1) -> NoReturn:
+        from pytest_dlbench.checks import search
+
         def attempt(smaller: Example) -> Fault | None:
             try:
                 self._judge.verdict(smaller, order=order)
@@ -341,7 +349,7 @@ class Gate:
                 pass
             return None
 
-        example, fault = examples.shrink(self.case.arguments.dims, example, fault, attempt)
+        example, fault = search.shrink(self.case.arguments.dims, example, fault, attempt)
         self._fail(fault, example)
 
     def _fail(self, fault: Fault, example: Example, when: str = "") -> NoReturn:

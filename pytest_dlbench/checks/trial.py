@@ -174,15 +174,17 @@ class Trial:
 
     def acts_elementwise(self, source: str) -> bool:
         """Whether one element of a source reaches only a few outputs, as in an activation."""
-        array = self.values[source]
-        probe = np.zeros(array.shape)
-        # Bringing it to a moderate size keeps it clear of any flat part, such as a clamp's.
-        probe.flat[0] = 0.3 - array.flat[0]
-        moved = self.attempt(self.moved({source: probe})) or {}
-        names = moved.keys() & self.outcome.outputs.keys()
-        reached = sum(int((moved[name] != self.truth[name]).sum()) for name in names)
-        outputs = sum(self.truth[name].size for name in names)
-        return 0 < reached <= 2 and 2 * outputs >= array.size >= outputs // 2
+        # Tried at the usual scale, where nothing saturates.
+        scale = examples.SCALES[self.request.example.regime]
+        specs = {slot.name for slot in self.case.arguments.slots if slot.spec and slot.floating}
+        calm = {name: a / scale if name in specs else a for name, a in self.values.items()}
+        poked = np.array(calm[source], np.float64)
+        poked.flat[0] = 0.3
+        before, after = (self.attempt(point) or {} for point in (calm, {**calm, source: poked}))
+        names = before.keys() & after.keys() & self.outcome.outputs.keys()
+        reached = sum(int((before[name] != after[name]).sum()) for name in names)
+        outputs = sum(before[name].size for name in names)
+        return 0 < reached <= 2 < outputs and 2 * outputs >= poked.size >= outputs // 2
 
     def moved(self, steps: Mapping[str, Array], times: float = 1.0) -> Values:
         """The example's values plus `times` these steps, kept within the declared ranges."""

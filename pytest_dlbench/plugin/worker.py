@@ -2,10 +2,12 @@
 
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import signal
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ def main() -> None:
     setup = json.loads(os.environ.pop(SETUP_VARIABLE))
     _end_with(setup["parent"])
     faulthandler.enable()
+    gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
     if not setup["cwd_on_path"]:
         sys.path.remove("")
     origin = Origin(Path(setup["repository"]), Path(setup["files"])) if setup["files"] else None
@@ -92,6 +95,9 @@ class Servant:
             str(i.nodeid): i for i in session.items if "dlbench" in getattr(i, "fixturenames", ())
         }
         following = dict(zip(items, list(items.values())[1:], strict=False))
+        import_module("pytest_dlbench.plugin.bench")  # Now, while both sides may run at once.
+        gc.freeze()
+        gc.enable()
         self._channel.send({"protocol": PROTOCOL, "tests": list(items), "errors": self._errors})
         while "run" in (order := self._channel.receive()):
             if order["run"] not in items:

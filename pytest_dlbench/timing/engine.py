@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from pytest_dlbench.adapter import Timer
 from pytest_dlbench.records import Measurement
@@ -78,9 +79,13 @@ class Engine:
                 taken = self._collect(workloads, batches)
                 trends = [estimates.trend(samples) for samples in taken.series]
                 early_rounds += taken.early
-                if min(trends) > 1 / _DRIFT or not restarts_left:
+                medians = map(statistics.median, taken.series)
+                wanted = tuple(map(self._batch_for, workloads, medians, batches))
+                outgrown = any(new > 3 * old for new, old in zip(wanted, batches, strict=True))
+                if not restarts_left or not (outgrown or min(trends) <= 1 / _DRIFT):
                     break
-                # Still getting faster, so all of that was warm-up.
+                # It is faster than it was, or still getting faster, so all of that was warm-up.
+                batches = wanted
                 early_rounds += len(taken.series[0]) + taken.dropped
         return [
             Measurement(
@@ -108,6 +113,9 @@ class Engine:
                 start, block = self._clock(), []
                 while not block or self._clock() - start < _TURN:
                     block.append(self._sample(workload, calls))
+                    # If others held up the whole warm-up, its batches are far too small.
+                    if (wanted := self._batch_for(workload, block[-1][0], calls)) > 3 * calls:
+                        calls, block = wanted, []
                 # The other side has had the caches, and this side's threads have been asleep.
                 block = block[1:] or block
                 taken += block
@@ -129,10 +137,18 @@ class Engine:
             waited = self._watch.waited() if self._watch else 0.0
         return seconds / calls, waited / seconds
 
+    @cached_property
+    def _shortest_sample(self) -> float:
+        overhead = min(self._timer(lambda: None) for _ in range(5))
+        return max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
+
+    def _batch_for(self, workload: Workload, seconds: float, calls: int) -> int:
+        """`calls`, unless a call that takes this long needs a much larger batch."""
+        wanted = min(math.ceil(self._shortest_sample / seconds), workload.max_calls)
+        return min(wanted, 100 * calls) if wanted > 1.5 * calls else calls
+
     def _warm_up(self, workload: Workload) -> tuple[int, int]:
         """Returns the calls per sample, and the calls that it made."""
-        overhead = min(self._timer(lambda: None) for _ in range(5))
-        shortest = max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
         budget, start = self._settings.max_time, self._clock()
         calls, made = 1, 0
         times: list[float] = []
@@ -140,9 +156,8 @@ class Engine:
             self._progress("warming up")
             seconds, _ = self._sample(workload, calls)
             made += calls
-            wanted = min(math.ceil(shortest / seconds), workload.max_calls)
-            if wanted > 1.5 * calls:
-                calls, times = min(wanted, 100 * calls), []
+            if (wanted := self._batch_for(workload, seconds, calls)) != calls:
+                calls, times = wanted, []
                 continue
             times.append(seconds)
             elapsed, third = self._clock() - start, max(len(times) // 3, 1)

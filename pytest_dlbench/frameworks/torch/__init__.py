@@ -9,8 +9,7 @@ import torch
 
 from pytest_dlbench.adapter import Built, Modules, Tape, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
-from pytest_dlbench.frameworks.torch import cuda, layers, state, tensors
-from pytest_dlbench.frameworks.torch.autograd import TorchTape
+from pytest_dlbench.frameworks.torch import autograd, cuda, layers, state, tensors
 from pytest_dlbench.frameworks.torch.modules import TorchModules
 
 
@@ -87,10 +86,11 @@ class TorchAdapter:
 
     @contextmanager
     def recording(self, sources: Sequence[torch.Tensor], nested: bool = False) -> Iterator[Tape]:
+        autograd.load()
         for source in sources:
             source.requires_grad_()
         with torch.enable_grad():
-            yield TorchTape(nested)
+            yield autograd.TorchTape(nested)
 
     def timer(self, device: str) -> Timer:
         return HostTimer() if device == "cpu" else cuda.EventTimer(device)

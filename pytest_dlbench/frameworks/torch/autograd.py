@@ -1,6 +1,7 @@
 """Backward passes in torch."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,3 +37,11 @@ class TorchTape:
                 found.append(node.variable)
             pending.extend(following for following, _ in node.next_functions)
         return found
+
+
+@cache
+def load() -> None:
+    """torch imports SymPy in its first backward pass, which is not that benchmark's doing."""
+    with torch.enable_grad():
+        x = torch.ones(1, requires_grad=True)
+        torch.autograd.grad(x * x, x, torch.ones(1))

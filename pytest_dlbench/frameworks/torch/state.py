@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -45,16 +45,7 @@ def configured(cell: Cell, threads: int | None) -> Iterator[None]:
             # kernels at its second shape, and silently runs eagerly after its eighth variant.
             config: Any = torch._dynamo.config
             stack.enter_context(config.patch(automatic_dynamic_shapes=False, cache_size_limit=256))
-        _load_autograd()
         yield
-
-
-@cache
-def _load_autograd() -> None:
-    """torch imports SymPy in its first backward pass, which is not that benchmark's doing."""
-    with torch.enable_grad():
-        x = torch.ones(1, requires_grad=True)
-        torch.autograd.grad(x * x, x, torch.ones(1))
 
 
 def _set_threads(threads: int | None) -> None:

@@ -1,0 +1,94 @@
+"""Hypothesis draws the sizes of examples, and shrinks one that fails.
+
+It takes a second to import, so this module is loaded only when a check draws.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from random import Random
+from typing import TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+
+from pytest_dlbench.checks.examples import PLAIN, Example
+from pytest_dlbench.inputs import Dim
+
+T = TypeVar("T")
+
+SHRINK_SECONDS = 5
+
+
+def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothesis.settings:
+    """Everything that a user's profile, or Hypothesis's own for CI, could otherwise change."""
+    return hypothesis.settings(
+        backend="hypothesis",
+        database=None,
+        deadline=None,
+        derandomize=False,
+        max_examples=max_examples,
+        phases=phases,
+        print_blob=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+
+
+@lru_cache(maxsize=64)
+def draws(count: int, seed: int) -> tuple[int, ...]:
+    """`count` numbers below 16.
+
+    They are built from booleans because Hypothesis mixes constants from whichever modules are
+    loaded into the integers that it draws, and a replay of one test loads fewer than a full run.
+    """
+    drawn: list[list[bool]] = []
+
+    @hypothesis.seed(seed)
+    @_settings([hypothesis.Phase.generate], max_examples=2)  # The first is always all false.
+    @hypothesis.given(st.lists(st.booleans(), min_size=256, max_size=256))
+    def collect(bits: list[bool]) -> None:
+        drawn.append(bits)
+
+    collect()
+    nibbles = [
+        sum(bit << k for k, bit in enumerate(drawn[-1][i : i + 4])) for i in range(0, 256, 4)
+    ]
+    return tuple(nibbles + list(draws(count - 64, seed + 1)) if count > 64 else nibbles)
+
+
+def shrink(
+    dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
+) -> tuple[Example, T]:
+    """The simplest example near `failing` for which `attempt` still returns a fault."""
+    deadline = time.monotonic() + SHRINK_SECONDS
+    tried: dict[str, T | None] = {repr(failing): fault}
+
+    def fails(example: Example) -> bool:
+        if repr(example) not in tried and time.monotonic() < deadline:
+            tried[repr(example)] = attempt(example)
+        return tried.get(repr(example)) is not None
+
+    def size_of(dim: Dim) -> st.SearchStrategy[int]:
+        # Half of the range maps to the failing size, so that generation soon comes upon it.
+        steps = (failing.sizes[dim.name] - dim.nearest(1)) // dim.multiple_of
+        return st.integers(0, 2 * steps).map(
+            lambda step: dim.nearest(1) + min(step, steps) * dim.multiple_of
+        )
+
+    simplest = failing
+    for plainer in (replace(failing, regime=PLAIN), replace(failing, layouts={})):
+        simplest = plainer if plainer != failing and fails(plainer) else simplest
+    nearby = st.tuples(*map(size_of, dims)).map(
+        lambda sizes, start=simplest: replace(  # type: ignore[misc]
+            start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)}
+        )
+    )
+    settings = _settings([hypothesis.Phase.generate, hypothesis.Phase.shrink], max_examples=200)
+    with suppress(hypothesis.errors.NoSuchExample):
+        simplest = hypothesis.find(nearby, fails, settings=settings, random=Random(failing.seed))
+    found = tried[repr(simplest)]
+    assert found is not None
+    return simplest, found
