@@ -27,6 +27,8 @@ _REFERENCE_MARGIN = 4
 # A nudge is two thirds of one rounding, and unfused code rounds several intermediate results.
 _NUDGE_MARGIN = 12
 _LARGE_VALUES_FLOOR = 0.1
+# In a sum of terms of one sign, or of equal ones, rounding errors pile up instead of cancelling.
+_COHERENT = {examples.OFFSET: 2, examples.NEGATIVE: 2, examples.TIES: 4, examples.WHOLE: 4}
 
 
 class Trial:
@@ -117,7 +119,7 @@ class Trial:
 
     def allowed(self, name: str) -> Errors:
         floor = tolerance.floor(self.precision, self.elements / max(self.truth[name].size, 1))
-        floor = max(floor, self.case.tolerance)
+        floor = max(floor * _COHERENT.get(self.request.example.regime, 1), self.case.tolerance)
         return tolerance.allowance(
             max(_LARGE_VALUES_FLOOR, floor) if self.extreme else floor, self._noise[name]
         )

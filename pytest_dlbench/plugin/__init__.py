@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 _MATRIX, _LISTENER, _DIRECTOR = "dlbench-matrix", "dlbench-listener", "dlbench-director"
-_GATE_OPTIONS = ("save", "against", "compare", "processes", "build", "markdown", "stored", "strict")
+_GATE_OPTIONS = ("save", "against", "compare", "processes", "markdown", "stored")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

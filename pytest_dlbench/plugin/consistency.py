@@ -31,8 +31,8 @@ def _problem(config: pytest.Config) -> str | None:
         off := bridge.timing_is_off(config)
     ):
         return f"{timed[0]} needs timing, which is off ({off}). Run it on its own."
-    if (idle := given("build", "markdown", "strict")) and not options.gates(config):
-        return f"{idle[0]} does nothing without --dl-against or --dl-compare."
+    if given("markdown") and not options.gates(config):
+        return "--dl-markdown does nothing without --dl-against or --dl-compare."
     if given("stored") and not given("compare"):
         return "--dl-stored needs --dl-compare NAME."
     if options.uses_workers(config) and os.name != "posix":

@@ -110,7 +110,7 @@ class Director:
             support.max_memory_growth or option("dl_max_memory_growth"),
         )
 
-    def _start(self, threads: int | None, side: Side) -> Worker:
+    def _start(self, threads: int | None, side: Side, hash_seed: int) -> Worker:
         config = self._config
         folder = side.moved(config.invocation_params.dir)
         folder.mkdir(parents=True, exist_ok=True)
@@ -131,6 +131,7 @@ class Director:
         }
         threads = threads or options.single_thread_count(config)
         environment = {"TF_NUM_INTRAOP_THREADS": str(threads)} if threads else {}
+        environment["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", str(hash_seed))
         return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
 
     def _report(self, item: pytest.Item, track: Track, suite_size: int) -> None:

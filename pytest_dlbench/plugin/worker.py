@@ -15,6 +15,7 @@ import pytest
 
 from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.timing.engine import Block
+from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin
 
@@ -125,8 +126,10 @@ class Servant:
         return True
 
     def _next_turn(self, block: Block) -> bool:
-        self._channel.send({"block": block} if block else {"ready": True})
-        return "turn" in self._channel.receive()
+        self._channel.send({"block": block, "core": cores.current()} if block else {"ready": True})
+        order = self._channel.receive()
+        cores.move_to(order.get("core"))
+        return "turn" in order
 
 
 def _first_line(report: pytest.TestReport) -> str:

@@ -44,7 +44,7 @@ class _OldSideEnded(Exception):
 class Campaign:
     def __init__(
         self,
-        start: Callable[[Side], Worker],
+        start: Callable[[Side, int], Worker],
         new: Side,
         old: Side | None,
         progress: Callable[[str], None],
@@ -52,6 +52,7 @@ class Campaign:
         self._start, self._new, self._old, self._progress = start, new, old, progress
         self._workers: dict[int, Worker] = {}
         self._rng = random.Random()
+        self._core: int | None = None
         self.old_tests: list[str] = []
         self._old_errors: dict[str, str] = {}
 
@@ -86,8 +87,10 @@ class Campaign:
         """Start whichever are not running, at the same time."""
         sides = [side for side in (self._new, self._old) if side is not None]
         absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
+        # The hash seed changes the interpreter's speed, so the two sides of a pair share one.
+        hash_seed = self._rng.randrange(1, 2**32)
         for side in absent:
-            self._workers[id(side)] = self._start(side)
+            self._workers[id(side)] = self._start(side, hash_seed)
         for side in absent:
             try:
                 self._workers[id(side)].await_hello()
@@ -137,11 +140,12 @@ class Campaign:
                 raise _OldSideEnded(str(death).splitlines()[0].rstrip(".")) from None
 
         def turn(ask: Callable[[Message], Message]) -> Block:
-            answer = ask({"turn": True})
+            answer = ask({"turn": True, "core": self._core})
             if "block" not in answer and ask is old_says:
                 raise _OldSideEnded(_why(answer))
             if "block" not in answer:
                 raise WorkerDied(_why(answer))
+            self._core = answer["core"]
             return [(seconds, wait) for seconds, wait in answer["block"]]
 
         try:

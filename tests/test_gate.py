@@ -1,0 +1,324 @@
+"""The gate from end to end. Workloads sleep, and differ tenfold, so no verdict hangs on noise."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from textwrap import dedent
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+SUITE = """
+    import pytest
+    import torch
+    from pytest_dlbench import Input
+    import kernels
+
+    pytestmark = pytest.mark.dlbench(phases=["forward"], max_slowdown="100%")
+
+    def test_steady(dlbench):
+        dlbench(lambda: kernels.work(1), check=False)
+
+    def test_changing(dlbench):
+        dlbench(lambda: kernels.work(kernels.MILLISECONDS), check=False)
+"""
+KERNELS = """
+import time
+MILLISECONDS = {}
+def work(milliseconds):
+    time.sleep(milliseconds / 1000)
+"""
+
+
+class Repository:
+    def __init__(self, project):
+        self.project, self.path = project, project.path
+        self.git("init", "-q")
+        self.write(".gitignore", "*\n!*/\n!*.py\n!.gitignore\n")
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=self.path, text=True)
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(dedent(text))
+
+    def commit(self):
+        self.git("add", "-A")
+        self.git("commit", "-qm", "A commit")
+
+    def run(self, *options):
+        return self.project.run(None, *options)
+
+    @property
+    def outcomes(self):
+        results = self.project.results.items()
+        return {name.partition("[")[0]: result["verdict"]["outcome"] for name, result in results}
+
+
+@pytest.fixture
+def repository(project):
+    made = Repository(project)
+    made.write("test_it.py", SUITE)
+    made.write("kernels.py", KERNELS.format(1))
+    made.commit()
+    return made
+
+
+def test_a_slowdown_fails_its_own_test_and_nothing_of_the_users_is_touched(repository):
+    repository.run("--dl-save=main").stdout.fnmatch_lines(["Saved as baseline main."])
+    baseline = repository.path / ".benchmarks/dlbench/baselines/main.json"
+    saved = baseline.read_bytes()
+    repository.write("kernels.py", KERNELS.format(10))
+
+    def state():
+        index = (repository.path / ".git/index").read_bytes()
+        return index, repository.git("show-ref"), repository.git("worktree", "list")
+
+    before = state()
+    options = "--dl-compare=main", "--dl-save=main", "--junitxml=out.xml", "--dl-markdown=out.md"
+    result = repository.run(*options)
+    result.assert_outcomes(passed=1, failed=1)
+    assert repository.outcomes == {"test_steady": "same", "test_changing": "slower"}
+    result.stdout.fnmatch_lines(["Baseline main was not saved*", "Against*side by side*"])
+    [failure] = ElementTree.parse(repository.path / "out.xml").iter("failure")
+    assert "× the time" in failure.text
+    assert "the limit is 100%" in failure.text
+    assert "**slower**" in (repository.path / "out.md").read_text()
+    assert (state(), baseline.read_bytes()) == (before, saved)
+    assert not [
+        child for child in psutil.Process().children() if "plugin.worker" in str(child.cmdline())
+    ]
+
+
+EDITABLE_HOOK = """
+import importlib.util, sys
+class Finder:
+    def find_spec(self, name, path=None, target=None):
+        return importlib.util.spec_from_file_location(name, {!r}) if name == "kernels" else None
+sys.meta_path.append(Finder())
+"""
+
+
+@pytest.mark.parametrize("install", ["path entry", "import hook"])
+def test_an_editable_src_layout_is_not_compared_with_itself(
+    repository, monkeypatch, tmp_path, install
+):
+    (repository.path / "kernels.py").unlink()
+    repository.write("src/kernels.py", KERNELS.format(1))
+    repository.commit()
+    repository.write("src/kernels.py", KERNELS.format(10))
+    source = repository.path / "src"
+    hook = EDITABLE_HOOK.format(str(source / "kernels.py"))
+    (tmp_path / "sitecustomize.py").write_text(
+        hook if install == "import hook" else f"import sys\nsys.path.append({str(source)!r})"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    repository.project.run(None, "--dl-against=HEAD", "-k", "changing", subprocess=True)
+    assert repository.outcomes == {"test_changing": "slower"}
+
+
+def test_code_that_still_comes_from_the_working_tree_fails(repository):
+    sneaky = f"""
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("kernels", {str(repository.path / "kernels.py")!r})
+kernels = sys.modules["kernels"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(kernels)
+"""
+    repository.write("test_it.py", dedent(SUITE).replace("import kernels", sneaky))
+    repository.commit()
+    result = repository.run("--dl-against=HEAD", "-k", "steady")
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["The baseline did not run its own code: it loaded *kernels.py*"])
+
+
+def test_each_side_is_built_in_a_copy(repository):
+    repository.write("kernels.py", KERNELS.format("__import__('built').MILLISECONDS"))
+    repository.write("build.py", "open('built.py', 'w').write('MILLISECONDS = 1')")
+    repository.commit()
+    repository.write("build.py", "open('built.py', 'w').write('MILLISECONDS = 10')")
+    repository.write(".git/info/exclude", "")
+    repository.write("built.py", "MILLISECONDS = 1")
+    repository.run("--dl-against=HEAD", "--dl-build=python build.py", "-k", "changing")
+    assert repository.outcomes == {"test_changing": "slower"}
+    assert (repository.path / "built.py").read_text() == "MILLISECONDS = 1"
+    failed = repository.run("--dl-against=HEAD", "--dl-build=echo no compiler; exit 3")
+    failed.stderr.fnmatch_lines(["*--dl-build failed*exit status 3*", "no compiler"])
+
+
+def test_another_environment(repository, tmp_path):
+    other = tmp_path / "python"
+    other.write_text(f'#!/bin/sh\nSLOWNESS=10 exec {sys.executable} "$@"\n')
+    other.chmod(0o755)
+    repository.write(
+        "kernels.py", KERNELS.format("int(__import__('os').environ.get('SLOWNESS', 1))")
+    )
+    result = repository.run(f"--dl-against={other}", "-k", "changing")
+    assert repository.outcomes == {"test_changing": "faster"}
+    result.stdout.fnmatch_lines(["*the baseline is stale*"])
+
+
+RENAMED_AND_RESHAPED = """
+    import pytest, torch
+    from pytest_dlbench import Input
+    pytestmark = pytest.mark.dlbench(phases=["forward"])
+    def test_{}(dlbench):
+        dlbench(torch.sin, Input(4))
+    def test_shaped(dlbench):
+        dlbench(torch.sin, Input({}))
+"""
+
+
+@pytest.mark.parametrize("method", [[], ["--dl-stored"]], ids=["side by side", "stored"])
+def test_a_renamed_test_and_changed_shapes_never_pass_silently(repository, method):
+    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("before", 4))
+    repository.commit()
+    repository.run("--dl-save=main")
+    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("afterwards", 8))
+    result = repository.run("--dl-compare=main", *method)
+    result.assert_outcomes(passed=2, failed=1)
+    assert repository.outcomes == {"test_afterwards": "new", "test_shaped": "not comparable"}
+    result.stdout.fnmatch_lines(
+        [
+            "The gate compared nothing*",
+            "*inputs changed from (fp32[[]4]) to (fp32[[]8])",
+            "  missing*",
+        ]
+    )
+
+
+def test_uncommitted_edits_fall_back_to_stored_numbers_and_say_so(repository):
+    repository.write("kernels.py", KERNELS.format(2))
+    repository.run("--dl-save=main").stdout.fnmatch_lines(["*The code is not committed*"])
+    repository.write("kernels.py", KERNELS.format(20))
+    result = repository.run("--dl-compare=main")
+    assert repository.outcomes == {"test_steady": "same", "test_changing": "slower"}
+    result.stdout.fnmatch_lines(["*from stored numbers, because it was saved from uncommitted*"])
+
+
+def test_stored_numbers_from_other_hardware_are_not_compared(repository):
+    repository.run("--dl-save=main")
+    baseline = repository.path / ".benchmarks/dlbench/baselines/main.json"
+    baseline.write_text(baseline.read_text().replace('"device_name": "', '"device_name": "Other '))
+    result = repository.run("--dl-compare=main", "--dl-stored", "--dl-strict")
+    result.assert_outcomes(failed=3)
+    assert set(repository.outcomes.values()) == {"not comparable"}
+
+
+def test_a_shallow_clone_is_told_how_to_fetch_the_commit(repository, monkeypatch, tmp_path):
+    repository.run("--dl-save=main", f"--dl-storage={tmp_path / 'storage'}")
+    sha = repository.git("rev-parse", "HEAD").strip()
+    repository.write("kernels.py", KERNELS.format(10))
+    repository.commit()
+    repository.git("clone", "-q", "--depth=1", repository.path.as_uri(), tmp_path / "clone")
+    monkeypatch.chdir(tmp_path / "clone")
+    result = repository.run("--dl-compare=main", f"--dl-storage={tmp_path / 'storage'}")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert f"`git fetch origin {sha}`" in result.stderr.str()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--dl-compare=main"], "Save one with `pytest --dl-save main`"),
+        (["--dl-against=nowhere"], "no commit that this clone has"),
+        (["--dl-save=../up"], "cannot name a baseline"),
+        (["--dl-against=HEAD", "--dl-compare=main"], "Choose one"),
+        (["--dl-against=HEAD", "--dl-check-only"], "needs timing"),
+        (["--dl-markdown=out.md"], "does nothing without"),
+        (["--dl-against=HEAD", "--dl-max-slowdown=5"], "such as 5%"),
+    ],
+)
+def test_a_gate_that_cannot_work_says_why(repository, options, message):
+    result = repository.run(*options)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.stderr.str()
+
+
+def test_peak_memory_has_its_own_limit(repository):
+    source = """
+        import pytest, torch
+        @pytest.mark.dlbench(phases=["forward"], max_slowdown="100000%", max_memory_growth="20%")
+        def test_it(dlbench):
+            dlbench(lambda: torch.ones({})[:1], check=False)
+    """
+    repository.write("test_it.py", source.format(2_000_000))
+    repository.run("--dl-save=main")
+    repository.write("test_it.py", source.format(10_000_000))
+    result = repository.run("--dl-compare=main")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*peak memory grew from * MB to 4?.? MB, and the limit is 20%."])
+
+
+def test_a_crash_or_a_hang_fails_one_test_and_the_rest_go_on(project):
+    source = """
+        import ctypes, time
+        pytestmark = pytest.mark.dlbench(phases=["forward"])
+
+        def test_crash(dlbench):
+            dlbench(lambda: ctypes.string_at(0), check=False)
+
+        def test_hang(dlbench):
+            dlbench(lambda: time.sleep(600), check=False)
+
+        def test_wrong(dlbench):
+            dlbench(torch.sin, X, reference=torch.cos)
+
+        def test_skipped(dlbench):
+            pytest.skip("not today")
+
+        def test_good(dlbench):
+            dlbench(torch.sin, X)
+
+        def test_ordinary(): ...
+    """
+    result = project.run(source, "--dl-processes=2", "--dl-timeout=12")
+    result.assert_outcomes(passed=2, failed=3, skipped=1)
+    result.stdout.fnmatch_lines(
+        [
+            "Not timed: its process was killed by SIGSEGV.",
+            "*gave no answer in 12 s*",
+            "output is wrong*",
+        ]
+    )
+    [good] = project.results.values()
+    assert len(good["timing"]["measurements"]) == 2
+    assert good["check"]["examples"] > 10
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+def test_each_thread_count_has_its_own_test_and_process(project, framework):
+    source = f"""
+        @pytest.mark.dlbench(frameworks=[{framework!r}], phases=["forward"])
+        def test_op(dlbench):
+            dlbench(lambda x: x * x, X)
+    """
+    project.run(source, "--dl-threads=1,3").assert_outcomes(passed=2)
+    threads = {n[-9:-1]: r["timing"]["conditions"]["threads"] for n, r in project.results.items()}
+    assert threads == {"threads1": 1, "threads3": 3}
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_no_worker_outlives_its_parent(repository, how):
+    marker = repository.path / "started"
+    repository.write("kernels.py", KERNELS.format(f"1\ndef started(): open({str(marker)!r}, 'w')"))
+    repository.write(
+        "test_it.py",
+        dedent(SUITE).replace("kernels.work(1)", "kernels.started() or kernels.work(10**6)"),
+    )
+    command = [sys.executable, "-m", "pytest", "--dl-against=HEAD"]
+    with subprocess.Popen(command, cwd=repository.path, stdout=subprocess.DEVNULL) as parent:
+        while not marker.exists() and parent.poll() is None:
+            time.sleep(0.05)
+        workers = psutil.Process(parent.pid).children()
+        assert sorted(worker.status() == psutil.STATUS_STOPPED for worker in workers) == [
+            False,
+            True,
+        ]
+        os.kill(parent.pid, how)
+    _, alive = psutil.wait_procs(workers, timeout=3)
+    assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,110 @@
+"""The statistics, on simulated ratios."""
+
+import math
+import random
+
+import pytest
+
+from pytest_dlbench.records import Figure, Run, Source, Verdict
+from pytest_dlbench.regression import side_by_side, stored, suite
+from pytest_dlbench.settings import Limits, fraction
+from pytest_dlbench.workers import turns
+
+
+def gate(rng, true_ratio, bias, suite_size, limit=None):
+    ratios = []
+    while not side_by_side.is_settled(ratios, limit, suite_size):
+        ratios.append(true_ratio * math.exp(rng.gauss(0, bias)))
+    return side_by_side.verdict(ratios, limit, suite_size)
+
+
+@pytest.mark.parametrize(
+    ("true_ratio", "bias", "outcome"),
+    [
+        (1.0, 0.01, "same"),
+        (1.1, 0.01, "slower"),
+        (0.8, 0.01, "faster"),
+        (1.03, 0.2, "inconclusive"),
+    ],
+)
+def test_outcomes(true_ratio, bias, outcome):
+    rng = random.Random(0)
+    outcomes = [gate(rng, true_ratio, bias, 8).outcome for _ in range(40)]
+    assert outcomes.count(outcome) >= 34
+
+
+def test_false_alarms_stay_rare_in_a_large_noisy_suite():
+    rng = random.Random(0)
+    red = [any(gate(rng, 1.0, 0.06, 500).regressed for _ in range(500)) for _ in range(6)]
+    assert not any(red)
+
+
+def test_one_wild_process_does_not_hide_a_slowdown():
+    ratios = [1.10, 1.11, 1.09, 0.6, 1.10, 1.12]
+    assert side_by_side.verdict(ratios, None, 8).outcome == "slower"
+
+
+def test_the_detectable_change_is_where_the_verdict_turns():
+    ratios = [0.98, 1.0, 1.02, 1.0]
+    detectable = side_by_side.verdict(ratios, None, 8).detectable
+    for margin, slower in ((1.002, True), (0.998, False)):
+        shifted = [ratio * (1 + detectable) * margin for ratio in ratios]
+        assert side_by_side.verdict(shifted, None, 8).regressed is slower
+
+
+def test_turns_cancel_drift_and_drop_what_was_disturbed():
+    clock, rng = [0], random.Random(0)
+
+    def side(cost):
+        def turn():
+            clock[0] += 1
+            wait = rng.random() < 0.4
+            return [(cost * (1 + clock[0] / 200) * (3 if wait else 1), 0.66 * wait)]
+
+        return turn
+
+    assert turns.ratio(side(0.0011), side(0.001), rng) == pytest.approx(1.1, rel=0.006)
+
+
+def history(*seconds, hardware="one"):
+    return [Run("", {"t": Figure(s, hardware)}, Source(None, False), None) for s in seconds]
+
+
+def test_drift_is_cautious_until_learned_and_ignores_real_steps_and_other_hardware():
+    figure = Figure(1.0, "one")
+    unknown = stored.drift("t", figure, [])
+    assert stored.drift("t", figure, history(*[1.0, 1.01] * 10, hardware="other")) == unknown
+    assert stored.drift("t", figure, history(*[1.0, 1.01] * 10, *[3.0, 3.01] * 3)) < 0.6 * unknown
+    assert stored.drift("t", figure, history(*[1.0, 1.4] * 10)) > 2 * unknown
+
+
+@pytest.mark.parametrize(
+    ("seconds", "limit", "outcome"),
+    [
+        ([1.05], None, "same"),
+        ([1.05], 0.05, "inconclusive"),
+        ([1.3], None, "inconclusive"),
+        ([2.0, 2.1, 1.9], None, "slower"),
+        ([2.0, 1.0], None, "same"),
+        ([0.4], None, "faster"),
+    ],
+)
+def test_stored_numbers(seconds, limit, outcome):
+    new = [Figure(s, "one") for s in seconds]
+    verdict = stored.verdict(Figure(1.0, "one"), new, 0.1, Limits(limit), 8)
+    assert verdict.outcome == outcome
+    assert verdict.stale is (outcome == "faster")
+
+
+def test_a_gate_that_compared_or_decided_nothing_objects():
+    assert "compared nothing" in suite.objection({})
+    assert "missing or new" in suite.objection({"a": Verdict("new"), "b": Verdict("missing")})
+    assert "decided nothing" in suite.objection({"a": Verdict("inconclusive", detectable=0.3)})
+    assert suite.objection({"a": Verdict("new"), "b": Verdict("same")}) is None
+
+
+def test_limits_are_percentages_or_fractions():
+    assert [fraction(x) for x in ("5%", 0.05, " 150% ")] == [0.05, 0.05, 1.5]
+    for ambiguous in (5, "five", "0%", "nan"):
+        with pytest.raises(ValueError, match="such as 5%"):
+            fraction(ambiguous)
