@@ -38,6 +38,8 @@ def recent(storage: Path) -> Iterator[Run]:
 
 def _run(path: Path, document: Any) -> Run:
     ours = document.get("dlbench") or {}
+    if not isinstance(ours.get("format", FORMAT_VERSION), int):
+        raise ValueError(f"its format is {ours['format']!r}, which is not a number")
     if ours.get("format", FORMAT_VERSION) > FORMAT_VERSION:
         raise DlbenchError(
             f"{path} is in format {ours['format']}, and this release reads up to {FORMAT_VERSION}. "
@@ -58,6 +60,6 @@ def _figure(entry: Any, hardware: str | None) -> Figure:
     figure = (
         Figure.of(from_json(Result, info)) if info else Figure(entry["stats"]["median"], hardware)
     )
-    if isinstance(figure.seconds, bool) or not 0 < figure.seconds < math.inf:
-        raise ValueError(f"the median of {entry['fullname']} is {figure.seconds}")
+    if type(figure.seconds) not in (int, float) or not 0 < figure.seconds < math.inf:
+        raise ValueError(f"the median of {entry['fullname']} is {figure.seconds!r}")
     return figure

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import re
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -52,8 +53,6 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if any(options.named(config).values()):
         _matrix(config).require_named_to_exist()
-    if config.pluginmanager.has_plugin("dsession"):  # xdist's controller, which collects nothing.
-        _listen(config)
     if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
         from pytest_dlbench.plugin import consistency
 
@@ -61,6 +60,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         _listen(config)
         if options.uses_workers(config):
             _direct(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
+    """xdist's controller collects nothing itself, and has only the ids to go by."""
+    if any(re.search(r"-(cpu|cuda\d+)-\w+-\w+", nodeid) for nodeid in ids):
+        _listen(node.config)
 
 
 @pytest.hookimpl(wrapper=True)

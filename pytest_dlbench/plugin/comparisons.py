@@ -1,7 +1,7 @@
 """Chooses how a run is compared, and turns what the workers measured into verdicts."""
 
-import os
 import platform
+import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,16 +88,16 @@ def choose(
 ) -> SideBySide | Stored | None:
     """`used` are the frameworks of the selected tests."""
     against, name = config.getoption("dl_against"), config.getoption("dl_compare")
-    if against is not None and os.path.isfile(against) and os.access(against, os.X_OK):
-        return SideBySide(against, *sides.environments(scratch, against))
     repository = git.root(config.rootpath)
     if against is not None:
+        sha = git.commit(repository, against) if repository else None
+        if sha is None and (python := shutil.which(against)):
+            return SideBySide(against, *sides.environments(scratch, python))
         if repository is None:
             raise DlbenchError(
                 f"--dl-against {against}: that is no Python executable, "
                 f"and {config.rootpath} is not in a git repository."
             )
-        sha = git.commit(repository, against)
         if sha is None:
             raise DlbenchError(
                 f"--dl-against {against}: that is no Python executable, and no commit that this "
