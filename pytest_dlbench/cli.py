@@ -82,7 +82,7 @@ def _compare(options: argparse.Namespace) -> int:
     else:
         print(*text.terminal(verdicts, heading, objection), sep="\n")
     failed = objection or any(suite.fails(verdict, options.strict) for verdict in verdicts.values())
-    return 1 if failed else 0
+    return 1 if failed or new.failed else 0
 
 
 def _suite() -> Path:

@@ -211,6 +211,7 @@ class Run:
     figures: dict[str, Figure]
     source: Source
     python: str | None
+    failed: tuple[str, ...] = ()
 
 
 def from_json(kind: type[T], data: Any) -> T:

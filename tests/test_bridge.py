@@ -66,6 +66,6 @@ def test_without_timing_the_check_still_runs(project, option, reason):
     result = project.run(SOURCE + wrong, option, subprocess=option == "-n2")
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines(
-        [f"1 checked, 2 failed and not timed. Nothing was timed: {reason}."]
+        [f"1 checked, 2 failed, with no time kept. Nothing was timed: {reason}."]
     )
     assert project.history == []

@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 from textwrap import dedent
+from types import ModuleType
 from xml.etree import ElementTree
 
 import psutil
 import pytest
+
+from pytest_dlbench.workers.origin import Origin
 
 SUITE = """
     import pytest
@@ -322,3 +325,37 @@ def test_no_worker_outlives_its_parent(repository, how):
         os.kill(parent.pid, how)
     _, alive = psutil.wait_procs(workers, timeout=3)
     assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_what_the_working_tree_puts_in_the_environment_does_not_reach_the_baseline(repository):
+    setting = "int(__import__('os').environ.setdefault('KERNEL_MS', '{}'))"
+    repository.write("kernels.py", KERNELS.format(setting.format(1)))
+    repository.commit()
+    repository.write("kernels.py", KERNELS.format(setting.format(10)))
+    repository.project.run(None, "--dl-against=HEAD", "-k", "changing", subprocess=True)
+    assert repository.outcomes == {"test_changing": "slower"}
+
+
+def test_a_selection_does_not_replace_a_fuller_baseline(repository):
+    repository.run("--dl-save=main")
+    for selection in (["-k", "steady"], ["test_it.py::test_steady"]):
+        result = repository.run("--dl-save=main", *selection)
+        assert result.ret != 0
+        result.stdout.fnmatch_lines(["Baseline main was not replaced*"])
+    assert repository.run("--dl-save=main").ret == 0
+
+
+def test_a_plain_install_is_recognised_under_any_import_name(tmp_path, monkeypatch):
+    project, installed = tmp_path / "project", tmp_path / "site"
+    (installed / "acme_kernels-1.dist-info").mkdir(parents=True)
+    (installed / "acme_kernels-1.dist-info/METADATA").write_text("Name: acme-kernels\nVersion: 1\n")
+    (installed / "acme_kernels-1.dist-info/RECORD").write_text("renamed.py,,\n")
+    (installed / "renamed.py").touch()
+    project.mkdir()
+    (project / "pyproject.toml").write_text('[project]\nname = "acme_kernels"\n')
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(installed)])
+    origin = Origin(project, project)
+    assert origin.problem() is None
+    monkeypatch.setitem(sys.modules, "renamed", ModuleType("renamed"))
+    sys.modules["renamed"].__file__ = str(installed / "renamed.py")
+    assert "the installed copy of renamed" in origin.problem()

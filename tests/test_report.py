@@ -20,7 +20,7 @@ def test_only_supported_digits_are_shown(value, margin, text):
 
 
 def result(framework, precision, phase):
-    measurement = records.Measurement([1.0], 1, 1, True, 0, False, "time")
+    measurement = records.Measurement([123e-6], 1, 1, True, 0, False, "time")
     conditions = records.Conditions("a card", 1, "a clock", "pinned")
     median = records.Estimate(123.456e-6, 123e-6, 124e-6)
     rates = [123.4e12] * 3

@@ -66,6 +66,11 @@ def test_turns_cancel_drift_and_drop_what_was_disturbed():
     assert turns.ratio(side(0.0011), side(0.001), rng) == pytest.approx(1.1, rel=0.006)
 
 
+def test_turns_see_a_call_that_is_slow_once_in_a_while():
+    spiky, steady = [(0.002, 0.0)] * 4 + [(0.05, 0.0)], [(0.002, 0.0)] * 5
+    assert turns.ratio(lambda: spiky, lambda: steady, random.Random(0)) == pytest.approx(5.8)
+
+
 def history(*seconds, hardware="one"):
     return [Run("", {"t": Figure(s, hardware)}, Source(None, False), None) for s in seconds]
 

@@ -52,7 +52,13 @@ def _run(path: Path, document: Any) -> Run:
     if len(figures) != len(document["benchmarks"]):
         raise ValueError("it lists a benchmark twice")
     source = from_json(Source, ours["source"]) if "source" in ours else Source(None, False)
-    return Run(str(path), figures, source, machine.get("python_version"))
+    return Run(
+        str(path),
+        figures,
+        source,
+        machine.get("python_version"),
+        tuple(failure["fullname"] for failure in ours.get("failures", ())),
+    )
 
 
 def _figure(entry: Any, hardware: str | None) -> Figure:

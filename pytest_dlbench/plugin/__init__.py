@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,11 @@ _GATE_OPTIONS = ("save", "against", "compare", "processes", "markdown", "stored"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    early_config.stash[options.ENVIRONMENT] = dict(os.environ)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -130,8 +130,11 @@ class Director:
             "files": side.files and str(side.files),
         }
         threads = threads or options.single_thread_count(config)
-        environment = {"TF_NUM_INTRAOP_THREADS": str(threads)} if threads else {}
-        environment["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", str(hash_seed))
+        environment = {
+            "PYTHONHASHSEED": str(hash_seed),
+            **config.stash.get(options.ENVIRONMENT, os.environ),
+        }
+        environment |= {"TF_NUM_INTRAOP_THREADS": str(threads)} if threads else {}
         return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
 
     def _report(self, item: pytest.Item, track: Track, suite_size: int) -> None:
@@ -179,6 +182,10 @@ class Director:
                 self._verdicts[nodeid] = Verdict(
                     "missing", reason="the baseline has it, and this run does not"
                 )
+        for item in session.items:
+            if {"benchmark", "dlbench"} & set(getattr(item, "fixturenames", ())) == {"benchmark"}:
+                reason = "it uses the benchmark fixture, and only dlbench's tests are gated"
+                self._verdicts[str(item.nodeid)] = Verdict("not comparable", reason=reason)
         missing = [
             nodeid for nodeid, verdict in self._verdicts.items() if verdict.outcome == "missing"
         ]

@@ -2,13 +2,14 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pytest
 
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import baselines, git
 from pytest_dlbench.history.run_file import RunFile, finite, top_level
 from pytest_dlbench.plugin import bridge, options
@@ -39,6 +40,7 @@ class Listener:
         self._unfinished: str | None = None
         self._results: list[tuple[str, Result]] = []
         self._failed = 0
+        self._deselected: set[str] = set()
         self._skipped: Counter[str] = Counter()
         self._file: RunFile | None = None
         self._write_error: OSError | None = None
@@ -138,6 +140,11 @@ class Listener:
             )
         elif self._file is None:
             self._baseline_note = f"Baseline {name} was not saved, because nothing was timed."
+        elif left_out := self._left_out(name, session):
+            self._baseline_note = (
+                f"Baseline {name} was not replaced, because it has tests that this run did not "
+                f"select, such as {left_out[0]}. Run them all, or use another name."
+            )
         else:
             try:
                 baselines.save(self._file.path, options.storage(self._config), name)
@@ -152,6 +159,28 @@ class Listener:
                 )
             return True
         return False
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected |= {str(item.nodeid) for item in items}
+
+    def _left_out(self, name: str, session: pytest.Session) -> list[str]:
+        """The baseline's tests that still exist. Once dropped, they would pass any gate as new."""
+        try:
+            old = baselines.load(options.storage(self._config), name).figures
+        except DlbenchError:
+            return []
+        ran = {str(item.nodeid) for item in session.items}
+        named = any("::" in argument for argument in self._config.args)
+        whole = set() if named else {nodeid.partition("::")[0] for nodeid in ran | self._deselected}
+        return [
+            nodeid
+            for nodeid in old.keys() - ran
+            if nodeid in self._deselected
+            or (
+                (file := nodeid.partition("::")[0]) not in whole
+                and (self._config.rootpath / file).exists()
+            )
+        ]
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if not any(

@@ -15,6 +15,8 @@ AXES = {
     "dl_phase": "phase",
 }
 
+# As it was before any conftest or test module could change it, which is what a worker starts with.
+ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 _SEED = pytest.StashKey[int]()
 
 

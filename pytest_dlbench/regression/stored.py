@@ -60,6 +60,7 @@ def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[
     # The step that is being judged must not count as drift.
     others = [run for run in history if run.figures != new.figures]
     found = {name: Verdict("missing") for name in old.figures if name not in new.figures}
+    found |= dict.fromkeys(new.failed, Verdict("missing", reason="it failed its check"))
     for name, figure in new.figures.items():
         if name in old.figures:
             known = drift(name, old.figures[name], others)

@@ -27,6 +27,6 @@ def objection(verdicts: Mapping[str, Verdict]) -> str | None:
         f"every benchmark was {' or '.join(sorted(outcomes))}" if outcomes else "nothing was timed"
     )
     return (
-        f"The gate compared nothing: {found}. Check the selection, or if the benchmarks have "
-        "changed on purpose, save a new baseline with --dl-save."
+        f"The gate compared nothing: {found}. See any failures above, and check the selection. "
+        "If the benchmarks changed on purpose, move the baseline forward."
     )

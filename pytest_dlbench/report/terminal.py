@@ -1,6 +1,7 @@
 """The summary at the end of a run."""
 
 import io
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -34,7 +35,7 @@ def summary(
     unchecked = sum(result.check is None for _, result in results)
     counts = [f"{len(results) - unchecked} checked{' and timed' if timed else ''}"]
     counts += [f"{unchecked} {'timed but ' if timed else ''}UNCHECKED"] if unchecked else []
-    counts += [f"{failed} failed and not timed"] if failed else []
+    counts += [f"{failed} failed, with no time kept"] if failed else []
     sentences = [_LEGEND] if timed else []
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
     sentences.append(
@@ -127,6 +128,10 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
         remarks.append("other processes held up nearly every sample, so this is too slow")
     if not all(measurement.steady for measurement in timing.measurements):
         remarks.append("the time was still drifting")
+    if (mean := statistics.fmean(timing.samples)) > 1.5 * timing.median.value:
+        remarks.append(
+            f"some calls are far slower than the median: the mean is {units.seconds(mean)}"
+        )
     if rival := timing.rival:
         theirs = units.seconds(
             rival.median.value, units.digits(rival.median.value, rival.median.margin)

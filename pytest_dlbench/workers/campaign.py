@@ -159,7 +159,8 @@ class Campaign:
             if result is None or ratio is None:
                 raise _OldSideEnded(_why(answer))
         except _OldSideEnded as ended:
-            track.unpaired = f"the baseline gave no time: {ended}"
+            hint = ". If that is generated, pass --dl-build" if "No module" in str(ended) else ""
+            track.unpaired = f"the baseline gave no time: {ended}{hint}"
             for _ in range(10):  # The new side still owes a result of its own.
                 turn(new.ask)
         else:

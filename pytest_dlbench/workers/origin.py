@@ -5,12 +5,16 @@ sides would import the working tree, and every comparison would say "same".
 """
 
 import importlib.util
+import json
 import os
+import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from importlib.machinery import ModuleSpec
+from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 
@@ -100,7 +104,8 @@ class Origin:
                 "and pass --dl-build for any that are built"
             )
         ours = name and "." not in name and name != "pytest_dlbench" and self._has_own(name)
-        if ours and any(map(Path(file).resolve().is_relative_to, self._installed)):
+        shared = ours and any(map(Path(file).resolve().is_relative_to, self._installed))
+        if name and (shared or file in self._installed_copy):
             return (
                 f"it imported the installed copy of {name}, which both sides share. Install it "
                 "with `pip install -e .`, or pass --dl-build "
@@ -108,8 +113,31 @@ class Origin:
             )
         return None
 
+    @cached_property
+    def _installed_copy(self) -> set[str]:
+        """The files of any plain install of this project, whatever names they are imported by."""
+        project = self._files / "pyproject.toml"
+        text = project.read_text(errors="replace") if project.exists() else ""
+        declared = re.search(r"^\[project\][^[]*?^name\s*=\s*.([\w.-]+)", text, re.M | re.S)
+        files: set[str] = set()
+        for found in distributions(path=[str(folder) for folder in set(self._installed)]):
+            source = json.loads(found.read_text("direct_url.json") or "{}")
+            from_here = (source.get("url", "") + "/").startswith(self._repository.as_uri() + "/")
+            if not (from_here or declared) or source.get("dir_info", {}).get("editable"):
+                continue
+            name = _plain(found.name or "")
+            if name != "pytestdlbench" and (
+                from_here or (declared and name == _plain(declared[1]))
+            ):
+                files |= {str(file.locate()) for file in found.files or ()}
+        return files
+
     def _has_own(self, name: str) -> bool:
         folders = (self._files / folder for folder in _PACKAGE_FOLDERS)
         return any(
             (f / name / "__init__.py").exists() or (f / f"{name}.py").exists() for f in folders
         )
+
+
+def _plain(distribution: str) -> str:
+    return re.sub(r"[-_.]", "", distribution).lower()

@@ -48,9 +48,8 @@ class Worker:
                 [side.python, "-c", program],
                 cwd=folder,
                 env={
-                    **os.environ,
-                    **side.environment,
                     **environment,
+                    **side.environment,
                     SETUP_VARIABLE: json.dumps(given),
                 },
                 stdin=subprocess.DEVNULL,

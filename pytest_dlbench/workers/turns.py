@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from pytest_dlbench.timing import disturbance
 from pytest_dlbench.timing.engine import Block
@@ -13,6 +14,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 10, 40
 _FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 2.0
 # Well below the bias between two processes, which more rounds cannot remove.
 _STANDARD_ERROR = 0.007
+_SPIKES = math.log(1.5)
 
 
 def ratio(new: Callable[[], Block], old: Callable[[], Block], rng: random.Random) -> float:
@@ -29,18 +31,33 @@ def ratio(new: Callable[[], Block], old: Callable[[], Block], rng: random.Random
         if slow or len(rounds) >= _LEAST_ROUNDS:
             logs = _log_ratios(rounds)
             if slow or len(rounds) >= _MOST_ROUNDS or _is_precise(logs):
-                return math.exp(statistics.median(logs))
+                typical, overall = statistics.median(logs), _log_ratio_of_means(rounds)
+                # A median cannot see a call that is very slow once in a while.
+                return math.exp(overall if abs(overall - typical) > _SPIKES else typical)
+
+
+def _clean(blocks: Sequence[Block]) -> dict[int, list[float]]:
+    """By round, one side's samples that nothing disturbed."""
+    samples = [(index, *sample) for index, block in enumerate(blocks) for sample in block]
+    kept, _ = disturbance.undisturbed([wait for _, _, wait in samples], False, 2)
+    clean: dict[int, list[float]] = {}
+    for index, seconds, _ in map(samples.__getitem__, kept):
+        clean.setdefault(index, []).append(seconds)
+    return clean
+
+
+def _log_ratio_of_means(rounds: Sequence[tuple[Block, Block]]) -> float:
+    new, old = (
+        statistics.fmean(chain(*_clean(side).values())) for side in zip(*rounds, strict=True)
+    )
+    return math.log(new / old)
 
 
 def _log_ratios(rounds: Sequence[tuple[Block, Block]]) -> list[float]:
-    sides = []
-    for blocks in zip(*rounds, strict=True):
-        samples = [(index, *sample) for index, block in enumerate(blocks) for sample in block]
-        kept, _ = disturbance.undisturbed([wait for _, _, wait in samples], False, 2)
-        clean: dict[int, list[float]] = {}
-        for index, seconds, _ in map(samples.__getitem__, kept):
-            clean.setdefault(index, []).append(seconds)
-        sides.append({index: statistics.median(times) for index, times in clean.items()})
+    sides = [
+        {index: statistics.median(times) for index, times in _clean(blocks).items()}
+        for blocks in zip(*rounds, strict=True)
+    ]
     new, old = sides
     logs = [math.log(new[index] / old[index]) for index in new.keys() & old.keys()]
     return logs or [math.log(statistics.median(new.values()) / statistics.median(old.values()))]
