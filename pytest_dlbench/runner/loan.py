@@ -17,7 +17,7 @@ from pytest_dlbench.timing import allocator, memory
 
 # Each element of an argument is held as values, tensors and gradients on both sides, with an
 # output and an upstream gradient to match, and the truth is in float64.
-_CHECK_BYTES_PER_ELEMENT = 64
+_CHECK_BYTES_PER_ELEMENT = 96
 _UNCHECKED_BYTES_PER_ELEMENT = 16
 
 

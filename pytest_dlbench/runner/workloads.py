@@ -63,15 +63,22 @@ class Timed:
 
     @contextmanager
     def _repeated(self, calls: int) -> Iterator[Callable[[], object]]:
-        fn, (args, kwargs) = self._fn, self._arguments.fill(self.staged.tensors)
+        positional, kwargs = self._arguments.fill(self.staged.tensors)
+        fn, args = self._fn, tuple(positional)
 
         def run() -> object:
             for _ in repeat(None, calls - 1):
                 fn(*args, **kwargs)
             return fn(*args, **kwargs)
 
+        def run_positional() -> object:
+            # Passing even an empty dict of keywords adds a few percent to a call of 5 µs.
+            for _ in repeat(None, calls - 1):
+                fn(*args)
+            return fn(*args)
+
         with self._adapter.no_gradients():
-            yield run
+            yield run if kwargs else run_positional
 
     @contextmanager
     def _on_copies(self, calls: int) -> Iterator[Callable[[], object]]:
