@@ -1,4 +1,7 @@
-"""Deep-learning benchmarks as pytest tests: checked for correctness, then timed."""
+"""Deep-learning benchmarks as pytest tests: checked for correctness, then timed.
+
+PYTEST_DONT_REWRITE: `dlbench run` has imported this module before pytest starts.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

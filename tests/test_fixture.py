@@ -66,9 +66,11 @@ def test_a_wrong_backward_fails_every_phase_and_leaves_no_timing(project, framew
     assert len(run["dlbench"]["failures"][0]["error_map"]) == 1
 
 
-def test_the_replay_command_gives_the_same_failure(project):
+def test_the_replay_command_gives_the_same_failure_from_another_folder(project, monkeypatch):
     project.write(GOOD + "def test_op(dlbench):\n    dlbench(Wrong.apply, X)\n")
-    first = project.pytester.runpytest("--dl-check-only").outlines
+    project.pytester.makeini("[pytest]")
+    monkeypatch.chdir(project.pytester.mkdir("elsewhere"))
+    first = project.pytester.runpytest("--dl-check-only", "..").outlines
     at = next(index for index, line in enumerate(first) if "Replay: " in line)
     again = project.pytester.runpytest(*shlex.split(first[at].partition("Replay: ")[2])[1:])
     again.assert_outcomes(failed=1)

@@ -34,6 +34,10 @@ def test_lstm(dlbench, dl_size):
     dlbench(zoo.Lstm(width, width), Input(Dim("batch", batch), Dim("steps", steps), width))
 
 
+_NARROW = "TensorFlow's CPU attention loses too many digits of its half-precision gradients"
+
+
+@pytest.mark.dlbench(forward_only={"tensorflow-cpu-fp16": _NARROW, "tensorflow-cpu-bf16": _NARROW})
 def test_attention(dlbench, dl_size):
     sizes = dl_size.pick((2, 64, 4, 32), (4, 1024, 12, 64))
     each = Input(*map(Dim, ("batch", "length", "heads", "depth"), sizes))

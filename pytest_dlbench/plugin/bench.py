@@ -1,5 +1,6 @@
 """The object that the `dlbench` fixture gives to a test."""
 
+import os
 import shlex
 import traceback
 from collections.abc import Hashable
@@ -135,7 +136,8 @@ class Bench:
             )
 
     def _replay(self) -> str:
-        test = str(self._config.cwd_relative_nodeid(self._item.nodeid))
+        file = os.path.relpath(self._item.path, self._config.invocation_params.dir)
+        test = f"{file}::{str(self._item.nodeid).partition('::')[2]}"
         size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
         return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size])
 
