@@ -1,9 +1,9 @@
 """What each number format can hold, and how close correct code comes in it."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pytest_dlbench.adapter import Array
@@ -12,6 +12,7 @@ from pytest_dlbench.adapter import Array
 @dataclass(frozen=True)
 class Format:
     """Attributes:
+    numpy: NumPy's own type for it, if there is one.
     epsilon: The gap between 1 and the next number.
     floor: The relative error that is always allowed. Half precisions get two epsilons. fp32
         gets 256, which admits fast exponentials and sums in any order, yet is a seventh of what
@@ -31,14 +32,19 @@ FORMATS = {
     "fp32": Format(np.float32, 2**-23, 2**-15, 2**-126, 3.4e38),
     "tf32": Format(np.float32, 2**-10, 2**-9, 2**-126, 3.4e38),
     "fp16": Format(np.float16, 2**-10, 2**-9, 2**-24, 65504.0),
-    "bf16": Format(ml_dtypes.bfloat16, 2**-7, 2**-6, 2**-126, 3.3e38),
+    "bf16": Format(None, 2**-7, 2**-6, 2**-126, 3.3e38),
 }
+
+
+def scalar_type(dtype: str) -> Any:
+    # Imported only when needed, since that takes almost as long as importing torch.
+    return FORMATS[dtype].numpy or import_module("ml_dtypes").bfloat16
 
 
 def rounded(array: Array, dtype: str) -> Array:
     """The nearest values that `dtype` holds. Half precisions are carried in float32."""
     carrier = np.float64 if dtype == "fp64" else np.float32
-    return np.asarray(array, FORMATS[dtype].numpy).astype(carrier, copy=False)
+    return np.asarray(array, scalar_type(dtype)).astype(carrier, copy=False)
 
 
 def coarsest(*names: str) -> str:

@@ -8,7 +8,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, layouts
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.precision import FORMATS, rounded
+from pytest_dlbench.checks.precision import rounded, scalar_type
 from pytest_dlbench.inputs import Dim, Input
 
 # Every precision holds these exactly, and no activation has a kink at one of them.
@@ -39,7 +39,7 @@ def clipped(array: Array, spec: Input | None, dtype: str = "fp64") -> Array:
     """Inside the declared range, whose ends `dtype` may not be able to hold."""
     if spec is None or (spec.low is None and spec.high is None):
         return array
-    kind = FORMATS[dtype].numpy
+    kind = scalar_type(dtype)
     ends = []
     for bound, inward in ((spec.low, np.inf), (spec.high, -np.inf)):
         end = kind(-inward if bound is None else bound)
