@@ -15,7 +15,7 @@ import pytest
 
 from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.timing.engine import Block
-from pytest_dlbench.workers import cores
+from pytest_dlbench.workers import ballast, cores
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin
 
@@ -35,6 +35,7 @@ def main() -> None:
     setup = json.loads(os.environ.pop(SETUP_VARIABLE))
     _end_with(setup["parent"])
     faulthandler.enable()
+    ballast.shift()
     gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
     if not setup["cwd_on_path"]:
         sys.path.remove("")
@@ -106,6 +107,7 @@ class Servant:
                     "; ".join(self._errors.values()) or "its id is not the same in every process"
                 )
                 raise pytest.UsageError(f"{order['run']} was not collected in the worker: {reason}")
+            ballast.shift()
             item, self._reports = items[order["run"]], []
             config.stash[ERRAND] = Errand(
                 order["check"], order["race"], self._next_turn if order["turns"] else None
@@ -129,6 +131,7 @@ class Servant:
         self._channel.send({"block": block, "core": cores.current()} if block else {"ready": True})
         order = self._channel.receive()
         cores.move_to(order.get("core"))
+        ballast.shift()
         return "turn" in order
 
 

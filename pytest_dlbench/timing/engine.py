@@ -27,7 +27,7 @@ _RESTARTS = 2
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
 # Short enough that the machine is much the same for both sides of a pair.
-_TURN = 0.012
+_TURN = 0.008
 
 # Samples: seconds per call, and the share of each that was spent waiting for a core.
 Block = list[tuple[float, float]]

@@ -9,11 +9,11 @@ from itertools import chain
 from pytest_dlbench.timing import disturbance
 from pytest_dlbench.timing.engine import Block
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 10, 40
+_LEAST_ROUNDS, _MOST_ROUNDS = 10, 24
 # For calls so long that ten rounds would take minutes.
 _FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 2.0
 # Well below the bias between two processes, which more rounds cannot remove.
-_STANDARD_ERROR = 0.007
+_STANDARD_ERROR = 0.008
 _SPIKES = math.log(1.5)
 
 

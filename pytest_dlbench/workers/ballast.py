@@ -1,0 +1,18 @@
+"""Moves a worker's heap about at random.
+
+Where a call's buffers happen to lie can change its time by 10%. The two sides have different paths
+and so different heaps, and each would get the same heap in every process: a bias that looks like a
+real change however many pairs are taken.
+"""
+
+import random
+
+_rng = random.Random()
+_held: list[bytes] = []
+
+
+def shift() -> None:
+    """Swap a megabyte or so of blocks, of every size up to a few pages, for others."""
+    _held.clear()
+    blocks = [bytes(int(2 ** _rng.uniform(3, 14))) for _ in range(400)]
+    _held.extend(_rng.sample(blocks, len(blocks) // 2))
