@@ -68,4 +68,9 @@ def _figure(entry: Any, hardware: str | None) -> Figure:
     )
     if type(figure.seconds) not in (int, float) or not 0 < figure.seconds < math.inf:
         raise ValueError(f"the median of {entry['fullname']} is {figure.seconds!r}")
+    for measurement in figure.timing.measurements if figure.timing else ():
+        if len(measurement.samples) < 2 or min(measurement.samples) <= 0:
+            raise ValueError(f"{entry['fullname']} lacks samples, or has one that is no time")
+    if figure.timing and not figure.timing.measurements:
+        raise ValueError(f"{entry['fullname']} has no measurements")
     return figure

@@ -79,7 +79,7 @@ class Director:
         """Returns the tests that the baseline has."""
         comparison, old_tests = self._comparison, []
         new = comparison.new if comparison else Side("the working tree", scratch)
-        processes = self._config.getoption("dl_processes") or 1
+        processes = options.processes(self._config) or 1
 
         def is_settled(track: Track) -> bool:
             limits = self._limits(items[track.nodeid])

@@ -18,6 +18,7 @@ AXES = {
 # As it was before any conftest or test module could change it, which is what a worker starts with.
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 _SEED = pytest.StashKey[int]()
+_BASELINE_PROCESSES = 3
 
 
 def add(parser: pytest.Parser) -> None:
@@ -110,7 +111,8 @@ def _add_gate(parser: pytest.Parser) -> None:
         "--dl-processes",
         type=_count,
         metavar="N",
-        help="Measure each test in N worker processes. A crash or hang then fails one test only.",
+        help="Measure each test in N worker processes. A crash or hang then fails one test only. "
+        "Default: 3 with --dl-save, and otherwise none.",
     )
     option(
         "--dl-timeout",
@@ -125,8 +127,14 @@ def gates(config: pytest.Config) -> bool:
     return any(config.getoption(name) is not None for name in ("dl_against", "dl_compare"))
 
 
+def processes(config: pytest.Config) -> int | None:
+    """The least that measure each test. A baseline must not rest on one bad moment."""
+    saves = config.getoption("dl_save") and os.name == "posix"
+    return config.getoption("dl_processes") or (_BASELINE_PROCESSES if saves else None)
+
+
 def uses_workers(config: pytest.Config) -> bool:
-    return gates(config) or config.getoption("dl_processes") is not None
+    return gates(config) or processes(config) is not None
 
 
 def storage(config: pytest.Config) -> Path:

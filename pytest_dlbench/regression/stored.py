@@ -14,17 +14,28 @@ from pytest_dlbench.regression import verdicts
 from pytest_dlbench.settings import Limits
 
 METHOD = "stored numbers"
-MOST_PROCESSES = 3
+# Enough to outlast the slow spells of a shared machine, which go on for some ten seconds.
+MOST_PROCESSES = 5
 # Standard deviations of the log ratio of two runs: without a history, and the least with one.
 _UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
 _WEIGHT_OF_UNKNOWN = 4
 _NORMAL = statistics.NormalDist()
 
 
+def _fastest(figures: Sequence[Figure]) -> tuple[float, float]:
+    """The fastest process's median and its relative standard error. Noise mostly adds time."""
+    found = [(figure.seconds, 0.0) for figure in figures if figure.timing is None]
+    for timing in filter(None, (figure.timing for figure in figures)):
+        for samples in (measurement.samples for measurement in timing.measurements):
+            low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+            found.append((median, 0.93 * (high - low) / median / math.sqrt(len(samples))))
+    return min(found)
+
+
 def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
     """From the steps between one benchmark's successive runs under the same conditions."""
     past = [run.figures[name] for run in history if name in run.figures]
-    times = [other.seconds for other in past if verdicts.incomparable(other, figure) is None]
+    times = [_fastest([run])[0] for run in past if verdicts.incomparable(run, figure) is None]
     steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
     # A real change is one large step, and must not teach that anything goes.
     ceiling = 3 * statistics.median([_UNKNOWN_DRIFT / 2, _UNKNOWN_DRIFT / 2, *steps])
@@ -37,21 +48,20 @@ def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
 def verdict(
     old: Figure, new: Sequence[Figure], drift: float, limits: Limits, suite_size: int
 ) -> Verdict:
-    """`new` has one figure for each process. Noise mostly adds time, so the fastest counts."""
+    """`new` has one figure for each process, or one for them all."""
     if refused := verdicts.incomparable(old, new[0]):
         return refused
-    fastest = min(new, key=lambda figure: figure.seconds)
-    within = [figure.timing.median.margin / 2 for figure in (old, fastest) if figure.timing]
+    (before, after), within = zip(_fastest([old]), _fastest(new), strict=True)
     spread = math.hypot(drift, *(min(part, drift) for part in within))
     # Unless a limit was asked for, it is the tightest that this drift lets a run decide.
     limit = limits.time or math.ceil(100 * math.expm1(3 * drift)) / 100
     found = verdicts.decide(
         METHOD,
-        math.log(fastest.seconds / old.seconds),
+        math.log(after / before),
         spread * _NORMAL.inv_cdf(0.95),
         spread * _NORMAL.inv_cdf(1 - verdicts.SUITE_FALSE_ALARMS / suite_size),
         limit,
-        [figure.seconds / old.seconds for figure in new],
+        [figure.seconds / before for figure in new],
     )
     return verdicts.annotated(found, [old], new, limits.memory)
 
