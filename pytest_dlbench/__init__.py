@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from pytest_dlbench.errors import CheckFailed, DlbenchError
     from pytest_dlbench.inputs import Dim, Input
     from pytest_dlbench.runner.plain import check
+    from pytest_dlbench.settings import Recipe
 
-__all__ = ["CheckFailed", "Dim", "DlbenchError", "Input", "check"]
+__all__ = ["CheckFailed", "Dim", "DlbenchError", "Input", "Recipe", "check"]
 
 # pytest imports this package in every suite, so nothing is loaded before it is asked for.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "DlbenchError": "errors",
     "Dim": "inputs",
     "Input": "inputs",
+    "Recipe": "settings",
     "check": "runner.plain",
 }
 

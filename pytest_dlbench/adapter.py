@@ -4,17 +4,19 @@ Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its in
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from pytest_dlbench.settings import Cell
+from pytest_dlbench.settings import Cell, Recipe
 
 Array = NDArray[Any]
 Tensor = Any
+Shape = tuple[int, ...]
 FLOATS = ("fp64", "fp32", "fp16", "bf16")
 
 
@@ -48,6 +50,19 @@ class Variable(Protocol):
         """Hand it back as it was found."""
 
 
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A layer or a block of a model. `variables` are the keys of those that it holds itself."""
+
+    name: str
+    kind: str
+    variables: frozenset[int]
+
+
+# Given a part, whether it is being entered, and its arguments or result. Returns their stand-in.
+Watch = Callable[[Part, bool, Any], Any]
+
+
 class Modules(Protocol):
     """The modules or layers that a callable runs, on loan to dlbench."""
 
@@ -58,8 +73,14 @@ class Modules(Protocol):
     def has_modes(self) -> bool:
         """Whether training and evaluation may compute different things."""
 
+    @property
+    def parts(self) -> Sequence[Part]: ...
+
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
-        """Set the dtype to compute in, the mode, and any random state that the modules hold."""
+        """Set the dtype to compute in, or "autocast", the mode, and any random state."""
+
+    def watched(self, watch: Watch, dtype: str) -> AbstractContextManager[None]:
+        """Run part by part, with nothing compiled across parts, and call `watch` around each."""
 
     def restore(self) -> None: ...
 
@@ -67,15 +88,13 @@ class Modules(Protocol):
 class Tape(Protocol):
     """A record of one forward pass."""
 
-    def tracks(self, tensor: Tensor) -> bool:
-        """Whether a gradient can flow back from `tensor`."""
+    outputs: dict[str, Any]
+    tracked: set[str]  # The outputs from which a gradient can flow back.
 
-    def gradients(
-        self, outputs: Sequence[Tensor], sources: Sequence[Tensor], upstream: Sequence[Tensor]
-    ) -> Sequence[Tensor | None]:
-        """Run the backward pass, once. None stands for a source that it did not reach."""
+    def gradients(self, upstream: Mapping[str, Tensor]) -> Sequence[Tensor | None]:
+        """Run the backward pass, once. A source that it did not reach gets None, or zeros."""
 
-    def leaves(self, outputs: Sequence[Tensor]) -> Sequence[Any]:
+    def leaves(self) -> Sequence[Any]:
         """Every trainable variable that the pass used, to be given to `Adapter.modules`."""
 
 
@@ -88,10 +107,10 @@ class Timer(Protocol):
 
 @dataclass(frozen=True)
 class Built:
-    """A layer of the zoo as a framework's own module or function.
+    """A layer or network of the zoo as a framework's own module or function.
 
     Attributes:
-        weights: Takes the module's variables, by their native names, to the zoo's names and layout.
+        weights: Takes a layer's variables, by their native names, to the zoo's names and layout.
         channels_last: Whether images go in and come out as NHWC instead of NCHW.
     """
 
@@ -101,9 +120,17 @@ class Built:
 
 
 class Adapter(Protocol):
-    """One framework. Registered in the entry-point group `dlbench.frameworks`."""
+    """One framework. Registered in the entry-point group `dlbench.frameworks`.
+
+    Attributes:
+        modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.
+        opaque: It runs whole graphs, with no float64, no gradients and a memory pool of its own.
+    """
 
     name: str
+    modes: tuple[str, ...]
+    usual_mode: str
+    opaque: bool
     has_strides: bool
     seeds_cheaply: bool  # If not, only code that was seen to draw random numbers is seeded.
 
@@ -124,7 +151,7 @@ class Adapter(Protocol):
     def configured(self, cell: Cell, threads: int | None) -> AbstractContextManager[None]:
         """Set the device, TF32 and threads. On exit, restore them and the random state."""
 
-    def exploring(self, dtype: str) -> AbstractContextManager[None]:
+    def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         """Around calls that are never timed: they must not change the code that is."""
 
     def threads(self) -> int: ...
@@ -169,15 +196,66 @@ class Adapter(Protocol):
 
     def no_gradients(self) -> AbstractContextManager[Any]: ...
 
-    def recording(
-        self, sources: Sequence[Tensor], nested: bool = False
-    ) -> AbstractContextManager[Tape]:
-        """Record a forward pass. With `nested`, its backward pass is differentiable in turn."""
+    def record(
+        self,
+        run: Callable[[Sequence[Tensor]], dict[str, Any]],
+        sources: Sequence[Tensor],
+        nested: bool = False,
+    ) -> Tape:
+        """Record `run(sources)`. With `nested`, the backward pass is differentiable in turn."""
+
+    def tap(
+        self,
+        tensor: Tensor,
+        on_value: Callable[[Tensor], Tensor],
+        on_gradient: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """What `on_value` makes of `tensor`. Its gradient goes back through `on_gradient`."""
+
+    def autocast(self, fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+        """`fn` in the framework's mixed precision: fp32 weights, and products in bf16."""
+
+    def compiled(
+        self, fn: Callable[..., Any], mode: str, variables: Sequence[Tensor]
+    ) -> Callable[..., Any]:
+        """`fn` in one of `modes`. It compiles on its first call."""
+
+    def loss(self, output: Tensor, labels: Tensor | None) -> Tensor:
+        """The mean cross entropy over the last axis, or with no labels the mean square."""
+
+    def trainer(
+        self,
+        fn: Callable[..., Any],
+        loss: Callable[[Any], Tensor],
+        trainable: Sequence[Tensor],
+        state: Sequence[Tensor],
+        recipe: Recipe,
+        mode: str,
+    ) -> Callable[..., Tensor]:
+        """A function that takes `fn`'s arguments, makes one step, and returns the loss."""
+
+    def products(self, run: Callable[[], object]) -> list[int] | None:
+        """The FLOPs of each matrix product and convolution in `run`, if they can be counted."""
+
+    def trace(self, run: Callable[[], object], path: Path) -> Path:
+        """Save the framework's own profile of `run` at about `path`, and say where."""
+
+    def release(self) -> None:
+        """Let go of what was compiled or cached for a model that is done with."""
 
     def timer(self, device: str) -> Timer: ...
 
     def device_memory(self, device: str, run: Callable[[], object]) -> int:
         """The most bytes that `run` adds on an accelerator."""
 
-    def build(self, layer: Any) -> Built:
-        """Build a layer of the zoo with the zoo's weights."""
+    def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
+        """Build a layer or network of the zoo with the zoo's weights. `shapes` are the inputs'."""
+
+    def stock_models(self) -> Collection[str]:
+        """The names in the framework's own collection of models."""
+
+    def stock_model(self, name: str, quick: bool) -> tuple[Callable[..., Any], Shape]:
+        """One of those with random weights, and the shape of a sample that it takes."""
+
+    def sample_shape(self, model: Any) -> Shape | None:
+        """The shape of one sample, if a model states it."""

@@ -101,6 +101,9 @@ class Input:
     def floating(self) -> bool:
         return self.integers is None and not self.mask
 
+    def with_dims(self, *dims: Dim | int) -> "Input":
+        return Input(*dims, **{name: value for name, value in vars(self).items() if name != "dims"})
+
     def _validate(self) -> None:
         for dim in self.dims:
             if not isinstance(dim, Dim) and not _is_count(dim):

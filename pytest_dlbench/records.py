@@ -101,6 +101,8 @@ class Identity:
     inputs: dict[str, str]
     outputs: dict[str, str]
     size: str | None = None
+    model: str | None = None
+    mode: str | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class Timing:
     peak_memory: int | None
     rival: Rival | None
     missing: dict[str, str]
+    percentiles: dict[str, float] | None = None
 
     @property
     def samples(self) -> list[float]:
@@ -166,6 +169,29 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Standing:
+    """A place in a contest. Contenders that cannot be told apart share a rank.
+
+    Attributes:
+        ratio: Its time over the fastest contender's, in the same rounds.
+    """
+
+    contest: str
+    rank: int
+    tied: bool
+    ratio: Estimate
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """The time of one part of a model, less that of the parts inside it."""
+
+    name: str
+    kind: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Source:
     """The code under test. `dirty` is true if it differs from the commit."""
 
@@ -182,6 +208,11 @@ class Result:
     check: Check | None
     timing: Timing | None
     verdict: Verdict | None = None
+    parameters: int | None = None
+    flops: float | None = None
+    layers: list[LayerTime] | None = None
+    trace: str | None = None
+    standing: Standing | None = None
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,43 @@
 """The words of the matrix, and what a user can set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-PHASES = ("forward", "backward")
+FORMATS = ("fp32", "tf32", "fp16", "bf16")
+PRECISIONS = (*FORMATS, "autocast")
+PASSES = ("forward", "backward")
+PHASES = (*PASSES, "train")
+MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One combination of the matrix."""
+    """One combination of the matrix. With no `mode`, code runs as it was given."""
 
     framework: str
     device: str
     precision: str
     phase: str
+    mode: str | None = None
 
     @property
     def dtype(self) -> str:
-        """How tensors are stored. TF32 is a way of multiplying fp32 tensors."""
-        return "fp32" if self.precision == "tf32" else self.precision
+        """How tensors are stored. TF32 and autocast are ways of multiplying fp32 tensors."""
+        return "fp32" if self.precision in ("tf32", "autocast") else self.precision
+
+    @property
+    def words(self) -> str:
+        """As they stand in a test's id."""
+        return "-".join(filter(None, astuple(self)))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """SGD with momentum, for the `train` phase. `clip` limits the norm of all the gradients."""
+
+    learning_rate: float = 0.01
+    momentum: float = 0.9
+    clip: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,8 @@ class TimingSettings:
         max_time: The budget for sampling, in seconds. Warm-up may take as long again.
         target: The half-width of the median's 95% interval to stop at, as a fraction of it.
         min_samples: Taken even if that overruns the budget.
+        turn: How long to sample for at a time, when taking turns with other processes. It is short
+            so that the machine is much the same for all of them.
     """
 
     max_time: float = 1.0
@@ -37,6 +57,7 @@ class TimingSettings:
     min_samples: int = 5
     pin_allocator: bool = True
     threads: int | None = None
+    turn: float = 0.008
 
 
 @dataclass(frozen=True)

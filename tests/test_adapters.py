@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pytest_dlbench import Dim, Input, check, frameworks, zoo
+from pytest_dlbench import Input, check, frameworks, zoo
 from pytest_dlbench.checks import layouts
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.settings import Cell
@@ -36,21 +36,39 @@ def test_tensors_hold_exactly_the_rounded_values_in_any_layout(adapter, cell):
         np.testing.assert_array_equal(copy, values)
 
 
-def test_the_tape_gives_gradients_and_none_for_what_it_did_not_reach(adapter, cell):
+@pytest.fixture
+def trains(adapter):
+    if adapter.opaque:
+        pytest.skip("it runs whole graphs, for inference only")
+
+
+def test_the_tape_gives_gradients_and_nothing_for_what_it_did_not_reach(adapter, cell, trains):
     x, unused, upstream = (
         adapter.tensor(np.full(3, v), cell.dtype, cell.device) for v in (2, 1, 3)
     )
-    with adapter.recording([x, unused]) as tape:
-        y = x * x
-        assert tape.tracks(y)
-        assert not tape.tracks(upstream * upstream)
-    gradient, nothing = tape.gradients([y], [x, unused], [upstream])
+    tape = adapter.record(lambda s: {"y": s[0] * s[0], "z": upstream * upstream}, [x, unused])
+    assert tape.tracked == {"y"}
+    gradient, nothing = tape.gradients({"y": upstream})
     assert adapter.to_numpy(gradient).tolist() == [12] * 3
-    assert nothing is None
+    assert nothing is None or not adapter.to_numpy(nothing).any()
 
 
-def test_a_borrowed_layer_computes_in_the_precision_and_comes_back_unchanged(adapter, cell):
-    layer = adapter.build(zoo.Dense(5, 2)).fn
+def test_a_tap_sees_and_replaces_a_value_and_its_gradient(adapter, cell, trains):
+    x, upstream = (adapter.tensor(np.full(1, v), cell.dtype, cell.device) for v in (2, 3))
+    seen = []
+
+    def swap(tensor):
+        seen.append(adapter.to_numpy(tensor).item())
+        return adapter.tensor(np.full(1, 5), cell.dtype, cell.device)
+
+    tape = adapter.record(lambda s: {"y": adapter.tap(s[0] * s[0], swap, swap) * 2}, [x])
+    [gradient] = tape.gradients({"y": upstream})
+    assert seen == [4, 6]
+    assert [adapter.to_numpy(t).item() for t in (tape.outputs["y"], gradient)] == [10, 20]
+
+
+def test_a_borrowed_layer_computes_in_the_precision_and_comes_back_unchanged(adapter, cell, trains):
+    layer = adapter.build(zoo.Dense(5, 2), [(1, 5)]).fn
     modules = adapter.modules({"": layer})
     before = {name: adapter.to_numpy(v.tensor) for name, v in modules.variables.items()}
     for name, variable in modules.variables.items():
@@ -68,17 +86,17 @@ def test_a_borrowed_layer_computes_in_the_precision_and_comes_back_unchanged(ada
 
 def test_a_layer_has_the_zoos_weights(adapter):
     layer = zoo.Conv(3, 4, kernel=3, stride=2, pad=1)
-    built = adapter.build(layer)
+    built = adapter.build(layer, [(1, 3, 8, 8)])
     held = {
         n: adapter.to_numpy(v.tensor) for n, v in adapter.modules({"": built.fn}).variables.items()
     }
     np.testing.assert_equal(dict(built.weights(held)), layer.weights())
 
 
-def test_a_new_operator_takes_one_line(cell):
-    tanh = zoo.Function(np.tanh, torch="tanh", tensorflow="math.tanh")
+def test_a_new_operator_takes_one_line(cell, trains):
+    tanh = zoo.Function(np.tanh, torch="tanh", tensorflow="math.tanh", jax="numpy.tanh")
     where = {"framework": cell.framework, "device": cell.device, "precision": cell.precision}
-    assert check(tanh, Input(Dim("n", 40)), seed=0, **where).against.startswith("NumPy reference")
+    assert check(tanh, Input(40), seed=0, **where).against.startswith("NumPy reference")
 
 
 def test_tensorflow_gets_its_random_state_and_tf32_back():
@@ -98,3 +116,15 @@ def test_tensorflow_gets_its_random_state_and_tf32_back():
     finally:
         tf.random.set_seed(None)
     assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def test_jaxs_timer_waits_for_every_call_of_a_batch():
+    jax = pytest.importorskip("jax")
+    x, results = jax.numpy.ones((600, 600)), []
+
+    def run():
+        results.extend(x @ x for _ in range(4))
+        return results[-1]
+
+    frameworks.load("jax").timer("cpu")(run)
+    assert all(result.is_ready() for result in results)

@@ -26,7 +26,9 @@ def test_every_layer_passes_its_check(project, framework):
 
 
 def test_ids_are_the_checkouts_and_name_no_word_of_the_matrix_by_accident(project):
-    lines = dlbench(project, "run", "--collect-only", "-q", "--dl-framework=torch").outlines
+    lines = dlbench(
+        project, "run", "--collect-only", "-q", "--dl-framework=torch", "--dl-all"
+    ).outlines
     ids = [line for line in lines if "::" in line]
     assert "benches/layers/test_deepbench.py::test_conv3x3[stride1-torch-cpu-fp16-forward]" in ids
     for test in ids:

@@ -7,7 +7,9 @@ import pytest
 
 from pytest_dlbench import Dim, Input, zoo
 
-pytestmark = pytest.mark.dlbench(frameworks="all", precisions="all")
+pytestmark = pytest.mark.dlbench(
+    frameworks="all", precisions="all", by_default=["torch", "tensorflow"]
+)
 
 _NARROW = "TensorFlow's CPU convolutions sum gradients in half precision, and fail the check"
 convolution = pytest.mark.dlbench(

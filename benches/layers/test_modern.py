@@ -4,7 +4,9 @@ import pytest
 
 from pytest_dlbench import Dim, Input, zoo
 
-pytestmark = pytest.mark.dlbench(frameworks="all", precisions="all")
+pytestmark = pytest.mark.dlbench(
+    frameworks="all", precisions="all", by_default=["torch", "tensorflow"]
+)
 
 
 @pytest.fixture

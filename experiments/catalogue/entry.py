@@ -7,7 +7,7 @@ from typing import Any
 from pytest_dlbench import CheckFailed, frameworks
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
-from pytest_dlbench.settings import PHASES, Cell, TimingSettings
+from pytest_dlbench.settings import PASSES, Cell, TimingSettings
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Entry:
         settings = TimingSettings(max_time=0.2, target=1e-9)
         adapter = frameworks.load(self.framework)
         try:
-            Benchmark(adapter, cell, PHASES, seed, settings, self.timed, {}).run(call)
+            Benchmark(adapter, cell, PASSES, seed, settings, self.timed, {}).run(call)
         except CheckFailed as failed:
             return str(failed)
         return None

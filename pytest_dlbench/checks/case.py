@@ -6,13 +6,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter, Array, Modules, Variable
+from pytest_dlbench.adapter import Adapter, Array, Modules, Part, Variable
 from pytest_dlbench.checks import discovery, values
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.numpy_side import NumPySide
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.side import Request, Side
+from pytest_dlbench.checks.request import Request
+from pytest_dlbench.checks.side import Side
 from pytest_dlbench.settings import Cell
 
 
@@ -23,27 +24,47 @@ class Case:
     trainable: The names of the variables that have gradients.
     varied: The variables that drawn examples give other values.
     tolerance: The relative error that the user allows, whatever the precision.
+    loudness: The scale of upstream gradients.
     """
 
-    def __init__(self, adapter: Adapter, cell: Cell, fn: Callable[..., Any], arguments: Arguments):
+    def __init__(
+        self,
+        adapter: Adapter,
+        cell: Cell,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        tolerance: float,
+    ) -> None:
         self.adapter, self.cell, self.arguments = adapter, cell, arguments
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
         self.varied: set[str] = set()
-        self.tolerance = 0.0
+        self.tolerance, self.loudness = tolerance, 1.0
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._loans = ExitStack()
-        self.kernel = Side(adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, True)
+        bare = Side(adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True)
+        # A training step is compiled as a whole, not its forward pass alone.
+        mode = None if cell.phase == "train" else cell.mode
+        self.kernel = replace(bare, mixed=cell.precision == "autocast", mode=mode)
         self.adopt(self._found(fn))
 
     def close(self) -> None:
+        self.kernel.compiled.clear()
         self._loans.close()
 
     @property
     def has_modes(self) -> bool:
         return any(modules.has_modes for modules in self.kernel.modules)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for modules in self.kernel.modules for part in modules.parts]
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.initial[name].size for name in self.trainable)
 
     def adopt(self, found: Mapping[str, Any]) -> None:
         """Count these modules and parameters as the kernel's own."""
@@ -58,7 +79,7 @@ class Case:
             if trainable:
                 self.trainable.append(name)
         every = [*self.kernel.modules, modules]
-        self.kernel = replace(self.kernel, modules=every, variables=variables)
+        self.kernel = replace(self.kernel, modules=every, variables=variables, compiled={})
 
     def values(self, example: Example, seed: int = 0) -> dict[str, Array]:
         """Every tensor's values, rounded to the precision. `seed` varies the parameters."""
@@ -100,6 +121,7 @@ class Case:
             variables=[*self.kernel.variables, *variables],
             defaults={f"reference's {name}": array for name, array in arrays.items()},
             under_test=False,
+            mode=None,
             takes_mode=self._passes_mode(fn) and not self.adapter.is_module(fn),
         )
         return side, shared | set(pairs.values())

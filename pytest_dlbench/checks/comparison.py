@@ -9,7 +9,7 @@ from pytest_dlbench.checks import examples, kinks
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.side import Outcome
+from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.trial import Tensors, Trial
 
 # An error within this many times the tolerance has to show again with other values.

@@ -12,7 +12,7 @@ from pytest_dlbench.checks.comparison import missing_gradient
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, rounded
-from pytest_dlbench.checks.side import Values
+from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.trial import Trial
 
 Direction = Mapping[str, Array]
@@ -242,7 +242,7 @@ class Differences:
             try:
                 outputs = self._side.run(point, self._request).outputs
             except Exception as error:
-                if is_out_of_memory(trial.case, error):
+                if is_out_of_memory(trial.case.adapter, error):
                     raise
                 return None
         known = trial.outcome.outputs

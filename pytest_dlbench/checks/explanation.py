@@ -8,12 +8,25 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.errors import CheckFailed
 from pytest_dlbench.records import Failure
 
 _MAP_SIDE = 16
 
 
-def explain(fault: Fault, example: Example, precision: str, seed: int, when: str = "") -> Failure:
+def failed(
+    fault: Fault, example: Example, precision: str, seed: int, when: str = ""
+) -> CheckFailed:
+    with np.errstate(all="ignore"):
+        return CheckFailed(_explain(fault, example, precision, seed, when))
+
+
+def cannot_vouch(why: str, advice: str, seed: int) -> CheckFailed:
+    message = f"The check cannot vouch for this code: {why}.\n{advice}."
+    return CheckFailed(Failure(f"{message} To time it unchecked, pass check=False.", seed))
+
+
+def _explain(fault: Fault, example: Example, precision: str, seed: int, when: str) -> Failure:
     sizes = ", ".join(f"{name}={size}" for name, size in example.sizes.items())
     circumstances = [
         precision,

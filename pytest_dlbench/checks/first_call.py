@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from pytest_dlbench.adapter import FLOATS
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Fault, summary
+from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, coarsest
-from pytest_dlbench.checks.side import Outcome, Request
+from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.errors import CannotRun, DlbenchError
 
 
@@ -39,7 +40,9 @@ class FirstCalls:
         self.infos = last.infos
         self.overwritten = {name for o in self.outcomes.values() for name in o.changed}
         for outcome in self.outcomes.values():
-            _require_true_label(case, outcome, output_dtype)
+            _require_true_label(
+                case, outcome, output_dtype or ("bf16" if case.kernel.mixed else None)
+            )
         pinned = [slot.dtype for slot in case.arguments.slots if slot.dtype]
         self.precision = coarsest(case.cell.precision, output_dtype or "fp64", *pinned)
 
@@ -58,6 +61,7 @@ class FirstCalls:
             outputs=self._names,
             constant=self._constant,
             seeded=self.seeded,
+            loudness=self._case.loudness,
         )
 
     def _required(self) -> tuple[str, ...]:
@@ -65,16 +69,8 @@ class FirstCalls:
 
     def _call(self, phase: str) -> Outcome:
         case = self._case
-        try:
+        with explaining(case, phase):
             return case.kernel.run(case.values(case.timed), self.request(case.timed, phase))
-        except Exception as error:
-            if isinstance(error, DlbenchError) or is_out_of_memory(case, error):
-                raise
-            if case.cell.dtype != "fp32" and case.adapter.classify(error) == "dtype":
-                cell = case.cell
-                reason = f"{cell.framework} lacks a {cell.dtype} kernel on {cell.device}"
-                raise CannotRun(f"{reason} ({summary(error)[:120]})") from error
-            raise raised(error, phase) from error
 
     def _settle_gradients(self) -> None:
         case, outcome = self._case, self.outcomes["backward"]
@@ -102,6 +98,23 @@ class FirstCalls:
     def timed_request(self, example: Example, phase: str) -> Request:
         request = self.request(example, phase)
         return replace(request, sources=self.timed_sources) if request.sources else request
+
+
+@contextmanager
+def explaining(case: Case, phase: str) -> Iterator[None]:
+    """Around a call that has to work: turns what it raises into a fault, or a reason to skip."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, DlbenchError | Fault | Discard) or is_out_of_memory(
+            case.adapter, error
+        ):
+            raise
+        cell = case.cell
+        if cell.precision != "fp32" and case.adapter.classify(error) == "dtype":
+            reason = f"{cell.framework} lacks a {cell.precision} kernel on {cell.device}"
+            raise CannotRun(f"{reason} ({summary(error)[:120]})") from error
+        raise raised(error, phase) from error
 
 
 def raised(error: Exception, phase: str, advice: str = "") -> Fault:

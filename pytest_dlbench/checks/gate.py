@@ -1,56 +1,32 @@
 """The check as a whole: everything that has to pass before, and after, a timing."""
 
-import random
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from pytest_dlbench.checks import examples, randomness
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import compare
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.explanation import explain
+from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls, raised
 from pytest_dlbench.checks.judge import Judge
 from pytest_dlbench.checks.ledger import Ledger
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.side import Staged, Values
-from pytest_dlbench.errors import CheckFailed
-from pytest_dlbench.records import Check, Failure
+from pytest_dlbench.checks.process import own_numpy
+from pytest_dlbench.checks.request import Values
+from pytest_dlbench.checks.side import Staged
+from pytest_dlbench.records import Check
 
 _REUSED = "new values in the same buffers"
-
-
-@cache
-def _thread_pools() -> Any:
-    return ThreadpoolController()
-
-
-@contextmanager
-def _own_numpy() -> Iterator[None]:
-    """NumPy's BLAS threads spin when idle, and would take cores from the framework."""
-    with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
-        yield
-
-
-@contextmanager
-def own_random_state() -> Iterator[None]:
-    """The check seeds Python's and NumPy's generators, in case the kernel draws from them."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class Gate:
@@ -93,7 +69,7 @@ class Gate:
         drawn: bool = True,
     ) -> Check:
         """Without `drawn`, only the timed shape is checked."""
-        with _own_numpy():
+        with own_numpy():
             self._require_something_to_compare()
             plan = self._plan() if drawn else []
             progress("checking the timed shape")
@@ -212,7 +188,7 @@ class Gate:
         except Discard as discard:
             self._ledger.discards.append(str(discard))
         except Exception as error:
-            if is_out_of_memory(self.case, error):
+            if is_out_of_memory(self.case.adapter, error):
                 raise
             self._ledger.refused.append("a second call before the backward pass")
 
@@ -265,13 +241,13 @@ class Gate:
             return request, judge.trial(self._new_values(fresh), request, phase)
 
         ready = {}
-        with _own_numpy(), suppress(Discard):
+        with own_numpy(), suppress(Discard):
             ready[examples.OFFSET] = trial_for(options[0])
 
         def recheck(staged: Staged) -> None:
             for fresh in options:
                 try:
-                    with _own_numpy():
+                    with own_numpy():
                         request, trial = ready.pop(fresh.regime, None) or trial_for(fresh)
                         kernel.refill(staged, trial.values)
                         try:
@@ -284,7 +260,7 @@ class Gate:
                 except Discard as discard:
                     self._ledger.discards.append(str(discard))
                 except Exception as error:
-                    if is_out_of_memory(self.case, error):
+                    if is_out_of_memory(self.case.adapter, error):
                         raise
                     if fresh is options[-1]:
                         self._fail(raised(error, "forward"), fresh, when)
@@ -353,11 +329,9 @@ class Gate:
         self._fail(fault, example)
 
     def _fail(self, fault: Fault, example: Example, when: str = "") -> NoReturn:
-        with np.errstate(all="ignore"):
-            failure = explain(fault, example, self.case.cell.precision, self._seed, when)
-        raise CheckFailed(failure) from fault.__cause__
+        raise failed(
+            fault, example, self.case.cell.precision, self._seed, when
+        ) from fault.__cause__
 
     def _give_up(self, why: str, advice: str, cause: BaseException | None = None) -> NoReturn:
-        message = f"The check cannot vouch for this code: {why}.\n{advice}."
-        message += " To time it unchecked, pass check=False."
-        raise CheckFailed(Failure(message, self._seed)) from cause
+        raise cannot_vouch(why, advice, self._seed) from cause

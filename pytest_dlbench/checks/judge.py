@@ -15,7 +15,7 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal
 from pytest_dlbench.checks.first_call import FirstCalls, raised
 from pytest_dlbench.checks.oracle import Oracle, Oracles, is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.side import Outcome, Request, Values
+from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.trial import Trial
 
 _RETRIALS = 4
@@ -151,7 +151,7 @@ class Judge:
         try:
             return self.case.kernel.run(values, request)
         except Exception as error:
-            if is_out_of_memory(self.case, error):
+            if is_out_of_memory(self.case.adapter, error):
                 raise
             failure = error
         example, oracle = request.example, self.oracles[phase]
@@ -182,7 +182,7 @@ class Judge:
                 if sizes != self.case.timed.sizes:
                     outcome = self.case.kernel.run(values, request)
             except Exception as error:
-                if is_out_of_memory(self.case, error):
+                if is_out_of_memory(self.case.adapter, error):
                     raise
                 continue  # The drawn examples will come to this size, and judge it.
             try:

@@ -1,6 +1,6 @@
 """A reference written in NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,18 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tree
 from pytest_dlbench.checks.arguments import Arguments
-from pytest_dlbench.checks.side import Outcome, Request, Values, as_array, is_numeric
+from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.side import as_array, is_numeric
+
+
+@dataclass(frozen=True)
+class NumPyCode:
+    """A reference that is known to take arrays, so that nobody need try it on tensors."""
+
+    fn: Callable[[Sequence[Array], bool], Array]
+
+    def __call__(self, *inputs: Array, training: bool = False) -> Array:
+        return self.fn(inputs, training)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,11 @@ class NumPySide:
     parameters: dict[str, str] | None
     takes_mode: bool
     dtype: str = "fp64"
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the function can only be NumPy code."""
+        return self.parameters is not None or isinstance(self.fn, NumPyCode)
 
     def run(self, values: Values, request: Request) -> Outcome:
         arrays = {slot.name: self._copy(values[slot.name]) for slot in self.arguments.slots}

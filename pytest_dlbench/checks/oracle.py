@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
 from pytest_dlbench.checks.numpy_side import NumPySide
 from pytest_dlbench.checks.precision import wider_first
-from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Side, Values
+from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
+from pytest_dlbench.checks.side import Side
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Oracles:
         natives = [replace(native, dtype=dtype) for dtype in wider_first(self._case.cell.dtype)]
         bare = replace(request, sources=(), record=False)
         attempts: list[tuple[Side | NumPySide, Request]] = [(numpy, request)]
-        if not numpy_only and numpy.parameters is None:
+        if not (numpy_only or numpy.is_certain):
             # Recording comes first, since torch then refuses to let NumPy code use its tensors.
             attempts.insert(0, (natives[0], request))
             attempts += [(side, request) for side in natives[1:]]
@@ -117,7 +119,7 @@ class Oracles:
         try:
             return side.run(values, request), None
         except Exception as error:
-            if is_out_of_memory(self._case, error):
+            if is_out_of_memory(self._case.adapter, error):
                 raise
             return None, error
 
@@ -136,5 +138,5 @@ class WithoutGradients:
         return self.side.run(values, replace(request, sources=(), record=False))
 
 
-def is_out_of_memory(case: Case, error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or case.adapter.classify(error) == "memory"
+def is_out_of_memory(adapter: Adapter, error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or adapter.classify(error) == "memory"

@@ -34,6 +34,7 @@ FORMATS = {
     "fp16": Format(np.float16, 2**-10, 2**-9, 2**-24, 65504.0),
     "bf16": Format(None, 2**-7, 2**-6, 2**-126, 3.3e38),
 }
+FORMATS["autocast"] = FORMATS["bf16"]
 
 
 def scalar_type(dtype: str) -> Any:

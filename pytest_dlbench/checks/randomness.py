@@ -15,7 +15,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Values
+from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 
 _DRAWS = 12
 _MOST_DRAWS, _ELEMENTS_TO_SEE = 40, 50_000

@@ -2,94 +2,31 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from pytest_dlbench.adapter import FLOATS, Adapter, Array, Modules, Tensor, TensorInfo, Variable
-from pytest_dlbench.checks import layouts, tree, values
+from pytest_dlbench.adapter import (
+    FLOATS,
+    Adapter,
+    Array,
+    Modules,
+    Tape,
+    Tensor,
+    TensorInfo,
+    Variable,
+)
+from pytest_dlbench.checks import layouts, tree
 from pytest_dlbench.checks.arguments import UPSTREAM, Arguments
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.request import Outcome, Request, Values
 
-Values = Mapping[str, Array]
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to compute.
-
-    Attributes:
-        sources: The tensors to differentiate with respect to. With none, there is no backward pass.
-        record: Whether the forward pass records gradients.
-        order: At 2, the first-order gradients take the place of the outputs.
-        outputs: The kernel's names for its outputs. Another side's are matched to them.
-        constant: Outputs that the kernel does not differentiate. They get no upstream gradient.
-        ones: Use an upstream gradient of ones instead of a random one.
-        seeded: Seed the framework before the call.
-        meanwhile: Values for a second call, made before the first one's results are read.
-    """
-
-    example: Example
-    dtype: str
-    training: bool
-    record: bool
-    sources: tuple[str, ...] = ()
-    order: int = 1
-    outputs: tuple[str, ...] = ()
-    constant: frozenset[str] = frozenset()
-    ones: bool = False
-    seeded: bool = True
-    meanwhile: Values | None = None
-    drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
-
-    def upstream(self, name: str, shape: tuple[int, ...]) -> Array:
-        """The same for every side, whichever asks first."""
-        if self.ones:
-            return np.ones(shape, np.float32)
-        if (name, shape) not in self.drawn:
-            array = values.upstream(self.example, name, shape, self.dtype)
-            self.drawn[name, shape] = layouts.conform(self.upstream_layout, array)
-        return self.drawn[name, shape]
-
-    @property
-    def upstream_layout(self) -> str:
-        return self.example.layouts.get(UPSTREAM, "contiguous")
-
-    def gradient_name(self, source: str) -> str:
-        return f"{'second-order ' * (self.order - 1)}gradient of {source}"
-
-    def named(self, found: Mapping[str, Any]) -> dict[str, Any]:
-        if set(found) == set(self.outputs) or len(found) != len(self.outputs):
-            return dict(found)
-        return dict(zip(self.outputs, found.values(), strict=True))
-
-
-@dataclass
-class Outcome:
-    """Attributes:
-    gradients: By source. One that the backward pass did not reach is zero, and in `missing`.
-    changed: Arguments and variables that the call left with other values, and those values.
-    """
-
-    outputs: dict[str, Array] = field(default_factory=dict)
-    gradients: dict[str, Array] = field(default_factory=dict)
-    missing: set[str] = field(default_factory=set)
-    changed: dict[str, Array] = field(default_factory=dict)
-    infos: dict[str, TensorInfo] = field(default_factory=dict)
-    tracked: set[str] = field(default_factory=set)
-    strangers: list[Any] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
-
-
-class Evaluator(Protocol):
-    @property
-    def dtype(self) -> str: ...
-
-    def run(self, values: Values, request: Request) -> Outcome: ...
+T = TypeVar("T")
 
 
 @dataclass
@@ -108,6 +45,8 @@ class Side:
     Attributes:
         variables: Under the names that values go by. `defaults` serves those that have no value.
         under_test: The kernel as it is timed. It alone sees unusual layouts.
+        mixed: Whether fp32 stands for mixed precision.
+        mode: What to compile it with.
     """
 
     adapter: Adapter
@@ -120,6 +59,9 @@ class Side:
     dtype: str
     under_test: bool = False
     takes_mode: bool = False
+    mixed: bool = False
+    mode: str | None = None
+    compiled: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
     def run(self, values: Values, request: Request) -> Outcome:
         with self.context(request.example):
@@ -157,16 +99,24 @@ class Side:
             variable.load(
                 array, self.dtype if array.dtype.kind == "f" else array.dtype.name, self.device
             )
-        seed = request.example.seed % 2**32
+        seed, mixed = request.example.seed % 2**32, self.mixed and self.dtype == "fp32"
         for modules in self.modules:
-            modules.prepare(self.dtype, request.training, seed)
+            modules.prepare("autocast" if mixed else self.dtype, request.training, seed)
         if request.seeded:
             self.adapter.seed(seed)
         random.seed(seed)
         np.random.seed(seed)
         if self.takes_mode:
-            return lambda *args, **kwargs: self.fn(*args, **kwargs, training=request.training)
-        return self.adapter.in_mode(self.fn, request.training)
+            fn: Callable[..., Any] = partial(self.fn, training=request.training)
+        else:
+            fn = self.adapter.in_mode(self.fn, request.training)
+        fn = self.adapter.autocast(fn, self.device) if mixed else fn
+        if self.mode is None:
+            return fn
+        if (key := (self.dtype, request.training)) not in self.compiled:
+            held = [variable.tensor for _, variable in self.variables]
+            self.compiled[key] = self.adapter.compiled(fn, self.mode, held)
+        return self.compiled[key]
 
     def sources(self, tensors: Mapping[str, Tensor], request: Request) -> list[tuple[str, Tensor]]:
         """A name comes twice if a reference has its own variable and also reaches the kernel's."""
@@ -178,57 +128,77 @@ class Side:
         inplace = self.arguments.inplace
         own = {name: self.adapter.copy(t) if name in inplace else t for name, t in tensors.items()}
         args, kwargs = self.arguments.fill(own)
-        found = {
+        found = self.named(fn(*args, **kwargs))
+        return found or {f"{name} afterwards": own[name] for name in own if name in inplace}
+
+    def named(self, result: Any) -> dict[str, Any]:
+        return {
             f"output{path}": self.adapter.as_real(leaf) if self.adapter.is_tensor(leaf) else leaf
-            for path, leaf in tree.leaves(fn(*args, **kwargs))
+            for path, leaf in tree.leaves(result)
             if self.adapter.is_tensor(leaf) or is_numeric(leaf)
         }
-        return found or {f"{name} afterwards": own[name] for name in own if name in inplace}
+
+    def record(
+        self,
+        compute: Callable[[Mapping[str, Tensor]], dict[str, Any]],
+        tensors: Mapping[str, Tensor],
+        request: Request,
+        nested: bool = False,
+    ) -> Tape:
+        """Record `compute(tensors)`, to be differentiated with respect to the request's sources."""
+        sources = self.sources(tensors, request)
+
+        def run(traced: Sequence[Tensor]) -> dict[str, Any]:
+            given = {name: tensor for (name, _), tensor in zip(sources, traced, strict=True)}
+            return compute({name: given.get(name, tensor) for name, tensor in tensors.items()})
+
+        return self.adapter.record(run, [tensor for _, tensor in sources], nested)
 
     def execute(self, staged: Staged, request: Request) -> Outcome:
         adapter, outcome = self.adapter, Outcome()
         fn = self.load(staged.values, request)
-        sources = self.sources(staged.tensors, request)
-        natives = [tensor for _, tensor in sources]
-        with adapter.recording(natives) if request.record else adapter.no_gradients() as tape:
-            found: dict[str, Any] = {}
 
-            def forward() -> None:
-                if request.order == 1:
-                    found.update(request.named(self.forward(fn, staged.tensors)))
-                else:
-                    found.update(self._first_order(fn, staged, sources, request))
+        def compute(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+            if request.order > 1:
+                return self._first_order(fn, tensors, request)
+            return request.named(self.forward(fn, tensors))
 
-            self._timed(outcome, "forward", request, forward)
+        if request.record:
+            record = partial(self.record, compute, staged.tensors, request)
+            tape = self._timed(outcome, "forward", request, record)
+            found, outcome.tracked = tape.outputs, tape.tracked
             if request.meanwhile is not None:
-                other = self.stage(request.meanwhile, request.example).tensors
-                with adapter.recording([tensor for _, tensor in self.sources(other, request)]):
-                    self.forward(fn, other)
-            tensors = {name: leaf for name, leaf in found.items() if adapter.is_tensor(leaf)}
-            if request.record:
-                outcome.tracked = {name for name, leaf in tensors.items() if tape.tracks(leaf)}
-                if request.example.timed_values:
-                    outcome.strangers = self._strangers(tape.leaves([*tensors.values()]), staged)
+                self.record(
+                    compute, self.stage(request.meanwhile, request.example).tensors, request
+                )
+            if request.example.timed_values:
+                outcome.strangers = self._strangers(tape.leaves(), staged)
+        else:
+            with adapter.no_gradients():
+                found = self._timed(outcome, "forward", request, partial(compute, staged.tensors))
+        tensors = {name: leaf for name, leaf in found.items() if adapter.is_tensor(leaf)}
         outcome.infos = {name: adapter.describe(tensor) for name, tensor in tensors.items()}
         outcome.outputs = {
             name: adapter.to_numpy(leaf) if name in tensors else as_array(leaf)
             for name, leaf in found.items()
         }
         if request.sources:
-            self._backward(tape, tensors, sources, staged, request, outcome)
+            self._backward(tape, staged, request, outcome)
         self._note_changes(staged, request, outcome)
         return outcome
 
-    def _timed(
-        self, outcome: Outcome, phase: str, request: Request, run: Callable[[], None]
-    ) -> None:
+    def _timed(self, outcome: Outcome, phase: str, request: Request, run: Callable[[], T]) -> T:
         if not (self.under_test and request.example.timed_values):
-            run()
-            return
-        # Compiling keeps the host busy, so the first call goes by the wall clock on any device.
+            return run()
+        result, outcome.seconds[phase] = self.first_call(run)
+        return result
+
+    def first_call(self, run: Callable[[], T]) -> tuple[T, float]:
+        """Compiling keeps the host busy, so this goes by the wall clock on any device."""
+        results: list[T] = []
         timer, start = self.adapter.timer(self.device), time.perf_counter()
-        timer(run)
-        outcome.seconds[phase] = time.perf_counter() - start
+        timer(lambda: results.append(run()))
+        return results[0], time.perf_counter() - start
 
     def _strangers(self, leaves: Sequence[Any], staged: Staged) -> list[Any]:
         known = {id(t) for t in (*staged.tensors.values(), *(v.tensor for _, v in self.variables))}
@@ -245,26 +215,16 @@ class Side:
             staged.upstream[name] = self.adapter.tensor(array, info.dtype, info.device, strides)
         return staged.upstream[name]
 
-    def _backward(
-        self,
-        tape: Any,
-        tensors: Mapping[str, Tensor],
-        sources: Sequence[tuple[str, Tensor]],
-        staged: Staged,
-        request: Request,
-        outcome: Outcome,
-    ) -> None:
-        names = [n for n in tensors if n in outcome.tracked and n not in request.constant]
-        names = [name for name in names if outcome.infos[name].dtype in FLOATS]
-        upstream = [self.upstream(staged, request, name, outcome.infos[name]) for name in names]
-        found: list[Tensor | None] = []
-
-        def backward() -> None:
-            outputs = [tensors[name] for name in names]
-            found.extend(tape.gradients(outputs, [tensor for _, tensor in sources], upstream))
-
-        if names and sources:
-            self._timed(outcome, "backward", request, backward)
+    def _backward(self, tape: Tape, staged: Staged, request: Request, outcome: Outcome) -> None:
+        sources = self.sources(staged.tensors, request)
+        upstream = {
+            name: self.upstream(staged, request, name, info)
+            for name, info in outcome.infos.items()
+            if name in outcome.tracked - request.constant and info.dtype in FLOATS
+        }
+        found: Sequence[Tensor | None] = []
+        if upstream and sources:
+            found = self._timed(outcome, "backward", request, partial(tape.gradients, upstream))
         for (name, _), gradient in zip(sources, found, strict=False):
             if gradient is not None:
                 array = self.adapter.to_numpy(gradient)
@@ -278,35 +238,26 @@ class Side:
             for name in request.sources
         }
         if self.under_test:
-            for name, tensor in zip(names, upstream, strict=True):
+            for name, tensor in upstream.items():
                 now = self.adapter.to_numpy(tensor)
                 sent = rounded(request.upstream(name, now.shape), outcome.infos[name].dtype)
                 if not np.array_equal(now, sent):
                     outcome.changed[UPSTREAM] = now
 
     def _first_order(
-        self,
-        fn: Callable[..., Any],
-        staged: Staged,
-        sources: Sequence[tuple[str, Tensor]],
-        request: Request,
+        self, fn: Callable[..., Any], tensors: Mapping[str, Tensor], request: Request
     ) -> dict[str, Tensor]:
-        adapter, natives = self.adapter, [tensor for _, tensor in sources]
-        with adapter.recording(natives, nested=True) as tape:
-            found = request.named(self.forward(fn, staged.tensors))
-            outputs = {
-                name: leaf
-                for name, leaf in found.items()
-                if adapter.is_tensor(leaf) and tape.tracks(leaf) and name not in request.constant
-            }
+        adapter, sources = self.adapter, self.sources(tensors, request)
+        tape = self.record(lambda t: request.named(self.forward(fn, t)), tensors, request, True)
         # An upstream gradient that depends on the output, as a loss's does, so that the
         # backward pass is differentiated with respect to that argument too.
-        upstream = []
-        for name, output in outputs.items():
-            info = adapter.describe(output)
-            weights = adapter.tensor(request.upstream(name, info.shape), info.dtype, info.device)
-            upstream.append(weights * (1 + output / 4))
-        gradients = tape.gradients([*outputs.values()], natives, upstream)
+        upstream = {}
+        for name, output in tape.outputs.items():
+            if name in tape.tracked - request.constant:
+                info = adapter.describe(output)
+                array = request.upstream(name, info.shape)
+                upstream[name] = adapter.tensor(array, info.dtype, info.device) * (1 + output / 4)
+        gradients = tape.gradients(upstream)
         return {
             f"gradient of {name}": adapter.as_real(gradient)
             for (name, _), gradient in zip(sources, gradients, strict=True)
@@ -316,6 +267,8 @@ class Side:
     def _note_changes(self, staged: Staged, request: Request, outcome: Outcome) -> None:
         held = [*staged.tensors.items(), *((name, v.tensor) for name, v in self.variables)]
         for name, tensor in held:
+            if request.state_only and not name.startswith("buffer "):
+                continue
             if name in staged.values and (self.under_test or name not in request.sources):
                 now, before = self.adapter.to_numpy(tensor), staged.values[name]
                 if before.dtype.itemsize > now.dtype.itemsize:

@@ -1,5 +1,6 @@
 """Nested arguments and results."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -27,7 +28,13 @@ def replace(tree: Any, change: Callable[[str, Any], Any], path: str = "") -> Any
         return changed
     if isinstance(tree, Mapping):
         items = {key: replace(value, change, f"{path}[{key!r}]") for key, value in tree.items()}
-        return tree if all(items[key] is tree[key] for key in items) else items
+        if all(items[key] is tree[key] for key in items):
+            return tree
+        # A subclass may offer its items as attributes too.
+        rebuilt = copy.copy(tree) if isinstance(tree, dict) else {}
+        for key, value in items.items():
+            rebuilt[key] = value
+        return rebuilt
     if isinstance(tree, list | tuple):
         parts = [replace(value, change, f"{path}[{index}]") for index, value in enumerate(tree)]
         if all(new is old for new, old in zip(parts, tree, strict=True)):

@@ -17,7 +17,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
 from pytest_dlbench.checks.oracle import Oracle, is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.side import Evaluator, Outcome, Request, Values
+from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tolerance import Errors
 
 Tensors = dict[str, Array]
@@ -51,7 +51,7 @@ class Trial:
         try:
             self.outcome = oracle.evaluate(values, request)
         except Exception as error:
-            if is_out_of_memory(case, error):
+            if is_out_of_memory(case.adapter, error):
                 raise
             who = "reference" if oracle.has_reference else f"kernel in {oracle.outputs.dtype}"
             raise Discard(f"the {who} raised {summary(error)}", for_shape=True) from error
@@ -69,9 +69,7 @@ class Trial:
         self._densities: dict[str, float] = {}
 
     def tensors(self, outcome: Outcome) -> Tensors:
-        gradients = {self.request.gradient_name(n): g for n, g in outcome.gradients.items()}
-        state = {f"{name} afterwards": array for name, array in outcome.changed.items()}
-        return {**outcome.outputs, **gradients, **state}
+        return self.request.tensors(outcome)
 
     def defined(self, name: str, array: Array) -> Array:
         """`array` with zeros wherever the truth is not a finite number."""
@@ -168,7 +166,7 @@ class Trial:
                 side.run(values, as_kernel) if side else self.oracle.evaluate(values, self.request)
             )
         except Exception as error:
-            if is_out_of_memory(self.case, error):
+            if is_out_of_memory(self.case.adapter, error):
                 raise
             return None
         found = self.tensors(outcome).items()

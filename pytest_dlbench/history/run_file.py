@@ -44,14 +44,18 @@ class RunFile:
         self._header = dict(header)
         self._top_level = top_level(source)
         self._entries: list[str] = []
-        self._failures: list[Mapping[str, Any]] = []
+        self._untimed: dict[str, list[Mapping[str, Any]]] = {"failures": [], "out_of_memory": []}
 
     def add(
-        self, entry: Mapping[str, Any] | None = None, failure: Mapping[str, Any] | None = None
+        self,
+        entry: Mapping[str, Any] | None = None,
+        failure: Mapping[str, Any] | None = None,
+        out_of_memory: Mapping[str, Any] | None = None,
     ) -> None:
         self._entries += [_dumps(entry)] if entry else []
-        self._failures += [failure] if failure else []
-        rest = _dumps({**self._header, "dlbench": {**self._top_level, "failures": self._failures}})
+        self._untimed["failures"] += [failure] if failure else []
+        self._untimed["out_of_memory"] += [out_of_memory] if out_of_memory else []
+        rest = _dumps({**self._header, "dlbench": {**self._top_level, **self._untimed}})
         # Entries are serialised once each, or a long run would spend its time doing that again.
         entries = ",\n".join(self._entries)
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,8 @@ from pytest_dlbench.plugin import options
 from pytest_dlbench.plugin.fixtures import (
     dl_device,
     dl_framework,
+    dl_mode,
+    dl_model,
     dl_phase,
     dl_precision,
     dl_size,
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 __all__ = [
     "dl_device",
     "dl_framework",
+    "dl_mode",
+    "dl_model",
     "dl_phase",
     "dl_precision",
     "dl_size",
@@ -49,15 +53,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "dlbench(frameworks=, devices=, precisions=, phases=, forward_only=, min_speedup=, "
-        "max_time=, max_slowdown=, max_memory_growth=, threads=): "
+        "dlbench(frameworks=, devices=, precisions=, phases=, modes=, models=, by_default=, "
+        "forward_only=, contest=, may_run_out_of_memory=, min_speedup=, max_time=, "
+        "max_slowdown=, max_memory_growth=, threads=): "
         "what a dlbench test supports, and its limits.",
     )
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    if any(options.named(config).values()):
+    if any(options.named(config).values()) or config.getoption("dl_model"):
         _matrix(config).require_named_to_exist()
     if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
         from pytest_dlbench.plugin import consistency
@@ -81,7 +86,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any
     if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
         _listen(metafunc.config)
         _matrix(metafunc.config).parametrize(metafunc)
-        if _matrix(metafunc.config).sweeps_threads:
+        if _matrix(metafunc.config).needs_workers:
             _direct(metafunc.config)
     return result
 

@@ -1,6 +1,7 @@
 """The object that the `dlbench` fixture gives to a test."""
 
 import os
+import re
 import shlex
 import traceback
 from collections.abc import Hashable
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
+from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
 from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.plugin.listener import NOTE, Note
@@ -19,8 +20,9 @@ from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.records import Failure, Result
 from pytest_dlbench.report.units import ratio
-from pytest_dlbench.runner.benchmark import Benchmark, Passed
+from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
+from pytest_dlbench.runner.gates import Passed
 from pytest_dlbench.settings import TimingSettings
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
@@ -40,12 +42,7 @@ class Bench:
         self._size = (
             str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
         )
-        cell = self._place.cell
-        words = f"{cell.framework}-{cell.device}-{cell.precision}-{cell.phase}"
-        head, _, tail = self._item.nodeid.rpartition(words)
-        self._note = self._item.stash[NOTE] = Note(
-            benchmark, f"{head.removesuffix('-')}{tail}".removesuffix("[]")
-        )
+        self._note = self._item.stash[NOTE] = Note(benchmark, self._place.group(self._item.nodeid))
 
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
@@ -68,6 +65,11 @@ class Bench:
             else:
                 raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
         except DlbenchError as error:
+            if isinstance(error, OutOfMemory) and self._place.support.may_run_out_of_memory:
+                self._note.out_of_memory = str(error).partition("\n")[0]
+                raise pytest.skip.Exception(
+                    self._note.out_of_memory, _use_item_location=True
+                ) from None
             message = f"{error}\nNot timed."
         else:
             self._require_speedup(result)
@@ -90,6 +92,7 @@ class Bench:
             min_samples=min_rounds,
             pin_allocator=option("dl_allocator") == "pinned",
             threads=self._threads,
+            turn=self._errand.turn or TimingSettings.turn,
         )
         forward_only = support.why_forward_only(cell.framework, cell.device, cell.precision)
         phases = ("forward",) if forward_only else support.phases
@@ -105,7 +108,17 @@ class Bench:
             size=self._size,
             progress=progress,
             next_turn=self._errand.next_turn,
+            layers=option("dl_layers") and self._errand.race,
+            trace=self._trace() if option("dl_trace") and self._errand.race else None,
         )
+
+    def _trace(self) -> Path:
+        folder = options.folder(self._config, "dl_trace")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DlbenchError(f"--dl-trace needs a folder that can be written: {error}.") from None
+        return folder / re.sub(r"[^\w.-]+", "_", self._item.nodeid.rpartition("/")[2]).strip("_")
 
     def _shared_checks(self) -> dict[Hashable, Passed | Failure]:
         """A test that can see its phase may do something else in each, and shares nothing."""
@@ -116,7 +129,7 @@ class Bench:
         if "dl_phase" in info.argnames or users != ["dlbench"] or "request" in info.argnames:
             return {}
         cell = self._place.cell
-        key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision}"
+        key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision} {cell.mode}"
         return self._config.stash.setdefault(_CHECKS, {}).setdefault(key, {})
 
     def _named_precision(self, reason: CannotRun) -> str | None:
@@ -139,7 +152,10 @@ class Bench:
         file = os.path.relpath(self._item.path, self._config.invocation_params.dir)
         test = f"{file}::{str(self._item.nodeid).partition('::')[2]}"
         size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
-        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size])
+        models = [f"--dl-model={name}" for name in self._config.getoption("dl_model")]
+        if models and (sample := self._config.getoption("dl_input")):
+            models.append(f"--dl-input={'x'.join(map(str, sample))}")
+        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models])
 
 
 def _fail(message: str) -> NoReturn:

@@ -1,9 +1,7 @@
 """Runs dlbench's tests in worker processes: for a gate, for repetition, or for isolation."""
 
-import os
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import comparisons, options
+from pytest_dlbench.plugin import comparisons, launch, options
 from pytest_dlbench.plugin.comparisons import SideBySide, Stored
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
@@ -21,12 +19,11 @@ from pytest_dlbench.records import Verdict
 from pytest_dlbench.regression import suite
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.settings import Limits
+from pytest_dlbench.workers.arena import Arena, Seat
 from pytest_dlbench.workers.campaign import Campaign, Track
 from pytest_dlbench.workers.merging import merge
-from pytest_dlbench.workers.process import Worker
 from pytest_dlbench.workers.sides import Side
 
-_PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
 _GATE = "dlbench::gate"
 
 
@@ -71,7 +68,8 @@ class Director:
         if "dlbench" not in getattr(item, "fixturenames", ()) or PLACE not in item.stash:
             return False
         runs = item.stash[PLACE].obstacle is None
-        return runs and (options.uses_workers(self._config) or _threads(item) is not None)
+        apart = item.stash[PLACE].support.contest or _threads(item) is not None
+        return runs and (apart or options.uses_workers(self._config))
 
     def _run_remote(
         self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
@@ -86,22 +84,47 @@ class Director:
             decided = not comparison or comparison.is_settled(track, limits, len(items))
             return decided and len(track.new) >= processes
 
+        # In a gate, a contender is held against its own past instead.
+        entrants = (
+            [] if comparison else [i for i in items.values() if i.stash[PLACE].support.contest]
+        )
+        others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         # TensorFlow fixes its thread count at first use, so each count has its own workers.
-        for threads in dict.fromkeys(map(_threads, items.values())):
+        for threads in dict.fromkeys(map(_threads, others.values())):
             campaign = Campaign(
-                partial(self._start, threads),
+                partial(launch.worker, self._config, threads, {}),
                 new,
                 comparison.old if comparison else None,
                 self._progress,
             )
-            nodeids = [nodeid for nodeid, item in items.items() if _threads(item) == threads]
-            with closing(campaign.run(nodeids, is_settled)) as tracks:
-                for track in tracks:
-                    self._progress.clear()
-                    self._report(items[track.nodeid], track, len(items))
-                    _stop_if_asked(session)
+            nodeids = [nodeid for nodeid, item in others.items() if _threads(item) == threads]
+            self._follow(session, items, campaign.run(nodeids, is_settled))
             old_tests = campaign.old_tests
+        arena = Arena(partial(launch.contender, self._config, scratch), self._progress)
+        self._follow(session, items, arena.run(self._contests(entrants), processes))
         return list(comparison.run.figures) if isinstance(comparison, Stored) else old_tests
+
+    def _follow(
+        self,
+        session: pytest.Session,
+        items: dict[str, pytest.Item],
+        tracks: Generator[Track, None, None],
+    ) -> None:
+        with closing(tracks):
+            for track in tracks:
+                self._progress.clear()
+                self._report(items[track.nodeid], track, len(items))
+                _stop_if_asked(session)
+
+    def _contests(self, entrants: Sequence[pytest.Item]) -> dict[str, dict[str, Seat]]:
+        """Tests compete if their ids differ in framework and mode alone."""
+        contests: dict[str, dict[str, Seat]] = {}
+        for item in entrants:
+            place, nodeid = item.stash[PLACE], str(item.nodeid)
+            cell = place.cell
+            name = f"{place.group(nodeid)} {cell.device} {cell.precision} {cell.phase}"
+            contests.setdefault(name, {})[nodeid] = Seat(cell.framework, cell.mode, _threads(item))
+        return contests
 
     def _limits(self, item: pytest.Item) -> Limits:
         support, option = item.stash[PLACE].support, self._config.getoption
@@ -109,33 +132,6 @@ class Director:
             support.max_slowdown or option("dl_max_slowdown"),
             support.max_memory_growth or option("dl_max_memory_growth"),
         )
-
-    def _start(self, threads: int | None, side: Side, hash_seed: int) -> Worker:
-        config = self._config
-        folder = side.moved(config.invocation_params.dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        arguments = [
-            _moved_argument(side, os.fspath(argument)) for argument in config.invocation_params.args
-        ]
-        arguments += [
-            f"--rootdir={side.moved(config.rootpath)}",
-            "-o",
-            f"cache_dir={side.scratch / 'cache'}",
-        ]
-        setup = {
-            "arguments": arguments,
-            "seed": options.seed(config),
-            "cwd_on_path": "" in sys.path or str(config.invocation_params.dir) in sys.path,
-            "repository": side.repository and str(side.repository),
-            "files": side.files and str(side.files),
-        }
-        threads = threads or options.single_thread_count(config)
-        environment = {
-            "PYTHONHASHSEED": str(hash_seed),
-            **config.stash.get(options.ENVIRONMENT, os.environ),
-        }
-        environment |= {"TF_NUM_INTRAOP_THREADS": str(threads)} if threads else {}
-        return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
 
     def _report(self, item: pytest.Item, track: Track, suite_size: int) -> None:
         self._ran.add(track.nodeid)
@@ -237,17 +233,6 @@ class Director:
 def _threads(item: pytest.Item) -> int | None:
     count: int | None = item.callspec.params.get("dl_threads")  # type: ignore[attr-defined]
     return count
-
-
-def _moved_argument(side: Side, argument: str) -> str:
-    """Relative paths already mean this side's files, since it starts in its own folder."""
-    flag, equals, value = (
-        argument.partition("=") if argument.startswith("--") else ("", "", argument)
-    )
-    path, separator, test = value.partition("::")
-    if not os.path.isabs(path) or Path(path).is_relative_to(sys.prefix):
-        return argument
-    return f"{flag}{equals}{side.moved(Path(path))}{separator}{test}"
 
 
 def _failed(nodeid: Any, location: Any, message: str) -> list[pytest.TestReport]:

@@ -16,6 +16,7 @@ class Errand:
     check: bool = True
     race: bool = True
     next_turn: NextTurn | None = None
+    turn: float | None = None
 
 
 ERRAND = pytest.StashKey[Errand]()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
@@ -10,6 +11,7 @@ from pytest_dlbench.plugin import options
 
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.bench import Bench
+    from pytest_dlbench.runner.models import Model
 
 T = TypeVar("T")
 
@@ -61,15 +63,29 @@ def dl_device(request: pytest.FixtureRequest, dl_framework: str) -> Word:
 
 @pytest.fixture
 def dl_precision(request: pytest.FixtureRequest, dl_framework: str, dl_device: str) -> Word:
-    """The precision: "fp32", "tf32", "fp16" or "bf16". `.native` is the framework's dtype."""
-    dtype = _word(request).replace("tf32", "fp32")
+    """The precision, such as "fp32" or "autocast". `.native` is the dtype that tensors have."""
+    dtype = _word(request).replace("tf32", "fp32").replace("autocast", "fp32")
     return Word.of(_word(request), _adapter(dl_framework).native_dtype(dtype))
 
 
 @pytest.fixture
 def dl_phase(request: pytest.FixtureRequest, dl_framework: str) -> str:
-    """The phase: "forward" or "backward"."""
+    """The phase: "forward", "backward" or "train"."""
     return _word(request)
+
+
+@pytest.fixture
+def dl_mode(request: pytest.FixtureRequest, dl_framework: str) -> str | None:
+    """How the code is compiled, such as "xla". None unless the marker has `modes=`."""
+    return getattr(request, "param", None)
+
+
+@pytest.fixture
+def dl_model(request: pytest.FixtureRequest, dl_framework: str, dl_size: Size) -> Model:
+    """A model for `dlbench`. `.with_batch(n)` resizes it, and `.build()` gives the native one."""
+    _word(request)
+    model: Model = replace(request.param, framework=dl_framework, quick=dl_size == "quick")
+    return model
 
 
 @pytest.fixture
@@ -90,6 +106,7 @@ def dlbench(
     benchmark: Any,
     dl_precision: str,
     dl_phase: str,
+    dl_mode: str | None,
     dl_threads: int | None,
 ) -> Bench:
     """`dlbench(fn, *args, reference=None, ...)` checks `fn`, then times it."""

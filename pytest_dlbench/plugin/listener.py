@@ -28,6 +28,7 @@ class Note:
     group: str
     result: dict[str, Any] | None = None
     failure: dict[str, Any] | None = None
+    out_of_memory: str | None = None
 
 
 NOTE = pytest.StashKey[Note]()
@@ -40,6 +41,7 @@ class Listener:
         self._unfinished: str | None = None
         self._results: list[tuple[str, Result]] = []
         self._failed = 0
+        self._out_of_memory: list[dict[str, str]] = []
         self._deselected: set[str] = set()
         self._skipped: Counter[str] = Counter()
         self._file: RunFile | None = None
@@ -62,6 +64,7 @@ class Listener:
                     "group": note.group,
                     "result": note.result,
                     "failure": note.failure,
+                    "out_of_memory": note.out_of_memory,
                 }
                 del item.stash[NOTE]
                 self._unfinished = None
@@ -98,6 +101,10 @@ class Listener:
             bridge.withhold(self._config)
             if payload["failure"] and "failed" in outcomes:
                 self._write(failure={"fullname": nodeid, **payload["failure"]})
+        if reason := payload.get("out_of_memory"):
+            self._out_of_memory.append({"fullname": nodeid, "reason": reason})
+            if not bridge.timing_is_off(self._config):
+                self._write(out_of_memory=self._out_of_memory[-1])
 
     def _write(self, **addition: dict[str, Any]) -> None:
         if self._file is None:
@@ -122,7 +129,7 @@ class Listener:
 
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
         output_json["benchmarks"] = finite(output_json["benchmarks"])
-        output_json["dlbench"] = top_level(self._source)
+        output_json["dlbench"] = top_level(self._source) | {"out_of_memory": self._out_of_memory}
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         name = self._config.getoption("dl_save")
@@ -183,13 +190,12 @@ class Listener:
         ]
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        if not any(
-            (self._results, self._failed, self._skipped, self._unfinished, self._baseline_note)
-        ):
+        notes = self._skipped, self._out_of_memory, self._unfinished, self._baseline_note
+        if not (self._results or self._failed or any(notes)):
             return
-        lines = terminal.summary(
-            self._results, self._failed, self._skipped, bridge.timing_is_off(self._config)
-        )
+        too_large = [entry["fullname"].partition("::")[2] for entry in self._out_of_memory]
+        timing_off = bridge.timing_is_off(self._config)
+        lines = terminal.summary(self._results, self._failed, self._skipped, timing_off, too_large)
         if exitstatus == pytest.ExitCode.INTERRUPTED and self._unfinished:
             lines.append(f"Interrupted, and not timed: {self._unfinished}")
             lines.append("Results that had finished are kept.")

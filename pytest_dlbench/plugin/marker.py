@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.settings import PHASES, PRECISIONS, fraction
+from pytest_dlbench.settings import FORMATS, MODES, PASSES, PHASES, PRECISIONS, fraction
 
 ALL = "all"
 
@@ -23,13 +24,24 @@ class Support:
     frameworks: tuple[str, ...] = ("torch",)
     devices: tuple[str, ...] = (ALL,)
     precisions: tuple[str, ...] = ("fp32",)
-    phases: tuple[str, ...] = PHASES
+    phases: tuple[str, ...] = PASSES
+    modes: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    by_default: tuple[frozenset[str], ...] = ()
+    contest: bool = False
+    may_run_out_of_memory: bool = False
     min_speedup: float | None = None
     max_time: float | None = None
     max_slowdown: float | None = None
     max_memory_growth: float | None = None
     threads: tuple[int, ...] = ()
     forward_only: tuple[tuple[frozenset[str], str], ...] = ()
+
+    @property
+    def each_precision(self) -> tuple[str, ...]:
+        """ "all" is every number format. Mixed precision has to be named."""
+        named = (FORMATS if word == ALL else [word] for word in self.precisions)
+        return tuple(dict.fromkeys(chain(*named)))
 
     def why_forward_only(self, framework: str, device: str, precision: str) -> str | None:
         here = {framework, device, device.rstrip("0123456789"), precision}
@@ -62,12 +74,27 @@ def _refuse_misspelling(mark: pytest.Mark, keywords: list[str]) -> None:
         raise DlbenchError(f"Unknown marker {mark.name!r}. Did you mean pytest.mark.dlbench?")
 
 
+def _known(axis: str) -> Collection[str]:
+    if axis == "model":
+        from pytest_dlbench.zoo import MODELS
+
+        return MODELS
+    return {"precision": PRECISIONS, "phase": PHASES, "mode": MODES}.get(axis) or frameworks.names()
+
+
+def axis_of(word: str) -> str:
+    if re.fullmatch(r"cpu|cuda\d*", word):
+        return "device"
+    fixed = ("framework", "precision", "phase", "mode")
+    return next((axis for axis in fixed if word in _known(axis)), "model")
+
+
 def require_known(axis: str, word: object) -> None:
     if axis == "device":
         if not (isinstance(word, str) and re.fullmatch(r"cpu|cuda\d*", word)):
             raise unknown(axis, word, ["cpu", "cuda", "cuda0", "cuda1"])
         return
-    known = {"precision": PRECISIONS, "phase": PHASES}.get(axis) or frameworks.names()
+    known = _known(axis)
     if word not in known:
         raise unknown(axis, word, known)
 
@@ -79,8 +106,26 @@ def _words(key: str, value: Any) -> tuple[str, ...]:
     if words == (ALL,):
         return PHASES if key == "phases" else words
     for word in words:
-        require_known(key.removesuffix("s"), word)
+        if (key, word) != ("precisions", ALL):
+            require_known(key.removesuffix("s"), word)
     return words
+
+
+def _combinations(key: str, value: Any) -> tuple[frozenset[str], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(words, str) for words in value):
+        raise DlbenchError(
+            f"{key}= lists words of test ids, as in ['resnet18-torch', 'lstm-fp32']."
+        )
+    for word in "-".join(value).split("-") if value else ():
+        require_known(axis_of(word), word)
+    # An empty list means that nothing runs by default, and no test has this word.
+    return tuple(frozenset(words.split("-")) for words in value or [""])
+
+
+def _switch(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise DlbenchError(f"The dlbench marker's {key}= takes True or False, not {value!r}.")
+    return value
 
 
 def _positive(key: str, value: Any) -> float:
@@ -117,7 +162,10 @@ def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("frameworks", "devices", "precisions", "phases"), _words),
+    **dict.fromkeys(("frameworks", "devices", "precisions", "phases", "modes", "models"), _words),
+    "by_default": _combinations,
+    "contest": _switch,
+    "may_run_out_of_memory": _switch,
     "min_speedup": _positive,
     "max_time": _positive,
     "max_slowdown": _fraction,

@@ -1,16 +1,24 @@
 """Makes one test for each combination of framework, device, precision and phase."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.plugin import marker, options
+from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.plugin.selection import Selection
 from pytest_dlbench.settings import PRECISIONS, Cell
+
+if TYPE_CHECKING:
+    from pytest_dlbench.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -20,20 +28,28 @@ class Place:
     cell: Cell
     support: Support
     obstacle: DlbenchError | str | None
+    model: str | None = None
+
+    def group(self, nodeid: str) -> str:
+        """The test's id without the words of its cell."""
+        head, _, tail = nodeid.rpartition(self.cell.words)
+        return f"{head.removesuffix('-')}{tail}".replace("[-", "[").removesuffix("[]")
 
 
 PLACE = pytest.StashKey[Place]()
 
 
-def _matches(word: str, names: Sequence[str]) -> bool:
-    return word in names or (word.startswith("cuda") and "cuda" in names)
+def _matches(word: str | None, names: Sequence[str]) -> bool:
+    return word in names or (str(word).startswith("cuda") and "cuda" in names)
 
 
 class Matrix:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self.sweeps_threads = False
+        self.needs_workers = False
         self._named = options.named(config)
+        self._selection = Selection(config)
+        self._left_out = 0
         self._cells: dict[Support, dict[Cell, DlbenchError | str | None]] = {}
 
     def require_named_to_exist(self) -> None:
@@ -43,6 +59,7 @@ class Matrix:
                     marker.require_known(axis, word)
             for name in self._named["framework"]:
                 frameworks.load(name)
+            self._selection.models([])
         except DlbenchError as error:
             raise pytest.UsageError(f"dlbench: {error}") from None
         rare = [("device", word) for word in self._named["device"] if word != "cpu"]
@@ -60,15 +77,23 @@ class Matrix:
             supports = [_support(metafunc.definition, marks) for marks in own_marks]
         except DlbenchError as error:
             raise pytest.Collector.CollectError(f"{metafunc.definition.nodeid}: {error}") from None
+        if "dl_model" in metafunc.fixturenames:
+            models = self._selection.models(supports)
+            metafunc.parametrize("dl_model", models, indirect=True, ids=list(map(str, models)))
+        self.needs_workers |= any(support.contest for support in supports)
         used = [name for name in options.AXES if name in metafunc.fixturenames]
+        if not any(support.modes for support in supports) and "dl_mode" in used:
+            used.remove("dl_mode")
         cells = [cell for support in dict.fromkeys(supports) for cell in self._cells_of(support)]
         rows = list(dict.fromkeys(_words(cell, used) for cell in cells))
-        metafunc.parametrize(used, rows, indirect=True, ids=["-".join(row) for row in rows])
+        metafunc.parametrize(
+            used, rows, indirect=True, ids=["-".join(filter(None, row)) for row in rows]
+        )
         counts = list(
             dict.fromkeys(n for support in supports for n in self._thread_counts(support))
         )
         if any(counts) and "dl_threads" in metafunc.fixturenames:
-            self.sweeps_threads = True
+            self.needs_workers = True
             ids = [f"threads{count or ''}" for count in counts]
             metafunc.parametrize("dl_threads", counts, indirect=True, ids=ids)
 
@@ -88,9 +113,12 @@ class Matrix:
         support, row = _support(node, node.callspec.marks), tuple(params[name] for name in used)
         if "dl_threads" in params and params["dl_threads"] not in self._thread_counts(support):
             return False
+        model = params.get("dl_model")
+        if model and not self._selection.suits(model, support, params["dl_framework"]):
+            return False
         for cell, obstacle in self._cells_of(support).items():
             if _words(cell, used) == row:
-                node.stash[PLACE] = Place(cell, support, obstacle)
+                node.stash[PLACE] = Place(cell, support, obstacle, model and model.name)
                 if isinstance(obstacle, str | NotInstalled):
                     node.add_marker(pytest.mark.skip(reason=f"dlbench: {obstacle}"))
                 return True
@@ -100,16 +128,41 @@ class Matrix:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
-        unwanted = {item for item in items if PLACE in item.stash and not self._wanted(item)}
+        placed = [item for item in items if PLACE in item.stash]
+        unwanted = {item for item in placed if not self._wanted(item)}
+        for item in placed:
+            place = item.stash[PLACE]
+            if item not in unwanted and not self._selection.covers(
+                place.support, place.cell, place.model, item.name
+            ):
+                unwanted.add(item)
+                self._left_out += 1
         if unwanted:
             self._config.hook.pytest_deselected(items=[item for item in items if item in unwanted])
             items[:] = [item for item in items if item not in unwanted]
-        if session.testsfailed or hasattr(self._config, "workerinput"):
-            return  # A collection error says more, and an xdist worker cannot report a usage error.
+        if (
+            session.testsfailed
+            or hasattr(self._config, "workerinput")
+            or ERRAND in self._config.stash
+        ):
+            return  # A collection error says more, and a worker leaves usage errors to its parent.
         places = [item.stash[PLACE] for item in items if PLACE in item.stash]
         for axis, words in self._named.items():
             for word in words:
                 self._require_runnable(axis, word, [(p.cell, p.obstacle) for p in places])
+
+        for model in self._selection.named_models:
+            reasons = [place.obstacle for place in places if place.model == model.name]
+            if None not in reasons:
+                why = "; ".join(dict.fromkeys(map(str, reasons))) or "no selected test takes it"
+                raise pytest.UsageError(f"dlbench: --dl-model {model} cannot run: {why}.")
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        if not self._left_out or self._config.getoption("keyword"):
+            return []
+        return [
+            f"dlbench: {self._left_out} more benchmarks run with --dl-all, or when they are named."
+        ]
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         obstacle = item.stash[PLACE].obstacle if PLACE in item.stash else None
@@ -118,10 +171,11 @@ class Matrix:
 
     def _wanted(self, item: pytest.Item) -> bool:
         used = item.callspec.params  # type: ignore[attr-defined]
-        return all(
-            _matches(getattr(item.stash[PLACE].cell, axis), words)
+        place, models = item.stash[PLACE], [model.name for model in self._selection.named_models]
+        return (not models or place.model in models) and all(
+            _matches(getattr(place.cell, axis), words)
             for axis, words in self._named.items()
-            if words and f"dl_{axis}" in used
+            if words and (f"dl_{axis}" in used or axis == "mode")
         )
 
     def _require_runnable(self, axis: str, word: str, cells: Sequence[tuple[Cell, Any]]) -> None:
@@ -138,43 +192,57 @@ class Matrix:
             names = frameworks.names() if support.frameworks == (ALL,) else support.frameworks
             cells = self._cells[support] = {}
             for name in names:
-                for device, precision, obstacle in self._offers(name, support):
-                    for phase in support.phases:
-                        excuse = support.why_forward_only(name, device, precision)
-                        skipped = excuse if phase != "forward" else None
-                        cells[Cell(name, device, precision, phase)] = obstacle or skipped
+                adapter, absent = self._load(name)
+                opaque = adapter is not None and adapter.opaque
+                for (device, precision, obstacle), phase, mode in product(
+                    list(self._offers(adapter, absent, support)),
+                    support.phases,
+                    _modes(adapter, support),
+                ):
+                    excuse = support.why_forward_only(name, device, precision)
+                    excuse = f"{name} runs inference only" if opaque else excuse
+                    why = obstacle or (excuse if phase != "forward" else None)
+                    # What an inference engine lacks is no news, unless the test asked for it.
+                    if not (opaque and why and support.frameworks == (ALL,)):
+                        cells[Cell(name, device, precision, phase, mode)] = why
         return self._cells[support]
 
+    def _load(self, name: str) -> tuple[Adapter | None, DlbenchError | None]:
+        if self._named["framework"] and name not in self._named["framework"]:
+            return None, DlbenchError(f"{name} is not selected")  # And so is never imported.
+        try:
+            return frameworks.load(name), None
+        except DlbenchError as error:
+            return None, error
+
     def _offers(
-        self, name: str, support: Support
+        self, adapter: Adapter | None, absent: DlbenchError | None, support: Support
     ) -> Iterator[tuple[str, str, DlbenchError | str | None]]:
         """The devices and precisions to collect for one framework."""
-        adapter, absent = None, None
-        if self._named["framework"] and name not in self._named["framework"]:
-            absent = DlbenchError(f"{name} is not selected")  # And so is never imported.
-        else:
-            try:
-                adapter = frameworks.load(name)
-            except DlbenchError as error:
-                absent = error
         present = adapter.devices() if adapter else ["cpu"]
         devices = [d for d in present if support.devices == (ALL,) or _matches(d, support.devices)]
         wanted = [
             d for d in support.devices if d != ALL and not any(_matches(p, [d]) for p in present)
         ]
-        every_precision = support.precisions == (ALL,)
+        every_precision = ALL in support.precisions
         for device in dict.fromkeys([*devices, *("cuda0" if d == "cuda" else d for d in wanted)]):
-            for precision in PRECISIONS if every_precision else support.precisions:
+            for precision in support.each_precision:
                 obstacle: DlbenchError | str | None = absent
                 if adapter and device not in present:
-                    obstacle = f"{name} sees no {device}, only {', '.join(present)}"
+                    obstacle = f"{adapter.name} sees no {device}, only {', '.join(present)}"
                 elif adapter:
                     obstacle = adapter.lacks(device, precision)
                 if not (every_precision and precision == "tf32" and obstacle):
                     yield device, precision, obstacle
 
 
-def _words(cell: Cell, fixtures: Sequence[str]) -> tuple[str, ...]:
+def _modes(adapter: Adapter | None, support: Support) -> Sequence[str | None]:
+    if not (adapter and support.modes):
+        return [None]
+    return [mode for mode in adapter.modes if mode in support.modes or ALL in support.modes]
+
+
+def _words(cell: Cell, fixtures: Sequence[str]) -> tuple[str | None, ...]:
     return tuple(
         word for name, word in zip(options.AXES, astuple(cell), strict=True) if name in fixtures
     )

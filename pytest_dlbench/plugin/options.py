@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ AXES = {
     "dl_device": "device",
     "dl_precision": "precision",
     "dl_phase": "phase",
+    "dl_mode": "mode",
 }
 
 # As it was before any conftest or test module could change it, which is what a worker starts with.
@@ -24,10 +26,11 @@ _BASELINE_PROCESSES = 3
 def add(parser: pytest.Parser) -> None:
     option = parser.getgroup("dlbench", "checked deep-learning benchmarks").addoption
     examples = (
-        "torch, tensorflow",
+        "torch, tensorflow, jax, onnxruntime",
         "cpu, cuda0, cuda (every GPU)",
-        "fp32, tf32, fp16, bf16",
-        "forward, backward",
+        "fp32, tf32, fp16, bf16, autocast",
+        "forward, backward, train",
+        "eager, compile, function, xla, jit, graph",
     )
     for axis, example in zip(AXES.values(), examples, strict=True):
         option(
@@ -76,7 +79,25 @@ def add(parser: pytest.Parser) -> None:
         default="pinned",
         help="pinned (the default) keeps glibc from returning memory between calls.",
     )
+    _add_models(parser)
     _add_gate(parser)
+
+
+def _add_models(parser: pytest.Parser) -> None:
+    option = parser.getgroup("dlbench-models", "dlbench's models").addoption
+    option(
+        "--dl-model",
+        action="extend",
+        type=_names,
+        default=[],
+        metavar="NAME[,NAME]",
+        help="Run only this model: one of the zoo, of torchvision or of Keras Applications, "
+        "an import path such as nets:build, or an .onnx file.",
+    )
+    option("--dl-input", type=_shape, metavar="3x224x224", help="One sample for your own model.")
+    option("--dl-all", action="store_true", help="Also run what is outside the default selection.")
+    option("--dl-layers", action="store_true", help="Also time each layer within a model.")
+    option("--dl-trace", metavar="DIR", help="Save the framework's profile of one call there.")
 
 
 def _add_gate(parser: pytest.Parser) -> None:
@@ -137,9 +158,13 @@ def uses_workers(config: pytest.Config) -> bool:
     return gates(config) or processes(config) is not None
 
 
+def folder(config: pytest.Config, option: str) -> Path:
+    given: Path = config.invocation_params.dir / os.path.expanduser(config.getoption(option))
+    return given.resolve()
+
+
 def storage(config: pytest.Config) -> Path:
-    folder: Path = config.invocation_params.dir / os.path.expanduser(config.getoption("dl_storage"))
-    return folder.resolve()
+    return folder(config, "dl_storage")
 
 
 def seed(config: pytest.Config) -> int:
@@ -177,6 +202,10 @@ def _count(text: str) -> int:
 
 def _counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(_count, _names(text))))
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(_count, re.split(r"\s*[xX×,]\s*", text.strip())))
 
 
 def _fraction(text: str) -> float:

@@ -74,7 +74,7 @@ class Servant:
         config.stash[ERRAND] = Errand()
         vars(config.option).update({k: v for k, v in _SWITCHED_OFF.items() if k in config.option})
         config.option.basetemp = str(Path(self._setup["scratch"], "tmp"))
-        config.option.dl_seed = self._setup["seed"]
+        vars(config.option).update(self._setup["options"])
         # This revision may lack a file or a test that the command line names.
         paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
         if not config.getoption("pyargs"):
@@ -110,7 +110,10 @@ class Servant:
             ballast.shift()
             item, self._reports = items[order["run"]], []
             config.stash[ERRAND] = Errand(
-                order["check"], order["race"], self._next_turn if order["turns"] else None
+                order["check"],
+                order["race"],
+                self._next_turn if order["turns"] else None,
+                order.get("turn_seconds"),
             )
             # Fixtures stay up for the test that usually comes next, which may have been settled.
             session._setupstate.teardown_exact(item)

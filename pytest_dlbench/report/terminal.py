@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pytest_dlbench.records import Result, Timing
-from pytest_dlbench.report import units
+from pytest_dlbench.records import LayerTime, Result, Timing
+from pytest_dlbench.report import contests, units
 from pytest_dlbench.settings import PHASES
 
 WIDTH = 100
+_LAYERS_SHOWN = 8
 
 _LABELS = ("", "", "", "")
 _FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "memory")
@@ -29,6 +30,7 @@ def summary(
     failed: int,
     skipped: Mapping[str, int],
     timing_off: str | None,
+    out_of_memory: Sequence[str] = (),
 ) -> list[str]:
     """`results` are paired with their group: the test's id without the words of the matrix."""
     timed = [(group, result, result.timing) for group, result in results if result.timing]
@@ -38,10 +40,12 @@ def summary(
     counts += [f"{failed} failed, with no time kept"] if failed else []
     sentences = [_LEGEND] if timed else []
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
+    sentences += [f"Out of memory: {name}." for name in out_of_memory]
     sentences.append(
         ", ".join(counts) + "." + (f" Nothing was timed: {timing_off}." if timing_off else "")
     )
-    return [*_table(timed), *(line for text in sentences for line in textwrap.wrap(text, WIDTH))]
+    wrapped = [line for text in sentences for line in textwrap.wrap(text, WIDTH)]
+    return [*_table(timed), *contests.ranked([result for _, result in results]), *wrapped]
 
 
 def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
@@ -56,12 +60,34 @@ def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
     lines, previous = [f"  {header}"], None
     for (group, result, timing), line in zip(ordered, rendered, strict=True):
         if group != previous:
-            lines += textwrap.wrap(names[group], WIDTH)
+            lines += textwrap.wrap(names[group] + _size_of(result), WIDTH)
         lines.append(f"  {line}")
         for remark in _remarks(result, timing):
-            lines += textwrap.wrap(remark, WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            lines += textwrap.wrap(
+                remark,
+                WIDTH,
+                initial_indent=" " * 6,
+                subsequent_indent=" " * 6,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        lines += _slowest_layers(result.layers or [])
         previous = group
     return lines
+
+
+def _size_of(result: Result) -> str:
+    is_model = result.parameters and result.identity.model and result.identity.mode
+    return f", {result.parameters:,} parameters" if is_model else ""
+
+
+def _slowest_layers(layers: Sequence[LayerTime]) -> list[str]:
+    total = sum(layer.seconds for layer in layers)
+    slowest = sorted(layers, key=lambda layer: -layer.seconds)[:_LAYERS_SHOWN]
+    return [
+        f"{part.seconds / total:10.0%} {units.seconds(part.seconds):>7}  {part.name} ({part.kind})"
+        for part in slowest
+    ]
 
 
 def _order(result: Result) -> tuple[int, str, bool, str]:
@@ -90,7 +116,7 @@ def _cells(result: Result, timing: Timing) -> list[str]:
         identity.phase,
         identity.device,
         identity.precision,
-        identity.framework,
+        " ".join(filter(None, (identity.framework, identity.mode))),
         units.seconds(median.value, units.digits(median.value, median.margin)),
         units.margin(median),
         _STOPS[timing.measurements[-1].stopped_by],
@@ -120,7 +146,7 @@ def _render(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _remarks(result: Result, timing: Timing) -> list[str]:
     remarks = ["UNCHECKED"] if result.check is None else []
-    dtype = result.identity.precision.replace("tf32", "fp32")
+    dtype = result.identity.precision.replace("tf32", "fp32").replace("autocast", "bf16")
     returned = {output.partition("[")[0] for output in result.identity.outputs.values()}
     if (floats := {name for name in returned if name[:2] in ("fp", "bf")}) and dtype not in floats:
         remarks.append(f"returns {', '.join(sorted(floats))}")
@@ -132,6 +158,11 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
         remarks.append(
             f"some calls are far slower than the median: the mean is {units.seconds(mean)}"
         )
+    if timing.percentiles:
+        tail = (f"{name} {units.seconds(value, 3)}" for name, value in timing.percentiles.items())
+        remarks.append(f"latency: {', '.join(tail)}")
+    if result.trace:
+        remarks.append(f"trace: {result.trace}")
     if rival := timing.rival:
         theirs = units.seconds(
             rival.median.value, units.digits(rival.median.value, rival.median.margin)

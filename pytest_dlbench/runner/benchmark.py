@@ -1,30 +1,40 @@
 """One benchmark in one cell of the matrix."""
 
+import gc
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.gate import Gate
+from pytest_dlbench.checks.model.gate import ModelGate
+from pytest_dlbench.checks.step import Step
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
-from pytest_dlbench.records import Check, Failure, Identity, Result, Timing
-from pytest_dlbench.runner import from_zoo, loan, stopwatch
+from pytest_dlbench.records import Failure, Identity, Result
+from pytest_dlbench.runner import breakdown, from_zoo, loan, stopwatch, work
 from pytest_dlbench.runner.call import Call
-from pytest_dlbench.runner.workloads import Timed
-from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.runner.gates import Gates, Passed, is_model
+from pytest_dlbench.runner.models import Model
+from pytest_dlbench.runner.workloads import Timed, TimedStep
+from pytest_dlbench.settings import Cell, Recipe, TimingSettings
 from pytest_dlbench.timing import allocator
 from pytest_dlbench.timing.engine import NextTurn
 from pytest_dlbench.zoo import Layer
 
+# Models are full of reference cycles, and a collection takes a tenth of a second.
+_WORTH_COLLECTING = 4_000_000
+
 
 @dataclass(frozen=True)
-class Passed:
-    """What a test's first phase leaves for its others."""
+class _Ready:
+    """Checked code, set up to be timed."""
 
-    check: Check | None
-    first_calls: dict[str, float]
+    timed: Timed | TimedStep
+    recheck: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,11 @@ class Benchmark:
     """Attributes:
     phases: All that the test declares. They are checked together, whichever one is timed.
     timed: False to check only.
-    shared: Outcomes of checks, which the phases of one test have in common.
-        next_turn: Set when sampling takes turns with another process.
+    shared: Outcomes of checks, which the phases of one test have in common. None if this call
+        stands for all of them.
+    next_turn: Set when sampling takes turns with another process.
+    layers: Whether to time each layer too.
+    trace: Where to save a profile of one call.
     """
 
     adapter: Adapter
@@ -42,11 +55,13 @@ class Benchmark:
     seed: int
     settings: TimingSettings
     timed: bool
-    shared: dict[Hashable, Passed | Failure]
+    shared: dict[Hashable, Passed | Failure] | None
     min_speedup: float | None = None
     size: str | None = None
     progress: Callable[[str], None] = lambda text: None
     next_turn: NextTurn | None = None
+    layers: bool = False
+    trace: Path | None = None
 
     def run(self, asked: Call) -> Result:
         if self.min_speedup and asked.rival is None:
@@ -55,103 +70,145 @@ class Benchmark:
             )
         if self.timed and self.settings.pin_allocator:
             allocator.pin()
-        with loan.process(self.adapter, self.cell, self.settings.threads), ExitStack() as loans:
-            call = (
-                from_zoo.native_call(self.adapter, asked) if isinstance(asked.fn, Layer) else asked
-            )
-            case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.fn))
-            key = _fingerprint(asked, case)
-            earlier = self.shared.get(key)
-            if isinstance(earlier, Failure):
-                raise CheckFailed(earlier)
-            with self._sharing_failure(key):
-                phases = [self.cell.phase] if earlier else self.phases
-                gate = Gate(case, call.reference, phases, self.seed, call.output_dtype)
-                passed = self.shared[key] = earlier or self._verify(gate, call)
-            if self.cell.phase not in passed.first_calls:
+        usual = self.adapter.usual_mode if isinstance(asked.fn, Model) else None
+        cell = replace(self.cell, mode=self.cell.mode or usual)
+        if isinstance(asked.fn, Model):
+            loan.clear_for(self.adapter, asked.fn.name)
+        with loan.process(self.adapter, cell, self.settings.threads):
+            with ExitStack() as loans:
+                result = replace(self, cell=cell)._run(asked, loans)
+            if (result.parameters or 0) > _WORTH_COLLECTING:
+                gc.collect()
+            return result
+
+    def _run(self, asked: Call, loans: ExitStack) -> Result:
+        described = (
+            asked.fn.call(self.adapter).overridden(asked) if isinstance(asked.fn, Model) else asked
+        )
+        is_zoo = isinstance(described.fn, Layer)
+        call = from_zoo.native_call(self.adapter, described) if is_zoo else described
+        case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.fn))
+        # A kernel is checked as it is compiled, and a model part by part.
+        key = _fingerprint(asked, case), is_model(case, call) or case.kernel.mode
+        shared = {} if self.shared is None else self.shared
+        earlier = shared.get(key)
+        if isinstance(earlier, Failure):
+            raise CheckFailed(earlier)
+        try:
+            gate, passed = self._gates.admit(case, call, call.reference, earlier)
+            shared[key] = passed
+            if self._pass not in passed.first_calls:
                 raise CannotRun("it has no gradient, so there is no backward pass to time")
-            result = Result(self._identity(gate), self.adapter.versions(), passed.check, None)
+            step = self._step(gate, call)
+            result = Result(
+                self._identity(asked, case, gate.first),
+                self.adapter.versions(),
+                passed.check,
+                None,
+                parameters=call.parameters or case.parameters or None,
+            )
             if not self.timed:
                 return result
-            if isinstance(asked.fn, Layer) and call.bytes is None:
-                outputs = sum(info.nbytes for info in gate.first.infos.values())
-                element = 4 if self.cell.dtype == "fp32" else 2
-                call = replace(call, bytes=from_zoo.least_traffic(asked, element, outputs))
-            gates = [gate, *([self._rival(case, call, loans)] if call.rival else [])]
-            with self._sharing_failure(key):
-                return replace(result, timing=self._time(gates, call, passed))
+            call = work.completed(call, described, case, gate.first, is_model(case, call))
+            rival = (
+                self._rival(case, call, described.reference or call.fn, loans)
+                if call.rival
+                else None
+            )
+            ready = [self._ready(gate, step, call)]
+            with _blaming_the_rival():
+                ready += [self._ready(rival, self._step(rival, call), call)] if rival else []
+            first_call = step.first_call if step else passed.first_calls[self._pass]
+            return self._time(result, case, call, ready, first_call)
+        except CheckFailed as failed:
+            shared[key] = failed.failure
+            raise
 
-    def _verify(self, gate: Gate, call: Call) -> Passed:
-        if not call.check:
-            return Passed(None, gate.first.seconds)
-        check = gate.verify(call.order, self.progress)
-        # The timed phase gets this after its timing. A wrong gradient has to fail the others too.
-        for phase in gate.first.phases:
-            if not self.timed or (phase == "backward" and self.cell.phase != phase):
-                gate.recheck_untimed(phase)
-        return Passed(check, gate.first.seconds)
+    @property
+    def _pass(self) -> str:
+        return "forward" if self.cell.phase == "forward" else "backward"
 
-    def _rival(self, ours: Case, call: Call, loans: ExitStack) -> Gate:
+    @property
+    def _gates(self) -> Gates:
+        passes = list(dict.fromkeys(p if p == "forward" else "backward" for p in self.phases))
+        own = passes if self.shared is None else [self._pass]
+        return Gates(passes, own, self.seed, self.timed, self.progress)
+
+    def _step(self, gate: Gate | ModelGate, call: Call) -> Step | None:
+        if self.cell.phase != "train":
+            return None
+        self.progress("making the first step")
+        step = Step(gate.case, gate.first, call.recipe or Recipe(), self.seed)
+        if call.check:
+            step.verify()
+        return step
+
+    def _rival(
+        self, ours: Case, call: Call, model: Callable[..., Any], loans: ExitStack
+    ) -> Gate | ModelGate:
+        """A model's rival has weights of its own, and only the model itself can be given them."""
         assert call.rival is not None
+        reference = model if is_model(ours, call) else call.reference or call.fn
         ours.put_back()
         case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.rival))
         with _blaming_the_rival():
-            gate = Gate(
-                case, call.reference or call.fn, [self.cell.phase], self.seed, call.output_dtype
-            )
-            if call.check:
-                gate.verify(drawn=False)
-        if self.cell.phase not in gate.first.seconds:
+            gate = self._gates.admit_rival(case, call, reference)
+        if self._pass not in gate.first.seconds:
             raise DlbenchError(
                 "The rival has no gradient. Declare phases=['forward'], or use another."
             )
         return gate
 
-    def _time(self, gates: list[Gate], call: Call, passed: Passed) -> Timing:
-        phase = self.cell.phase
-        rechecks = [gate.prepare_recheck(phase) for gate in gates] if call.check else []
-        timed = [Timed(gate, phase) for gate in gates]
+    def _ready(self, gate: Gate | ModelGate, step: Step | None, call: Call) -> _Ready:
+        if step:
+            timed_step = TimedStep(step, bool((call.recipe or Recipe()).momentum))
+            return _Ready(timed_step, step.recheck if call.check else lambda: None)
+        recheck = gate.prepare_recheck(self._pass) if call.check else None
+        timed = Timed(gate.case, gate.first, self._pass)
+        return _Ready(timed, lambda: recheck(timed.staged) if recheck else None)
+
+    def _time(
+        self, result: Result, case: Case, call: Call, ready: list[_Ready], first_call: float
+    ) -> Result:
+        amounts = call.work(self.cell.phase)
+        for one in reversed(ready):
+            one.timed.load()
         timing = stopwatch.take(
-            gates[0],
-            timed,
+            case,
+            [one.timed for one in ready],
             self.settings,
-            first_call=passed.first_calls[phase],
-            work=call.work(phase),
+            first_call=first_call,
+            work=amounts,
+            percentiles=call.percentiles,
             rival_name=getattr(call.rival, "__name__", type(call.rival).__name__),
             min_speedup=self.min_speedup,
             progress=self.progress,
             next_turn=self.next_turn,
         )
+        trace = None
+        if self.trace:
+            with ready[0].timed.workload().batch(1) as run:
+                trace = str(self.adapter.trace(run, self.trace))
         self.progress("checking again")
-        if rechecks:
-            rechecks[0](timed[0].staged)
-        if rechecks[1:]:
-            with _blaming_the_rival():
-                rechecks[1](timed[1].staged)
-        return timing
+        for one in ready:
+            with nullcontext() if one is ready[0] else _blaming_the_rival():
+                one.recheck()
+        layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
+        return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
 
-    @contextmanager
-    def _sharing_failure(self, key: Hashable) -> Iterator[None]:
-        try:
-            yield
-        except CheckFailed as failed:
-            self.shared[key] = failed.failure
-            raise
-
-    def _identity(self, gate: Gate) -> Identity:
-        cell, case = self.cell, gate.case
+    def _identity(self, asked: Call, case: Case, first: FirstCalls) -> Identity:
+        cell = self.cell
         inputs = {
             slot.name: f"{slot.dtype or cell.dtype}{list(slot.shape(case.timed.sizes))}"
             + (f" strides {list(slot.strides)}" if slot.strides else "")
             + (f" {slot.layout}" if slot.layout != "contiguous" else "")
             for slot in case.arguments.slots
         }
-        outputs = {
-            name: f"{info.dtype}{list(info.shape)}" for name, info in gate.first.infos.items()
-        }
-        return Identity(
-            cell.framework, cell.device, cell.precision, cell.phase, inputs, outputs, self.size
-        )
+        outputs = {name: f"{info.dtype}{list(info.shape)}" for name, info in first.infos.items()}
+        layer = type(asked.fn).__name__ if isinstance(asked.fn, Layer) else None
+        model = asked.fn.name if isinstance(asked.fn, Model) else layer
+        words = cell.framework, cell.device, cell.precision, cell.phase
+        return Identity(*words, inputs, outputs, self.size, model, cell.mode)
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import FLOAT_DTYPES
-from pytest_dlbench.settings import PHASES, fraction
+from pytest_dlbench.settings import PHASES, Recipe, fraction
 
 Amount = float | Mapping[str, float] | None
 
@@ -28,6 +28,10 @@ class Call:
         rival: Another implementation, checked at the timed shape and timed in alternation.
         items: How many items a call handles.
         flops, bytes: The work of the forward pass, or of each phase by name.
+        model: Whether to check it as a deep network. By default its number of layers decides.
+        recipe: The optimizer of the `train` phase.
+        percentiles: Time at least 100 calls one by one, and give their percentiles.
+        parameters: Their count, for code whose weights dlbench cannot see.
     """
 
     fn: Any
@@ -43,6 +47,10 @@ class Call:
     items: float | None = None
     flops: Amount = None
     bytes: Amount = None
+    model: bool | None = None
+    recipe: Recipe | None = None
+    percentiles: bool = False
+    parameters: int | None = None
 
     @classmethod
     def of(
@@ -70,6 +78,8 @@ class Call:
             raise DlbenchError(f"tolerance=: {error}.") from None
         if not isinstance(self.check, bool):
             raise DlbenchError(f"check={self.check!r}: give True or False.")
+        if not isinstance(self.recipe, Recipe | None):
+            raise DlbenchError("recipe= takes Recipe(learning_rate=, momentum=, clip=).")
         if self.output_dtype not in (None, "fp64", *FLOAT_DTYPES):
             raise unknown("output_dtype", self.output_dtype, ("fp64", *FLOAT_DTYPES))
         for name in ("items", "flops", "bytes"):
@@ -83,8 +93,26 @@ class Call:
                 if not (value is None or (isinstance(value, Real) and 0 < float(value) < math.inf)):
                     raise DlbenchError(f"{name}={amount!r}: give a positive number.")
 
+    def overridden(self, other: "Call") -> "Call":
+        """With whatever `other` sets, but for its callable."""
+        blank = vars(Call(other.fn, ()))
+        given = {k: v for k, v in vars(other).items() if k not in ("fn", "args") and v != blank[k]}
+        return replace(self, args=other.args or self.args, **given)
+
     def work(self, phase: str) -> dict[str, float | None]:
         def in_phase(amount: Amount) -> float | None:
             return (amount if isinstance(amount, Mapping) else {"forward": amount}).get(phase)
 
         return {"items": self.items, "flops": in_phase(self.flops), "bytes": in_phase(self.bytes)}
+
+
+def flops_of(products: Sequence[int], first_reads_data: bool) -> dict[str, float] | None:
+    """By phase, from the FLOPs of each product in the forward pass.
+
+    The backward pass of a product is two more, one for each factor. Data needs no gradient.
+    """
+    if not products:
+        return None
+    forward = sum(products)
+    backward = 2 * forward - (products[0] if first_reads_data else 0)
+    return {"forward": forward, "backward": backward, "train": forward + backward}

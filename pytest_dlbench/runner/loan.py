@@ -1,6 +1,6 @@
 """Borrows the user's code and the process's state for one case, and hands both back."""
 
-import math
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -8,17 +8,25 @@ from typing import Any
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.gate import own_random_state
+from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.checks.process import own_random_state
 from pytest_dlbench.errors import DlbenchError, OutOfMemory
-from pytest_dlbench.report.units import size
+from pytest_dlbench.runner import room
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import Cell, fraction
-from pytest_dlbench.timing import allocator, memory
+from pytest_dlbench.timing import allocator
 
-# Each element of an argument is held as values, tensors and gradients on both sides, with an
-# output and an upstream gradient to match, and the truth is in float64.
-_CHECK_BYTES_PER_ELEMENT = 96
-_UNCHECKED_BYTES_PER_ELEMENT = 16
+_last_model: dict[Adapter, str] = {}
+
+
+def clear_for(adapter: Adapter, model: str) -> None:
+    """Let go of what earlier models left. This one's compiled layers serve its other phases."""
+    for user in [user for user, last in _last_model.items() if last != model]:
+        user.release()
+        del _last_model[user]
+    _last_model[adapter] = model
+    gc.collect()
+    allocator.trim()
 
 
 @contextmanager
@@ -27,7 +35,7 @@ def process(adapter: Adapter, cell: Cell, threads: int | None) -> Iterator[None]
         with own_random_state(), adapter.configured(cell, threads):
             yield
     except Exception as error:
-        if not (isinstance(error, MemoryError) or adapter.classify(error) == "memory"):
+        if not is_out_of_memory(adapter, error):
             raise
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise OutOfMemory(
@@ -45,18 +53,6 @@ def case(adapter: Adapter, cell: Cell, call: Call, fn: Callable[..., Any]) -> cl
             "Write dlbench(fn, x), not dlbench(fn(x))."
         )
     arguments = Arguments(adapter, call.args, call.kwargs, call.inplace)
-    _require_room(arguments, call.check)
-    made = Case(adapter, cell, fn, arguments)
-    made.tolerance = fraction(call.tolerance) if call.tolerance else 0.0
-    return closing(made)
-
-
-def _require_room(arguments: Arguments, checked: bool) -> None:
-    """Linux grants what it does not have, and later kills the process without a word."""
-    elements = sum(math.prod(slot.shape(arguments.timed_sizes)) for slot in arguments.slots)
-    needed = elements * (_CHECK_BYTES_PER_ELEMENT if checked else _UNCHECKED_BYTES_PER_ELEMENT)
-    if needed > (available := memory.available()):
-        raise OutOfMemory(
-            f"Would run out of memory: arguments of {elements:,} elements need about "
-            f"{size(needed)} on the host, and {size(available)} is available.\nUse smaller sizes."
-        )
+    room.require_for_arguments(arguments, call.check)
+    tolerance = fraction(call.tolerance) if call.tolerance else 0.0
+    return closing(Case(adapter, cell, fn, arguments, tolerance))

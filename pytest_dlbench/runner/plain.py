@@ -1,20 +1,18 @@
 """The check alone, for ordinary tests."""
 
 import secrets
-import sys
 from dataclasses import replace
 from typing import Any
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.checks import discovery, tree
 from pytest_dlbench.errors import CannotRun, CheckFailed, unknown
 from pytest_dlbench.records import Check
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
-from pytest_dlbench.settings import PHASES, PRECISIONS, Cell, TimingSettings
+from pytest_dlbench.runner.ownership import owner
+from pytest_dlbench.settings import PASSES, PRECISIONS, Cell, TimingSettings
 
-_OPTIONS = ("reference", "kwargs", "inplace", "order", "tolerance", "output_dtype")
+_OPTIONS = ("reference", "kwargs", "inplace", "order", "tolerance", "output_dtype", "model")
 _OWN = ("framework", "device", "precision", "gradients", "seed")
 
 
@@ -31,7 +29,7 @@ def check(
 ) -> Check:
     """Check `fn` as the `dlbench` fixture does, and time nothing.
 
-    It takes `reference`, `kwargs`, `inplace`, `order`, `tolerance` and `output_dtype`.
+    It takes `reference`, `kwargs`, `inplace`, `order`, `tolerance`, `output_dtype` and `model`.
     `framework` defaults to that of `fn` or of a tensor argument, and otherwise to torch.
 
     Raises:
@@ -39,7 +37,7 @@ def check(
     """
     __tracebackhide__ = True
     call = Call.of(fn, args, options, (*_OPTIONS, *_OWN))
-    adapter = frameworks.load(framework) if framework else _owner(call)
+    adapter = frameworks.load(framework) if framework else owner(call)
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
     if device not in adapter.devices():
@@ -48,23 +46,11 @@ def check(
         raise CannotRun(reason)
     seed = secrets.randbelow(10_000) if seed is None else seed
     cell = Cell(adapter.name, str(device), str(precision), "forward")
-    phases = PHASES if gradients else ["forward"]
+    phases = PASSES if gradients else ["forward"]
     try:
-        result = Benchmark(adapter, cell, phases, seed, TimingSettings(), False, {}).run(call)
+        result = Benchmark(adapter, cell, phases, seed, TimingSettings(), False, None).run(call)
     except CheckFailed as failed:
         message = f"{failed.failure.message}\nNot timed. Replay: check(..., seed={seed})"
         raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
     assert result.check is not None
     return result.check
-
-
-def _owner(call: Call) -> Adapter:
-    loaded = [frameworks.load(name) for name in frameworks.names() if name in sys.modules]
-    arguments = [leaf for _, leaf in tree.leaves([call.args, call.kwargs])]
-    for adapter in loaded:
-        if discovery.find_modules(adapter, call.fn, {}) or any(map(adapter.is_tensor, arguments)):
-            return adapter
-    for adapter in loaded:
-        if (getattr(call.fn, "__module__", None) or "").partition(".")[0] == adapter.name:
-            return adapter
-    return loaded[0] if loaded else frameworks.load("torch")

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from pytest_dlbench.checks.gate import Gate
+from pytest_dlbench.checks.case import Case
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Timing
-from pytest_dlbench.runner.workloads import Timed
+from pytest_dlbench.runner.workloads import Timed, TimedStep
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import allocator, estimates
 from pytest_dlbench.timing.engine import Engine, NextTurn
@@ -20,21 +20,27 @@ _OVERTIME = 4
 
 
 def take(
-    gate: Gate,
-    timed: Sequence[Timed],
+    case: Case,
+    timed: Sequence[Timed | TimedStep],
     settings: TimingSettings,
     *,
     first_call: float,
     work: Mapping[str, float | None],
+    percentiles: bool,
     rival_name: str,
     min_speedup: float | None,
     progress: Callable[[str], None],
     next_turn: NextTurn | None,
 ) -> Timing:
-    adapter, cell = gate.case.adapter, gate.case.cell
+    adapter, cell = case.adapter, case.cell
     timer, threads = adapter.timer(cell.device), adapter.threads()
-    peak_memory = timed[0].peak_memory()
+    peak_memory = 0 if adapter.opaque else timed[0].peak_memory()
     workloads = [one.workload() for one in timed]
+    if percentiles:
+        workloads = [replace(workload, max_calls=1) for workload in workloads]
+        settings = replace(
+            settings, min_samples=max(settings.min_samples, estimates.FOR_PERCENTILES)
+        )
     engine = Engine(timer, settings, progress=progress)
     measurements = engine.measure(workloads) if workloads[1:] or not next_turn else []
     if min_speedup and (race := _speedup(measurements)).low < min_speedup <= race.high:
@@ -61,6 +67,12 @@ def take(
         missing["rival"] = "no rival= was given"
     if own.disturbed is None:
         missing["disturbed"] = "this system does not report waits for a core"
+    if not peak_memory:
+        hidden = f"{adapter.name} keeps a memory pool of its own"
+        missing["peak_memory"] = hidden if adapter.opaque else "less than a page"
+    tail = estimates.percentiles(own.samples) if percentiles else None
+    if tail is None:
+        missing["percentiles"] = "too few calls" if percentiles else "percentiles= was not given"
     return Timing(
         median=median,
         first_call=first_call,
@@ -76,7 +88,8 @@ def take(
         bytes_per_second=rates["bytes"],
         peak_memory=peak_memory or None,
         rival=rival,
-        missing=missing if peak_memory else {**missing, "peak_memory": "less than a page"},
+        missing=missing,
+        percentiles=tail,
     )
 
 

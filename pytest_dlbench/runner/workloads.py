@@ -1,13 +1,15 @@
 """A checked kernel as something that the timing engine can run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import repeat
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS
+from pytest_dlbench.adapter import FLOATS, Adapter
 from pytest_dlbench.checks.arguments import UPSTREAM
-from pytest_dlbench.checks.gate import Gate
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.checks.step import Step
 from pytest_dlbench.timing import memory
 from pytest_dlbench.timing.engine import Workload
 
@@ -15,27 +17,31 @@ from pytest_dlbench.timing.engine import Workload
 # work on stays about as warm as in a plain loop.
 _BATCH_BYTES = 2**22
 _BATCH_CALLS = 256
+# Steps from the same first weights, which so few cannot take far.
+_BATCH_STEPS = 8
 
 
 class Timed:
     """One phase of the kernel, on the timed values."""
 
-    def __init__(self, gate: Gate, phase: str) -> None:
-        case = gate.case
+    def __init__(self, case: Case, first: FirstCalls, phase: str) -> None:
         self._adapter, self._kernel, self._device = case.adapter, case.kernel, case.cell.device
         self._arguments, self._backward = case.arguments, phase == "backward"
-        self._request = gate.first.timed_request(case.timed, phase)
-        self._overwritten = gate.first.overwritten | case.arguments.inplace
+        self._request = first.timed_request(case.timed, phase)
+        self._overwritten = first.overwritten | case.arguments.inplace
         self.staged = case.kernel.stage(case.values(case.timed), case.timed)
-        self._fn = case.kernel.load(self.staged.values, self._request)
         self._outputs = {
             name: info
-            for name, info in gate.first.infos.items()
+            for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
         if self._backward:
             for name, info in self._outputs.items():
                 case.kernel.upstream(self.staged, self._request, name, info)
+
+    def load(self) -> None:
+        """Last of all before timing, since checking a rival may run this code in other ways."""
+        self._fn = self._kernel.load(self.staged.values, self._request)
 
     def workload(self) -> Workload:
         if not (self._backward or self._overwritten & self.staged.tensors.keys()):
@@ -46,15 +52,7 @@ class Timed:
 
     def peak_memory(self) -> int:
         """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
-        timer, kept = self._adapter.timer(self._device), []
-
-        def call() -> None:
-            with self.workload().batch(1) as run:
-                timer(lambda: kept.append(run()))
-
-        on_host = self._device == "cpu"
-        added = memory.growth(call) if on_host else self._adapter.device_memory(self._device, call)
-        return self._held_bytes() + added
+        return self._held_bytes() + _added(self._adapter, self._device, self.workload())
 
     def _held_bytes(self) -> int:
         variables = (variable.tensor for _, variable in self._kernel.variables)
@@ -84,36 +82,87 @@ class Timed:
     def _on_copies(self, calls: int) -> Iterator[Callable[[], object]]:
         fn = self._fn
 
-        def run() -> None:
+        def run() -> object:
             for args, kwargs in prepared:
-                fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
+            return result
 
         with self._adapter.no_gradients():
-            prepared = [self._arguments.fill(self._fresh()) for _ in range(calls)]
+            prepared = [
+                self._arguments.fill(self._fresh(self.staged.tensors)) for _ in range(calls)
+            ]
             yield run
 
-    def _fresh(self) -> dict[str, Any]:
+    def _fresh(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Without copies, an in-place kernel would soon be timed on infinities or zeros."""
         return {
             name: self._adapter.copy(tensor) if name in self._overwritten else tensor
-            for name, tensor in self.staged.tensors.items()
+            for name, tensor in tensors.items()
         }
 
     @contextmanager
     def _backward_passes(self, calls: int) -> Iterator[Callable[[], object]]:
         """Each gets a forward pass of its own: a graph may free or reuse what it saved."""
-        adapter, prepared = self._adapter, []
-        sources = [tensor for _, tensor in self._kernel.sources(self.staged.tensors, self._request)]
-        for _ in range(calls):
-            with adapter.recording(sources) as tape:
-                found = self._kernel.forward(self._fn, self._fresh())
-            upstream = [self.staged.upstream[name] for name in self._outputs]
-            if UPSTREAM in self._overwritten:
-                upstream = [adapter.copy(tensor) for tensor in upstream]
-            prepared.append((tape.gradients, [found[name] for name in self._outputs], upstream))
+        adapter, kernel, prepared = self._adapter, self._kernel, []
 
-        def run() -> None:
-            for gradients, outputs, upstream in prepared:
-                gradients(outputs, sources, upstream)
+        def compute(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return kernel.forward(self._fn, self._fresh(tensors))
+
+        for _ in range(calls):
+            tape = kernel.record(compute, self.staged.tensors, self._request)
+            upstream = {name: self.staged.upstream[name] for name in self._outputs}
+            if UPSTREAM in self._overwritten:
+                upstream = {name: adapter.copy(tensor) for name, tensor in upstream.items()}
+            prepared.append((tape.gradients, upstream))
+
+        def run() -> object:
+            for gradients, upstream in prepared[:-1]:
+                gradients(upstream)
+            return tape.gradients(prepared[-1][1])
 
         yield run
+
+
+class TimedStep:
+    """The `train` phase."""
+
+    def __init__(self, step: Step, momentum: bool) -> None:
+        self._step, self._case, self._momentum = step, step.case, momentum
+
+    def load(self) -> None:
+        self._step.rewind()
+
+    def workload(self) -> Workload:
+        return Workload(self._steps, _BATCH_STEPS)
+
+    def peak_memory(self) -> int:
+        """Arguments, variables and the optimizer's state, plus the most that a step adds."""
+        case, adapter = self._case, self._case.adapter
+        sizes = {name: adapter.describe(v.tensor).nbytes for name, v in case.kernel.variables}
+        held = sum(sizes.values()) + self._momentum * sum(map(sizes.__getitem__, case.trainable))
+        held += sum(adapter.describe(tensor).nbytes for tensor in self._step.tensors.values())
+        # Putting the weights back is no part of a step.
+        alone = Workload(lambda _: nullcontext(self._step.run))
+        return held + _added(adapter, case.cell.device, alone)
+
+    @contextmanager
+    def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
+        step = self._step.run
+
+        def run() -> object:
+            for _ in repeat(None, calls - 1):
+                step()
+            return step()
+
+        self._step.rewind()
+        yield run
+
+
+def _added(adapter: Adapter, device: str, workload: Workload) -> int:
+    timer, kept = adapter.timer(device), []
+
+    def call() -> None:
+        with workload.batch(1) as run:
+            timer(lambda: kept.append(run()))
+
+    return memory.growth(call) if device == "cpu" else adapter.device_memory(device, call)

@@ -26,8 +26,6 @@ _DRIFT = 1.15
 _RESTARTS = 2
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
-# Short enough that the machine is much the same for both sides of a pair.
-_TURN = 0.008
 
 # Samples: seconds per call, and the share of each that was spent waiting for a core.
 Block = list[tuple[float, float]]
@@ -111,7 +109,7 @@ class Engine:
             taken: Block = []
             while next_turn(block):
                 start, block = self._clock(), []
-                while not block or self._clock() - start < _TURN:
+                while not block or self._clock() - start < self._settings.turn:
                     block.append(self._sample(workload, calls))
                     # If others held up the whole warm-up, its batches are far too small.
                     if (wanted := self._batch_for(workload, block[-1][0], calls)) > 3 * calls:

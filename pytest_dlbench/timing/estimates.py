@@ -9,6 +9,7 @@ from scipy.special import bdtr, stdtrit
 from pytest_dlbench.records import Estimate
 
 _BLOCKS = 8
+FOR_PERCENTILES = 100
 
 
 def median(samples: Sequence[float]) -> Estimate:
@@ -25,6 +26,12 @@ def median(samples: Sequence[float]) -> Estimate:
     reach = math.exp(stdtrit(len(blocks) - 1, 0.975) * blocks.std(ddof=1) / math.sqrt(len(blocks)))
     low, high = min(ordered[rank], centre / reach), max(ordered[-1 - rank], centre * reach)
     return Estimate(centre, float(low), float(high))
+
+
+def percentiles(calls: Sequence[float]) -> dict[str, float] | None:
+    if len(calls) < FOR_PERCENTILES:
+        return None
+    return {f"p{rank}": float(np.percentile(calls, rank)) for rank in (50, 90, 99)}
 
 
 def trend(samples: Sequence[float]) -> float:

@@ -36,6 +36,15 @@ class Track:
     unpaired: str | None = None
     ended: bool = False
 
+    def note(self, answer: Message) -> Result | None:
+        """Take in a worker's last word on the test."""
+        result = _result(answer)
+        if result is None or not self.new:
+            self.reports = answer["reports"]
+        self.new += [result] if result else []
+        self.ended = result is None or self.failure is not None
+        return result
+
 
 class _OldSideEnded(Exception):
     pass
@@ -122,15 +131,12 @@ class Campaign:
             # The other side may be half-way through this test.
             self._end_workers(patient=False)
             return
-        result = _result(answer)
-        if result is None or not track.new:
-            track.reports = answer["reports"]
-        if answer["origin"] and result:
-            track.failure = (
-                f"{self._new.name.capitalize()} did not run its own code: {answer['origin']}."
+        if track.note(answer) and answer["origin"]:
+            name = self._new.name.capitalize()
+            track.failure, track.ended = (
+                f"{name} did not run its own code: {answer['origin']}.",
+                True,
             )
-        track.new += [result] if result else []
-        track.ended = result is None or track.failure is not None
 
     def _take_turns(self, track: Track, new: Worker, old: Worker, order: Message) -> None:
         def old_says(message: Message) -> Message:

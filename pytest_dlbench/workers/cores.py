@@ -19,3 +19,9 @@ def move_to(core: int | None) -> None:
     if core is not None and core in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, {core})
         os.sched_setaffinity(0, allowed)
+
+
+def physical() -> int:
+    """Those that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(filter(None, (allowed, psutil.cpu_count(logical=False))), default=1)

@@ -19,6 +19,7 @@ def merge(results: Sequence[Result]) -> Result:
         return rate and rate * one.median.value / median.value
 
     peaks = [timing.peak_memory for timing in timings if timing.peak_memory]
+    samples = [sample for timing in timings for sample in timing.samples]
     timing = replace(
         one,
         median=median,
@@ -27,5 +28,6 @@ def merge(results: Sequence[Result]) -> Result:
         flops_per_second=rescaled(one.flops_per_second),
         bytes_per_second=rescaled(one.bytes_per_second),
         peak_memory=statistics.median_low(peaks) if peaks else None,
+        percentiles=one.percentiles and estimates.percentiles(samples),
     )
     return replace(first, timing=timing)

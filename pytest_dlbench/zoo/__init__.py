@@ -1,12 +1,23 @@
-"""Layers described once. Each framework builds its own, with the same weights."""
+"""Layers and networks described once. Each framework builds its own, with the same weights."""
 
-from pytest_dlbench.zoo.images import BatchNorm, Conv, GlobalMeanPool, MaxPool, MeanPool
-from pytest_dlbench.zoo.layer import Function, Layer
+from pytest_dlbench.zoo.images import (
+    AdaptiveMeanPool,
+    BatchNorm,
+    Conv,
+    GlobalMeanPool,
+    MaxPool,
+    MeanPool,
+    PaddedShortcut,
+)
+from pytest_dlbench.zoo.layer import Function, Layer, Weights
+from pytest_dlbench.zoo.models import MODELS
+from pytest_dlbench.zoo.networks import Chain, Concat, Network, Residual, Tied, within
 from pytest_dlbench.zoo.operators import (
     Add,
     CrossEntropy,
     Dense,
     Embedding,
+    FlatDense,
     Gelu,
     Gemm,
     LayerNorm,
@@ -14,22 +25,30 @@ from pytest_dlbench.zoo.operators import (
     MeanSquaredError,
     Relu,
     RmsNorm,
+    Sigmoid,
     Softmax,
 )
-from pytest_dlbench.zoo.sequences import Attention, Lstm
+from pytest_dlbench.zoo.sequences import Attention, FirstStep, Heads, Lstm, Positions, Tokens
 
 __all__ = [
+    "MODELS",
+    "AdaptiveMeanPool",
     "Add",
     "Attention",
     "BatchNorm",
+    "Chain",
+    "Concat",
     "Conv",
     "CrossEntropy",
     "Dense",
     "Embedding",
+    "FirstStep",
+    "FlatDense",
     "Function",
     "Gelu",
     "Gemm",
     "GlobalMeanPool",
+    "Heads",
     "Layer",
     "LayerNorm",
     "Lstm",
@@ -37,7 +56,16 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "MeanSquaredError",
+    "Network",
+    "PaddedShortcut",
+    "Positions",
     "Relu",
+    "Residual",
     "RmsNorm",
+    "Sigmoid",
     "Softmax",
+    "Tied",
+    "Tokens",
+    "Weights",
+    "within",
 ]

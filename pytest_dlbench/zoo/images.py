@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array
-from pytest_dlbench.zoo.layer import Layer, Shape, Weights, near_one, uniform
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.zoo.layer import Layer, Weights, near_one, uniform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,9 @@ class _Window(Layer):
 
     def output_size(self, size: int) -> int:
         return (size + 2 * self.pad - self.kernel) // self.stride + 1
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:2], *map(self.output_size, shape[2:]))
 
     def taps(self, x: Array, fill: float = 0.0) -> Iterator[Array]:
         """For each position in the window, the input that it sees at every output pixel."""
@@ -39,6 +42,8 @@ class Conv(_Window):
     inputs: int
     outputs: int
     depthwise: bool = False
+    bias: bool = True
+    gain: float = 1.0
 
     @property
     def fan_in(self) -> int:
@@ -46,10 +51,11 @@ class Conv(_Window):
 
     def initial(self, rng: np.random.Generator) -> Weights:
         shape = (self.outputs, 1 if self.depthwise else self.inputs, self.kernel, self.kernel)
-        return {
-            "weight": uniform(rng, shape, self.fan_in),
-            "bias": uniform(rng, shape[:1], self.fan_in),
-        }
+        bias = {"bias": uniform(rng, shape[:1], self.fan_in)} if self.bias else {}
+        return {"weight": uniform(rng, shape, self.fan_in, self.gain), **bias}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return super().output_shape((shape[0], self.outputs, *shape[2:]))
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         patches = np.stack(list(self.taps(inputs[0])), axis=2)
@@ -58,8 +64,7 @@ class Conv(_Window):
         filters = weights["weight"].reshape(groups, -1, self.fan_in)
         y: Array = filters @ patches.reshape(batch, groups, self.fan_in, height * width)
         y = y.reshape(batch, self.outputs, height, width)
-        y += weights["bias"][:, None, None]
-        return y
+        return y + weights["bias"][:, None, None] if self.bias else y
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         batch, _, height, width = shapes[0]
@@ -89,6 +94,48 @@ class GlobalMeanPool(Layer):
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(inputs[0].mean(axis=(2, 3)))
 
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape[:2]
+
+
+@dataclass(frozen=True)
+class AdaptiveMeanPool(Layer):
+    """To `side` by `side`, from any size, with windows that may overlap."""
+
+    takes_images = True
+
+    side: int
+
+    def matrix(self, size: int) -> Array:
+        """Pools one axis."""
+        matrix = np.zeros((self.side, size))
+        for index, row in enumerate(matrix):
+            start, end = index * size // self.side, -(-(index + 1) * size // self.side)
+            row[start:end] = 1 / (end - start)
+        return matrix
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        height, width = inputs[0].shape[2:]
+        return np.asarray(self.matrix(height) @ inputs[0] @ self.matrix(width).T)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:2], self.side, self.side)
+
+
+@dataclass(frozen=True)
+class PaddedShortcut(Layer):
+    """Every second pixel, with this many channels of zeros before its own and after them."""
+
+    takes_images = True
+
+    zeros: int
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.pad(inputs[0][:, :, ::2, ::2], ((0, 0), (self.zeros, self.zeros), (0, 0), (0, 0)))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], shape[1] + 2 * self.zeros, *(-(-size // 2) for size in shape[2:]))
+
 
 @dataclass(frozen=True)
 class BatchNorm(Layer):
@@ -96,12 +143,13 @@ class BatchNorm(Layer):
 
     channels: int
     epsilon: float = 1e-5
+    gain: float = 1.0
 
     def initial(self, rng: np.random.Generator) -> Weights:
         size = self.channels
         return {
-            "weight": near_one(rng, size),
-            "bias": near_one(rng, size) - 1,
+            "weight": near_one(rng, size) * self.gain,
+            "bias": (near_one(rng, size) - 1) * self.gain,
             "running_mean": near_one(rng, size) - 1,
             "running_var": near_one(rng, size),
         }

@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, Built
+from pytest_dlbench.adapter import Array, Built, Shape
 from pytest_dlbench.errors import CannotRun
 
-Shape = tuple[int, ...]
 Weights = Mapping[str, Array]
 
 
@@ -26,6 +25,10 @@ class Layer:
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         raise NotImplementedError
 
+    def output_shape(self, shape: Shape) -> Shape:
+        """For a layer that takes one input, as those in a network do."""
+        return shape
+
     def multiply_adds(self, shapes: Sequence[Shape]) -> int | None:
         """Of the forward pass, for layers whose work is matrix products."""
         return None
@@ -36,11 +39,14 @@ class Layer:
 
     def weights(self) -> Weights:
         initial = self.initial(np.random.default_rng(0))
-        return {name: array.astype(np.float32) for name, array in initial.items()}
+        return {name: array.astype(np.float32, copy=False) for name, array in initial.items()}
 
 
-def uniform(rng: np.random.Generator, shape: Shape, fan_in: int) -> Array:
-    return rng.uniform(-1, 1, shape) / math.sqrt(fan_in)
+def uniform(rng: np.random.Generator, shape: Shape, fan_in: int, gain: float = 1.0) -> Array:
+    array = rng.random(shape, np.float32)
+    array -= 0.5
+    array *= 2 * gain / math.sqrt(fan_in)
+    return array
 
 
 def near_one(rng: np.random.Generator, size: int) -> Array:
@@ -64,6 +70,7 @@ class Function(Layer):
         return self.numpy(*inputs)
 
     def find(self, framework: Any) -> Built:
+        """`framework` is its top-level module."""
         name = dict(self.names).get(framework.__name__)
         if name is None:
             raise CannotRun(f"this Function has no {framework.__name__}= name")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from pytest_dlbench.adapter import Array
-from pytest_dlbench.zoo.layer import Layer, Shape, Weights, near_one, uniform
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.zoo.layer import Layer, Weights, near_one, uniform
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,12 @@ class Gemm(MatMul):
 class Dense(Layer):
     inputs: int
     outputs: int
+    gain: float = 1.0
 
     def initial(self, rng: np.random.Generator) -> Weights:
         shape = (self.outputs, self.inputs)
         return {
-            "weight": uniform(rng, shape, self.inputs),
+            "weight": uniform(rng, shape, self.inputs, self.gain),
             "bias": uniform(rng, shape[:1], self.inputs),
         }
 
@@ -57,17 +58,44 @@ class Dense(Layer):
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return math.prod(shapes[0]) * self.outputs
 
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlatDense(Dense):
+    """On a flattened image of this many channels."""
+
+    takes_images = True
+
+    channels: int
+
+    def channels_last(self, weight: Array) -> Array:
+        """The weight for NHWC images, which then need no transposing."""
+        by_channel = weight.reshape(self.outputs, self.channels, -1)
+        return by_channel.swapaxes(1, 2).reshape(weight.shape)
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return super().reference([inputs[0].reshape(-1, self.inputs)], weights, training)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape[0], self.outputs
+
 
 @dataclass(frozen=True)
 class Embedding(Layer):
     vocabulary: int
     width: int
+    gain: float = 1.0
 
     def initial(self, rng: np.random.Generator) -> Weights:
-        return {"weight": rng.standard_normal((self.vocabulary, self.width))}
+        return {"weight": uniform(rng, (self.vocabulary, self.width), 1, self.gain)}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape, self.width)
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
-        return np.asarray(weights["weight"][inputs[0]])
+        return np.asarray(weights["weight"][inputs[0]], np.float64)
 
     def elements_unread(self, shapes: Sequence[Shape]) -> int:
         return max(self.vocabulary - math.prod(shapes[0]), 0) * self.width
@@ -77,6 +105,12 @@ class Embedding(Layer):
 class Relu(Layer):
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(np.maximum(inputs[0], 0))
+
+
+@dataclass(frozen=True)
+class Sigmoid(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(special.expit(inputs[0]))
 
 
 @dataclass(frozen=True)

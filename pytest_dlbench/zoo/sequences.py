@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from pytest_dlbench.adapter import Array
-from pytest_dlbench.zoo.layer import Layer, Shape, Weights, uniform
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.zoo.layer import Layer, Weights, uniform
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,86 @@ class Lstm(Layer):
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return math.prod(shapes[0][:2]) * 4 * self.hidden * (self.inputs + self.hidden)
 
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:2], self.hidden)
+
 
 @dataclass(frozen=True)
 class Attention(Layer):
     """Scaled dot-product attention on queries, keys and values of (batch, length, heads, depth)."""
 
+    causal: bool = False
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         query, key, value = (x.swapaxes(1, 2) for x in inputs)
         scores = query @ key.swapaxes(2, 3) / math.sqrt(query.shape[-1])
+        if self.causal:
+            scores = np.where(np.tri(query.shape[2], key.shape[2]) > 0, scores, -np.inf)
         return np.asarray(special.softmax(scores, axis=-1) @ value).swapaxes(1, 2)
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return 2 * math.prod(shapes[0]) * shapes[1][1]
+
+
+@dataclass(frozen=True)
+class Heads(Layer):
+    """Attention on queries, keys and values that lie side by side: (batch, length, 3 × width)."""
+
+    heads: int
+    causal: bool = False
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        batch, length, _ = inputs[0].shape
+        three = np.moveaxis(inputs[0].reshape(batch, length, 3, self.heads, -1), 2, 0)
+        return (
+            Attention(self.causal).reference(list(three), {}, training).reshape(batch, length, -1)
+        )
+
+    def multiply_adds(self, shapes: Sequence[Shape]) -> int:
+        return 2 * math.prod(self.output_shape(shapes[0])) * shapes[0][1]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:2], shape[2] // 3)
+
+
+@dataclass(frozen=True)
+class Positions(Layer):
+    """Adds a learned vector to each step. A shorter sequence uses the first ones."""
+
+    length: int
+    width: int
+    gain: float = 1.0
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {"weight": uniform(rng, (self.length, self.width), 1, self.gain)}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return np.asarray(inputs[0] + weights["weight"][: inputs[0].shape[1]])
+
+
+@dataclass(frozen=True)
+class Tokens(Layer):
+    """An image's pixels as a sequence, after a learned class token."""
+
+    takes_images = True
+
+    width: int
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        return {"weight": uniform(rng, (1, 1, self.width), 1)}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        pixels = inputs[0].reshape(len(inputs[0]), self.width, -1).swapaxes(1, 2)
+        return np.concatenate([weights["weight"].repeat(len(pixels), axis=0), pixels], axis=1)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape[0], 1 + shape[2] * shape[3], self.width
+
+
+@dataclass(frozen=True)
+class FirstStep(Layer):
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        return inputs[0][:, 0]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape[0], shape[2]

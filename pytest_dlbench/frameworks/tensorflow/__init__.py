@@ -1,8 +1,8 @@
 """The TensorFlow adapter."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -11,15 +11,27 @@ import tensorflow as tf
 # Keras comes second, so that a missing TensorFlow is reported under its own name.
 import keras  # isort: skip
 
-from pytest_dlbench.adapter import Built, Modules, Tape, Timer
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
-from pytest_dlbench.frameworks.tensorflow import layers, state, tensors
-from pytest_dlbench.frameworks.tensorflow.autograd import TensorFlowTape
+from pytest_dlbench.frameworks.tensorflow import (
+    autograd,
+    layers,
+    networks,
+    profiling,
+    state,
+    stock,
+    tensors,
+    training,
+)
 from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
+from pytest_dlbench.zoo import Network
 
 
 class TensorFlowAdapter:
     name = "tensorflow"
+    modes: tuple[str, ...] = ("eager", "function", "xla")
+    usual_mode = "function"  # As in Keras's `fit` and `predict`.
+    opaque = False
     has_strides = False
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
@@ -32,6 +44,16 @@ class TensorFlowAdapter:
     to_numpy = staticmethod(tensors.to_numpy)
     configured = staticmethod(state.configured)
     seed = staticmethod(state.seed)
+    record = staticmethod(autograd.TensorFlowTape)
+    tap = staticmethod(autograd.tap)
+    compiled = staticmethod(training.compiled)
+    release = staticmethod(state.release)
+    loss = staticmethod(training.loss)
+    trainer = staticmethod(training.trainer)
+    products = staticmethod(profiling.products)
+    trace = staticmethod(profiling.trace)
+    stock_models = staticmethod(stock.names)
+    stock_model = staticmethod(stock.build)
 
     def __init__(self) -> None:
         self._gpus = tf.config.get_visible_devices("GPU")
@@ -57,11 +79,11 @@ class TensorFlowAdapter:
         if device == "cpu":
             return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
         capability = self._details(device).get("compute_capability", (0, 0))
-        if precision in ("tf32", "bf16") and capability < (8, 0):
+        if precision in ("tf32", "bf16", "autocast") and capability < (8, 0):
             return f"{precision} needs compute capability 8.0, and {device} is older"
         return None
 
-    def exploring(self, dtype: str) -> AbstractContextManager[None]:
+    def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         return nullcontext()
 
     def threads(self) -> int:
@@ -98,11 +120,8 @@ class TensorFlowAdapter:
     def no_gradients(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    @contextmanager
-    def recording(self, sources: Sequence[Any], nested: bool = False) -> Iterator[Tape]:
-        with tf.GradientTape() as tape:
-            tape.watch(list(sources))
-            yield TensorFlowTape(tape)
+    def autocast(self, fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+        return fn  # It is a policy of each Keras layer.
 
     def timer(self, device: str) -> Timer:
         # TensorFlow does not expose its CUDA stream, so there is nothing to record events on.
@@ -119,5 +138,11 @@ class TensorFlowAdapter:
         tf.test.experimental.sync_devices()
         return int(tf.config.experimental.get_memory_info(name)["peak"] - before)
 
-    def build(self, layer: Any) -> Built:
-        return layers.build(layer)
+    def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
+        if isinstance(layer, Network):
+            return networks.build(layer, shapes[0])
+        return layers.build(layer, layer.weights(), len(shapes[0]))
+
+    def sample_shape(self, model: Any) -> Shape | None:
+        shape = getattr(model, "input_shape", None)
+        return shape[1:] if isinstance(shape, tuple) and None not in shape[1:] else None

@@ -1,24 +1,44 @@
 """Backward passes in TensorFlow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager import record
 
 
 class TensorFlowTape:
-    def __init__(self, tape: Any) -> None:
-        self._tape = tape
+    def __init__(
+        self,
+        run: Callable[[Sequence[Any]], dict[str, Any]],
+        sources: Sequence[Any],
+        nested: bool = False,
+    ) -> None:
+        self._sources = list(sources)
+        with tf.GradientTape() as self._tape:
+            self._tape.watch(self._sources)
+            self.outputs = run(sources)
+            # The public way to ask, taking a gradient, would use the tape up.
+            self.tracked = {
+                name
+                for name, output in self.outputs.items()
+                if tf.is_tensor(output) and record.should_record_backprop([output])
+            }
 
-    def tracks(self, tensor: Any) -> bool:
-        # The public way to ask, taking a gradient, would use the tape up.
-        return bool(record.should_record_backprop([tensor]))
-
-    def gradients(
-        self, outputs: Sequence[Any], sources: Sequence[Any], upstream: Sequence[Any]
-    ) -> Sequence[Any]:
-        gradients: list[Any] = self._tape.gradient(list(outputs), list(sources), list(upstream))
+    def gradients(self, upstream: Mapping[str, Any]) -> Sequence[Any]:
+        outputs = [self.outputs[name] for name in upstream]
+        gradients: list[Any] = self._tape.gradient(outputs, self._sources, list(upstream.values()))
         return gradients
 
-    def leaves(self, outputs: Sequence[Any]) -> Sequence[Any]:
+    def leaves(self) -> Sequence[Any]:
         return list(self._tape.watched_variables())
+
+
+def tap(tensor: Any, on_value: Callable[[Any], Any], on_gradient: Callable[[Any], Any]) -> Any:
+    def through(x: Any) -> Any:
+        return on_value(x), lambda gradient: on_gradient(tf.convert_to_tensor(gradient))
+
+    tapped = tf.custom_gradient(through)(tf.convert_to_tensor(tensor))
+    if (mask := getattr(tensor, "_keras_mask", None)) is not None:
+        tapped._keras_mask = mask
+    return tapped

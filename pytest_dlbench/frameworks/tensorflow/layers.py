@@ -1,6 +1,7 @@
 """The zoo's layers as Keras layers and TensorFlow functions, on NHWC images."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import keras
@@ -19,49 +20,57 @@ _BIAS: Sources = {"bias": ("bias", (0,))}
 _AFFINE: Sources = {"gamma": ("weight", (0,)), "beta": ("bias", (0,))}
 
 
-def build(layer: zoo.Layer) -> Built:
+def build(layer: zoo.Layer, weights: zoo.Weights, rank: int, name: str | None = None) -> Built:
+    rows = (None,) * (rank - 1)
+    holding = partial(_holding, weights, layer.takes_images)
     match layer:
         case zoo.Function():
             return layer.find(tf)
         case zoo.Conv():
-            return _conv(layer)
+            return holding(*_conv(layer, name))
         case zoo.MaxPool(kernel=kernel, stride=stride):
-            padding = _padding(layer.pad)
+            padding = padding_of(layer.pad)
             return Built(lambda x: tf.nn.max_pool2d(x, kernel, stride, padding), channels_last=True)
         case zoo.MeanPool(kernel=kernel, stride=stride):
-            padding = _padding(layer.pad)
+            padding = padding_of(layer.pad)
             return Built(
                 lambda x: tf.nn.avg_pool2d(tf.pad(x, padding), kernel, stride, "VALID"),
                 channels_last=True,
             )
         case zoo.GlobalMeanPool():
-            return Built(layers.GlobalAveragePooling2D(), channels_last=True)
+            return Built(layers.GlobalAveragePooling2D(name=name), channels_last=True)
         case zoo.BatchNorm(channels, epsilon):
             statistics = {
                 "moving_mean": ("running_mean", (0,)),
                 "moving_variance": ("running_var", (0,)),
             }
-            norm = layers.BatchNormalization(momentum=0.9, epsilon=epsilon)
-            return _holding(norm, layer, (None, None, None, channels), {**_AFFINE, **statistics})
-        case zoo.Dense(inputs, outputs):
+            norm = layers.BatchNormalization(momentum=0.9, epsilon=epsilon, name=name)
+            return holding(norm, (None, None, None, channels), {**_AFFINE, **statistics})
+        case zoo.Dense(inputs, outputs) if not layer.takes_images:
             sources = {"kernel": ("weight", (1, 0)), **_BIAS}
-            return _holding(layers.Dense(outputs), layer, (None, inputs), sources)
+            return holding(
+                layers.Dense(outputs, kernel_initializer="zeros", name=name),
+                (None, inputs),
+                sources,
+            )
         case zoo.Embedding(vocabulary, width):
-            table = layers.Embedding(vocabulary, width)
-            return _holding(table, layer, (None,), {"embeddings": ("weight", (0, 1))})
+            table = layers.Embedding(vocabulary, width, "zeros", name=name)
+            return holding(table, (None,), {"embeddings": ("weight", (0, 1))})
         case zoo.LayerNorm(width, epsilon):
-            return _holding(
-                layers.LayerNormalization(epsilon=epsilon), layer, (None, width), _AFFINE
+            return holding(
+                layers.LayerNormalization(epsilon=epsilon, name=name), (*rows, width), _AFFINE
             )
         case zoo.RmsNorm(width, epsilon):
-            norm = layers.RMSNormalization(epsilon=epsilon)
-            return _holding(norm, layer, (None, width), {"scale": ("weight", (0,))})
+            norm = layers.RMSNormalization(epsilon=epsilon, name=name)
+            return holding(norm, (*rows, width), {"scale": ("weight", (0,))})
         case zoo.Lstm(inputs, hidden):
-            lstm = layers.LSTM(hidden, return_sequences=True, recurrent_initializer="zeros")
+            lstm = layers.LSTM(
+                hidden, return_sequences=True, recurrent_initializer="zeros", name=name
+            )
             sources = {"kernel": ("input", (1, 0)), "recurrent_kernel": ("recurrent", (1, 0))}
-            return _holding(lstm, layer, (None, None, inputs), {**sources, **_BIAS})
-        case zoo.Attention():
-            return Built(keras.ops.dot_product_attention)
+            return holding(lstm, (None, None, inputs), {**sources, **_BIAS})
+        case zoo.Attention(causal):
+            return Built(partial(keras.ops.dot_product_attention, is_causal=causal))
         case zoo.Gemm(alpha, beta):
             return Built(lambda a, b, c: alpha * tf.matmul(a, b) + beta * c)
         case zoo.MatMul():
@@ -70,6 +79,8 @@ def build(layer: zoo.Layer) -> Built:
             return Built(tf.add)
         case zoo.Relu():
             return Built(tf.nn.relu)
+        case zoo.Sigmoid():
+            return Built(tf.sigmoid)
         case zoo.Gelu():
             return Built(tf.nn.gelu)
         case zoo.Softmax():
@@ -77,15 +88,14 @@ def build(layer: zoo.Layer) -> Built:
         case zoo.CrossEntropy():
             return Built(_cross_entropy)
         case zoo.MeanSquaredError():
-            return Built(lambda x, target: _mean(tf.math.squared_difference(x, target)))
+            return Built(lambda x, target: mean(tf.math.squared_difference(x, target)))
     raise CannotRun(f"the TensorFlow adapter cannot build {type(layer).__name__}")
 
 
 def _holding(
-    native: Any, layer: zoo.Layer, shape: tuple[int | None, ...], sources: Sources
+    weights: zoo.Weights, images: bool, native: Any, shape: tuple[int | None, ...], sources: Sources
 ) -> Built:
     native.build(shape)
-    weights = layer.weights()
     for variable in native.weights:
         name, axes = sources[variable.name]
         variable.assign(weights[name].transpose(axes))
@@ -94,34 +104,35 @@ def _holding(
         lambda held: {
             name: held[own].transpose(np.argsort(axes)) for own, (name, axes) in sources.items()
         },
-        channels_last=layer.takes_images,
+        channels_last=images,
     )
 
 
-def _padding(pad: int) -> list[list[int]]:
+def padding_of(pad: int) -> list[list[int]]:
     return [[0, 0], [pad, pad], [pad, pad], [0, 0]]
 
 
-def _conv(layer: zoo.Conv) -> Built:
+def _conv(layer: zoo.Conv, name: str | None) -> tuple[Any, tuple[int | None, ...], Sources]:
     # With a stride, "same" pads one side only. Keras's own models then pad in a layer apart.
     same = layer.stride == 1 and 2 * layer.pad + 1 == layer.kernel
-    options = {"strides": layer.stride, "padding": "same" if same else "valid"}
+    padding = "same" if same else "valid"
+    options = {"strides": layer.stride, "padding": padding, "use_bias": layer.bias, "name": name}
     if layer.depthwise:
         conv, axes = layers.DepthwiseConv2D(layer.kernel, **options), (2, 3, 0, 1)
     else:
-        conv, axes = layers.Conv2D(layer.outputs, layer.kernel, **options), (2, 3, 1, 0)
+        conv = layers.Conv2D(layer.outputs, layer.kernel, kernel_initializer="zeros", **options)
+        axes = 2, 3, 1, 0
     if not same and layer.pad:
         conv = keras.Sequential([layers.ZeroPadding2D(layer.pad), conv])
-    return _holding(
-        conv, layer, (None, None, None, layer.inputs), {"kernel": ("weight", axes), **_BIAS}
-    )
+    sources = {"kernel": ("weight", axes), **(_BIAS if layer.bias else {})}
+    return conv, (None, None, None, layer.inputs), sources
 
 
 def _cross_entropy(logits: Any, labels: Any) -> Any:
-    return _mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    return mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
 
-def _mean(x: Any) -> Any:
+def mean(x: Any) -> Any:
     """In fp16, `tf.reduce_mean` overflows its sum, and its gradient is zero past 65,504 terms."""
     wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
     return tf.cast(tf.reduce_mean(wide), x.dtype)

@@ -5,13 +5,15 @@ subclasses. So the variable inside each `keras.Variable` is swapped for one of t
 The adapter conformance test holds the private names that this needs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from pytest_dlbench.adapter import Array, Variable
+from pytest_dlbench.adapter import Array, Part, Variable, Watch
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.tensorflow import tensors
 
@@ -77,6 +79,13 @@ class _StandIns:
         self.by_place: dict[tuple[str, str], Any] = {}
 
 
+def _part(layer: Any) -> Part:
+    whole = isinstance(layer, keras.layers.RNN)
+    own = layer.weights if whole else (*layer._trainable_variables, *layer._non_trainable_variables)
+    keys = frozenset(id(getattr(variable, "_value", variable)) for variable in own)
+    return Part(layer.name, type(layer).__name__, keys)
+
+
 class KerasModules:
     def __init__(self, found: Mapping[str, Any]) -> None:
         self._layers: list[Any] = []
@@ -94,6 +103,17 @@ class KerasModules:
         ]
         self.variables = dict(self._named.values())
         self.has_modes = bool(self._layers)
+        # A recurrent layer's cell runs inside a loop, which a GPU fuses.
+        cells = {
+            id(c)
+            for rnn in self._layers
+            if isinstance(rnn, keras.layers.RNN)
+            for c in rnn._flatten_layers(include_self=False)
+        }
+        self._parts = {
+            id(layer): (layer, _part(layer)) for layer in self._layers if id(layer) not in cells
+        }
+        self.parts = [part for _, part in self._parts.values()]
 
     def _add(self, name: str, value: Any) -> None:
         if isinstance(value, keras.Layer):
@@ -113,12 +133,38 @@ class KerasModules:
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for index, state in enumerate(self._random_states):
             state.tensor.assign([(seed + index) % 2**31, 0])
-        native = tensors.native_dtype(dtype).name
+        mixed = dtype == "autocast"
+        native = "float32" if mixed else tensors.native_dtype(dtype).name
+        policy = "mixed_bfloat16" if mixed else native
         for layer in self._layers:
-            if layer.dtype_policy.name != native:
-                layer.dtype_policy = native
+            if layer.dtype_policy.name != policy:
+                layer.dtype_policy = policy
         for symbol, _ in self._inputs:
             symbol._dtype = native
+
+    @contextmanager
+    def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
+        def around(call: Any, part: Part) -> Any:
+            @wraps(call)
+            def watching(*args: Any, **kwargs: Any) -> Any:
+                if not tf.executing_eagerly():
+                    return call(*args, **kwargs)
+                args, kwargs = watch(part, True, (args, kwargs))
+                return watch(part, False, call(*args, **kwargs))
+
+            return watching
+
+        with ExitStack() as stack:
+            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
+            for layer, part in self._parts.values():
+                own = vars(layer)
+                if "call" in own:
+                    stack.callback(own.update, call=own["call"])
+                else:
+                    stack.callback(own.pop, "call")
+                own["call"] = around(layer.call, part)
+            yield
 
     def restore(self) -> None:
         for state in self._random_states:

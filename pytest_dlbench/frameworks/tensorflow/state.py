@@ -80,3 +80,8 @@ class _LazyGenerator(keras.random.SeedGenerator):  # type: ignore[misc]
 def seed(seed: int) -> None:
     tf.random.set_seed(seed)
     global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, _LazyGenerator(seed))
+
+
+def release() -> None:
+    """Each kernel that has run keeps its own copy of reordered weights."""
+    context.context().clear_kernel_cache()

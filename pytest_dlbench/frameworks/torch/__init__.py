@@ -1,20 +1,34 @@
 """The PyTorch adapter."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 
-from pytest_dlbench.adapter import Built, Modules, Tape, Timer
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
-from pytest_dlbench.frameworks.torch import autograd, cuda, layers, state, tensors
+from pytest_dlbench.frameworks.torch import (
+    autograd,
+    cuda,
+    layers,
+    networks,
+    profiling,
+    state,
+    stock,
+    tensors,
+    training,
+)
 from pytest_dlbench.frameworks.torch.modules import TorchModules
+from pytest_dlbench.zoo import Network
 
 
 class TorchAdapter:
     name = "torch"
+    modes: tuple[str, ...] = ("eager", "compile")
+    usual_mode = "eager"
+    opaque = False
     has_strides = True
     seeds_cheaply = True
 
@@ -30,6 +44,17 @@ class TorchAdapter:
     exploring = staticmethod(state.exploring)
     seed = staticmethod(state.seed)
     device_memory = staticmethod(cuda.peak_memory)
+    record = staticmethod(autograd.TorchTape)
+    tap = staticmethod(autograd.tap)
+    autocast = staticmethod(training.autocast)
+    compiled = staticmethod(training.compiled)
+    release = staticmethod(training.release)
+    loss = staticmethod(training.loss)
+    trainer = staticmethod(training.trainer)
+    products = staticmethod(profiling.products)
+    trace = staticmethod(profiling.trace)
+    stock_models = staticmethod(stock.names)
+    stock_model = staticmethod(stock.build)
 
     def versions(self) -> dict[str, str]:
         cuda_version = {"cuda": torch.version.cuda} if torch.version.cuda else {}
@@ -46,7 +71,7 @@ class TorchAdapter:
         if device == "cpu":
             return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
         capability = torch.cuda.get_device_capability(self.native_device(device))
-        if precision in ("tf32", "bf16") and capability < (8, 0):
+        if precision in ("tf32", "bf16", "autocast") and capability < (8, 0):
             return f"{precision} needs compute capability 8.0, and {device} is older"
         return None
 
@@ -59,7 +84,10 @@ class TorchAdapter:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
             return "memory"
-        if re.search(r"(not implemented for '|Unsupported dtype )(Half|BFloat16)", text):
+        if re.search(
+            r"(not implemented for '|Unsupported dtype )(Half|BFloat16)|not create a primitive",
+            text,
+        ):
             return "dtype"
         return None
 
@@ -84,16 +112,13 @@ class TorchAdapter:
     def no_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
-    @contextmanager
-    def recording(self, sources: Sequence[torch.Tensor], nested: bool = False) -> Iterator[Tape]:
-        autograd.load()
-        for source in sources:
-            source.requires_grad_()
-        with torch.enable_grad():
-            yield autograd.TorchTape(nested)
-
     def timer(self, device: str) -> Timer:
         return HostTimer() if device == "cpu" else cuda.EventTimer(device)
 
-    def build(self, layer: Any) -> Built:
-        return layers.build(layer)
+    def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
+        if isinstance(layer, Network):
+            return Built(networks.build(layer, layer.weights()))
+        return layers.build(layer, layer.weights())
+
+    def sample_shape(self, model: Any) -> Shape | None:
+        return None

@@ -1,6 +1,6 @@
 """Backward passes in torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,25 +8,30 @@ import torch
 
 
 class TorchTape:
-    def __init__(self, nested: bool) -> None:
-        self._nested = nested
-
-    def tracks(self, tensor: torch.Tensor) -> bool:
-        return tensor.requires_grad
-
-    def gradients(
+    def __init__(
         self,
-        outputs: Sequence[torch.Tensor],
+        run: Callable[[Sequence[torch.Tensor]], dict[str, Any]],
         sources: Sequence[torch.Tensor],
-        upstream: Sequence[torch.Tensor],
-    ) -> Sequence[torch.Tensor | None]:
+        nested: bool = False,
+    ) -> None:
+        _load()
+        self._sources, self._nested = [source.requires_grad_() for source in sources], nested
+        with torch.enable_grad():
+            self.outputs = run(sources)
+        self.tracked = {name for name, y in self.outputs.items() if getattr(y, "requires_grad", 0)}
+
+    def gradients(self, upstream: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         # Unlike `backward`, this adds nothing to `.grad`, so no accumulation is timed.
         return torch.autograd.grad(
-            outputs, sources, upstream, allow_unused=True, create_graph=self._nested
+            [self.outputs[name] for name in upstream],
+            self._sources,
+            list(upstream.values()),
+            allow_unused=True,
+            create_graph=self._nested,
         )
 
-    def leaves(self, outputs: Sequence[torch.Tensor]) -> Sequence[Any]:
-        pending: list[Any] = [output.grad_fn for output in outputs]
+    def leaves(self) -> Sequence[Any]:
+        pending: list[Any] = [self.outputs[name].grad_fn for name in self.tracked]
         seen, found = set(), []
         while pending:
             node = pending.pop()
@@ -39,8 +44,22 @@ class TorchTape:
         return found
 
 
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, on_value: Any, on_gradient: Any) -> Any:
+        ctx.on_gradient = on_gradient
+        return on_value(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return ctx.on_gradient(gradients[0]), None, None
+
+
+tap: Callable[..., torch.Tensor] = _Tap.apply
+
+
 @cache
-def load() -> None:
+def _load() -> None:
     """torch imports SymPy in its first backward pass, which is not that benchmark's doing."""
     with torch.enable_grad():
         x = torch.ones(1, requires_grad=True)

@@ -1,6 +1,7 @@
 """The zoo's layers as torch's own modules and functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,35 +12,19 @@ from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Built
 from pytest_dlbench.errors import CannotRun
 
+_LSTM_NAMES = {"input": "weight_ih_l0", "recurrent": "weight_hh_l0", "bias": "bias_ih_l0"}
 
-def build(layer: zoo.Layer) -> Built:
+
+def build(layer: zoo.Layer, weights: zoo.Weights) -> Built:
     match layer:
         case zoo.Function():
             return layer.find(torch)
-        case zoo.Conv(inputs, outputs, depthwise):
-            groups = inputs if depthwise else 1
-            conv = nn.Conv2d(inputs, outputs, layer.kernel, layer.stride, layer.pad, groups=groups)
-            return _holding(conv, layer)
-        case zoo.MaxPool():
-            return Built(nn.MaxPool2d(layer.kernel, layer.stride, layer.pad))
-        case zoo.MeanPool():
-            return Built(nn.AvgPool2d(layer.kernel, layer.stride, layer.pad))
+        case zoo.Lstm():
+            return Built(_Lstm(layer, weights), _lstm_weights)
+        case zoo.Attention(causal):
+            return Built(partial(_attention, causal=causal))
         case zoo.GlobalMeanPool():
             return Built(lambda x: x.mean((2, 3)))
-        case zoo.BatchNorm(channels, epsilon):
-            return _holding(nn.BatchNorm2d(channels, epsilon), layer)
-        case zoo.Dense(inputs, outputs):
-            return _holding(nn.Linear(inputs, outputs), layer)
-        case zoo.Embedding(vocabulary, width):
-            return _holding(nn.Embedding(vocabulary, width), layer)
-        case zoo.LayerNorm(width, epsilon):
-            return _holding(nn.LayerNorm(width, epsilon), layer)
-        case zoo.RmsNorm(width, epsilon):
-            return _holding(nn.RMSNorm(width, epsilon), layer)
-        case zoo.Lstm():
-            return _lstm(layer)
-        case zoo.Attention():
-            return Built(_attention)
         case zoo.Gemm(alpha, beta):
             return Built(lambda a, b, c: torch.addmm(c, a, b, alpha=alpha, beta=beta))
         case zoo.MatMul():
@@ -56,40 +41,108 @@ def build(layer: zoo.Layer) -> Built:
             return Built(F.cross_entropy)
         case zoo.MeanSquaredError():
             return Built(F.mse_loss)
+    return Built(module(layer, weights))
+
+
+def module(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
+    if isinstance(layer, zoo.Lstm):
+        return _Lstm(layer, weights)
+    # With no storage, so that no time goes on initial values that are about to be replaced.
+    with torch.device("meta"):
+        made = _blank(layer)
+    counters = {"num_batches_tracked": np.array(0)} if isinstance(layer, zoo.BatchNorm) else {}
+    given = {name: torch.tensor(array) for name, array in {**weights, **counters}.items()}
+    made.load_state_dict(given, assign=True)
+    return made
+
+
+def _blank(layer: zoo.Layer) -> nn.Module:
+    match layer:
+        case zoo.Conv(inputs, outputs, depthwise, bias):
+            window = layer.kernel, layer.stride, layer.pad
+            return nn.Conv2d(inputs, outputs, *window, groups=inputs if depthwise else 1, bias=bias)
+        case zoo.MaxPool():
+            return nn.MaxPool2d(layer.kernel, layer.stride, layer.pad)
+        case zoo.MeanPool():
+            return nn.AvgPool2d(layer.kernel, layer.stride, layer.pad)
+        case zoo.AdaptiveMeanPool(side):
+            return nn.AdaptiveAvgPool2d(side)
+        case zoo.GlobalMeanPool():
+            return _Function(lambda x: x.mean((2, 3)))
+        case zoo.PaddedShortcut(zeros):
+            return _Function(lambda x: F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, zeros, zeros)))
+        case zoo.BatchNorm(channels, epsilon):
+            return nn.BatchNorm2d(channels, epsilon)
+        case zoo.FlatDense(inputs, outputs):
+            return _FlatLinear(inputs, outputs)
+        case zoo.Dense(inputs, outputs):
+            return nn.Linear(inputs, outputs)
+        case zoo.Embedding(vocabulary, width):
+            return nn.Embedding(vocabulary, width, _weight=torch.empty(vocabulary, width))
+        case zoo.LayerNorm(width, epsilon):
+            return nn.LayerNorm(width, epsilon)
+        case zoo.RmsNorm(width, epsilon):
+            return nn.RMSNorm(width, epsilon)
+        case zoo.Relu():
+            return nn.ReLU()
+        case zoo.Sigmoid():
+            return nn.Sigmoid()
+        case zoo.Gelu():
+            return nn.GELU()
+        case zoo.Heads(heads, causal):
+            return _Function(partial(_heads, heads=heads, causal=causal))
+        case zoo.Positions(length, width):
+            return _Function(lambda x, table: x + table[: x.shape[1]], length, width)
+        case zoo.Tokens(width):
+            return _Function(_tokens, 1, 1, width)
+        case zoo.FirstStep():
+            return _Function(lambda x: x[:, 0])
     raise CannotRun(f"the torch adapter cannot build {type(layer).__name__}")
 
 
-def _load(module: nn.Module, weights: Mapping[str, Array]) -> None:
-    given = {name: torch.from_numpy(array) for name, array in weights.items()}
-    module.load_state_dict({**module.state_dict(), **given})
+class _Function(nn.Module):
+    """With a `shape`, `fn` also gets a weight of that shape."""
+
+    def __init__(self, fn: Callable[..., Tensor], *shape: int) -> None:
+        super().__init__()
+        self.fn = fn
+        self.weight = nn.Parameter(torch.empty(shape)) if shape else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fn(x) if self.weight is None else self.fn(x, self.weight)
 
 
-def _holding(module: nn.Module, layer: zoo.Layer) -> Built:
-    _load(module, layer.weights())
-    return Built(module)
+class _FlatLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.flatten(1))
 
 
-def _lstm(layer: zoo.Lstm) -> Built:
-    lstm, weights = nn.LSTM(layer.inputs, layer.hidden, batch_first=True), layer.weights()
-    _load(
-        lstm,
-        {
-            "weight_ih_l0": weights["input"],
-            "weight_hh_l0": weights["recurrent"],
-            "bias_ih_l0": weights["bias"],
-            "bias_hh_l0": np.zeros_like(weights["bias"]),
-        },
-    )
-    return Built(
-        lambda x: lstm(x)[0],
-        lambda held: {
-            "input": held["lstm.weight_ih_l0"],
-            "recurrent": held["lstm.weight_hh_l0"],
-            "bias": held["lstm.bias_ih_l0"] + held["lstm.bias_hh_l0"],
-        },
-    )
+class _Lstm(nn.LSTM):
+    """With one bias, as in other frameworks. Training both would double its learning rate."""
+
+    def __init__(self, layer: zoo.Lstm, weights: zoo.Weights) -> None:
+        super().__init__(layer.inputs, layer.hidden, batch_first=True)
+        given = {native: torch.tensor(weights[name]) for name, native in _LSTM_NAMES.items()}
+        self.load_state_dict({**given, "bias_hh_l0": torch.zeros(4 * layer.hidden)})
+        self.get_parameter("bias_hh_l0").requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x)[0]
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _lstm_weights(held: Mapping[str, Array]) -> zoo.Weights:
+    return {name: held[native] for name, native in _LSTM_NAMES.items()}
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
     heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return F.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+    return F.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+
+def _heads(x: Tensor, heads: int, causal: bool) -> Tensor:
+    query, key, value = x.reshape(*x.shape[:2], 3, heads, -1).unbind(2)
+    return _attention(query, key, value, causal).flatten(2)
+
+
+def _tokens(x: Tensor, first: Tensor) -> Tensor:
+    return torch.cat([first.expand(x.shape[0], -1, -1), x.flatten(2).transpose(1, 2)], 1)

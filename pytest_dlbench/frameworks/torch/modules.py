@@ -4,13 +4,17 @@ The storage under each parameter is swapped, as `Module.to` does. Unlike a copy 
 that also reaches closures, bound methods and compiled wrappers which hold the parameter.
 """
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 
-from pytest_dlbench.adapter import Array, Variable
+from pytest_dlbench.adapter import Array, Part, Variable, Watch
 from pytest_dlbench.frameworks.torch import tensors
+from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
 class TorchVariable:
@@ -53,6 +57,7 @@ class TorchVariable:
 class TorchModules:
     def __init__(self, found: Mapping[str, Any]) -> None:
         self._modes: dict[torch.nn.Module, bool] = {}
+        self._parts: dict[torch.nn.Module, Part] = {}
         named: dict[int, tuple[str, Variable]] = {}
         for prefix, root in found.items():
             if isinstance(root, torch.Tensor):
@@ -60,6 +65,8 @@ class TorchModules:
                 continue
             for path, module in root.named_modules(prefix=prefix):
                 self._modes[module] = module.training
+                own = frozenset(map(id, chain(module.parameters(False), module.buffers(False))))
+                self._parts.setdefault(module, Part(path, type(module).__name__, own))
                 stem = f"{path}." if path else ""
                 for name, tensor in module.named_parameters(recurse=False):
                     named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, None)))
@@ -69,11 +76,34 @@ class TorchModules:
         self._roots = [root for root in found.values() if isinstance(root, torch.nn.Module)]
         self.variables = dict(named.values())
         self.has_modes = bool(self._modes)
+        self.parts = list(self._parts.values())
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for root in self._roots:
             root.train(training)
         self._flatten()
+
+    @contextmanager
+    def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
+        def entering(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+            return watch(self._parts[module], True, (args, kwargs))
+
+        def leaving(module: torch.nn.Module, args: Any, result: Any) -> Any:
+            return watch(self._parts[module], False, result)
+
+        with ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if dtype == "fp64":
+                stack.enter_context(KeepFloat64())  # type: ignore[no-untyped-call]
+            for module in self._parts:
+                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    hook = module.register_forward_pre_hook(
+                        entering, prepend=True, with_kwargs=True
+                    )
+                    stack.enter_context(hook)
+                    stack.enter_context(module.register_forward_hook(leaving))
+            yield
 
     def restore(self) -> None:
         for module, training in self._modes.items():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.settings import Cell
@@ -90,11 +91,11 @@ def seed(seed: int) -> None:
 
 
 @contextmanager
-def exploring(dtype: str) -> Iterator[None]:
+def exploring(dtype: str, may_compile: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
+        if "torch._dynamo" in sys.modules and not may_compile:
             stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-        if dtype == "fp64":
+        if dtype == "fp64" and not may_compile:
             stack.enter_context(_Widen())
         yield
 
@@ -115,6 +116,19 @@ class _Widen(TorchFunctionMode):
             if writes and args[0].dtype != torch.float64:
                 raise
         return func(*map(_widen, args), **{name: _widen(a) for name, a in kwargs.items()})
+
+
+class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Many models cast to fp32 for a norm or a softmax, and mean "wider than the rest"."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing compiles in here, and the guard takes seconds to import.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        narrows = kwargs.get("dtype") is torch.float32 and func is torch.ops.aten._to_copy.default
+        return func(*args, **(kwargs | {"dtype": torch.float64} if narrows else kwargs))
 
 
 def _is_float(value: object) -> bool:

@@ -1,0 +1,35 @@
+"""One workload in every framework and mode, timed in alternation."""
+
+import pytest
+
+from pytest_dlbench import Input, zoo
+
+_NARROW = "TensorFlow's CPU kernels sum gradients in half precision, and fail the check"
+
+pytestmark = pytest.mark.dlbench(
+    frameworks="all",
+    contest=True,
+    phases=["forward", "train"],
+    forward_only={f"tensorflow-cpu-{word}": _NARROW for word in ("fp16", "bf16", "autocast")},
+)
+
+
+@pytest.mark.dlbench(modes="all", phases="forward")
+def test_dispatch(dlbench):
+    """So little work that the time is the framework's own."""
+    dlbench(zoo.Add(), Input(4), Input(4))
+
+
+@pytest.mark.dlbench(modes="all", precisions=["all", "autocast"], by_default=["alexnet_cifar-fp32"])
+def test_modes(dlbench, dl_model):
+    dlbench(dl_model)
+
+
+@pytest.mark.dlbench(
+    models=["vgg16", "resnet50", "resnet152"],
+    precisions=["fp32", "fp16"],
+    by_default=["resnet50-fp32"],
+)
+def test_deepbench(dlbench, dl_model):
+    """deepbench's table, with each framework in its usual mode."""
+    dlbench(dl_model)

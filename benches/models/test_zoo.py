@@ -1,0 +1,43 @@
+"""Whole models: their speed, their latency at batch 1, and how both change with the batch."""
+
+import pytest
+
+_NARROW = "TensorFlow's CPU kernels sum gradients in half precision, and fail the check"
+
+pytestmark = pytest.mark.dlbench(
+    frameworks="all",
+    precisions=["all", "autocast"],
+    forward_only={f"tensorflow-cpu-{word}": _NARROW for word in ("fp16", "bf16", "autocast")},
+)
+
+
+@pytest.mark.dlbench(
+    phases="all",
+    by_default=[
+        "alexnet_cifar-fp32",
+        "fcn5-fp32",
+        "lstm-fp32",
+        "resnet18-fp32",
+        "resnet50-torch-fp32",
+        "vit-torch-fp32",
+        "alexnet_cifar-torch-fp16",
+        "alexnet_cifar-torch-bf16",
+        "alexnet_cifar-torch-autocast",
+    ],
+)
+def test_model(dlbench, dl_model):
+    dlbench(dl_model)
+
+
+@pytest.mark.dlbench(phases="forward", by_default=["resnet18-fp32"])
+def test_latency(dlbench, dl_model):
+    dlbench(dl_model.with_batch(1), percentiles=True)
+
+
+@pytest.mark.dlbench(
+    phases=["forward", "train"], by_default=["alexnet_cifar-torch-fp32"], may_run_out_of_memory=True
+)
+@pytest.mark.parametrize("step", range(5), ids="step{}".format)
+def test_batch_sweep(dlbench, dl_model, dl_size, step):
+    """From 2 to 32 at the quick size, and from 4 to 1024 at the full one."""
+    dlbench(dl_model.with_batch(dl_size.pick(2, 4) ** (step + 1)))

@@ -1,0 +1,149 @@
+"""Whether the callable that is timed computes what the model that was checked does.
+
+Run eagerly, the two are mostly the same to the last bit. A compiler rounds differently, and a deep
+network magnifies that, so then the allowance is the eager model's own distance from float64. Where
+that is too wide to prove anything, the model is compiled in float64 as well.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.faults import Discard, Fault, beyond
+from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.side import Side
+from pytest_dlbench.checks.tolerance import Errors
+
+Tensors = Mapping[str, Array]
+
+_MARGIN = 4
+# One ReLU that flips can move a gradient this far, though the eager pass happened to flip none.
+_FLIP = 0.1
+_SHARP = 1e-3
+
+
+class Agreement:
+    """Args:
+    expected: Given a side and an offset to the seed, what the checked model computes.
+    widened: What the timed callable computes in float64.
+    grain: For tensors that are differences of rounded numbers, the size of one rounding.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        precision: str,
+        expected: Callable[[Side, int], Tensors],
+        widened: Callable[[], Tensors],
+        grain: Mapping[str, float] | None = None,
+    ) -> None:
+        self._passes, self._precision, self._grain = passes, precision, grain or {}
+        self._expected, self._widened = expected, widened
+        self._floor = max(FORMATS[precision].floor, passes.case.tolerance)
+        self._eager = expected(passes.narrow, 0)
+
+    def require(self, got: Tensors) -> None:
+        """Raises `Fault` or `Discard`."""
+        for name, array in self._eager.items():
+            if array.dtype.kind == "f" and not math.isfinite(tolerance.rms(array)):
+                raise Discard(f"{name} is not finite in {self._precision}")
+        mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
+        if mismatch is None:
+            return
+        if first_fault(self._expected(self._passes.narrow, 1), self._eager, self._close):
+            raise Discard("compiled, it draws other random numbers than it does eagerly")
+        try:
+            truth = self._expected(self._passes.wide, 0)
+        except Fault:
+            raise mismatch from None
+        scales = self._scales(truth)
+
+        def distance(tensors: Tensors, name: str) -> Errors:
+            return tolerance.measure(tensors[name], truth[name], scales[name])
+
+        def within_noise(name: str, scale: float, count: int) -> Errors:
+            least = _MARGIN * self._floor if name.startswith(("output", "loss")) else _FLIP
+            limit = max(_MARGIN * distance(self._eager, name).l2, least)
+            return Errors(math.inf, limit, limit)
+
+        if fault := first_fault(got, truth, within_noise, scales):
+            raise fault
+        sharp, faint = max(_SHARP, _MARGIN * self._floor), _faint(truth)
+        real = [name for name in scales if name in got and tolerance.rms(truth[name]) > faint]
+        if any(distance(got, name).l2 > sharp for name in real):
+            self._eager = {}  # Room for what follows.
+            require_close(self._widened(), truth, FORMATS["fp64"].floor, "in float64 ")
+
+    def _scales(self, tensors: Tensors) -> dict[str, float]:
+        number = FORMATS[self._precision]
+        least = 2 * number.smallest / number.floor
+        return {
+            name: max(size, least, self._grain.get(name, 0.0) / 4)
+            for name, size in sizes(tensors).items()
+        }
+
+    def _close(self, name: str, scale: float, count: int) -> Errors:
+        grain = self._grain.get(name, 0.0) / scale
+        rounding = 2 * math.sqrt(self._floor * grain) + 4 * grain / math.sqrt(count)
+        lean = rounding * min(1.0, 3 / math.sqrt(count))
+        worst = math.inf if grain else 16 * self._floor
+        return Errors(worst, _MARGIN * self._floor + rounding, self._floor + lean)
+
+
+def _faint(tensors: Tensors) -> float:
+    """Below this, a gradient is what rounding left of one that cancels."""
+    derived = (a for name, a in tensors.items() if name.startswith(("gradient", "update")))
+    return 1e-6 * max(map(tolerance.rms, derived), default=0.0)
+
+
+def sizes(tensors: Tensors) -> dict[str, float]:
+    faint = _faint(tensors)
+    return {
+        name: max(tolerance.rms(a), faint) or 1.0
+        for name, a in tensors.items()
+        if a.dtype.kind == "f"
+    }
+
+
+def first_fault(
+    got: Tensors,
+    expected: Tensors,
+    allowed: Callable[[str, float, int], Errors],
+    scales: Mapping[str, float] | None = None,
+    when: str = "",
+) -> Fault | None:
+    scales = scales or sizes(expected)
+    for name, truth in expected.items():
+        if name.endswith("afterwards") and name not in got:
+            continue  # A change too small for the precision.
+        if name not in got or got[name].shape != truth.shape:
+            return Fault(
+                f"{name} has the wrong shape", f"expected {list(truth.shape)}", tensor=name
+            )
+        array = got[name]
+        # Integers, such as the best class, may rightly differ after rounding.
+        if name not in scales or np.array_equal(array, truth):
+            continue
+        errors = tolerance.measure(array, truth, scales[name])
+        limits = allowed(name, scales[name], truth.size)
+        error, limit = (errors.l2, limits.l2) if errors.l2 > limits.l2 else errors.over(limits)
+        if not error <= limit:
+            size = beyond(error, limit) if math.isfinite(error) else "not finite"
+            return Fault(
+                f"{name} is wrong",
+                f"{when}it is {size}" if when else size,
+                tensor=name,
+                evidence=lambda: (array, truth),  # noqa: B023
+            )
+    return None
+
+
+def require_close(got: Tensors, truth: Tensors, floor: float, when: str = "") -> None:
+    if fault := first_fault(
+        got, truth, lambda *_: tolerance.allowance(floor, Errors()), None, when
+    ):
+        raise fault

@@ -1,0 +1,293 @@
+"""The stages of a model's check, and the record that they come to."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pytest_dlbench.checks import tolerance, values
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.explanation import cannot_vouch, failed
+from pytest_dlbench.checks.faults import Discard, Fault, percent, summary
+from pytest_dlbench.checks.first_call import FirstCalls, explaining
+from pytest_dlbench.checks.model import agreement, survey
+from pytest_dlbench.checks.model.agreement import Agreement, Tensors
+from pytest_dlbench.checks.model.layerwise import Layerwise
+from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.model.slopes import Slopes
+from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.process import own_numpy
+from pytest_dlbench.checks.request import Evaluator, Request, Values
+from pytest_dlbench.checks.side import Side, Staged
+from pytest_dlbench.records import Check
+
+# The most activations that `Layerwise` records, which takes about a gigabyte.
+_RECORDED = 2**27
+# A gradient with so little power is one that cancels, underflows or is random.
+_BLUNT = 0.25
+# A graph that runs as a whole is judged as a whole, after the rounding of all its layers.
+_WHOLE_GRAPH = 8
+_ADVICE = "Change the model or its inputs, or check its parts one by one"
+
+
+class ModelGate:
+    """Makes the timed callable's first calls. Every method raises `CheckFailed` if it is wrong.
+
+    Args:
+        phases: The passes that the test declares, which `verify` checks.
+        own: Those of them in which the timed callable is called.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        found: survey.Survey,
+        reference: Callable[..., Any] | None,
+        phases: Collection[str],
+        own: Collection[str],
+        seed: int,
+        output_dtype: str | None,
+    ) -> None:
+        self.case, self._survey, self._phases, self._seed = case, found, phases, seed
+        self._started = time.perf_counter()
+        self._notes: list[str] = []
+        self._power: list[float] = []
+        self._error = 0.0
+        self._examples = 0
+        # A loss's gradient is far smaller than a standard normal one, which can overflow fp16.
+        case.loudness = 2**-5 if case.cell.dtype == "fp16" else 1.0
+        with self._judging(case.timed):
+            self.first = FirstCalls(case, own, output_dtype)
+        self._passes = Passes(case)
+        self._reference, followed = self._take(reference)
+        # Initial ones and zeros hide a missing factor, or stop every gradient.
+        drawn = (
+            name for name in followed.intersection(case.trainable) if case.initial[name].size > 1
+        )
+        case.varied = {name for name in drawn if np.ptp(case.initial[name]) == 0}
+        most = _RECORDED / max(found.activations, 1.0)
+        self._recorded = Example(survey.shrunk(case.arguments, most), seed + 1)
+
+    @contextmanager
+    def _judging(self, example: Example, when: str = "") -> Iterator[None]:
+        try:
+            with own_numpy():
+                yield
+        except Fault as fault:
+            precision = self.case.cell.precision
+            raise failed(fault, example, precision, self._seed, when) from fault.__cause__
+        except Discard as discard:
+            raise cannot_vouch(str(discard), _ADVICE, self._seed) from discard.__cause__
+
+    def _take(self, reference: Callable[..., Any] | None) -> tuple[Evaluator | None, set[str]]:
+        """The reference in float64, and the variables whose other values it would follow."""
+        case = self.case
+        if reference is None or reference is case.kernel.fn:
+            return None, set(case.trainable)
+        numpy = case.numpy_reference(reference)
+        if numpy.is_certain or case.adapter.opaque:
+            return numpy, set(case.trainable if numpy.parameters else ())
+        side, followed = case.native_reference(reference)
+        return replace(side, dtype="fp64"), followed
+
+    def verify(self, order: int, progress: Callable[[str], None]) -> Check:
+        if order > 1:
+            raise cannot_vouch("a model is checked to first order", "Pass model=False", self._seed)
+        drawn = self._survey.example
+        if self.case.adapter.opaque:
+            progress("checking the outputs")
+            with self._judging(drawn):
+                given = self.case.values(drawn)
+                request = self.first.request(drawn, "forward")
+                with explaining(self.case, "forward"):
+                    self._require_reference(
+                        self.case.kernel.run(given, request).outputs, given, request
+                    )
+        else:
+            # A fault in every precision is found first, so that float64 can vouch for the layers.
+            for phase in self._phases:
+                progress(f"checking the {phase} pass in float64")
+                with self._judging(drawn):
+                    self._check_in_float64(phase)
+            for phase in self._phases:
+                progress(f"checking the {phase} pass of each layer")
+                self._check_layers(phase)
+        return self._record()
+
+    def _check_in_float64(self, phase: str) -> None:
+        case, passes, example = self.case, self._passes, self._survey.example
+        # Not rounded to the precision, which would make ties.
+        given = {slot.name: values.argument(slot, example, "fp32") for slot in case.arguments.slots}
+        for name, array in case.initial.items():
+            given[name] = values.varied(array, self._seed, name) if name in case.varied else array
+        request = passes.request(example, phase)
+        self._examples += 1
+        if isinstance(self._reference, Side) or not request.sources:
+            # A reference in the model's framework defines the gradients too.
+            if self._reference:
+                got = request.tensors(passes.run(passes.wide, given, request))
+                try:
+                    self._require_reference(got, given, request)
+                except Fault:
+                    if request.sources:  # These can name the layer.
+                        Slopes(passes, given, request).verify()
+                    raise
+                self._power.append(FORMATS["fp64"].floor)
+            return
+        slopes = Slopes(passes, given, request)
+        if self._reference:
+            self._require_reference(slopes.outputs, given, replace(request, sources=()))
+        self._note_power(slopes.verify().values(), "in float64")
+
+    def _require_reference(self, got: Tensors, given: Values, request: Request) -> None:
+        opaque = self.case.adapter.opaque
+        if self._reference is None:
+            raise Discard("it has no reference, and no wider precision to be compared with")
+        request = replace(request, outputs=tuple(n for n in got if n.startswith("output")))
+        try:
+            truth = request.tensors(self._reference.run(given, request))
+        except Exception as error:
+            if is_out_of_memory(self.case.adapter, error):
+                raise
+            raise Discard(f"the reference raised {summary(error)}") from error
+        if not truth.keys() >= set(request.outputs):
+            raise Discard("the reference does not return the same tensors")
+        floor = (
+            FORMATS[self.first.precision].floor * _WHOLE_GRAPH if opaque else FORMATS["fp64"].floor
+        )
+        when = "against the reference " + ("" if opaque else "in float64, ")
+        agreement.require_close(got, truth, max(floor, self.case.tolerance), when)
+        self._examples += opaque
+
+    def _check_layers(self, phase: str) -> None:
+        """A marginal fault counts if other values show it again, in the same tensor."""
+        seen: set[str | None] = set()
+        for attempt in range(3):
+            example = replace(self._recorded, seed=self._recorded.seed + 7919 * attempt)
+            with self._judging(example):
+                given = self.case.values(example, self._seed)
+                request = self._passes.request(example, phase)
+                layers = Layerwise(self._passes, given, request, self.first.precision)
+                faults = layers.faults(record="backward" in self._phases)
+                for fault in faults:
+                    if not fault.doubtful or fault.tensor in seen or attempt == 2:
+                        raise fault
+                seen |= {fault.tensor for fault in faults}
+                if not faults:
+                    self._examples += 1
+                    self._error = max(self._error, layers.error)
+                    self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
+                    tapped = request.tensors(layers.outcome)
+                    del layers
+                    self._agreement(given, request).require(tapped)
+                    return
+
+    def _note_power(self, powers: Collection[float], where: str) -> None:
+        sharp = [power for power in powers if power < _BLUNT]
+        if len(sharp) < len(powers) / 2:
+            raise Discard(f"{where}, most of its gradients could be {percent(_BLUNT)} off unseen")
+        if blunt := len(powers) - len(sharp):
+            self._notes.append(
+                f"{blunt} of {len(powers)} gradients are too faint or random {where}"
+            )
+        self._power += sharp
+
+    def _agreement(self, given: Values, request: Request) -> Agreement:
+        request = replace(request, state_only=True)
+
+        def expected(side: Side, offset: int) -> Tensors:
+            example = replace(request.example, seed=request.example.seed + offset)
+            return request.tensors(self._passes.run(side, given, replace(request, example=example)))
+
+        def widened() -> Tensors:
+            side = replace(self.case.kernel, dtype="fp64", under_test=False)
+            with explaining(self.case, "backward"), self.case.adapter.exploring("fp64", True):
+                return request.tensors(side.execute(side.stage(given, request.example), request))
+
+        return Agreement(self._passes, self.first.precision, expected, widened)
+
+    def _judge_of(
+        self, example: Example, phase: str
+    ) -> tuple[Values, Request, Callable[[Tensors], None]]:
+        """Values at the timed shape, and what judges the timed callable's answer to them."""
+        given = self.case.values(example, self._seed)
+        request = replace(self.first.timed_request(example, phase), state_only=True)
+        if self.case.adapter.opaque:
+            return given, request, lambda got: self._require_reference(got, given, request)
+        return given, request, self._agreement(given, request).require
+
+    def check_first_calls(self) -> None:
+        timed = self.case.timed
+        for phase in self.first.phases:
+            with self._judging(timed, "as it is timed"):
+                _, request, require = self._judge_of(timed, phase)
+                require(request.tensors(self.first.outcomes.pop(phase)))
+
+    def check_timed_shape(self) -> None:
+        """If the layers were checked on a smaller batch, the outputs must be as good here."""
+        case, passes = self.case, self._passes
+        if self._recorded.sizes == case.timed.sizes or case.adapter.opaque:
+            return
+
+        def both(example: Example) -> list[Tensors]:
+            given, request = case.values(example, self._seed), passes.request(example, "forward")
+            return [
+                passes.run(side, given, request).outputs for side in (passes.narrow, passes.wide)
+            ]
+
+        with self._judging(case.timed):
+            got, truth = both(self._recorded)
+            usual = [
+                tolerance.measure(got[n], truth[n], s).l2 for n, s in agreement.sizes(truth).items()
+            ]
+            floor = max(FORMATS[self.first.precision].floor, case.tolerance, *usual)
+            got, truth = both(replace(self._recorded, sizes=case.timed.sizes))
+            agreement.require_close(got, truth, 4 * floor, "against float64 ")
+
+    def prepare_recheck(self, phase: str) -> Callable[[Staged], None]:
+        """Work out the truth for new values now. The result tries them in the timed buffers."""
+        example, kernel = Example(self.case.timed.sizes, self._seed + 2), self.case.kernel
+        with self._judging(example):
+            given, request, require = self._judge_of(example, phase)
+
+        def recheck(staged: Staged) -> None:
+            with self._judging(example, "after timing"), explaining(self.case, phase):
+                kernel.refill(staged, given)
+                require(request.tensors(kernel.execute(staged, request)))
+
+        return recheck
+
+    def _record(self) -> Check:
+        case, backward = self.case, "backward" in self._phases
+        kind = "reference" if isinstance(self._reference, Side) else "NumPy reference"
+        against = [f"{kind} in fp64"] if self._reference else []
+        against += ["finite differences"] if backward and kind != "reference" else []
+        against += [] if case.adapter.opaque else ["each layer against itself in fp64"]
+        if self._recorded.sizes != case.timed.sizes and not case.adapter.opaque:
+            sizes = ", ".join(f"{name}={size}" for name, size in self._recorded.sizes.items())
+            self._notes.append(f"layers were checked at {sizes}")
+        if case.tolerance:
+            self._notes.append(f"tolerance raised to {percent(case.tolerance)}")
+        power = max(self._power) if backward and self._power else None
+        return Check(
+            against=", ".join(against),
+            seed=self._seed,
+            examples=self._examples,
+            discarded=0,
+            regimes=list(dict.fromkeys((self._survey.example.regime, self._recorded.regime))),
+            layouts=[],
+            refused=[],
+            gradients=list(self._passes.request(case.timed, "backward").sources)
+            if backward
+            else [],
+            order=1,
+            worst_error=self._error,
+            power=power,
+            seconds=time.perf_counter() - self._started,
+            notes=self._notes + ([] if power else ["no power: only outputs were checked"]),
+        )

@@ -1,0 +1,117 @@
+"""Runs a model part by part, and shows what flows between the parts."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from pytest_dlbench.adapter import FLOATS, Adapter, Part, Tensor, Watch
+from pytest_dlbench.checks import tree
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.first_call import explaining
+from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.side import Side
+
+
+@dataclass(frozen=True)
+class Point:
+    """A tensor that enters or leaves `part`, which `parent` called. None is outside all parts."""
+
+    index: int
+    part: Part
+    parent: Part | None
+    entering: bool
+
+    @property
+    def before(self) -> Part | None:
+        """Whose own code computed the tensor."""
+        return self.parent if self.entering else self.part
+
+    @property
+    def after(self) -> Part | None:
+        """Whose own code uses the tensor, and so computes its gradient."""
+        return self.part if self.entering else self.parent
+
+
+Handler = Callable[[Point, Tensor], Tensor]
+
+
+class Taps:
+    """A `Watch` that puts each floating-point tensor, and its gradient, through a handler."""
+
+    def __init__(self, adapter: Adapter, on_value: Handler, on_gradient: Handler) -> None:
+        self._adapter, self._on_value, self._on_gradient = adapter, on_value, on_gradient
+        self._stack: list[Part | None] = [None]
+        self._count = 0
+
+    def __call__(self, part: Part, entering: bool, held: Any) -> Any:
+        if not entering:
+            self._stack.pop()
+        adapter, parent, made = self._adapter, self._stack[-1], {}
+
+        def tap(_: str, leaf: Any) -> Any:
+            if not adapter.is_tensor(leaf) or adapter.describe(leaf).dtype not in FLOATS:
+                return leaf
+            if id(leaf) not in made:
+                point = Point(self._count, part, parent, entering)
+                self._count += 1
+                handlers = partial(self._on_value, point), partial(self._on_gradient, point)
+                made[id(leaf)] = adapter.tap(leaf, *handlers)
+            return made[id(leaf)]
+
+        if entering:
+            self._stack.append(part)
+        return tree.replace(held, tap)
+
+
+def untouched(_: Point, tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def name_of(part: Part | None) -> str:
+    if part is None:
+        return "the code around the layers"
+    return (
+        f"layer {part.name} ({part.kind})" if part.name else f"the model's own code ({part.kind})"
+    )
+
+
+class Passes:
+    """The model, run part by part: `narrow` as timed, and `wide` in float64."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.narrow = replace(case.kernel, mode=None)
+        self.wide = replace(self.narrow, dtype="fp64", under_test=False)
+
+    def request(self, example: Example, phase: str) -> Request:
+        case, backward = self.case, phase != "forward"
+        return Request(
+            example,
+            case.cell.dtype,
+            training=backward,
+            record=backward,
+            sources=(*case.arguments.differentiated, *case.trainable) if backward else (),
+            loudness=case.loudness,
+            state_only=True,
+        )
+
+    def run(
+        self, side: Side, values: Values, request: Request, watch: Watch | None = None
+    ) -> Outcome:
+        phase = "backward" if request.sources else "forward"
+        with explaining(self.case, phase), side.context(request.example), ExitStack() as stack:
+            for modules in side.modules:
+                stack.enter_context(modules.watched(watch or _unwatched, side.dtype))
+            return side.execute(side.stage(values, request.example), request)
+
+    def owner(self, source: str) -> Part | None:
+        """The part that holds a variable."""
+        key = next((v.key for name, v in self.narrow.variables if name == source), None)
+        return next((part for part in self.case.parts if key in part.variables), None)
+
+
+def _unwatched(part: Part, entering: bool, held: Any) -> Any:
+    return held

@@ -1,0 +1,174 @@
+"""The JAX adapter. It uses only what an adapter in another package could."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Literal
+
+import jax
+from jax._src import xla_bridge
+
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer
+from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.frameworks.jax import autograd, layers, modules, tensors, training
+from pytest_dlbench.frameworks.jax.modules import Module
+from pytest_dlbench.settings import Cell
+
+_THREADS = "PJRT_NPROC"
+
+
+class JaxAdapter:
+    name = "jax"
+    modes: tuple[str, ...] = ("eager", "jit")
+    usual_mode = "jit"
+    opaque = False
+    has_strides = False
+    seeds_cheaply = True  # Its random keys are arguments, so there is nothing to seed.
+
+    native_device = staticmethod(tensors.native_device)
+    native_dtype = staticmethod(tensors.native_dtype)
+    describe = staticmethod(tensors.describe)
+    tensor = staticmethod(tensors.create)
+    refill = staticmethod(tensors.refill)
+    as_real = staticmethod(tensors.as_real)
+    to_numpy = staticmethod(tensors.to_numpy)
+    record = staticmethod(autograd.JaxTape)
+    tap = staticmethod(autograd.tap)
+    autocast = staticmethod(training.autocast)
+    compiled = staticmethod(training.compiled)
+    loss = staticmethod(training.loss)
+    trainer = staticmethod(training.trainer)
+
+    def __init__(self) -> None:
+        # Or it reserves three quarters of the card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    def versions(self) -> dict[str, str]:
+        return {"jax": jax.__version__}
+
+    def devices(self) -> list[str]:
+        # Asking would start the CPU's threads too, before their number can be set.
+        return ["cpu", *(f"cuda{index}" for index in range(len(tensors.gpus())))]
+
+    def device_name(self, device: str) -> str | None:
+        return None if device == "cpu" else str(self.native_device(device).device_kind)
+
+    def lacks(self, device: str, precision: str) -> str | None:
+        if device == "cpu":
+            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
+        capability = float(self.native_device(device).compute_capability)
+        if precision in ("tf32", "bf16", "autocast") and capability < 8:
+            return f"{precision} needs compute capability 8.0, and {device} is older"
+        return None
+
+    @contextmanager
+    def configured(self, cell: Cell, threads: int | None) -> Iterator[None]:
+        if threads not in (None, self.threads()):
+            if xla_bridge.backends_are_initialized():
+                raise DlbenchError(
+                    "JAX fixed its thread count when it was first used, before dlbench could set "
+                    f"it. Run with {_THREADS}={threads} as well."
+                )
+            os.environ[_THREADS] = str(threads)
+        products = "tensorfloat32" if cell.precision == "tf32" else "highest"
+        with (
+            jax.default_device(self.native_device(cell.device)),
+            jax.default_matmul_precision(products),
+        ):
+            yield
+
+    def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
+        return jax.enable_x64(True) if dtype == "fp64" else nullcontext()
+
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return int(os.environ.get(_THREADS) or os.environ.get("NPROC") or cores or 1)
+
+    def seed(self, seed: int) -> None:
+        pass
+
+    def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            text = str(error)
+            return "memory" if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text else None
+        lacking = isinstance(error, NotImplementedError) and "Unsupported dtype" in str(error)
+        return "dtype" if lacking else None
+
+    def is_tensor(self, value: object) -> bool:
+        # A random key is passed as it is.
+        return isinstance(value, jax.Array) and not jax.dtypes.issubdtype(
+            value.dtype, jax.dtypes.prng_key
+        )
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor  # Arrays are immutable.
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, Module)
+
+    def modules(self, found: Mapping[str, Any]) -> Modules:
+        return modules.JaxModules(found)
+
+    def is_lazy(self, module: Any) -> bool:
+        return False
+
+    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
+        return fn
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def timer(self, device: str) -> Timer:
+        return _BlockingTimer()
+
+    def device_memory(self, device: str, run: Callable[[], object]) -> int:
+        """JAX cannot reset its peak, so a call that stays under an earlier one shows nothing."""
+        before = self.native_device(device).memory_stats()
+        run()
+        peak = self.native_device(device).memory_stats()["peak_bytes_in_use"]
+        return int(peak - before["bytes_in_use"]) if peak > before["peak_bytes_in_use"] else -1
+
+    def products(self, run: Callable[[], object]) -> list[int] | None:
+        return None
+
+    def trace(self, run: Callable[[], object], path: Path) -> Path:
+        with jax.profiler.trace(path, create_perfetto_trace=True):
+            _BlockingTimer()(run)
+        return path
+
+    def release(self) -> None:
+        jax.clear_caches()
+
+    def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
+        return layers.build(layer, shapes)
+
+    def stock_models(self) -> Collection[str]:
+        return ()
+
+    def stock_model(self, name: str, quick: bool) -> tuple[Callable[..., Any], Shape]:
+        raise CannotRun("JAX has no collection of models")
+
+    def sample_shape(self, model: Any) -> Shape | None:
+        return None
+
+
+class _BlockingTimer:
+    """A device runs its computations in order, so the last one's result stands for them all."""
+
+    name = "wall clock"
+
+    def __call__(self, run: Callable[[], object]) -> float:
+        _wait_for_all()
+        start = perf_counter()
+        if results := [leaf for leaf in jax.tree.leaves(run()) if isinstance(leaf, jax.Array)]:
+            jax.block_until_ready(results)
+        else:
+            _wait_for_all()
+        return perf_counter() - start
+
+
+def _wait_for_all() -> None:
+    jax.block_until_ready(jax.live_arrays())
+    jax.effects_barrier()

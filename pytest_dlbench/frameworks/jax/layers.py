@@ -1,0 +1,95 @@
+"""The zoo's layers and networks as JAX functions, on NHWC images."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytest_dlbench import zoo
+from pytest_dlbench.adapter import Array, Built, Shape
+from pytest_dlbench.frameworks.jax import operators
+from pytest_dlbench.frameworks.jax.modules import SETTING, Module, assign
+from pytest_dlbench.frameworks.jax.tensors import Parameter
+from pytest_dlbench.frameworks.jax.training import halved
+
+_KEPT_IN_FP32 = (zoo.BatchNorm, zoo.LayerNorm, zoo.RmsNorm)
+
+
+def build(layer: zoo.Layer, shapes: Sequence[Shape]) -> Built:
+    if isinstance(layer, zoo.Function):
+        return layer.find(jax)
+    module = _module(layer, layer.weights(), "")
+    if isinstance(layer, zoo.Network):
+        return Built(module, channels_last=len(shapes[0]) == 4)
+
+    def weights(held: Mapping[str, Array]) -> zoo.Weights:
+        return {name: held[name].transpose(np.argsort(_axes(layer, held[name]))) for name in held}
+
+    return Built(module, weights, channels_last=layer.takes_images)
+
+
+def _axes(layer: zoo.Layer, weight: Array) -> tuple[int, ...]:
+    """The order in which JAX code has the zoo's axes."""
+    if isinstance(layer, zoo.Conv | zoo.Dense | zoo.Lstm) and weight.ndim > 1:
+        return (*range(2, weight.ndim), 1, 0)
+    return tuple(range(weight.ndim))
+
+
+def _module(layer: zoo.Layer, weights: zoo.Weights, name: str) -> Module:
+    kind = type(layer).__name__
+    if isinstance(layer, zoo.Network):
+        children = {
+            part: _module(inner, zoo.within(weights, part), f"{name}.{part}".lstrip("."))
+            for part, inner in layer.parts.items()
+        }
+        return Module(name, kind, partial(_network, layer), {}, children)
+    if isinstance(layer, zoo.FlatDense):
+        weights = {**weights, "weight": layer.channels_last(weights["weight"])}
+    parameters = {
+        key: Parameter(jnp.asarray(array.transpose(_axes(layer, array))), "running_" not in key)
+        for key, array in weights.items()
+    }
+    return Module(name, kind, partial(_leaf, layer), parameters, {})
+
+
+def _pure(layer: zoo.Layer, training: bool, mixed: bool, weights: Any, *inputs: Any) -> Any:
+    if mixed:
+        inputs = halved(inputs)
+        weights = weights if isinstance(layer, _KEPT_IN_FP32) else halved(weights)
+    if isinstance(layer, zoo.BatchNorm):
+        return operators.batch_norm(layer, weights, inputs[0], training)
+    return operators.apply(layer, weights, *inputs), {}
+
+
+_fused = jax.jit(_pure, static_argnums=(0, 1, 2))
+
+
+def _leaf(layer: zoo.Layer, module: Module, *inputs: Any) -> Any:
+    weights = {name: parameter.value for name, parameter in module.parameters.items()}
+    # Only batch norm has two modes, so the other layers are compiled once for both.
+    training = SETTING.training and isinstance(layer, zoo.BatchNorm)
+    y, state = (_fused if SETTING.fused else _pure)(
+        layer, training, SETTING.mixed, weights, *inputs
+    )
+    for name, value in state.items():
+        assign(module.parameters[name], value)
+    return y
+
+
+def _network(layer: zoo.Network, module: Module, x: Any) -> Any:
+    parts = module.children
+    match layer:
+        case zoo.Residual():
+            y = parts["body"](x) + (parts["shortcut"](x) if layer.shortcut else x)
+            return jax.nn.relu(y) if layer.relu else y
+        case zoo.Concat():
+            return jnp.concatenate([x, parts["body"](x)], axis=-1)
+        case zoo.Tied():
+            y = parts["body"](parts["embedding"](x))
+            return jnp.inner(y, parts["embedding"].parameters["weight"].value.astype(y.dtype))
+    for part in parts.values():
+        x = part(x)
+    return x

@@ -1,0 +1,158 @@
+"""What each layer of the zoo computes, in JAX. Half precisions take their sums in fp32."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pytest_dlbench import zoo
+from pytest_dlbench.errors import CannotRun
+
+Weights = Mapping[str, Any]
+
+_MOMENTUM = 0.9
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _plus(x: Any, broadcast: Any) -> Any:
+    return (_wide(x) + _wide(broadcast)).astype(x.dtype)
+
+
+def apply(layer: zoo.Layer, weights: Weights, x: Any, *others: Any) -> Any:
+    if layer.takes_images:
+        return _on_images(layer, weights, x)
+    match layer:
+        case zoo.Dense():
+            return _plus(x @ weights["weight"], weights["bias"])
+        case zoo.Embedding():
+            return weights["weight"][x]
+        case zoo.LayerNorm(epsilon=epsilon):
+            centred = _wide(x) - _wide(x).mean(-1, keepdims=True)
+            return (_unit_rms(centred, epsilon) * weights["weight"] + weights["bias"]).astype(
+                x.dtype
+            )
+        case zoo.RmsNorm(epsilon=epsilon):
+            return (_unit_rms(_wide(x), epsilon) * weights["weight"]).astype(x.dtype)
+        case zoo.Lstm():
+            return _lstm(weights, x)
+        case zoo.Attention(causal):
+            return _attention(x, *others, causal=causal)
+        case zoo.Heads(heads, causal):
+            three = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
+            return _attention(*three, causal=causal).reshape(*x.shape[:2], -1)
+        case zoo.Positions():
+            return _plus(x, weights["weight"][: x.shape[1]])
+        case zoo.FirstStep():
+            return x[:, 0]
+        case zoo.Gemm(alpha, beta):
+            return alpha * (x @ others[0]) + beta * others[1]
+        case zoo.MatMul():
+            return x @ others[0]
+        case zoo.Add():
+            return x + others[0]
+        case zoo.Relu():
+            return jax.nn.relu(x)
+        case zoo.Sigmoid():
+            return jax.nn.sigmoid(_wide(x)).astype(x.dtype)
+        case zoo.Gelu():
+            return jax.nn.gelu(_wide(x), approximate=False).astype(x.dtype)
+        case zoo.Softmax():
+            return jax.nn.softmax(_wide(x)).astype(x.dtype)
+        case zoo.CrossEntropy():
+            logs = jnp.take_along_axis(jax.nn.log_softmax(_wide(x)), others[0][:, None], axis=-1)
+            return -logs.mean().astype(x.dtype)
+        case zoo.MeanSquaredError():
+            return jnp.square(_wide(x) - _wide(others[0])).mean().astype(x.dtype)
+    raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+
+
+def _on_images(layer: zoo.Layer, weights: Weights, x: Any) -> Any:
+    match layer:
+        case zoo.Conv():
+            y = _convolve(layer, x, weights["weight"])
+            return _plus(y, weights["bias"]) if layer.bias else y
+        case zoo.MaxPool():
+            return _pool(layer, x, -jnp.inf, lax.max)
+        case zoo.MeanPool():
+            return (_pool(layer, _wide(x), 0.0, lax.add) / layer.kernel**2).astype(x.dtype)
+        case zoo.GlobalMeanPool():
+            return _wide(x).mean((1, 2)).astype(x.dtype)
+        case zoo.AdaptiveMeanPool(side) if x.shape[1:3] == (side, side):
+            return x
+        case zoo.AdaptiveMeanPool():
+            rows, columns = (jnp.asarray(layer.matrix(size), x.dtype) for size in x.shape[1:3])
+            return jnp.einsum("ih,bhwc,jw->bijc", rows, x, columns)
+        case zoo.PaddedShortcut(zeros):
+            return jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(zeros, zeros)])
+        case zoo.FlatDense():
+            return _plus(x.reshape(len(x), -1) @ weights["weight"], weights["bias"])
+        case zoo.Tokens(width):
+            first = jnp.broadcast_to(weights["weight"], (len(x), 1, width))
+            return jnp.concatenate([first, x.reshape(len(x), -1, width)], axis=1)
+    raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+
+
+def _convolve(layer: zoo.Conv, x: Any, weight: Any) -> Any:
+    return lax.conv_general_dilated(
+        x,
+        weight,
+        (layer.stride, layer.stride),
+        [(layer.pad, layer.pad)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=layer.inputs if layer.depthwise else 1,
+    )
+
+
+def _pool(layer: zoo.MaxPool | zoo.MeanPool, x: Any, start: float, combine: Any) -> Any:
+    window, strides = (1, layer.kernel, layer.kernel, 1), (1, layer.stride, layer.stride, 1)
+    sides = (layer.pad, layer.pad)
+    return lax.reduce_window(x, start, combine, window, strides, ((0, 0), sides, sides, (0, 0)))
+
+
+def batch_norm(
+    layer: zoo.BatchNorm, weights: Weights, x: Any, training: bool
+) -> tuple[Any, Weights]:
+    """The output, and the running statistics that it changes."""
+    wide, state = _wide(x), {}
+    mean, variance = _wide(weights["running_mean"]), _wide(weights["running_var"])
+    if training:
+        batch = {"running_mean": wide.mean((0, 1, 2)), "running_var": wide.var((0, 1, 2))}
+        mean, variance = batch.values()
+        for name, new in batch.items():
+            mixed = _MOMENTUM * _wide(weights[name]) + (1 - _MOMENTUM) * lax.stop_gradient(new)
+            state[name] = mixed.astype(weights[name].dtype)
+    y = (wide - mean) * (lax.rsqrt(variance + layer.epsilon) * weights["weight"]) + weights["bias"]
+    return y.astype(x.dtype), state
+
+
+def _unit_rms(x: Any, epsilon: float) -> Any:
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+def _lstm(weights: Weights, x: Any) -> Any:
+    def step(carry: Any, projected: Any) -> Any:
+        state, cell = carry
+        write, forget, new, read = jnp.split(projected + state @ weights["recurrent"], 4, axis=-1)
+        cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(write) * jnp.tanh(new)
+        state = (jax.nn.sigmoid(read) * jnp.tanh(cell)).astype(x.dtype)
+        return (state, cell), state
+
+    zeros = jnp.zeros((len(x), len(weights["recurrent"])), x.dtype)
+    projected = _wide(x @ weights["input"]) + weights["bias"]
+    return lax.scan(step, (zeros, _wide(zeros)), projected.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def _attention(*three: Any, causal: bool) -> Any:
+    """`jax.nn.dot_product_attention` takes its softmax in fp32 even when given float64."""
+    query, key, value = three
+    wide = _wide(query).dtype
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
+    scores *= query.shape[-1] ** -0.5
+    if causal:
+        scores = jnp.where(jnp.tri(query.shape[1], key.shape[1], dtype=bool), scores, -jnp.inf)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value)

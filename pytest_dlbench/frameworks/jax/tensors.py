@@ -1,0 +1,76 @@
+"""Between NumPy arrays and JAX's."""
+
+import pkgutil
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytest_dlbench.adapter import Array, TensorInfo
+
+_FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_NAMES = {native: name for name, native in _FLOATS.items()}
+
+
+class Parameter:
+    """An array that a module holds, in a box, so that it can be swapped for another or a tracer."""
+
+    def __init__(self, value: Any, trainable: bool) -> None:
+        self.value, self.trainable = value, trainable
+
+
+@cache
+def gpus() -> list[Any]:
+    if not any(module.name.startswith("jax_cuda") for module in pkgutil.iter_modules()):
+        return []
+    try:
+        return list(jax.devices("cuda"))
+    except RuntimeError:
+        return []
+
+
+def native_dtype(dtype: str) -> Any:
+    return jnp.dtype(_FLOATS.get(dtype, dtype))
+
+
+def native_device(device: str) -> Any:
+    return jax.devices("cpu")[0] if device == "cpu" else gpus()[int(device.removeprefix("cuda"))]
+
+
+def _array(tensor: Any) -> Any:
+    return tensor.value if isinstance(tensor, Parameter) else tensor
+
+
+def describe(tensor: Any) -> TensorInfo:
+    array = _array(tensor)
+    place = jax.config.jax_default_device if isinstance(array, jax.core.Tracer) else array.device
+    return TensorInfo(
+        shape=tuple(array.shape),
+        dtype=_NAMES.get(array.dtype.name, array.dtype.name),
+        device=f"cuda{gpus().index(place)}" if place in gpus() else "cpu",
+        nbytes=array.size * array.dtype.itemsize,
+        strides=None,
+        wants_gradient=isinstance(tensor, Parameter) and tensor.trainable,
+    )
+
+
+def create(array: Array, dtype: str, device: str, strides: tuple[int, ...] | None = None) -> Any:
+    # The copy keeps it from sharing memory with an array that the check goes on to use.
+    copy = np.array(array, jax.dtypes.canonicalize_dtype(native_dtype(dtype)))
+    return jax.device_put(copy, native_device(device))
+
+
+def refill(tensor: Any, array: Array) -> Any:
+    info = describe(tensor)
+    return create(array, info.dtype, info.device)
+
+
+def as_real(tensor: Any) -> Any:
+    return jnp.stack([tensor.real, tensor.imag], axis=-1) if tensor.dtype.kind == "c" else tensor
+
+
+def to_numpy(tensor: Any) -> Array:
+    array = np.asarray(_array(tensor))
+    return array.astype(np.float32 if array.dtype.name in ("float16", "bfloat16") else array.dtype)

@@ -1,0 +1,105 @@
+"""Mixed precision, compiling and training steps in JAX."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pytest_dlbench.frameworks.jax.modules import SETTING, Module, purely
+from pytest_dlbench.frameworks.jax.tensors import Parameter
+from pytest_dlbench.settings import Recipe
+
+
+def halved(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: x.astype(jnp.bfloat16) if getattr(x, "dtype", None) == jnp.float32 else x, tree
+    )
+
+
+def autocast(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+    """JAX has no autocast. Its users cast the arguments, and keep norms' weights in fp32."""
+    if isinstance(fn, Module):
+        return fn
+    return lambda *args, **kwargs: fn(*halved(args), **halved(kwargs))
+
+
+def compiled(
+    fn: Callable[..., Any], mode: str, variables: Sequence[Parameter]
+) -> Callable[..., Any]:
+    if mode == "eager":
+        return partial(_unfused, fn)
+    if not variables:
+        # A new function each time: jit shares its traces between wrappers of one callable.
+        plain: Callable[..., Any] = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs))
+        return plain
+
+    def pure(values: list[Any], args: Any, kwargs: Any) -> Any:
+        return purely(lambda: fn(*args, **kwargs), variables, values)
+
+    jitted = jax.jit(pure)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, assignments = jitted([variable.value for variable in variables], args, kwargs)
+        assignments.apply()
+        return result
+
+    return call
+
+
+def _unfused(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    SETTING.fused = False
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        SETTING.fused = True
+
+
+def loss(output: Any, labels: Any) -> Any:
+    wide = output.astype(jnp.promote_types(output.dtype, jnp.float32))
+    if labels is None:
+        return jnp.mean(wide * wide)
+    return -jnp.take_along_axis(jax.nn.log_softmax(wide), labels[..., None], axis=-1).mean()
+
+
+def trainer(
+    fn: Callable[..., Any],
+    loss: Callable[[Any], Any],
+    trainable: Sequence[Parameter],
+    state: Sequence[Parameter],
+    recipe: Recipe,
+    mode: str,
+) -> Callable[..., Any]:
+    def objective(weights: list[Any], held: list[Any], args: Any, kwargs: Any) -> Any:
+        return purely(lambda: loss(fn(*args, **kwargs)), [*trainable, *state], [*weights, *held])
+
+    def update(weights: list[Any], speeds: list[Any], *rest: Any) -> Any:
+        (value, assignments), steps = jax.value_and_grad(objective, has_aux=True)(weights, *rest)
+        if recipe.clip:
+            norm = jnp.sqrt(sum(_sum_of_squares(step) for step in steps))
+            steps = [step * jnp.minimum(1, recipe.clip / norm).astype(step.dtype) for step in steps]
+        if recipe.momentum:
+            steps = speeds = [recipe.momentum * v + g for v, g in zip(speeds, steps, strict=True)]
+        weights = [w - recipe.learning_rate * step for w, step in zip(weights, steps, strict=True)]
+        return value, weights, speeds, assignments
+
+    run = jax.jit(update, donate_argnums=(0, 1)) if mode == "jit" else partial(_unfused, update)
+    zeros = (jnp.zeros_like(parameter.value) for parameter in trainable)
+    speeds = list(zeros) if recipe.momentum else []
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        nonlocal speeds
+        weights, held = ([parameter.value for parameter in group] for group in (trainable, state))
+        value, weights, speeds, assignments = run(weights, speeds, held, args, kwargs)
+        assignments.apply()
+        for parameter, weight in zip(trainable, weights, strict=True):
+            parameter.value = weight
+        # Uncompiled, the loss is ready long before the weights are.
+        return value if mode == "jit" else jax.block_until_ready((value, weights))[0]
+
+    return step
+
+
+def _sum_of_squares(x: Any) -> Any:
+    return jnp.square(x.astype(jnp.promote_types(x.dtype, jnp.float32))).sum()

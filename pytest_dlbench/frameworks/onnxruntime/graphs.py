@@ -1,0 +1,176 @@
+"""The zoo's networks, and the layers that they are made of, as ONNX graphs on NCHW images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from pytest_dlbench import zoo
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.errors import CannotRun
+
+_OPSET, _IR_VERSION = 20, 9
+_ELEMENTWISE = (zoo.Relu, zoo.Sigmoid, zoo.Gelu, zoo.Softmax)
+
+
+def serialised(layer: zoo.Layer, shapes: Sequence[Shape]) -> bytes:
+    graph, names = _Graph(), [f"input{index}" for index in range(len(shapes))]
+    if type(layer) in (zoo.Add, zoo.MatMul):
+        output = graph.node(type(layer).__name__, *names)
+    else:
+        output = graph.apply(layer, layer.weights(), names[0], shapes[0])
+    is_network = isinstance(layer, zoo.Network)
+    tokens = (
+        layer.takes_tokens if isinstance(layer, zoo.Network) else isinstance(layer, zoo.Embedding)
+    )
+    kind = TensorProto.INT64 if tokens else TensorProto.FLOAT
+    # The check draws other sizes: of a network's batch, and of anything in a layer.
+    open_shapes = [[None, *s[1:]] if is_network else [None] * len(s) for s in shapes]
+    inputs = [
+        helper.make_tensor_value_info(n, kind, s) for n, s in zip(names, open_shapes, strict=True)
+    ]
+    outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)]
+    made = helper.make_graph(graph.nodes, "zoo", inputs, outputs, graph.constants)
+    graph.constants.clear()
+    opsets = [helper.make_opsetid("", _OPSET)]
+    return bytes(
+        helper.make_model(made, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString()
+    )
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def node(self, kind: str, *inputs: str | Array | list[int], **attributes: Any) -> str:
+        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
+        output = f"{kind}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, names, [output], output, **attributes))
+        return output
+
+    def _constant(self, given: Array | list[int]) -> str:
+        array = np.asarray(given, np.int64 if isinstance(given, list) else np.float32)
+        self.constants.append(numpy_helper.from_array(array, f"constant{len(self.constants)}"))
+        return str(self.constants[-1].name)
+
+    def apply(self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape) -> str:
+        if not isinstance(layer, zoo.Network):
+            leaf = self._on_images if layer.takes_images else self._on_vectors
+            if (y := leaf(layer, weights, x, shape)) is None:
+                raise CannotRun(f"the ONNX Runtime adapter cannot build {type(layer).__name__}")
+            return y
+
+        def through(part: str, x: str, shape: Shape) -> str:
+            return self.apply(layer.parts[part], zoo.within(weights, part), x, shape)
+
+        match layer:
+            case zoo.Residual():
+                skipped = through("shortcut", x, shape) if layer.shortcut else x
+                y = self.node("Add", through("body", x, shape), skipped)
+                return self.node("Relu", y) if layer.relu else y
+            case zoo.Concat():
+                return self.node("Concat", x, through("body", x, shape), axis=1)
+            case zoo.Tied():
+                y = through(
+                    "body", through("embedding", x, shape), layer.embedding.output_shape(shape)
+                )
+                return self.node("MatMul", y, weights["embedding.weight"].T)
+        for name, part in layer.parts.items():
+            x, shape = through(name, x, shape), part.output_shape(shape)
+        return x
+
+    def _on_images(
+        self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape
+    ) -> str | None:
+        node = self.node
+        match layer:
+            case zoo.Conv():
+                group = layer.inputs if layer.depthwise else 1
+                bias = [weights["bias"]] if layer.bias else []
+                return node("Conv", x, weights["weight"], *bias, group=group, **_window(layer))
+            case zoo.MaxPool():
+                return node("MaxPool", x, **_window(layer))
+            case zoo.MeanPool():
+                return node("AveragePool", x, count_include_pad=1, **_window(layer))
+            case zoo.GlobalMeanPool():
+                return node("Flatten", node("GlobalAveragePool", x))
+            case zoo.AdaptiveMeanPool(side) if shape[2:] == (side, side):
+                return x
+            case zoo.AdaptiveMeanPool():
+                rows = node("MatMul", layer.matrix(shape[2]), x)
+                return node("MatMul", rows, layer.matrix(shape[3]).T)
+            case zoo.PaddedShortcut(zeros):
+                sparse = node("Slice", x, [0, 0], list(shape[2:]), [2, 3], [2, 2])
+                return node("Pad", sparse, [0, zeros, 0, 0] * 2)
+            case zoo.BatchNorm(epsilon=epsilon):
+                held = (weights[name] for name in ("weight", "bias", "running_mean", "running_var"))
+                return node("BatchNormalization", x, *held, epsilon=epsilon)
+            case zoo.FlatDense():
+                return node(
+                    "Gemm", node("Flatten", x), weights["weight"], weights["bias"], transB=1
+                )
+            case zoo.Tokens(width):
+                pixels = node("Transpose", node("Reshape", x, [0, width, -1]), perm=[0, 2, 1])
+                size = node("Concat", node("Shape", x, end=1), [1, width], axis=0)
+                return node("Concat", node("Expand", weights["weight"], size), pixels, axis=1)
+        return None
+
+    def _on_vectors(
+        self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape
+    ) -> str | None:
+        node = self.node
+        match layer:
+            case zoo.Dense():
+                return node("Add", node("MatMul", x, weights["weight"].T), weights["bias"])
+            case zoo.Embedding():
+                return node("Gather", weights["weight"], x)
+            case zoo.LayerNorm(epsilon=epsilon):
+                return node(
+                    "LayerNormalization", x, weights["weight"], weights["bias"], epsilon=epsilon
+                )
+            case zoo.Lstm():
+                return self._lstm(layer, weights, x)
+            case zoo.Heads():
+                return self._heads(layer, x, shape)
+            case zoo.Positions():
+                return node("Add", x, weights["weight"][: shape[1]])
+            case zoo.FirstStep():
+                return node("Flatten", node("Slice", x, [0], [1], [1]))
+        return node(type(layer).__name__, x) if isinstance(layer, _ELEMENTWISE) else None
+
+    def _lstm(self, layer: zoo.Lstm, weights: zoo.Weights, x: str) -> str:
+        def gates(name: str) -> Array:
+            """ONNX has them as input, output, forget, cell."""
+            write, forget, new, read = np.split(weights[name], 4)
+            return np.concatenate([write, read, forget, new])[None]
+
+        biases = np.pad(gates("bias"), ((0, 0), (0, 4 * layer.hidden)))
+        steps = self.node("Transpose", x, perm=[1, 0, 2])
+        y = self.node(
+            "LSTM", steps, gates("input"), gates("recurrent"), biases, hidden_size=layer.hidden
+        )
+        return self.node("Transpose", self.node("Squeeze", y, [1]), perm=[1, 0, 2])
+
+    def _heads(self, layer: zoo.Heads, x: str, shape: Shape) -> str:
+        node, length, width = self.node, shape[1], shape[2] // 3
+
+        def third(index: int, order: list[int]) -> str:
+            part = node("Slice", x, [index * width], [(index + 1) * width], [2])
+            return node("Transpose", node("Reshape", part, [0, 0, layer.heads, -1]), perm=order)
+
+        scores = node("MatMul", third(0, [0, 2, 1, 3]), third(1, [0, 2, 3, 1]))
+        scores = node("Mul", scores, np.array((width // layer.heads) ** -0.5))
+        if layer.causal:
+            scores = node("Add", scores, np.where(np.tri(length, dtype=bool), 0, -np.inf))
+        mixed = node("MatMul", node("Softmax", scores), third(2, [0, 2, 1, 3]))
+        return node("Reshape", node("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
+
+
+def _window(layer: zoo.Conv | zoo.MaxPool | zoo.MeanPool) -> dict[str, Any]:
+    return {
+        "kernel_shape": [layer.kernel] * 2,
+        "strides": [layer.stride] * 2,
+        "pads": [layer.pad] * 4,
+    }

@@ -1,0 +1,70 @@
+"""The zoo's networks as plain modules, written as torchvision writes its own."""
+
+from collections import OrderedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pytest_dlbench import zoo
+from pytest_dlbench.frameworks.torch import layers
+
+# No backward pass needs what these return, so a ReLU may overwrite it.
+_OVERWRITABLE = (zoo.Conv, zoo.BatchNorm, zoo.Dense)
+
+
+def build(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
+    if not isinstance(layer, zoo.Network):
+        return layers.module(layer, weights)
+    parts = {name: build(part, zoo.within(weights, name)) for name, part in layer.parts.items()}
+    match layer:
+        case zoo.Residual():
+            return Residual(
+                parts["body"], parts.get("shortcut"), layer.relu, _ends_fresh(layer.body)
+            )
+        case zoo.Concat():
+            return Concat(parts["body"])
+        case zoo.Tied():
+            return Tied(parts["embedding"], parts["body"])
+    for before, module in zip(layer.parts.values(), list(parts.values())[1:], strict=False):
+        if isinstance(module, nn.ReLU):
+            module.inplace = isinstance(before, _OVERWRITABLE)
+    return nn.Sequential(OrderedDict(parts))
+
+
+def _ends_fresh(layer: zoo.Layer) -> bool:
+    last = list(layer.parts.values())[-1] if isinstance(layer, zoo.Chain) else layer
+    return isinstance(last, zoo.BatchNorm)
+
+
+class Residual(nn.Module):
+    def __init__(
+        self, body: nn.Module, shortcut: nn.Module | None, relu: bool, inplace: bool
+    ) -> None:
+        super().__init__()
+        self.body, self.shortcut, self.inplace = body, shortcut, inplace
+        self.relu = nn.ReLU(inplace=True) if relu else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.body(x)
+        skipped = x if self.shortcut is None else self.shortcut(x)
+        y = y.add_(skipped) if self.inplace else y + skipped
+        return y if self.relu is None else self.relu(y)
+
+
+class Concat(nn.Module):
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.body(x)], 1)
+
+
+class Tied(nn.Module):
+    def __init__(self, embedding: nn.Module, body: nn.Module) -> None:
+        super().__init__()
+        self.embedding, self.body = embedding, body
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(self.body(self.embedding(tokens)), self.embedding.get_parameter("weight"))

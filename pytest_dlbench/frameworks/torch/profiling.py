@@ -1,0 +1,49 @@
+"""Counts and traces of what a call does in torch."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def products(run: Callable[[], object]) -> list[int] | None:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.flop_counter import FlopCounterMode
+
+    found: list[int] = []
+
+    class Each(TorchDispatchMode):  # type: ignore[no-untyped-call]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            before = counter.get_total_flops()
+            result = func(*args, **(kwargs or {}))
+            found.append(counter.get_total_flops() - before)
+            return result
+
+    with ExitStack() as stack:
+        # The counter does not see into fused attention and recurrent kernels.
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.no_grad())
+        counter = stack.enter_context(FlopCounterMode(display=False))
+        stack.enter_context(Each())  # type: ignore[no-untyped-call]
+        run()
+    return [flops for flops in found if flops]
+
+
+def trace(run: Callable[[], object], path: Path) -> Path:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    file = path.with_name(f"{path.name}.json")
+    profile.export_chrome_trace(str(file))
+    return file

@@ -1,0 +1,68 @@
+"""Starts workers that run pytest as this process was told to."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_dlbench.plugin import options
+from pytest_dlbench.workers import cores
+from pytest_dlbench.workers.arena import Seat
+from pytest_dlbench.workers.process import Worker
+from pytest_dlbench.workers.sides import Side
+
+_PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
+_THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
+
+
+def worker(
+    config: pytest.Config, threads: int | None, given: dict[str, Any], side: Side, hash_seed: int
+) -> Worker:
+    """`given` overrides the options of the command line."""
+    folder = side.moved(config.invocation_params.dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    arguments = [
+        _moved_argument(side, os.fspath(argument)) for argument in config.invocation_params.args
+    ]
+    arguments += [
+        f"--rootdir={side.moved(config.rootpath)}",
+        "-o",
+        f"cache_dir={side.scratch / 'cache'}",
+    ]
+    setup = {
+        "arguments": arguments,
+        "options": {"dl_seed": options.seed(config), **given},
+        "cwd_on_path": "" in sys.path or str(config.invocation_params.dir) in sys.path,
+        "repository": side.repository and str(side.repository),
+        "files": side.files and str(side.files),
+    }
+    threads = threads or options.single_thread_count(config)
+    environment = {
+        "PYTHONHASHSEED": str(hash_seed),
+        **config.stash.get(options.ENVIRONMENT, os.environ),
+    }
+    environment |= dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
+    return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
+
+
+def contender(config: pytest.Config, scratch: Path, seat: Seat, hash_seed: int) -> Worker:
+    """Frameworks differ on whether a hyperthread is a core, so all are given one count."""
+    threads = seat.threads or options.single_thread_count(config) or cores.physical()
+    given = {"dl_framework": [seat.framework]} | ({} if seat.threads else {"dl_threads": [threads]})
+    # A cache of its own, or the time to compile would depend on what ran before.
+    side = Side(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
+    return worker(config, threads, given, side, hash_seed)
+
+
+def _moved_argument(side: Side, argument: str) -> str:
+    """Relative paths already mean this side's files, since it starts in its own folder."""
+    flag, equals, value = (
+        argument.partition("=") if argument.startswith("--") else ("", "", argument)
+    )
+    path, separator, test = value.partition("::")
+    if not os.path.isabs(path) or Path(path).is_relative_to(sys.prefix):
+        return argument
+    return f"{flag}{equals}{side.moved(Path(path))}{separator}{test}"

@@ -1,0 +1,94 @@
+"""Which models are offered, and which tests outside a marker's `by_default` have been asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_dlbench.plugin import marker, options
+from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.settings import Cell
+
+if TYPE_CHECKING:
+    from pytest_dlbench.runner.models import Model
+
+
+class Selection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._exact = options.named(config) | {"model": config.getoption("dl_model")}
+        self._words = [
+            word for name in _positive(config.getoption("keyword")) for word in _split(name)
+        ]
+        given = [str(argument).partition("::")[2] for argument in config.invocation_params.args]
+        self._functions = [name for name in given if name]
+
+    def _find(self, name: str) -> Model:
+        from pytest_dlbench.runner import models
+
+        return models.find(
+            name, self._config.invocation_params.dir, self._config.getoption("dl_input")
+        )
+
+    @cached_property
+    def named_models(self) -> list[Model]:
+        return [self._find(name) for name in dict.fromkeys(self._exact["model"])]
+
+    def models(self, supports: Sequence[Support]) -> list[Model]:
+        """The zoo's, and any others that were named."""
+        from pytest_dlbench.zoo import MODELS
+
+        own = [self._find(name) for name in MODELS if any(_takes(s, name) for s in supports)]
+        return own + [model for model in self.named_models if model.framework]
+
+    def suits(self, model: Model, support: Support, framework: str) -> bool:
+        return _takes(support, model.name) and model.framework in (None, framework)
+
+    def covers(self, support: Support, cell: Cell, model: str | None, name: str) -> bool:
+        """To name a word of an id lifts whatever `by_default` says on that word's axis."""
+        if not support.by_default or self._config.getoption("dl_all"):
+            return True
+        if any(given.endswith(name) for given in self._functions):
+            return True
+        words = {axis: word for axis, word in {**vars(cell), "model": model}.items() if word}
+        lifted = {
+            axis
+            for axis, word in words.items()
+            if self._exact[axis] or any(part in word.lower() for part in self._words)
+        }
+        # A model from outside the zoo has one framework, whichever the defaults are.
+        if any(named.name == model and named.framework for named in self.named_models):
+            lifted.add("framework")
+        own = {*words.values(), cell.device.rstrip("0123456789")}
+        return any(
+            all(word in own or marker.axis_of(word) in lifted for word in combination)
+            for combination in support.by_default
+        )
+
+
+def _takes(support: Support, name: str) -> bool:
+    return support.models in ((), (ALL,)) or name in support.models
+
+
+def _split(name: str) -> list[str]:
+    return [word for word in re.split(r"[-\[\]]", name.lower()) if word]
+
+
+def _positive(expression: str) -> Iterator[str]:
+    """The names in a `-k` expression that no `not` applies to, or an even number of them."""
+    groups, negated = [False], False
+    for token in re.findall(r"[()]|[^\s()]+", expression):
+        if token == "not":
+            negated = not negated
+        elif token == "(":
+            groups, negated = [*groups, groups[-1] != negated], False
+        elif token == ")":
+            groups = groups[:-1] or [False]
+        elif token not in ("and", "or"):
+            if groups[-1] == negated:
+                yield token
+            negated = False

@@ -1,0 +1,108 @@
+"""The zoo's models, and small networks that use all of its vocabulary, in every framework."""
+
+import pytest
+
+from pytest_dlbench import Dim, Input, Recipe, check, frameworks, zoo
+from pytest_dlbench.runner.benchmark import Benchmark
+from pytest_dlbench.runner.call import Call
+from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.zoo import Chain, Conv, Dense, Relu, Residual
+
+# The parameters as dlbench, torchvision and GPT-2 have them, and torchvision's multiply-adds in
+# billions for one image.
+PUBLISHED = {
+    "fcn5": (14_205_962, None),
+    "alexnet_cifar": (85_098, None),
+    "resnet56": (853_018, None),
+    "lstm": (6_180_624, None),
+    "vgg16": (138_357_544, 15.47),
+    "vgg16_bn": (138_365_992, 15.47),
+    "vgg19": (143_667_240, 19.632),
+    "vgg19_bn": (143_678_248, 19.632),
+    "resnet18": (11_689_512, 1.814),
+    "resnet34": (21_797_672, 3.664),
+    "resnet50": (25_557_032, 4.089),
+    "resnet101": (44_549_160, 7.801),
+    "resnet152": (60_192_808, 11.514),
+    "densenet161": (28_681_000, 7.728),
+    "wide_resnet": (68_883_240, 11.398),
+    "gpt2": (124_439_808, None),
+    "vit": (86_567_656, 17.564),
+}
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_a_model_has_its_published_size(name):
+    entry, (parameters, billions) = zoo.MODELS[name], PUBLISHED[name]
+    network = entry.describe()
+    assert sum(a.size for n, a in network.weights().items() if "running" not in n) == parameters
+    if billions:
+        assert network.multiply_adds([(1, *entry.full[1:])]) / 1e9 == pytest.approx(
+            billions, abs=1e-3
+        )
+
+
+def attention(causal):
+    return Residual(Chain(zoo.LayerNorm(8), Dense(8, 24, 2.0), zoo.Heads(2, causal), zoo.Gelu()))
+
+
+BATCH = Dim("batch", 2)
+IMAGES, TOKENS = Input(BATCH, 3, 12, 12, grad=False), Input(BATCH, 5, integers=11)
+NETWORKS = {
+    "convolutional": (
+        Chain(
+            Conv(3, 4, bias=False, kernel=3, stride=2, pad=1),
+            zoo.BatchNorm(4),
+            Relu(),
+            zoo.MaxPool(kernel=3, pad=1),
+            Residual(Conv(4, 8, kernel=3, stride=2, pad=1), zoo.PaddedShortcut(2), relu=True),
+            zoo.Concat(Conv(8, 2, kernel=1)),
+            zoo.MeanPool(kernel=2),
+            zoo.AdaptiveMeanPool(3),
+            zoo.FlatDense(90, 7, channels=10),
+            zoo.Sigmoid(),
+        ),
+        IMAGES,
+    ),
+    "vision": (
+        Chain(
+            Conv(3, 8, kernel=4, stride=4),
+            zoo.Tokens(8),
+            zoo.Positions(12, 8),
+            attention(False),
+            zoo.FirstStep(),
+        ),
+        IMAGES,
+    ),
+    "decoder": (zoo.Tied(zoo.Embedding(11, 8), Chain(attention(True), zoo.Lstm(8, 8))), TOKENS),
+}
+
+
+@pytest.mark.parametrize("framework", frameworks.names())
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_equals_the_numpy_reference(framework, name):
+    found = check(
+        *NETWORKS[name], framework=framework, gradients=framework != "onnxruntime", seed=0
+    )
+    assert found.against.startswith("NumPy reference in fp64")
+    assert framework == "onnxruntime" or found.power < 0.01
+
+
+@pytest.mark.parametrize(
+    ("framework", "precision", "mode"),
+    [
+        ("torch", "fp32", "eager"),
+        ("torch", "bf16", "eager"),
+        ("tensorflow", "fp32", "eager"),
+        ("tensorflow", "fp32", "xla"),
+        ("jax", "fp32", "jit"),
+        ("jax", "autocast", "jit"),
+    ],
+)
+def test_a_training_step_follows_the_recipe(framework, precision, mode):
+    network, data = NETWORKS["decoder"]
+    cell, settings = Cell(framework, "cpu", precision, "train", mode), TimingSettings(max_time=0.01)
+    benchmark = Benchmark(frameworks.load(framework), cell, ["train"], 0, settings, True, {})
+    result = benchmark.run(Call(network, [data], recipe=Recipe(0.5, 0.5, clip=0.1)))
+    assert result.parameters == sum(array.size for array in network.weights().values())
+    assert result.flops == 3 * 2 * network.multiply_adds([(2, 5)])
