@@ -245,8 +245,8 @@ class Adapter(Protocol):
 
     def timer(self, device: str) -> Timer: ...
 
-    def device_memory(self, device: str, run: Callable[[], object]) -> int:
-        """The most bytes that `run` adds on an accelerator."""
+    def device_memory(self, device: str, run: Callable[[], object]) -> int | None:
+        """The most bytes that `run` adds on an accelerator, if the framework can tell."""
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         """Build a layer or network of the zoo with the zoo's weights. `shapes` are the inputs'."""

@@ -151,3 +151,19 @@ def test_tensorflow_keras_applications_are_found_in_any_letter_case_and_counted(
     assert result["parameters"] == 4_231_976
     # The paper's 569 million multiply-adds are at 224×224, and this is 96×96.
     assert result["flops"] / 2 / 2 == pytest.approx(568e6 * (96 / 224) ** 2 + 1e6, rel=0.01)
+
+
+def test_an_input_shape_that_nothing_would_use_is_refused(project):
+    result = project.run(ZOO, "--dl-model=resnet18", "--dl-input=3x32x32")
+    result.stderr.fnmatch_lines(["*--dl-input is for your own model*"])
+
+
+def test_jax_takes_the_thread_count(project):
+    pytest.importorskip("jax")
+    source = """
+        @pytest.mark.dlbench(frameworks="jax", phases="forward")
+        def test_it(dlbench):
+            dlbench(lambda x: x * x, Input(4), check=False)
+    """
+    assert project.run(source, "--dl-threads=3", subprocess=True).ret == 0
+    assert [r["timing"]["conditions"]["threads"] for r in project.results.values()] == [3]

@@ -1,10 +1,13 @@
 """The zoo's models, and small networks that use all of its vocabulary, in every framework."""
 
+import weakref
+
 import pytest
 
 from pytest_dlbench import Dim, Input, Recipe, check, frameworks, zoo
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
+from pytest_dlbench.runner.models import Model
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.zoo import Chain, Conv, Dense, Relu, Residual
 
@@ -106,3 +109,23 @@ def test_a_training_step_follows_the_recipe(framework, precision, mode):
     result = benchmark.run(Call(network, [data], recipe=Recipe(0.5, 0.5, clip=0.1)))
     assert result.parameters == sum(array.size for array in network.weights().values())
     assert result.flops == 3 * 2 * network.multiply_adds([(2, 5)])
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
+def test_a_model_is_gone_before_the_next_is_built(framework, monkeypatch):
+    adapter, built = frameworks.load(framework), []
+    build = adapter.build
+
+    def remembering(layer, shapes):
+        assert [model() for model in built] == [None] * len(built)
+        made = build(layer, shapes)
+        built.append(weakref.ref(made.fn))
+        return made
+
+    monkeypatch.setattr(adapter, "build", remembering)
+    call = Call(Chain(Dense(4, 4), Relu()), [Input(2, 4)])
+    for phase in ("forward", "backward", "train", "forward"):
+        cell, settings = Cell(framework, "cpu", "fp32", phase), TimingSettings(max_time=0.01)
+        benchmark = Benchmark(adapter, cell, [phase], 0, settings, True, {})
+        benchmark.run(Call(Model(phase, lambda adapter, quick: call), []))
+    assert len(built) == 4

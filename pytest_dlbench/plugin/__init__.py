@@ -62,7 +62,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    if any(options.named(config).values()) or config.getoption("dl_model"):
+    if (
+        any(options.named(config).values())
+        or config.getoption("dl_model")
+        or config.getoption("dl_input")
+    ):
         _matrix(config).require_named_to_exist()
     if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
         from pytest_dlbench.plugin import consistency

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,13 +20,18 @@ T = TypeVar("T")
 class Word(str):
     """A word of the test id. `native` is the framework's own object for it."""
 
-    native: Any
+    _find: Callable[[], Any]
 
     @classmethod
-    def of(cls, word: str, native: Any) -> Word:
+    def of(cls, word: str, find: Callable[[], Any]) -> Word:
         made = cls(word)
-        made.native = native
+        made._find = find
         return made
+
+    @property
+    def native(self) -> Any:
+        # Only when asked, since JAX fixes its thread count as soon as it is asked for a device.
+        return self._find()
 
 
 class Size(str):
@@ -58,14 +64,14 @@ def dl_framework(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def dl_device(request: pytest.FixtureRequest, dl_framework: str) -> Word:
     """The device, such as "cpu" or "cuda0". `.native` is the framework's name for it."""
-    return Word.of(_word(request), _adapter(dl_framework).native_device(_word(request)))
+    return Word.of(_word(request), lambda: _adapter(dl_framework).native_device(_word(request)))
 
 
 @pytest.fixture
 def dl_precision(request: pytest.FixtureRequest, dl_framework: str, dl_device: str) -> Word:
     """The precision, such as "fp32" or "autocast". `.native` is the dtype that tensors have."""
     dtype = _word(request).replace("tf32", "fp32").replace("autocast", "fp32")
-    return Word.of(_word(request), _adapter(dl_framework).native_dtype(dtype))
+    return Word.of(_word(request), lambda: _adapter(dl_framework).native_dtype(dtype))
 
 
 @pytest.fixture

@@ -59,7 +59,9 @@ class Matrix:
                     marker.require_known(axis, word)
             for name in self._named["framework"]:
                 frameworks.load(name)
-            self._selection.models([])
+            own = [model for model in self._selection.named_models if model.is_users]
+            if self._config.getoption("dl_input") and not own:
+                raise DlbenchError("--dl-input is for your own model. Name it with --dl-model.")
         except DlbenchError as error:
             raise pytest.UsageError(f"dlbench: {error}") from None
         rare = [("device", word) for word in self._named["device"] if word != "cpu"]

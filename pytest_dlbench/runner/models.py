@@ -31,6 +31,7 @@ class Model:
     name: str
     load: Callable[[Adapter, bool], Call]
     framework: str | None = None
+    is_users: bool = False
     quick: bool = True
     batch: int | None = None
 
@@ -69,7 +70,7 @@ def find(name: str, folder: Path, sample: Shape | None) -> Model:
     if name.lower().endswith(".onnx"):
         if not (path := folder / name).is_file():
             raise DlbenchError(f"There is no file {path}.")
-        return Model(path.name, partial(_from_file, path, sample), "onnxruntime")
+        return Model(path.name, partial(_from_file, path, sample), "onnxruntime", is_users=True)
     home, colon, attribute = name.rpartition(":")
     if colon and home not in _COLLECTIONS:
         return _users(name, folder, sample)
@@ -137,7 +138,7 @@ def _users(name: str, folder: Path, sample: Shape | None) -> Model:
             call = replace(call, args=[_samples(shape, quick)])
         return call
 
-    return Model(f"{module}:{attribute}", load, framework)
+    return Model(f"{module}:{attribute}", load, framework, is_users=True)
 
 
 def _made(factory: Any) -> Call:

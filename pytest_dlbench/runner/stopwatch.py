@@ -34,7 +34,7 @@ def take(
 ) -> Timing:
     adapter, cell = case.adapter, case.cell
     timer, threads = adapter.timer(cell.device), adapter.threads()
-    peak_memory = 0 if adapter.opaque else timed[0].peak_memory()
+    peak_memory = timed[0].peak_memory()
     workloads = [one.workload() for one in timed]
     if percentiles:
         workloads = [replace(workload, max_calls=1) for workload in workloads]
@@ -68,8 +68,8 @@ def take(
     if own.disturbed is None:
         missing["disturbed"] = "this system does not report waits for a core"
     if not peak_memory:
-        hidden = f"{adapter.name} keeps a memory pool of its own"
-        missing["peak_memory"] = hidden if adapter.opaque else "less than a page"
+        hidden = f"{adapter.name} does not show it in its memory pool"
+        missing["peak_memory"] = hidden if peak_memory is None else "less than a page"
     tail = estimates.percentiles(own.samples) if percentiles else None
     if tail is None:
         missing["percentiles"] = "too few calls" if percentiles else "percentiles= was not given"

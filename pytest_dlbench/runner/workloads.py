@@ -50,9 +50,9 @@ class Timed:
         calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
         return Workload(self._backward_passes if self._backward else self._on_copies, calls)
 
-    def peak_memory(self) -> int:
+    def peak_memory(self) -> int | None:
         """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
-        return self._held_bytes() + _added(self._adapter, self._device, self.workload())
+        return _peak(self._adapter, self._device, self._held_bytes(), self.workload())
 
     def _held_bytes(self) -> int:
         variables = (variable.tensor for _, variable in self._kernel.variables)
@@ -135,7 +135,7 @@ class TimedStep:
     def workload(self) -> Workload:
         return Workload(self._steps, _BATCH_STEPS)
 
-    def peak_memory(self) -> int:
+    def peak_memory(self) -> int | None:
         """Arguments, variables and the optimizer's state, plus the most that a step adds."""
         case, adapter = self._case, self._case.adapter
         sizes = {name: adapter.describe(v.tensor).nbytes for name, v in case.kernel.variables}
@@ -143,7 +143,7 @@ class TimedStep:
         held += sum(adapter.describe(tensor).nbytes for tensor in self._step.tensors.values())
         # Putting the weights back is no part of a step.
         alone = Workload(lambda _: nullcontext(self._step.run))
-        return held + _added(adapter, case.cell.device, alone)
+        return _peak(adapter, case.cell.device, held, alone)
 
     @contextmanager
     def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
@@ -158,11 +158,14 @@ class TimedStep:
         yield run
 
 
-def _added(adapter: Adapter, device: str, workload: Workload) -> int:
+def _peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:
+    if adapter.opaque:
+        return None
     timer, kept = adapter.timer(device), []
 
     def call() -> None:
         with workload.batch(1) as run:
             timer(lambda: kept.append(run()))
 
-    return memory.growth(call) if device == "cpu" else adapter.device_memory(device, call)
+    added = memory.growth(call) if device == "cpu" else adapter.device_memory(device, call)
+    return None if added is None else held + added

@@ -123,12 +123,12 @@ class JaxAdapter:
     def timer(self, device: str) -> Timer:
         return _BlockingTimer()
 
-    def device_memory(self, device: str, run: Callable[[], object]) -> int:
+    def device_memory(self, device: str, run: Callable[[], object]) -> int | None:
         """JAX cannot reset its peak, so a call that stays under an earlier one shows nothing."""
         before = self.native_device(device).memory_stats()
         run()
         peak = self.native_device(device).memory_stats()["peak_bytes_in_use"]
-        return int(peak - before["bytes_in_use"]) if peak > before["peak_bytes_in_use"] else -1
+        return int(peak - before["bytes_in_use"]) if peak > before["peak_bytes_in_use"] else None
 
     def products(self, run: Callable[[], object]) -> list[int] | None:
         return None
