@@ -2,8 +2,8 @@
 
     python -m experiments.models torchvision keras fault
 
-`torchvision` and `keras` give the zoo's model another's weights, compare their outputs, and time the
-two in alternation. Run nothing else on the machine meanwhile.
+`torchvision` and `keras` give the zoo's model another's weights, compare their outputs, and time
+the two in alternation. Run nothing else on the machine meanwhile.
 """
 
 import argparse

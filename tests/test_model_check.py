@@ -220,3 +220,16 @@ def test_training_leaves_the_users_model_as_it_was():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert result.flops == 3 * 2 * 4 * (8 * 36 * 8 * 72 + 2880)
+
+
+def test_a_step_with_dropout_and_gradients_that_cancel_passes():
+    model = network(nn.Dropout())
+    for block in model[:8]:
+        nn.init.zeros_(block.conv.bias)
+    assert run(model, "train").check.power < 0.01
+
+
+def test_a_compiler_with_random_numbers_of_its_own_is_not_called_wrong(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda x: (torch.rand(1), fn(x))[1])
+    with pytest.raises(CheckFailed, match=r"cannot vouch.* other random numbers"):
+        run(network(nn.Dropout()), "backward", "compile")

@@ -9,7 +9,7 @@ from pytest_dlbench.timing import memory
 
 ZOO = """
     @pytest.mark.dlbench(
-        precisions=["fp32", "bf16"], phases="forward", by_default=["fcn5", "lstm-fp32"]
+        precisions=["fp32", "bf16"], phases="forward", by_default=["lstm-fp32", "fcn5"]
     )
     def test_it(dlbench, dl_model):
         dlbench(dl_model)
@@ -30,7 +30,7 @@ def short(ids):
     ("options", "expected"),
     [
         ([], "fcn5-fp32 fcn5-bf16 lstm-fp32"),
-        (["--dl-model=vgg16"], "vgg16-fp32 vgg16-bf16"),
+        (["--dl-model=vgg16"], "vgg16-fp32"),
         (["--dl-precision=bf16"], "fcn5-bf16 lstm-bf16"),
         (["-k", "resnet152 and fp32"], "resnet152-fp32"),
         (["-k", "GPT2-torch-cpu-bf16"], "gpt2-bf16"),

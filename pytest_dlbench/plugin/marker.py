@@ -112,14 +112,13 @@ def _words(key: str, value: Any) -> tuple[str, ...]:
 
 
 def _combinations(key: str, value: Any) -> tuple[frozenset[str], ...]:
-    if not isinstance(value, list | tuple) or not all(isinstance(words, str) for words in value):
+    if not (isinstance(value, list | tuple) and {*map(type, value)} == {str}):
         raise DlbenchError(
             f"{key}= lists words of test ids, as in ['resnet18-torch', 'lstm-fp32']."
         )
-    for word in "-".join(value).split("-") if value else ():
+    for word in "-".join(value).split("-"):
         require_known(axis_of(word), word)
-    # An empty list means that nothing runs by default, and no test has this word.
-    return tuple(frozenset(words.split("-")) for words in value or [""])
+    return tuple(frozenset(words.split("-")) for words in value)
 
 
 def _switch(key: str, value: Any) -> bool:

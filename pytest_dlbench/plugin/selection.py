@@ -49,7 +49,7 @@ class Selection:
         return _takes(support, model.name) and model.framework in (None, framework)
 
     def covers(self, support: Support, cell: Cell, model: str | None, name: str) -> bool:
-        """To name a word of an id lifts whatever `by_default` says on that word's axis."""
+        """A word that is named takes the place of its like in the first entry of `by_default`."""
         if not support.by_default or self._config.getoption("dl_all"):
             return True
         if any(given.endswith(name) for given in self._functions):
@@ -64,10 +64,9 @@ class Selection:
         if any(named.name == model and named.framework for named in self.named_models):
             lifted.add("framework")
         own = {*words.values(), cell.device.rstrip("0123456789")}
-        return any(
-            all(word in own or marker.axis_of(word) in lifted for word in combination)
-            for combination in support.by_default
-        )
+        if any(entry <= own for entry in support.by_default):
+            return True
+        return all(word in own or marker.axis_of(word) in lifted for word in support.by_default[0])
 
 
 def _takes(support: Support, name: str) -> bool:

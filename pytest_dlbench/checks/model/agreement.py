@@ -6,6 +6,7 @@ that is too wide to prove anything, the model is compiled in float64 as well.
 """
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -20,6 +21,7 @@ from pytest_dlbench.checks.tolerance import Errors
 
 Tensors = Mapping[str, Array]
 
+_OUTPUTS, _DERIVED = ("output", "loss"), ("gradient", "update")
 _MARGIN = 4
 # One ReLU that flips can move a gradient this far, though the eager pass happened to flip none.
 _FLIP = 0.1
@@ -54,8 +56,18 @@ class Agreement:
         mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
         if mismatch is None:
             return
-        if first_fault(self._expected(self._passes.narrow, 1), self._eager, self._close):
-            raise Discard("compiled, it draws other random numbers than it does eagerly")
+        outputs = {n: a for n, a in self._eager.items() if n.startswith(_OUTPUTS)}
+        try:
+            self._require_within_noise(got, mismatch)
+        except Fault:
+            if mismatch.tensor in outputs and self._is_random(outputs):
+                raise Discard("compiled, it draws other random numbers than eagerly") from None
+            raise
+
+    def _is_random(self, outputs: Tensors) -> bool:
+        return bool(first_fault(self._expected(self._passes.narrow, 1), outputs, self._close))
+
+    def _require_within_noise(self, got: Tensors, mismatch: Fault) -> None:
         try:
             truth = self._expected(self._passes.wide, 0)
         except Fault:
@@ -66,7 +78,7 @@ class Agreement:
             return tolerance.measure(tensors[name], truth[name], scales[name])
 
         def within_noise(name: str, scale: float, count: int) -> Errors:
-            least = _MARGIN * self._floor if name.startswith(("output", "loss")) else _FLIP
+            least = _MARGIN * self._floor if name.startswith(_OUTPUTS) else _FLIP
             limit = max(_MARGIN * distance(self._eager, name).l2, least)
             return Errors(math.inf, limit, limit)
 
@@ -81,9 +93,15 @@ class Agreement:
     def _scales(self, tensors: Tensors) -> dict[str, float]:
         number = FORMATS[self._precision]
         least = 2 * number.smallest / number.floor
+        own = sizes(tensors)
+        # A gradient that cancels is the rounding error of terms as large as its neighbours.
+        derived = [size for name, size in own.items() if name.startswith(_DERIVED)]
+        cancelled = statistics.median(derived or [0.0]) / 20
         return {
-            name: max(size, least, self._grain.get(name, 0.0) / 4)
-            for name, size in sizes(tensors).items()
+            name: max(
+                size, least, self._grain.get(name, 0.0) / 4, cancelled * name.startswith(_DERIVED)
+            )
+            for name, size in own.items()
         }
 
     def _close(self, name: str, scale: float, count: int) -> Errors:
@@ -96,7 +114,7 @@ class Agreement:
 
 def _faint(tensors: Tensors) -> float:
     """Below this, a gradient is what rounding left of one that cancels."""
-    derived = (a for name, a in tensors.items() if name.startswith(("gradient", "update")))
+    derived = (a for name, a in tensors.items() if name.startswith(_DERIVED))
     return 1e-6 * max(map(tolerance.rms, derived), default=0.0)
 
 

@@ -25,6 +25,9 @@ def build(layer: zoo.Layer, shapes: Sequence[Shape]) -> Built:
     if isinstance(layer, zoo.Network):
         return Built(module, channels_last=len(shapes[0]) == 4)
 
+    if not module.parameters:
+        module.plain = partial(operators.of(layer), {})
+
     def weights(held: Mapping[str, Array]) -> zoo.Weights:
         return {name: held[name].transpose(np.argsort(_axes(layer, held[name]))) for name in held}
 
@@ -61,7 +64,7 @@ def _pure(layer: zoo.Layer, training: bool, mixed: bool, weights: Any, *inputs: 
         weights = weights if isinstance(layer, _KEPT_IN_FP32) else halved(weights)
     if isinstance(layer, zoo.BatchNorm):
         return operators.batch_norm(layer, weights, inputs[0], training)
-    return operators.apply(layer, weights, *inputs), {}
+    return operators.of(layer)(weights, *inputs), {}
 
 
 _fused = jax.jit(_pure, static_argnums=(0, 1, 2))

@@ -64,7 +64,7 @@ SETTING = Setting()
 
 
 class Module:
-    """`run` computes it, given the module and the inputs."""
+    """`run` computes it, given the module and the inputs. `plain` does, if it holds nothing."""
 
     def __init__(
         self,
@@ -75,6 +75,7 @@ class Module:
         children: Mapping[str, "Module"],
     ) -> None:
         self._run, self.parameters, self.children = run, parameters, children
+        self.plain: Callable[..., Any] | None = None
         self.part = Part(name, kind, frozenset(map(id, parameters.values())))
 
     def __call__(self, *inputs: Any) -> Any:

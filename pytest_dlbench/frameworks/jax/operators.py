@@ -1,6 +1,7 @@
 """What each layer of the zoo computes, in JAX. Half precisions take their sums in fp32."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 
 from pytest_dlbench import zoo
 from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.frameworks.jax.training import loss
 
 Weights = Mapping[str, Any]
 
@@ -23,78 +25,102 @@ def _plus(x: Any, broadcast: Any) -> Any:
     return (_wide(x) + _wide(broadcast)).astype(x.dtype)
 
 
-def apply(layer: zoo.Layer, weights: Weights, x: Any, *others: Any) -> Any:
+@cache
+def of(layer: zoo.Layer) -> Callable[..., Any]:
+    """A function of the layer's weights and then its inputs."""
     if layer.takes_images:
-        return _on_images(layer, weights, x)
+        return _on_images(layer)
     match layer:
         case zoo.Dense():
-            return _plus(x @ weights["weight"], weights["bias"])
+            return _dense
         case zoo.Embedding():
-            return weights["weight"][x]
+            return lambda w, x: w["weight"][x]
         case zoo.LayerNorm(epsilon=epsilon):
-            centred = _wide(x) - _wide(x).mean(-1, keepdims=True)
-            return (_unit_rms(centred, epsilon) * weights["weight"] + weights["bias"]).astype(
-                x.dtype
-            )
+            return partial(_layer_norm, epsilon)
         case zoo.RmsNorm(epsilon=epsilon):
-            return (_unit_rms(_wide(x), epsilon) * weights["weight"]).astype(x.dtype)
+            return lambda w, x: (_unit_rms(_wide(x), epsilon) * w["weight"]).astype(x.dtype)
         case zoo.Lstm():
-            return _lstm(weights, x)
+            return _lstm
         case zoo.Attention(causal):
-            return _attention(x, *others, causal=causal)
+            return lambda _, *three: _attention(*three, causal=causal)
         case zoo.Heads(heads, causal):
-            three = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
-            return _attention(*three, causal=causal).reshape(*x.shape[:2], -1)
+            return lambda _, x: _heads(x, heads, causal)
         case zoo.Positions():
-            return _plus(x, weights["weight"][: x.shape[1]])
+            return lambda w, x: _plus(x, w["weight"][: x.shape[1]])
         case zoo.FirstStep():
-            return x[:, 0]
+            return lambda _, x: x[:, 0]
         case zoo.Gemm(alpha, beta):
-            return alpha * (x @ others[0]) + beta * others[1]
+            return lambda _, a, b, c: alpha * (a @ b) + beta * c
         case zoo.MatMul():
-            return x @ others[0]
+            return lambda _, a, b: a @ b
         case zoo.Add():
-            return x + others[0]
+            return lambda _, a, b: a + b
         case zoo.Relu():
-            return jax.nn.relu(x)
+            return lambda _, x: jax.nn.relu(x)
         case zoo.Sigmoid():
-            return jax.nn.sigmoid(_wide(x)).astype(x.dtype)
+            return _widely(jax.nn.sigmoid)
         case zoo.Gelu():
-            return jax.nn.gelu(_wide(x), approximate=False).astype(x.dtype)
+            return _widely(partial(jax.nn.gelu, approximate=False))
         case zoo.Softmax():
-            return jax.nn.softmax(_wide(x)).astype(x.dtype)
+            return _widely(jax.nn.softmax)
         case zoo.CrossEntropy():
-            logs = jnp.take_along_axis(jax.nn.log_softmax(_wide(x)), others[0][:, None], axis=-1)
-            return -logs.mean().astype(x.dtype)
+            return _widely(loss)
         case zoo.MeanSquaredError():
-            return jnp.square(_wide(x) - _wide(others[0])).mean().astype(x.dtype)
+            return _widely(lambda x, target: jnp.square(x - target).mean())
     raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
 
 
-def _on_images(layer: zoo.Layer, weights: Weights, x: Any) -> Any:
+def _on_images(layer: zoo.Layer) -> Callable[..., Any]:
     match layer:
+        case zoo.Conv(bias=True):
+            return lambda w, x: _plus(_convolve(layer, x, w["weight"]), w["bias"])
         case zoo.Conv():
-            y = _convolve(layer, x, weights["weight"])
-            return _plus(y, weights["bias"]) if layer.bias else y
+            return lambda w, x: _convolve(layer, x, w["weight"])
         case zoo.MaxPool():
-            return _pool(layer, x, -jnp.inf, lax.max)
+            return lambda _, x: _pool(layer, x, -jnp.inf, lax.max)
         case zoo.MeanPool():
-            return (_pool(layer, _wide(x), 0.0, lax.add) / layer.kernel**2).astype(x.dtype)
+            return _widely(lambda x: _pool(layer, x, 0.0, lax.add) / layer.kernel**2)
         case zoo.GlobalMeanPool():
-            return _wide(x).mean((1, 2)).astype(x.dtype)
-        case zoo.AdaptiveMeanPool(side) if x.shape[1:3] == (side, side):
-            return x
+            return _widely(lambda x: x.mean((1, 2)))
         case zoo.AdaptiveMeanPool():
-            rows, columns = (jnp.asarray(layer.matrix(size), x.dtype) for size in x.shape[1:3])
-            return jnp.einsum("ih,bhwc,jw->bijc", rows, x, columns)
+            return lambda _, x: _pool_adaptively(layer, x)
         case zoo.PaddedShortcut(zeros):
-            return jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(zeros, zeros)])
+            return lambda _, x: jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(zeros, zeros)])
         case zoo.FlatDense():
-            return _plus(x.reshape(len(x), -1) @ weights["weight"], weights["bias"])
-        case zoo.Tokens(width):
-            first = jnp.broadcast_to(weights["weight"], (len(x), 1, width))
-            return jnp.concatenate([first, x.reshape(len(x), -1, width)], axis=1)
+            return lambda w, x: _dense(w, x.reshape(len(x), -1))
+        case zoo.Tokens():
+            return _tokens
     raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+
+
+def _widely(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, x, *others: fn(_wide(x), *others).astype(x.dtype)
+
+
+def _dense(weights: Weights, x: Any) -> Any:
+    return _plus(x @ weights["weight"], weights["bias"])
+
+
+def _layer_norm(epsilon: float, weights: Weights, x: Any) -> Any:
+    centred = _wide(x) - _wide(x).mean(-1, keepdims=True)
+    return (_unit_rms(centred, epsilon) * weights["weight"] + weights["bias"]).astype(x.dtype)
+
+
+def _tokens(weights: Weights, x: Any) -> Any:
+    first = jnp.broadcast_to(weights["weight"], (len(x), 1, x.shape[-1]))
+    return jnp.concatenate([first, x.reshape(len(x), -1, x.shape[-1])], axis=1)
+
+
+def _heads(x: Any, heads: int, causal: bool) -> Any:
+    three = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
+    return _attention(*three, causal=causal).reshape(*x.shape[:2], -1)
+
+
+def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
+    if x.shape[1:3] == (layer.side, layer.side):
+        return x
+    rows, columns = (jnp.asarray(layer.matrix(size), x.dtype) for size in x.shape[1:3])
+    return jnp.einsum("ih,bhwc,jw->bijc", rows, x, columns)
 
 
 def _convolve(layer: zoo.Conv, x: Any, weight: Any) -> Any:

@@ -29,11 +29,12 @@ def compiled(
     fn: Callable[..., Any], mode: str, variables: Sequence[Parameter]
 ) -> Callable[..., Any]:
     if mode == "eager":
-        return partial(_unfused, fn)
+        plain = fn.plain if isinstance(fn, Module) and not SETTING.mixed else None
+        return plain or partial(_unfused, fn)
     if not variables:
         # A new function each time: jit shares its traces between wrappers of one callable.
-        plain: Callable[..., Any] = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs))
-        return plain
+        whole: Callable[..., Any] = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs))
+        return whole
 
     def pure(values: list[Any], args: Any, kwargs: Any) -> Any:
         return purely(lambda: fn(*args, **kwargs), variables, values)
