@@ -40,6 +40,9 @@ class Variable(Protocol):
         """Equal for two loans of the same variable."""
 
     @property
+    def trainable(self) -> bool: ...
+
+    @property
     def tensor(self) -> Tensor:
         """The variable as it is now, to read or to differentiate."""
 

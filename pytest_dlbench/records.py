@@ -103,6 +103,7 @@ class Identity:
     size: str | None = None
     model: str | None = None
     mode: str | None = None
+    recipe: dict[str, float | None] | None = None
 
 
 @dataclass(frozen=True)

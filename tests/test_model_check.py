@@ -192,10 +192,10 @@ def test_jax_names_the_layer():
         check(model, WORDS, seed=0)
 
 
-def run(model, phase, mode=None):
+def run(model, phase, mode=None, data=IMAGES):
     cell, settings = Cell("torch", "cpu", "fp32", phase, mode), TimingSettings(max_time=0.01)
     benchmark = Benchmark(frameworks.load("torch"), cell, [phase], 0, settings, True, {})
-    return benchmark.run(Call(model, [IMAGES]))
+    return benchmark.run(Call(model, [data]))
 
 
 @pytest.mark.parametrize("phase", ["backward", "train"])
@@ -233,3 +233,37 @@ def test_a_compiler_with_random_numbers_of_its_own_is_not_called_wrong(monkeypat
     monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda x: (torch.rand(1), fn(x))[1])
     with pytest.raises(CheckFailed, match=r"cannot vouch.* other random numbers"):
         run(network(nn.Dropout()), "backward", "compile")
+
+
+@pytest.mark.parametrize("with_reference", [False, True])
+def test_a_fault_in_the_last_rows_of_the_timed_batch_is_caught(with_reference):
+    model, tail = network(), (torch.arange(16) < 8)[:, None, None, None]
+    reference = copy.deepcopy(model) if with_reference else None
+    model[4].glue = lambda y: torch.where(tail[: len(y)], y, 0 if with_reference else y.detach())
+    with pytest.raises(CheckFailed, match="batch=16"):
+        check(model, Input(Dim("batch", 16), 8, 6, 6), reference=reference, seed=0)
+
+
+def test_frozen_weights_are_not_counted_and_leave_the_backward_work_unknown():
+    model = network()
+    model[:8].requires_grad_(False)
+    result = run(model, "train")
+    assert (result.parameters, result.flops, result.timing.flops_per_second) == (2890, None, None)
+
+
+def test_tensorflow_leaves_a_frozen_layer_alone():
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((5, 16)), *(keras.layers.Dense(16) for _ in range(8))])
+    for layer in model.layers[:-1]:
+        layer.trainable = False
+    assert check(model, WORDS, seed=0).gradients == [
+        "input 0",
+        "parameter kernel#8",
+        "parameter bias#8",
+    ]
+
+
+def test_samples_are_counted_along_the_batch_wherever_it_is():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
+    timing = run(model, "forward", data=Input(20, Dim("batch", 3), 4)).timing
+    assert timing.items_per_second * timing.median.value == pytest.approx(3)

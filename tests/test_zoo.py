@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from pytest_dlbench import Dim, Input, Recipe, check, frameworks, zoo
+from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, zoo
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.models import Model
@@ -129,3 +129,40 @@ def test_a_model_is_gone_before_the_next_is_built(framework, monkeypatch):
         benchmark = Benchmark(adapter, cell, [phase], 0, settings, True, {})
         benchmark.run(Call(Model(phase, lambda adapter, quick: call), []))
     assert len(built) == 4
+
+
+IMAGE, ROWS, STEPS = Input(2, 4, 7, 7), Input(6, 8), Input(2, 5, 2, 4)
+LAYERS = [
+    (Conv(4, 4, depthwise=True, kernel=3, pad=1), IMAGE),
+    (zoo.MaxPool(kernel=3, stride=2, pad=1), IMAGE),
+    (zoo.MeanPool(kernel=3, stride=2, pad=1), IMAGE),
+    (zoo.BatchNorm(4), IMAGE),
+    (Dense(8, 3), ROWS),
+    (zoo.LayerNorm(8), ROWS),
+    (zoo.RmsNorm(8), ROWS),
+    (zoo.Gelu(), ROWS),
+    (zoo.MeanSquaredError(), ROWS, ROWS),
+    (zoo.Embedding(11, 8), Input(6, integers=11)),
+    (zoo.Lstm(8, 4), Input(2, 3, 8)),
+    (zoo.Attention(), STEPS, STEPS, STEPS),
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer[0]).__name__)
+def test_a_jax_layer_passes_the_kernels_check(layer):
+    """At one shape, since JAX compiles each."""
+    assert check(*layer, framework="jax", precision="bf16", seed=0).power < 0.25
+
+
+def test_a_jax_function_is_checked_to_second_order():
+    jax = pytest.importorskip("jax")
+    assert check(jax.numpy.sin, Input(8), framework="jax", order=2, seed=0).order == 2
+    wrong = jax.custom_vjp(jax.numpy.sin)
+    wrong.defvjp(lambda x: (jax.numpy.sin(x), x), lambda x, g: (1.01 * g * jax.numpy.cos(x),))
+    with pytest.raises(CheckFailed, match="gradient of input 0 is wrong"):
+        check(wrong, Input(8), framework="jax", seed=0)
+
+
+def test_an_onnxruntime_layer_is_checked_without_gradients():
+    images = Input(Dim("batch", 2), 3, Dim("height", 8), Dim("width", 8))
+    assert check(Conv(3, 4, kernel=3, pad=1), images, framework="onnxruntime", seed=0).examples > 10

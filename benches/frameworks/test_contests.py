@@ -4,13 +4,18 @@ import pytest
 
 from pytest_dlbench import Input, zoo
 
-_NARROW = "TensorFlow's CPU kernels sum gradients in half precision, and fail the check"
+_WHY = "TensorFlow's CPU convolutions sum gradients in half precision, and fail the check"
+_NARROW = {
+    f"{model}-tensorflow-cpu-{precision}": _WHY
+    for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2"}
+    for precision in ("fp16", "bf16", "autocast")
+}
 
 pytestmark = pytest.mark.dlbench(
     frameworks="all",
     contest=True,
     phases=["forward", "train"],
-    forward_only={f"tensorflow-cpu-{word}": _NARROW for word in ("fp16", "bf16", "autocast")},
+    forward_only=_NARROW,
 )
 
 

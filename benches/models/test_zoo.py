@@ -2,12 +2,19 @@
 
 import pytest
 
-_NARROW = "TensorFlow's CPU kernels sum gradients in half precision, and fail the check"
+from pytest_dlbench import zoo
+
+_WHY = "TensorFlow's CPU convolutions sum gradients in half precision, and fail the check"
+_NARROW = {
+    f"{model}-tensorflow-cpu-{precision}": _WHY
+    for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2"}
+    for precision in ("fp16", "bf16", "autocast")
+}
 
 pytestmark = pytest.mark.dlbench(
     frameworks="all",
     precisions=["all", "autocast"],
-    forward_only={f"tensorflow-cpu-{word}": _NARROW for word in ("fp16", "bf16", "autocast")},
+    forward_only=_NARROW,
 )
 
 
@@ -21,7 +28,7 @@ pytestmark = pytest.mark.dlbench(
         "resnet18-tensorflow-fp32",
         "resnet50-torch-fp32",
         "vit-torch-fp32",
-        "fcn5-torch-fp16",
+        "alexnet_cifar-torch-fp16",
         "resnet56-torch-bf16",
         "alexnet_cifar-torch-autocast",
     ],

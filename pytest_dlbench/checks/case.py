@@ -71,7 +71,7 @@ class Case:
         modules = self._borrow(found)
         variables = list(self.kernel.variables)
         for native_name, variable in modules.variables.items():
-            trainable = self.adapter.describe(variable.tensor).wants_gradient
+            trainable = variable.trainable
             name = f"{'parameter' if trainable else 'buffer'} {native_name}"
             variables.append((name, variable))
             self._native_names[native_name] = name

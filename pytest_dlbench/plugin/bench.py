@@ -23,6 +23,7 @@ from pytest_dlbench.report.units import ratio
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Passed
+from pytest_dlbench.runner.models import Model
 from pytest_dlbench.settings import TimingSettings
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
@@ -59,6 +60,8 @@ class Bench:
             self._note.failure = asdict(failed.failure)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
             message += _users_frames(failed.__cause__)
+            if failed.__cause__ and isinstance(fn, Model) and fn.is_users:
+                message += "\n\nIf it takes another input, give one sample's shape with --dl-input."
         except CannotRun as reason:
             if failed_by_name := self._named_precision(reason):
                 message = failed_by_name
@@ -94,7 +97,7 @@ class Bench:
             threads=self._threads,
             turn=self._errand.turn or TimingSettings.turn,
         )
-        forward_only = support.why_forward_only(cell.framework, cell.device, cell.precision)
+        forward_only = support.why_forward_only(cell, self._place.model)
         phases = ("forward",) if forward_only else support.phases
         return Benchmark(
             adapter=frameworks.load(cell.framework),

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.settings import FORMATS, MODES, PASSES, PHASES, PRECISIONS, fraction
+from pytest_dlbench.settings import FORMATS, MODES, PASSES, PHASES, PRECISIONS, Cell, fraction
 
 ALL = "all"
 
@@ -43,8 +43,14 @@ class Support:
         named = (FORMATS if word == ALL else [word] for word in self.precisions)
         return tuple(dict.fromkeys(chain(*named)))
 
-    def why_forward_only(self, framework: str, device: str, precision: str) -> str | None:
-        here = {framework, device, device.rstrip("0123456789"), precision}
+    def why_forward_only(self, cell: Cell, model: str | None) -> str | None:
+        here = {
+            cell.framework,
+            cell.device,
+            cell.device.rstrip("0123456789"),
+            cell.precision,
+            model,
+        }
         return next((reason for words, reason in self.forward_only if words <= here), None)
 
 
@@ -153,10 +159,13 @@ def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
         for words, reason in value.items()
     ):
         raise DlbenchError(f"{key}= maps words of a test id to a reason: {{'cpu-fp16': 'why'}}.")
-    known = [*frameworks.names(), *PRECISIONS, "cpu", "cuda"]
     for word in "-".join(value).split("-") if value else ():
-        if word not in known and not re.fullmatch(r"cuda\d+", word):
-            raise unknown(f"word in {key}=", word, known)
+        if axis_of(word) not in ("framework", "device", "precision") and word not in _known(
+            "model"
+        ):
+            raise unknown(
+                f"word in {key}=", word, [*frameworks.names(), *PRECISIONS, "cpu", "cuda"]
+            )
     return tuple((frozenset(words.split("-")), reason) for words, reason in value.items())
 
 

@@ -120,7 +120,10 @@ class Matrix:
             return False
         for cell, obstacle in self._cells_of(support).items():
             if _words(cell, used) == row:
-                node.stash[PLACE] = Place(cell, support, obstacle, model and model.name)
+                name = model.name if model else None
+                if cell.phase != "forward":
+                    obstacle = obstacle or support.why_forward_only(cell, name)
+                node.stash[PLACE] = Place(cell, support, obstacle, name)
                 if isinstance(obstacle, str | NotInstalled):
                     node.add_marker(pytest.mark.skip(reason=f"dlbench: {obstacle}"))
                 return True
@@ -201,9 +204,8 @@ class Matrix:
                     support.phases,
                     _modes(adapter, support),
                 ):
-                    excuse = support.why_forward_only(name, device, precision)
-                    excuse = f"{name} runs inference only" if opaque else excuse
-                    why = obstacle or (excuse if phase != "forward" else None)
+                    untrained = opaque and phase != "forward"
+                    why = obstacle or (f"{name} runs inference only" if untrained else None)
                     # What an inference engine lacks is no news, unless the test asked for it.
                     if not (opaque and why and support.frameworks == (ALL,)):
                         cells[Cell(name, device, precision, phase, mode)] = why

@@ -59,7 +59,7 @@ def incomparable(old: Figure, new: Figure) -> Verdict | None:
 
 
 def _shown(value: object) -> str:
-    return f"({', '.join(value.values())})" if isinstance(value, dict) else str(value)
+    return f"({', '.join(map(str, value.values()))})" if isinstance(value, dict) else str(value)
 
 
 def annotated(

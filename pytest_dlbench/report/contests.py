@@ -14,7 +14,8 @@ def ranked(results: Sequence[Result]) -> list[str]:
             contests.setdefault(result.standing.contest, []).append(
                 (result.standing, name, result.timing)
             )
-    lines = []
+    reasons = (result.timing.missing.get("standing") for result in results if result.timing)
+    lines = [f"Not ranked: {reason}." for reason in dict.fromkeys(reasons) if reason]
     for contest, rows in contests.items():
         rows.sort(key=lambda row: (row[0].rank, row[0].ratio.value))
         first = [name for standing, name, _ in rows if standing.rank == 1]

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ class Benchmark:
                 raise CannotRun("it has no gradient, so there is no backward pass to time")
             step = self._step(gate, call)
             result = Result(
-                self._identity(asked, case, gate.first),
+                self._identity(asked, call, case, gate.first),
                 self.adapter.versions(),
                 passed.check,
                 None,
@@ -131,6 +131,7 @@ class Benchmark:
     @property
     def _gates(self) -> Gates:
         passes = list(dict.fromkeys(p if p == "forward" else "backward" for p in self.phases))
+        passes = ["forward"] if self.adapter.opaque else passes
         own = passes if self.shared is None else [self._pass]
         return Gates(passes, own, self.seed, self.timed, self.progress)
 
@@ -196,7 +197,7 @@ class Benchmark:
         layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
         return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
 
-    def _identity(self, asked: Call, case: Case, first: FirstCalls) -> Identity:
+    def _identity(self, asked: Call, call: Call, case: Case, first: FirstCalls) -> Identity:
         cell = self.cell
         inputs = {
             slot.name: f"{slot.dtype or cell.dtype}{list(slot.shape(case.timed.sizes))}"
@@ -208,7 +209,8 @@ class Benchmark:
         layer = type(asked.fn).__name__ if isinstance(asked.fn, Layer) else None
         model = asked.fn.name if isinstance(asked.fn, Model) else layer
         words = cell.framework, cell.device, cell.precision, cell.phase
-        return Identity(*words, inputs, outputs, self.size, model, cell.mode)
+        recipe = asdict(call.recipe or Recipe()) if cell.phase == "train" else None
+        return Identity(*words, inputs, outputs, self.size, model, cell.mode, recipe)
 
 
 @contextmanager

@@ -52,15 +52,17 @@ class Model:
         call = self.load(adapter, self.quick)
         if self.batch is None:
             return call
-        batch, resized = Dim("batch", self.batch), []
-        for arg in call.args:
-            follows = (
-                isinstance(arg, Input) and getattr(next(iter(arg.dims), 0), "name", "") == "batch"
-            )
-            resized.append(arg.with_dims(batch, *arg.dims[1:]) if follows else arg)
+        batch, resized = Dim("batch", self.batch), list(call.args)
+        for index, arg in enumerate(call.args):
+            if isinstance(arg, Input) and any(map(_is_batch, arg.dims)):
+                resized[index] = arg.with_dims(*(batch if _is_batch(d) else d for d in arg.dims))
         if all(new is old for new, old in zip(resized, call.args, strict=True)):
-            raise CannotRun(f"no input of {self.name} starts with a Dim called 'batch'")
+            raise CannotRun(f"no input of {self.name} has a Dim called 'batch'")
         return replace(call, args=resized)
+
+
+def _is_batch(dim: Dim | int) -> bool:
+    return isinstance(dim, Dim) and dim.name == "batch"
 
 
 def find(name: str, folder: Path, sample: Shape | None) -> Model:

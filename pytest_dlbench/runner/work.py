@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.inputs import Dim
 from pytest_dlbench.runner import from_zoo
 from pytest_dlbench.runner.call import Call, flops_of
 from pytest_dlbench.zoo import Layer
@@ -21,11 +23,20 @@ def completed(call: Call, described: Call, case: Case, first: FirstCalls, is_mod
     if not (is_model and case.arguments.slots):
         return call
     data = case.arguments.slots[0]
-    batch = next(iter(data.shape(case.timed.sizes)), None)
-    flops = call.flops or flops_of(
-        _products(case), data.floating and data.name not in first.timed_sources
-    )
-    return replace(call, items=call.items or batch, flops=flops)
+    reads_data = data.floating and data.name not in first.timed_sources
+    flops = call.flops or flops_of(_products(case), reads_data)
+    frozen = (a for name, a in case.initial.items() if name not in case.trainable and a.ndim > 1)
+    if isinstance(flops, dict) and not call.flops and any(a.dtype.kind == "f" for a in frozen):
+        # How much of the backward pass a frozen weight spares depends on where it is.
+        flops = {"forward": flops["forward"]}
+    return replace(call, items=call.items or _batch(case.arguments), flops=flops)
+
+
+def _batch(arguments: Arguments) -> int | None:
+    if "batch" in arguments.timed_sizes:
+        return arguments.timed_sizes["batch"]
+    first = next(iter(arguments.slots[0].dims), None)
+    return first.size if isinstance(first, Dim) else None if arguments.dims else first
 
 
 def _products(case: Case) -> list[int]:

@@ -3,8 +3,8 @@
 import os
 import statistics
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Protocol
 
 import psutil
@@ -20,15 +20,26 @@ class Watch(Protocol):
     def contended(self) -> bool:
         """Whether other processes have been competing for its cores since the watch began."""
 
+    def away(self) -> AbstractContextManager[None]:
+        """Around a wait for this process's turn, when others rightly have the cores."""
+
 
 class SchedulerWatch:
     def __init__(self) -> None:
         self._waits = _run_queue_waits()
-        self._start = _usage()
+        self._start: Sequence[float] = _usage()
 
     def waited(self) -> float:
         before, self._waits = self._waits, _run_queue_waits()
         return sum(wait - before.get(thread, 0) for thread, wait in self._waits.items()) / 1e9
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        left = _usage()
+        yield
+        self._start = [
+            at + now - then for at, now, then in zip(self._start, _usage(), left, strict=True)
+        ]
 
     def contended(self) -> bool:
         wall, ours, busy, idle = (
@@ -60,6 +71,11 @@ def _usage() -> tuple[float, float, float, float]:
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     busy = sum(times.user + times.nice + times.system for times in cores)
     return time.perf_counter(), time.process_time(), busy, sum(times.idle for times in cores)
+
+
+def is_usual(waits: Sequence[float]) -> bool:
+    """Whether most samples waited."""
+    return statistics.median(waits) > _TOLERATED_WAIT
 
 
 def undisturbed(waits: Sequence[float], contended: bool, needed: int) -> tuple[list[int], bool]:

@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -107,7 +107,11 @@ class Engine:
             self._watch = self._new_watch()
             block: Block = []
             taken: Block = []
-            while next_turn(block):
+            away = self._watch.away if self._watch else nullcontext
+            while True:
+                with away():
+                    if not next_turn(block):
+                        break
                 start, block = self._clock(), []
                 while not block or self._clock() - start < self._settings.turn:
                     block.append(self._sample(workload, calls))
@@ -117,10 +121,13 @@ class Engine:
                 # The other side has had the caches, and this side's threads have been asleep.
                 block = block[1:] or block
                 taken += block
-        kept, _ = disturbance.undisturbed([wait for _, wait in taken], False, 2)
+        waits = [wait for _, wait in taken]
+        kept, _ = disturbance.undisturbed(waits, False, 2)
         samples = [taken[index][0] for index in kept]
         steady = 1 / _DRIFT < estimates.trend(samples) < _DRIFT
-        disturbed = False if self._watch else None
+        disturbed = None
+        if self._watch:
+            disturbed = self._watch.contended() and disturbance.is_usual(waits)
         return Measurement(
             samples, calls, warmup, steady, len(taken) - len(kept), disturbed, "turns"
         )

@@ -4,7 +4,6 @@ In one process, each framework's idle threads would spin through the others' sam
 """
 
 import json
-import math
 import random
 import statistics
 from collections.abc import Callable, Generator, Mapping
@@ -132,6 +131,12 @@ def _judge(name: str, tracks: list[Track], rounds: list[dict[str, float]]) -> No
         for track in tracks:
             track.failure = f"The contest is not fair: {unfair}.\nNot timed."
         return
+    timings = [result.timing for track in tracks for result in track.new if result.timing]
+    if any(measurement.disturbed for timing in timings for measurement in timing.measurements):
+        # Threads that wait for a core cost some frameworks far more than others.
+        for timing in timings:
+            timing.missing["standing"] = f"other processes disturbed {name.partition('::')[2]}"
+        return
     series = {track.nodeid: [times[track.nodeid] for times in rounds] for track in tracks}
     standings = ranking.standings(name, series)
     for track in tracks:
@@ -149,9 +154,8 @@ def _inequality(results: list[Result]) -> str | None:
         "model": {result.identity.model for result in results},
         "parameters": {result.parameters for result in results},
         "FLOPs": {result.flops for result in results},
-        "elements in the inputs": {
-            tuple(map(_elements, r.identity.inputs.values())) for r in results
-        },
+        "input shapes": {tuple(map(_sizes, r.identity.inputs.values())) for r in results},
+        "recipe": {str(result.identity.recipe) for result in results},
         "threads": {result.timing.conditions.threads for result in results if result.timing},
     }
     differing = [(what, found) for what, found in facts.items() if len(found) > 1]
@@ -161,5 +165,6 @@ def _inequality(results: list[Result]) -> str | None:
     return None
 
 
-def _elements(described: str) -> int:
-    return math.prod(json.loads("[" + described.partition("[")[2].partition("]")[0] + "]"))
+def _sizes(described: str) -> tuple[int, ...]:
+    """In no order, since each framework has its own."""
+    return tuple(sorted(json.loads("[" + described.partition("[")[2].partition("]")[0] + "]")))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pytest_dlbench.checks.model.agreement import Agreement, Tensors
 from pytest_dlbench.checks.model.layerwise import Layerwise
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.model.slopes import Slopes
+from pytest_dlbench.checks.numpy_side import NumPyCode
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
@@ -64,6 +66,7 @@ class ModelGate:
         with self._judging(case.timed):
             self.first = FirstCalls(case, own, output_dtype)
         self._passes = Passes(case)
+        self._is_zoo = isinstance(reference, NumPyCode)
         self._reference, followed = self._take(reference)
         # Initial ones and zeros hide a missing factor, or stop every gradient.
         drawn = (
@@ -110,17 +113,18 @@ class ModelGate:
                     )
         else:
             # A fault in every precision is found first, so that float64 can vouch for the layers.
-            for phase in self._phases:
+            larger = [] if drawn.sizes == self._recorded.sizes else [self._recorded]
+            for example, phase in product([drawn, *larger], self._phases):
                 progress(f"checking the {phase} pass in float64")
-                with self._judging(drawn):
-                    self._check_in_float64(phase)
+                with self._judging(example):
+                    self._check_in_float64(example, phase)
             for phase in self._phases:
                 progress(f"checking the {phase} pass of each layer")
                 self._check_layers(phase)
         return self._record()
 
-    def _check_in_float64(self, phase: str) -> None:
-        case, passes, example = self.case, self._passes, self._survey.example
+    def _check_in_float64(self, example: Example, phase: str) -> None:
+        case, passes = self.case, self._passes
         # Not rounded to the precision, which would make ties.
         given = {slot.name: values.argument(slot, example, "fp32") for slot in case.arguments.slots}
         for name, array in case.initial.items():
@@ -246,8 +250,13 @@ class ModelGate:
                 tolerance.measure(got[n], truth[n], s).l2 for n, s in agreement.sizes(truth).items()
             ]
             floor = max(FORMATS[self.first.precision].floor, case.tolerance, *usual)
-            got, truth = both(replace(self._recorded, sizes=case.timed.sizes))
+            example = replace(self._recorded, sizes=case.timed.sizes)
+            got, truth = both(example)
             agreement.require_close(got, truth, 4 * floor, "against float64 ")
+            # The zoo's own reference would take minutes and gigabytes at such a size.
+            if self._reference and not self._is_zoo:
+                given = case.values(example, self._seed)
+                self._require_reference(truth, given, passes.request(example, "forward"))
 
     def prepare_recheck(self, phase: str) -> Callable[[Staged], None]:
         """Work out the truth for new values now. The result tries them in the timed buffers."""
@@ -289,5 +298,6 @@ class ModelGate:
             worst_error=self._error,
             power=power,
             seconds=time.perf_counter() - self._started,
-            notes=self._notes + ([] if power else ["no power: only outputs were checked"]),
+            notes=[*dict.fromkeys(self._notes)]
+            + ([] if power else ["no power: only outputs were checked"]),
         )

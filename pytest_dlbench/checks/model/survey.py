@@ -11,6 +11,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.inputs import Dim
 
 _MOST_LAYERS_OF_A_KERNEL = 6
 
@@ -34,10 +35,14 @@ def elements(arguments: Arguments, sizes: Sizes) -> int:
     return sum(math.prod(slot.shape(sizes)) for slot in arguments.slots) or 1
 
 
+def _batch_first(arguments: Arguments) -> list[Dim]:
+    return sorted(arguments.dims, key=lambda dim: dim.name != "batch")
+
+
 def shrunk(arguments: Arguments, most: float) -> Sizes:
-    """The timed sizes, with the first `Dim` cut until the arguments have so many elements."""
+    """The timed sizes, with the batch cut until the arguments have so many elements."""
     sizes = arguments.timed_sizes
-    for batch in arguments.dims[:1]:
+    for batch in _batch_first(arguments)[:1]:
         share = most / elements(arguments, sizes)
         sizes[batch.name] = min(batch.size, batch.nearest(max(2, int(batch.size * share))))
     return sizes
@@ -47,7 +52,7 @@ def take(case: Case, seed: int) -> Survey | None:
     """None if it does not run in float64."""
     from pytest_dlbench.checks import search
 
-    dims, timed = case.arguments.dims, case.arguments.timed_sizes
+    dims, timed = _batch_first(case.arguments), case.arguments.timed_sizes
     regime, batch, *others = search.draws(64, seed)
     small = {dim.name: dim.nearest(2 + batch % 2) for dim in dims[:1]}
     # A network shrinks its input many times over, so only the batch may be tiny.

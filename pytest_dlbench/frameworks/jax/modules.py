@@ -92,6 +92,7 @@ class Module:
 class JaxVariable:
     def __init__(self, parameter: Parameter) -> None:
         self.key, self.tensor, self._original = id(parameter), parameter, parameter.value
+        self.trainable = parameter.trainable
 
     def load(self, array: Array, dtype: str, device: str) -> None:
         self.tensor.value = tensors.create(array, dtype, device)

@@ -22,7 +22,7 @@ class PlainVariable:
     """A bare `tf.Variable`, whose dtype and device cannot be changed from outside."""
 
     def __init__(self, variable: Any) -> None:
-        self.key = id(variable)
+        self.key, self.trainable = id(variable), bool(variable.trainable)
         self.tensor = variable
         self._original = variable.numpy()
 
@@ -44,7 +44,8 @@ class KerasVariable:
         self._variable = variable
         self._own = variable._value
         self._original = self._own.numpy()
-        self.key = id(self._own)
+        # Freezing a layer leaves the tf.Variable inside as it was.
+        self.key, self.trainable = id(self._own), bool(variable.trainable)
         # A tf.function keeps the variables that it was traced with, so the stand-ins have to
         # live as long as the layer does.
         info = tensors.describe(self._own)

@@ -19,7 +19,7 @@ from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 class TorchVariable:
     def __init__(self, tensor: torch.Tensor, holder: tuple[torch.nn.Module, str] | None) -> None:
-        self.key = id(tensor)
+        self.key, self.trainable = id(tensor), tensor.requires_grad
         self._tensor = tensor
         self._holder = holder
         self._original = tensor.data
