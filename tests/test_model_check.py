@@ -267,3 +267,14 @@ def test_samples_are_counted_along_the_batch_wherever_it_is():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
     timing = run(model, "forward", data=Input(20, Dim("batch", 3), 4)).timing
     assert timing.items_per_second * timing.median.value == pytest.approx(3)
+
+
+def test_a_models_rival_has_to_compute_the_same_from_the_same_weights():
+    cell, settings = Cell("torch", "cpu", "fp32", "backward"), TimingSettings(max_time=0.01)
+    benchmark = Benchmark(frameworks.load("torch"), cell, ["backward"], 0, settings, True, {})
+    ours, rival = network(), network()
+    nn.init.normal_(rival[0].conv.weight)
+    assert benchmark.run(Call(ours, [IMAGES], rival=rival)).timing.rival.name == "Sequential"
+    rival[3].glue = torch.tanh
+    with pytest.raises(CheckFailed, match="The rival does not compute the same thing"):
+        benchmark.run(Call(ours, [IMAGES], rival=rival))

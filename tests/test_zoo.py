@@ -1,6 +1,7 @@
 """The zoo's models, and small networks that use all of its vocabulary, in every framework."""
 
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -166,3 +167,15 @@ def test_a_jax_function_is_checked_to_second_order():
 def test_an_onnxruntime_layer_is_checked_without_gradients():
     images = Input(Dim("batch", 2), 3, Dim("height", 8), Dim("width", 8))
     assert check(Conv(3, 4, kernel=3, pad=1), images, framework="onnxruntime", seed=0).examples > 10
+
+
+@pytest.mark.parametrize("framework", frameworks.names())
+def test_layers_are_timed_and_a_trace_is_saved(framework, tmp_path):
+    adapter, settings = frameworks.load(framework), TimingSettings(max_time=0.01)
+    cell = Cell(framework, "cpu", "fp32", "forward" if adapter.opaque else "backward")
+    asked = {"layers": True, "trace": tmp_path / "trace"}
+    benchmark = Benchmark(adapter, cell, [cell.phase], 0, settings, True, {}, **asked)
+    result = benchmark.run(Call(Chain(first=Dense(4, 4), last=Dense(4, 2)), [Input(2, 4)]))
+    assert adapter.opaque or {"first", "last"} <= {layer.name for layer in result.layers}
+    assert Path(result.trace).exists()
+    assert any(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())

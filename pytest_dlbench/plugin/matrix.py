@@ -1,24 +1,19 @@
 """Makes one test for each combination of framework, device, precision and phase."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.plugin import marker, options
+from pytest_dlbench.plugin.cells import Cells, matches
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.marker import ALL, Support
 from pytest_dlbench.plugin.selection import Selection
 from pytest_dlbench.settings import PRECISIONS, Cell
-
-if TYPE_CHECKING:
-    from pytest_dlbench.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -39,10 +34,6 @@ class Place:
 PLACE = pytest.StashKey[Place]()
 
 
-def _matches(word: str | None, names: Sequence[str]) -> bool:
-    return word in names or (str(word).startswith("cuda") and "cuda" in names)
-
-
 class Matrix:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -50,7 +41,7 @@ class Matrix:
         self._named = options.named(config)
         self._selection = Selection(config)
         self._left_out = 0
-        self._cells: dict[Support, dict[Cell, DlbenchError | str | None]] = {}
+        self._cells = Cells(self._named["framework"])
 
     def require_named_to_exist(self) -> None:
         try:
@@ -68,7 +59,7 @@ class Matrix:
         rare += [("precision", word) for word in self._named["precision"] if word == "tf32"]
         if rare:
             devices = tuple(self._named["device"]) or (ALL,)
-            everything = self._cells_of(Support(tuple(frameworks.names()), devices, PRECISIONS))
+            everything = self._cells.of(Support(tuple(frameworks.names()), devices, PRECISIONS))
             for axis, word in rare:
                 self._require_runnable(axis, word, list(everything.items()))
 
@@ -86,7 +77,7 @@ class Matrix:
         used = [name for name in options.AXES if name in metafunc.fixturenames]
         if not any(support.modes for support in supports) and "dl_mode" in used:
             used.remove("dl_mode")
-        cells = [cell for support in dict.fromkeys(supports) for cell in self._cells_of(support)]
+        cells = [cell for support in dict.fromkeys(supports) for cell in self._cells.of(support)]
         rows = list(dict.fromkeys(_words(cell, used) for cell in cells))
         metafunc.parametrize(
             used, rows, indirect=True, ids=["-".join(filter(None, row)) for row in rows]
@@ -118,7 +109,7 @@ class Matrix:
         model = params.get("dl_model")
         if model and not self._selection.suits(model, support, params["dl_framework"]):
             return False
-        for cell, obstacle in self._cells_of(support).items():
+        for cell, obstacle in self._cells.of(support).items():
             if _words(cell, used) == row:
                 name = model.name if model else None
                 if cell.phase != "forward":
@@ -178,72 +169,19 @@ class Matrix:
         used = item.callspec.params  # type: ignore[attr-defined]
         place, models = item.stash[PLACE], [model.name for model in self._selection.named_models]
         return (not models or place.model in models) and all(
-            _matches(getattr(place.cell, axis), words)
+            matches(getattr(place.cell, axis), words)
             for axis, words in self._named.items()
             if words and (f"dl_{axis}" in used or axis == "mode")
         )
 
     def _require_runnable(self, axis: str, word: str, cells: Sequence[tuple[Cell, Any]]) -> None:
-        obstacles = [why for cell, why in cells if _matches(getattr(cell, axis), [word])]
+        obstacles = [why for cell, why in cells if matches(getattr(cell, axis), [word])]
         if None in obstacles:
             return
         reasons = "; ".join(dict.fromkeys(map(str, obstacles))) or (
             f"no selected test declares it. Add it to the marker's {axis}s=, or drop the option"
         )
         raise pytest.UsageError(f"dlbench: --dl-{axis} {word} cannot run: {reasons}.")
-
-    def _cells_of(self, support: Support) -> dict[Cell, DlbenchError | str | None]:
-        if support not in self._cells:
-            names = frameworks.names() if support.frameworks == (ALL,) else support.frameworks
-            cells = self._cells[support] = {}
-            for name in names:
-                adapter, absent = self._load(name)
-                opaque = adapter is not None and adapter.opaque
-                for (device, precision, obstacle), phase, mode in product(
-                    list(self._offers(adapter, absent, support)),
-                    support.phases,
-                    _modes(adapter, support),
-                ):
-                    untrained = opaque and phase != "forward"
-                    why = obstacle or (f"{name} runs inference only" if untrained else None)
-                    # What an inference engine lacks is no news, unless the test asked for it.
-                    if not (opaque and why and support.frameworks == (ALL,)):
-                        cells[Cell(name, device, precision, phase, mode)] = why
-        return self._cells[support]
-
-    def _load(self, name: str) -> tuple[Adapter | None, DlbenchError | None]:
-        if self._named["framework"] and name not in self._named["framework"]:
-            return None, DlbenchError(f"{name} is not selected")  # And so is never imported.
-        try:
-            return frameworks.load(name), None
-        except DlbenchError as error:
-            return None, error
-
-    def _offers(
-        self, adapter: Adapter | None, absent: DlbenchError | None, support: Support
-    ) -> Iterator[tuple[str, str, DlbenchError | str | None]]:
-        """The devices and precisions to collect for one framework."""
-        present = adapter.devices() if adapter else ["cpu"]
-        devices = [d for d in present if support.devices == (ALL,) or _matches(d, support.devices)]
-        wanted = [
-            d for d in support.devices if d != ALL and not any(_matches(p, [d]) for p in present)
-        ]
-        every_precision = ALL in support.precisions
-        for device in dict.fromkeys([*devices, *("cuda0" if d == "cuda" else d for d in wanted)]):
-            for precision in support.each_precision:
-                obstacle: DlbenchError | str | None = absent
-                if adapter and device not in present:
-                    obstacle = f"{adapter.name} sees no {device}, only {', '.join(present)}"
-                elif adapter:
-                    obstacle = adapter.lacks(device, precision)
-                if not (every_precision and precision == "tf32" and obstacle):
-                    yield device, precision, obstacle
-
-
-def _modes(adapter: Adapter | None, support: Support) -> Sequence[str | None]:
-    if not (adapter and support.modes):
-        return [None]
-    return [mode for mode in adapter.modes if mode in support.modes or ALL in support.modes]
 
 
 def _words(cell: Cell, fixtures: Sequence[str]) -> tuple[str | None, ...]:

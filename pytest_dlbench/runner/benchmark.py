@@ -3,19 +3,18 @@
 import gc
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.gate import Gate
 from pytest_dlbench.checks.model.gate import ModelGate
 from pytest_dlbench.checks.step import Step
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
-from pytest_dlbench.records import Failure, Identity, Result
-from pytest_dlbench.runner import breakdown, from_zoo, loan, stopwatch, work
+from pytest_dlbench.records import Failure, Result
+from pytest_dlbench.runner import breakdown, from_zoo, identity, loan, stopwatch, work
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Gates, Passed, is_model
 from pytest_dlbench.runner.models import Model
@@ -89,7 +88,7 @@ class Benchmark:
         call = from_zoo.native_call(self.adapter, described) if is_zoo else described
         case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.fn))
         # A kernel is checked as it is compiled, and a model part by part.
-        key = _fingerprint(asked, case), is_model(case, call) or case.kernel.mode
+        key = identity.fingerprint(asked, case), is_model(case, call) or case.kernel.mode
         shared = {} if self.shared is None else self.shared
         earlier = shared.get(key)
         if isinstance(earlier, Failure):
@@ -101,7 +100,7 @@ class Benchmark:
                 raise CannotRun("it has no gradient, so there is no backward pass to time")
             step = self._step(gate, call)
             result = Result(
-                self._identity(asked, call, case, gate.first),
+                identity.of(asked, call, case, gate.first, self.size),
                 self.adapter.versions(),
                 passed.check,
                 None,
@@ -197,21 +196,6 @@ class Benchmark:
         layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
         return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
 
-    def _identity(self, asked: Call, call: Call, case: Case, first: FirstCalls) -> Identity:
-        cell = self.cell
-        inputs = {
-            slot.name: f"{slot.dtype or cell.dtype}{list(slot.shape(case.timed.sizes))}"
-            + (f" strides {list(slot.strides)}" if slot.strides else "")
-            + (f" {slot.layout}" if slot.layout != "contiguous" else "")
-            for slot in case.arguments.slots
-        }
-        outputs = {name: f"{info.dtype}{list(info.shape)}" for name, info in first.infos.items()}
-        layer = type(asked.fn).__name__ if isinstance(asked.fn, Layer) else None
-        model = asked.fn.name if isinstance(asked.fn, Model) else layer
-        words = cell.framework, cell.device, cell.precision, cell.phase
-        recipe = asdict(call.recipe or Recipe()) if cell.phase == "train" else None
-        return Identity(*words, inputs, outputs, self.size, model, cell.mode, recipe)
-
 
 @contextmanager
 def _blaming_the_rival() -> Iterator[None]:
@@ -220,15 +204,3 @@ def _blaming_the_rival() -> Iterator[None]:
     except CheckFailed as failed:
         message = f"The rival does not compute the same thing: {failed.failure.message}"
         raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
-
-
-def _fingerprint(call: Call, case: Case) -> Hashable:
-    """Phases share a check only if the test made the same call in each."""
-
-    def code(fn: Any) -> object:
-        return getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
-
-    slots = tuple((slot.name, slot.dims, slot.dtype, slot.spec) for slot in case.arguments.slots)
-    variables = tuple((name, array.shape) for name, array in case.initial.items())
-    simple = tuple(c for c in case.arguments.constants.values() if isinstance(c, int | float | str))
-    return code(call.fn), code(call.reference), slots, variables, simple, call.check, call.order

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 import onnxruntime
 
 from pytest_dlbench.adapter import Array, Built, Modules, Shape, TensorInfo, Timer
-from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.errors import CannotRun, NotInstalled
 from pytest_dlbench.frameworks.host_timer import HostTimer
-from pytest_dlbench.frameworks.onnxruntime import files, graphs, sessions
+from pytest_dlbench.frameworks.onnxruntime import sessions
 from pytest_dlbench.frameworks.onnxruntime.sessions import Session, Value
 from pytest_dlbench.settings import Cell
 
@@ -51,8 +52,17 @@ class OnnxRuntimeAdapter:
 
     record = tap = autocast = loss = trainer = stock_model = staticmethod(_inference_only)
     device_memory = staticmethod(_inference_only)
-    open = staticmethod(files.open_model)
     trace = staticmethod(sessions.trace)
+
+    def __init__(self) -> None:
+        # The runtime does not bring it along, so the modules that need it are imported late.
+        if find_spec("onnx") is None:
+            raise NotInstalled("onnx is not installed: run `pip install onnx`")
+
+    def open(self, *arguments: Any) -> Any:
+        from pytest_dlbench.frameworks.onnxruntime import files
+
+        return files.open_model(*arguments)
 
     def versions(self) -> dict[str, str]:
         return {"onnxruntime": onnxruntime.__version__}
@@ -147,8 +157,9 @@ class OnnxRuntimeAdapter:
         return HostTimer()
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
-        weights = layer.weights
-        return Built(Session(graphs.serialised(layer, shapes)), lambda held: weights())
+        from pytest_dlbench.frameworks.onnxruntime import graphs
+
+        return Built(Session(graphs.serialised(layer, shapes)), lambda held: layer.weights())
 
     def stock_models(self) -> Collection[str]:
         return ()
