@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from pytest_dlbench import records
@@ -56,3 +58,12 @@ def test_long_work_shows_progress(project, monkeypatch):
     shown.stdout.fnmatch_lines(
         ["test_op*: checking example 2 of *", "test_op*: timing, 1 samples*"]
     )
+
+
+def test_a_table_that_is_too_wide_loses_a_column_and_no_digits():
+    plain = result("tensorflow", "autocast", "backward")
+    wide = replace(plain, identity=replace(plain.identity, mode="function"))
+    lines = terminal.summary([("test_a.py::test_it", wide)], 0, {}, None)
+    assert max(map(len, lines)) <= 100
+    assert "…" not in "".join(lines)
+    assert lines[2].endswith("120 GB")

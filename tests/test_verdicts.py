@@ -2,10 +2,22 @@
 
 import math
 import random
+import statistics
 
 import pytest
 
-from pytest_dlbench.records import Figure, Run, Source, Verdict
+from pytest_dlbench.records import (
+    Conditions,
+    Estimate,
+    Figure,
+    Identity,
+    Measurement,
+    Result,
+    Run,
+    Source,
+    Timing,
+    Verdict,
+)
 from pytest_dlbench.regression import side_by_side, stored, suite
 from pytest_dlbench.settings import Limits, fraction
 from pytest_dlbench.workers import turns
@@ -113,3 +125,15 @@ def test_limits_are_percentages_or_fractions():
     for ambiguous in (5, "five", "0%", "nan"):
         with pytest.raises(ValueError, match="such as 5%"):
             fraction(ambiguous)
+
+
+def test_a_slow_spell_while_saving_does_not_hide_a_slowdown():
+    def figure(*seconds):
+        measurements = [Measurement([s, s], 1, 1, True, 0, False, "time") for s in seconds]
+        median = Estimate(*[statistics.median(seconds)] * 3)
+        timing = Timing(median, 1, measurements, Conditions("", 1, "", ""), *[None] * 5, {})
+        return Figure.of(Result(Identity("", "", "", "", {}, {}), {}, None, timing))
+
+    baseline = figure(1.8, 1.0, 1.8)
+    assert stored.verdict(baseline, [figure(2.0)], 0.1, Limits(), 8).outcome == "slower"
+    assert stored.verdict(baseline, [figure(1.8), figure(1.0)], 0.1, Limits(), 8).outcome == "same"

@@ -18,6 +18,8 @@ _LAYERS_SHOWN = 8
 
 _LABELS = ("", "", "", "")
 _FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "memory")
+# Left out in this order if the table is too wide, so that no figure is cut short.
+_SPARE = ("stop", "bytes/s", "first")
 _STOPS = {"precision": "target", "time": "budget", "turns": "turns"}
 _LEGEND = (
     "stop: sampling ended on the precision target, or on the time budget. "
@@ -132,6 +134,10 @@ def _cells(result: Result, timing: Timing) -> list[str]:
 def _render(rows: Sequence[Sequence[str]]) -> list[str]:
     headings = (*_LABELS, *_FIGURES)
     used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    widths = [1 + max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    for spare in map(headings.index, _SPARE):
+        if sum(widths[column] for column in used) > WIDTH - 2 and spare in used:
+            used.remove(spare)
     table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
     for column in used:
         table.add_column(
