@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from textwrap import dedent
 
@@ -73,6 +74,13 @@ class Project:
     @property
     def history(self):
         return [self.read(path) for path in sorted(self.path.glob(".benchmarks/dlbench/*.json"))]
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_in_every_run():
+    random.seed(0)  # Keras's initializers draw their seeds from it.
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

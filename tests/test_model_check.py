@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,6 +168,29 @@ def test_a_correct_model_passes(name, precision):
     found = check(make(), data, precision=precision, seed=0)
     assert "each layer" in found.against
     assert found.power < 0.25
+
+
+class RoundsItsInput(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + (torch.from_numpy(x.detach().numpy().astype("f")) - x).detach())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_model_that_rounds_inside_passes_unless_it_is_wrong(seed):
+    torch.manual_seed(seed)
+    model = RoundsItsInput(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.Tanh())))
+    assert check(model, WORDS, seed=seed).power < 0.05
+    model[8].register_forward_pre_hook(lambda _, inputs: Scaled.apply(*inputs, ()))
+    with pytest.raises(CheckFailed, match="backward pass"):
+        check(model, WORDS, seed=seed)
+
+
+def test_a_keras_sequential_takes_float64_whole():
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    adapter = frameworks.load("tensorflow")
+    adapter.modules({"": model}).prepare("fp64", False, 0)
+    assert float(model(np.array([[1 + 2**-40]]))[0, 0]) == 1 + 2**-40
 
 
 def test_tensorflow_names_the_layer():

@@ -22,6 +22,7 @@ from pytest_dlbench.checks.request import Request, Values
 
 # A large step crosses kinks, and a small one drowns in rounding. A real fault stays at every step.
 _STEPS = (1e-8, 1e-9, 1e-7, 1e-10, 1e-6, 1e-5, 1e-4, 1e-3)
+_BETWEEN = (1.3, 1.7, 2.3, 3.1)
 _LEAST_TOLERANCE = 1e-3
 # The part of a direction that lies along the gradient, in standard deviations of the rest.
 _ALONG = 3
@@ -98,15 +99,26 @@ class Slopes:
             if abs(residuals[step]) <= allowed:
                 break
         else:
-            # Code that rounds inside has no exact step. The two that agree best say what is known.
-            usable = sorted(s for s, r in residuals.items() if math.isfinite(r) and r != -predicted)
-            gaps = [(abs(residuals[a] - residuals[b]), a) for a, b in pairwise(usable)]
-            gap, step = min(gaps, default=(0.0, _STEPS[0]))
-            allowed += 4 * gap
+            step, noise = self._steadiest(residuals, predicted)
+            allowed += noise
             if not abs(residuals[step]) <= allowed:
                 raise self._blame(step)
             allowed += abs(residuals[step])
         return {n: allowed / p for n, p in self._predicted.items() if p > 1e-6 * self._share}
+
+    def _steadiest(self, residuals: dict[float, float], predicted: float) -> tuple[float, float]:
+        """Code that rounds inside has no exact step. Returns the best, and its noise."""
+        usable = sorted(s for s, r in residuals.items() if math.isfinite(r) and r != -predicted)
+        # A tensor that is rounded to fp32 does not move at all in a tiny step. Those steps then
+        # agree on an error that the larger ones do not have.
+        if max(abs(residuals[1e-6]), abs(residuals[1e-5])) < abs(residuals[1e-9]) / 4:
+            usable = [step for step in usable if step >= 1e-6]
+        gaps = [(abs(residuals[a] - residuals[b]), a) for a, b in pairwise(usable)]
+        gap, step = min(gaps, default=(0.0, _STEPS[0]))
+        # Two steps can agree by chance.
+        between = (self._slope(step * factor) - predicted for factor in _BETWEEN)
+        spread = np.ptp([residuals[step], *filter(math.isfinite, between)])
+        return step, max(4 * gap, 2 * float(spread))
 
     def _slope(self, step: float, watches: tuple[Watch | None, ...] = (None, None)) -> float:
         request, passes = replace(self._request, sources=()), self._passes

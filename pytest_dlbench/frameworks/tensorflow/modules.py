@@ -95,12 +95,15 @@ class KerasModules:
         for prefix, root in found.items():
             self._add(prefix, root)
         self._policies = [(layer, layer.dtype_policy) for layer in self._layers]
-        # A functional model casts its arguments to the dtypes of its symbolic inputs.
+        # A functional model casts its arguments to the dtypes of its symbolic inputs, and a
+        # Sequential to that of its input layer too.
+        entrances = [layer for layer in self._layers if isinstance(layer, keras.layers.InputLayer)]
+        symbols = [s for layer in self._layers for s in getattr(layer, "_inputs", None) or ()]
+        symbols += [layer.output for layer in entrances]
         self._inputs = [
-            (symbol, symbol.dtype)
-            for layer in self._layers
-            for symbol in getattr(layer, "_inputs", None) or ()
-            if isinstance(symbol, keras.KerasTensor) and keras.backend.is_float_dtype(symbol.dtype)
+            (entrance, entrance.dtype)
+            for entrance in (*entrances, *(s for s in symbols if isinstance(s, keras.KerasTensor)))
+            if keras.backend.is_float_dtype(entrance.dtype)
         ]
         self.variables = dict(self._named.values())
         self.has_modes = bool(self._layers)
