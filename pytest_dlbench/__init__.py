@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_dlbench.errors import CheckFailed, DlbenchError
     from pytest_dlbench.inputs import Dim, Input
+    from pytest_dlbench.optimizers import Recipe
     from pytest_dlbench.runner.plain import check
-    from pytest_dlbench.settings import Recipe
 
 __all__ = ["CheckFailed", "Dim", "DlbenchError", "Input", "Recipe", "check"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "DlbenchError": "errors",
     "Dim": "inputs",
     "Input": "inputs",
-    "Recipe": "settings",
+    "Recipe": "optimizers",
     "check": "runner.plain",
 }
 

@@ -12,7 +12,8 @@ from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from pytest_dlbench.settings import Cell, Recipe
+from pytest_dlbench.optimizers import Recipe, Update
+from pytest_dlbench.settings import Cell
 
 Array = NDArray[Any]
 Tensor = Any
@@ -122,18 +123,34 @@ class Built:
     channels_last: bool = False
 
 
+@dataclass(frozen=True)
+class Stepper:
+    """Something that updates weights.
+
+    Attributes:
+        reset: Makes the optimizer as new, with no compiling again. It leaves the weights alone.
+        state: The optimizer's own tensors.
+    """
+
+    step: Callable[..., Any]
+    reset: Callable[[], None]
+    state: Callable[[], Sequence[Tensor]]
+
+
 class Adapter(Protocol):
     """One framework. Registered in the entry-point group `dlbench.frameworks`.
 
     Attributes:
         modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.
         opaque: It runs whole graphs, with no float64, no gradients and a memory pool of its own.
+        channels_last: Whether its users' models take images as NHWC.
     """
 
     name: str
     modes: tuple[str, ...]
     usual_mode: str
     opaque: bool
+    channels_last: bool
     has_strides: bool
     seeds_cheaply: bool  # If not, only code that was seen to draw random numbers is seeded.
 
@@ -229,13 +246,22 @@ class Adapter(Protocol):
     def trainer(
         self,
         fn: Callable[..., Any],
-        loss: Callable[[Any], Tensor],
+        loss: Callable[[Any, Any], Tensor],
         trainable: Sequence[Tensor],
         state: Sequence[Tensor],
         recipe: Recipe,
         mode: str,
-    ) -> Callable[..., Tensor]:
-        """A function that takes `fn`'s arguments, makes one step, and returns the loss."""
+    ) -> Stepper:
+        """Its step takes labels and then `fn`'s arguments, and returns `loss(result, labels)`."""
+
+    def parameter(self, array: Array, dtype: str, device: str) -> Tensor:
+        """A new trainable variable."""
+
+    def optimizer(self, how: Any, weights: Sequence[Tensor], mode: str) -> Stepper:
+        """From a rule, or from what makes a user's own. Its step takes a list of gradients."""
+
+    def epsilon_at(self, rule: Update) -> str:
+        """Where the framework's own optimizer for this rule adds epsilon."""
 
     def products(self, run: Callable[[], object]) -> list[int] | None:
         """The FLOPs of each matrix product and convolution in `run`, if they can be counted."""

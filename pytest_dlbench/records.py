@@ -103,7 +103,7 @@ class Identity:
     size: str | None = None
     model: str | None = None
     mode: str | None = None
-    recipe: dict[str, float | None] | None = None
+    recipe: dict[str, str | float | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +193,89 @@ class LayerTime:
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """`waiting` is the part of `seconds` that went on getting batches. Testing is not timed."""
+
+    seconds: float
+    waiting: float
+    loss: float
+    test_loss: float | None
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One seed's run."""
+
+    seed: int
+    epochs: list[Epoch]
+    first_losses: list[float]
+
+    @property
+    def seconds(self) -> float:
+        return sum(epoch.seconds for epoch in self.epochs)
+
+
+@dataclass(frozen=True)
+class LabelBias:
+    """The share of samples that would need another label to match the training set's mix.
+
+    Attributes:
+        epoch, batch: Of the first epoch as a whole, and of its batches on average.
+        shuffled_batch: What `batch` is by chance alone.
+    """
+
+    epoch: float
+    batch: float
+    shuffled_batch: float
+
+
+@dataclass(frozen=True)
+class Training:
+    """Whole training runs. A field that is None has its reason in `missing`.
+
+    Attributes:
+        seconds: Over all seeds.
+        accuracy, perplexity: At the end, as the median over seeds.
+    """
+
+    data: str
+    batch: int
+    batches_per_epoch: int
+    target: float | None
+    curves: list[Curve]
+    seconds: float
+    seconds_per_batch: float
+    waiting_per_batch: float
+    accuracy: float | None
+    perplexity: float | None
+    seconds_to_target: float | None
+    label_bias: LabelBias | None
+    missing: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Progression:
+    """One entry of a tool's `-I` list."""
+
+    epoch: int
+    accuracy: float | None
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Reported:
+    """What an external tool says of itself. Only `elapsed` was measured here."""
+
+    seconds: float | None
+    seconds_per_batch: float
+    epochs: list[Progression]
+    elapsed: float
+    conditions: Conditions
+    log: str
+
+
+@dataclass(frozen=True)
 class Source:
     """The code under test. `dirty` is true if it differs from the commit."""
 
@@ -202,7 +285,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Result:
-    """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off."""
+    """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off.
+
+    An external tool's has no `timing` either, but what it `reported`.
+    """
 
     identity: Identity
     versions: dict[str, str]
@@ -214,6 +300,13 @@ class Result:
     layers: list[LayerTime] | None = None
     trace: str | None = None
     standing: Standing | None = None
+    training: Training | None = None
+    reported: Reported | None = None
+
+    @property
+    def conditions(self) -> Conditions | None:
+        source = self.timing or self.reported
+        return source.conditions if source else None
 
 
 @dataclass(frozen=True)
@@ -226,6 +319,8 @@ class Figure:
 
     @classmethod
     def of(cls, result: Result) -> "Figure":
+        if reported := result.reported:
+            return cls(reported.seconds_per_batch, reported.conditions.device_name, result)
         if result.timing is None:
             raise ValueError("a result has no timing")
         return cls(result.timing.median.value, result.timing.conditions.device_name, result)

@@ -1,6 +1,7 @@
 """The words of the matrix, and what a user can set."""
 
 import math
+import os
 from dataclasses import astuple, dataclass
 
 FORMATS = ("fp32", "tf32", "fp16", "bf16")
@@ -32,15 +33,6 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """SGD with momentum, for the `train` phase. `clip` limits the norm of all the gradients."""
-
-    learning_rate: float = 0.01
-    momentum: float = 0.9
-    clip: float | None = None
-
-
-@dataclass(frozen=True)
 class TimingSettings:
     """When to stop measuring.
 
@@ -66,6 +58,10 @@ class Limits:
 
     time: float | None = None
     memory: float | None = None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def fraction(value: object) -> float:

@@ -64,7 +64,7 @@ def test_jax_and_torch_are_checked_then_ranked_and_an_unfair_contest_is_refused(
 def test_jax_and_torch_are_not_ranked_when_disturbed_or_with_other_recipes(project, monkeypatch):
     pytest.importorskip("jax")
     source = """
-        from pytest_dlbench import Recipe, zoo
+        from pytest_dlbench import Recipe, optimizers, zoo
 
         pytestmark = pytest.mark.dlbench(frameworks=["torch", "jax"], phases="train", contest=True)
 
@@ -72,7 +72,7 @@ def test_jax_and_torch_are_not_ranked_when_disturbed_or_with_other_recipes(proje
             dlbench(zoo.Chain(zoo.Dense(4, 4)), Input(2, 4))
 
         def test_recipes(dlbench, dl_framework):
-            recipe = Recipe(momentum=0.5 * (dl_framework == "jax"))
+            recipe = Recipe(optimizers.Sgd(momentum=0.5 * (dl_framework == "jax")))
             dlbench(zoo.Chain(zoo.Dense(4, 4)), Input(2, 4), recipe=recipe)
     """
     for name in ("contended", "waited"):

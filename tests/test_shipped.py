@@ -68,7 +68,7 @@ def test_an_unknown_level_is_named(capsys):
 
 
 def test_running_with_no_framework_is_an_error(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "find_spec", lambda name: None)
+    monkeypatch.setattr(cli.suite, "find_spec", lambda name: None)
     assert cli.main(["run"]) == 4
     assert "No framework is installed" in capsys.readouterr().err
 
@@ -79,6 +79,7 @@ def test_running_with_no_framework_is_an_error(capsys, monkeypatch):
         ("autograd_function", 5),
         pytest.param("custom_gradient", 2, id="tensorflow"),
         ("cpp_extension", 2),
+        ("own_optimizer", 3),
         ("triton_kernel", 2),
     ],
 )

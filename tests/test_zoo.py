@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, zoo
+from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, optimizers, zoo
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.models import Model
@@ -107,7 +107,7 @@ def test_a_training_step_follows_the_recipe(framework, precision, mode):
     network, data = NETWORKS["decoder"]
     cell, settings = Cell(framework, "cpu", precision, "train", mode), TimingSettings(max_time=0.01)
     benchmark = Benchmark(frameworks.load(framework), cell, ["train"], 0, settings, True, {})
-    result = benchmark.run(Call(network, [data], recipe=Recipe(0.5, 0.5, clip=0.1)))
+    result = benchmark.run(Call(network, [data], recipe=Recipe(optimizers.Sgd(0.5, 0.5), clip=0.1)))
     assert result.parameters == sum(array.size for array in network.weights().values())
     assert result.flops == 3 * 2 * network.multiply_adds([(2, 5)])
 

@@ -49,3 +49,12 @@ def test_latency(dlbench, dl_model):
 def test_batch_sweep(dlbench, dl_model, dl_size, step):
     """From 2 to 32 at the quick size, and from 4 to 1024 at the full one."""
     dlbench(dl_model.with_batch(dl_size.pick(2, 4) ** (step + 1)))
+
+
+@pytest.mark.dlbench(
+    phases="train", data="named", by_default=["alexnet_cifar-fp32", "fcn5-fp32", "lstm-fp32"]
+)
+def test_epochs(dlbench, dl_model, dl_data, dl_size):
+    """Two epochs with the model's own recipe, on the data that `--dl-data` names."""
+    model = dl_model.with_classes(100) if dl_data.name == "cifar100" else dl_model
+    dlbench.fit(model, dl_data, epochs=2, epoch_size=dl_size.pick(512, None))

@@ -99,6 +99,10 @@ class Side:
             variable.load(
                 array, self.dtype if array.dtype.kind == "f" else array.dtype.name, self.device
             )
+        return self.prepared(request)
+
+    def prepared(self, request: Request) -> Callable[..., Any]:
+        """The same, with the variables left as they are."""
         seed, mixed = request.example.seed % 2**32, self.mixed and self.dtype == "fp32"
         for modules in self.modules:
             modules.prepare("autocast" if mixed else self.dtype, request.training, seed)

@@ -1,7 +1,7 @@
 """A training step, checked against the gradient that passed the gate, in NumPy's arithmetic."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pytest_dlbench.adapter import FLOATS, Array, Shape, Tensor
-from pytest_dlbench.checks import tolerance, values
+from pytest_dlbench.adapter import FLOATS, Array, Shape, Stepper, Tensor
+from pytest_dlbench.checks import optimizer, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
-from pytest_dlbench.checks.faults import Discard, Fault
+from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
 from pytest_dlbench.checks.model.agreement import Agreement, Tensors, require_close
 from pytest_dlbench.checks.model.passes import Passes
@@ -23,7 +23,9 @@ from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.side import Side
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.settings import Recipe
+from pytest_dlbench.optimizers import Recipe, Sgd, placed
+
+_DESCENT = 0.02
 
 
 class Step:
@@ -41,15 +43,16 @@ class Step:
         self._request = replace(
             first.request(case.timed, "backward"), sources=tuple(case.trainable), state_only=True
         )
-        self._labels = {
+        self.labels = {
             name: _labels(name, info.shape)
             for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
+        self.outputs = max((info.shape or (1,))[-1] for info in first.infos.values())
         self._loss = np.zeros(())
         self.tensors = case.kernel.stage(self._values, case.timed).tensors
         with self._judging():
-            self.run = self._bind(case.kernel)
+            self.trainer, self.run = self._bind(case.kernel, recipe)
             _, self.first_call = case.kernel.first_call(self.run)
 
     @contextmanager
@@ -63,16 +66,16 @@ class Step:
         except Discard as discard:
             raise cannot_vouch(str(discard), "Change the model or its inputs", self._seed) from None
 
-    def _bind(self, side: Side) -> Callable[[], Tensor]:
-        """A step with a new optimizer."""
+    def _bind(self, side: Side, recipe: Recipe) -> tuple[Stepper, Callable[[], Tensor]]:
+        """A new optimizer's trainer, and its step on the timed batch."""
         case, adapter = self.case, self.case.adapter
         fn = side.load(self._values, self._request)
         labels = {
             name: None if drawn is None else adapter.tensor(drawn, "int64", side.device)
-            for name, drawn in self._labels.items()
+            for name, drawn in self.labels.items()
         }
 
-        def loss(result: Any) -> Tensor:
+        def loss(result: Any, labels: Mapping[str, Tensor | None]) -> Tensor:
             found = side.named(result)
             terms = (
                 adapter.loss(found[name], drawn) if len(found[name].shape) else found[name]
@@ -85,16 +88,58 @@ class Step:
         mode = case.cell.mode or "eager"
         tensors = self.tensors if side.under_test else side.stage(self._values, case.timed).tensors
         args, kwargs = case.arguments.fill(tensors)
-        return partial(
-            adapter.trainer(fn, loss, trainable, state, self._recipe, mode), *args, **kwargs
-        )
+        trainer = adapter.trainer(fn, loss, trainable, state, recipe, mode)
+        return trainer, partial(trainer.step, labels, *args, **kwargs)
 
     def rewind(self) -> None:
         """Put the first weights back. Many steps on one batch would end in zeros or infinities."""
         self.case.kernel.load(self._values, replace(self._request, seeded=False))
 
     def verify(self) -> None:
-        """The second step from the same weights shows the momentum too."""
+        """Any optimizer but SGD magnifies the rounding error of a faint gradient without bound.
+
+        So it is checked on its own, the step around it is checked with SGD in its place, and the
+        two together have to lower the loss by as much as the rule would.
+        """
+        case, recipe = self.case, self._recipe
+        if isinstance(recipe.optimizer, Sgd) and not recipe.reference:
+            self._verify_with_sgd(recipe, self.run)
+            return
+        shapes = [self._values[name].shape for name in case.trainable]
+        optimizer.Gate(case.adapter, case.cell, recipe, self._seed).verify_like(shapes)
+        stand_in = Recipe(clip=recipe.clip)
+        with self._judging():
+            _, run = self._bind(case.kernel, stand_in)
+            run()
+        self._verify_with_sgd(stand_in, run)
+        with self._judging():
+            self._verify_descent()
+
+    def _verify_descent(self) -> None:
+        case, rule = self.case, self._recipe.rule
+        assert rule is not None
+        rule = placed(rule, case.adapter.epsilon_at(rule))
+        self.trainer.reset()
+        got = self._take(case.kernel, self.run)
+        require_close(got, {"loss": self._loss}, FORMATS[self._precision].floor)
+        passes = Passes(case)
+        fall = expected = 0.0
+        for name, gradient in self._gradients(passes, passes.narrow, 0)[1].items():
+            start, state = self._values[name], optimizer.new_state(step=1)
+            moved = rounded(
+                rule(start.astype(float), gradient.astype(float), state), case.cell.dtype
+            )
+            expected += float(np.vdot(gradient, moved - start))
+            fall += float(np.vdot(gradient, got[f"update of {name}"]))
+        allowed = max(_DESCENT, 16 * FORMATS[self._precision].floor)
+        if not abs(fall - expected) <= allowed * abs(expected):
+            error = abs(fall / expected - 1) if expected else math.inf
+            raise Fault(
+                "the update is wrong", f"its effect on the loss is {beyond(error, allowed)}"
+            )
+
+    def _verify_with_sgd(self, recipe: Recipe, run: Callable[[], Tensor]) -> None:
+        """`run` has made one step. The second from the same weights shows the momentum too."""
         epsilon = FORMATS[self.case.cell.dtype].epsilon
         grain = {
             f"update of {n}": epsilon * tolerance.rms(self._values[n]) for n in self.case.trainable
@@ -103,15 +148,19 @@ class Step:
 
         def widened() -> Tensors:
             with self.case.adapter.exploring("fp64", True):
-                run = self._bind(passes.wide)
-                run()
-                return self._take(passes.wide, run)
+                _, wide = self._bind(passes.wide, recipe)
+                wide()
+                return self._take(passes.wide, wide)
 
         with self._judging():
             agreement = Agreement(
-                passes, self._precision, partial(self._expected, passes), widened, grain
+                passes,
+                self._precision,
+                partial(self._expected, recipe.optimizer, passes),
+                widened,
+                grain,
             )
-            got = self._take(self.case.kernel, self.run)
+            got = self._take(self.case.kernel, run)
             agreement.require(got)
             self._loss = got["loss"]
 
@@ -129,20 +178,26 @@ class Step:
                 found[f"update of {name}"] = adapter.to_numpy(variable.tensor) - self._values[name]
         return found
 
-    def _expected(self, passes: Passes, side: Side, offset: int) -> Tensors:
-        recipe, example = self._recipe, self._request.example
+    def _gradients(self, passes: Passes, side: Side, offset: int) -> tuple[float, dict[str, Array]]:
+        """The loss, and its gradients after clipping."""
+        clip, example = self._recipe.clip, self._request.example
         request = replace(
             self._request, example=replace(example, seed=example.seed + offset), drawn={}
         )
         outputs = passes.run(side, self._values, replace(request, sources=())).outputs
         total = 0.0
-        for name, labels in self._labels.items():
+        for name, labels in self.labels.items():
             loss, request.drawn[name, outputs[name].shape] = _loss(outputs[name], labels)
             total += loss
         gradients = passes.run(side, self._values, request).gradients
         norm = math.sqrt(sum(tolerance.rms(g) ** 2 * g.size for g in gradients.values()))
-        rate = recipe.learning_rate * (1 + recipe.momentum)
-        rate *= min(1.0, recipe.clip / norm) if recipe.clip and norm else 1.0
+        if clip and norm > clip:
+            gradients = {name: gradients.pop(name) * (clip / norm) for name in list(gradients)}
+        return total, gradients
+
+    def _expected(self, sgd: Sgd, passes: Passes, side: Side, offset: int) -> Tensors:
+        total, gradients = self._gradients(passes, side, offset)
+        rate = sgd.learning_rate * (1 + sgd.momentum)
         found: dict[str, Array] = {"loss": np.array(total)}
         for name in list(gradients):
             start, moved = self._values[name], gradients.pop(name)

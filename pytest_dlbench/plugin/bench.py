@@ -4,15 +4,17 @@ import os
 import re
 import shlex
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
+from pytest_dlbench.inputs import Input
+from pytest_dlbench.optimizers import Recipe, Update
 from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.plugin.listener import NOTE, Note
@@ -24,7 +26,11 @@ from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Passed
 from pytest_dlbench.runner.models import Model
+from pytest_dlbench.samplers import Sampler, shuffled
 from pytest_dlbench.settings import TimingSettings
+
+if TYPE_CHECKING:
+    from pytest_dlbench.datasets import Data
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
 _PACKAGE = str(Path(__file__).parents[1])
@@ -48,19 +54,83 @@ class Bench:
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
         __tracebackhide__ = True
+        own_model = isinstance(fn, Model) and fn.is_users
+        return self._measure(lambda b: b.run(self._asked(Call.of(fn, args, keywords))), own_model)
+
+    def fit(
+        self,
+        model: Any,
+        data: "Data",
+        *,
+        recipe: Recipe | None = None,
+        batch: int | None = None,
+        epochs: int = 1,
+        epoch_size: int | None = None,
+        target: float | None = None,
+        seeds: int | None = None,
+        sampler: Sampler = shuffled,
+        reference: Any = None,
+        check: bool = True,
+    ) -> Result:
+        """Check and time a training step of `model`, then train it on `data` with that step."""
+        __tracebackhide__ = True
+        from pytest_dlbench.runner.fit import Fit
+        from pytest_dlbench.training.plan import Plan
+
+        def run(benchmark: Benchmark) -> Result:
+            self._require_train("fit")
+            fit = Fit(model, Plan(data, epochs, epoch_size, target, seeds, sampler), batch)
+            call = fit.call(recipe=recipe, reference=reference, check=check)
+            # The accuracy comes from the forward pass in evaluation mode.
+            phases = ["forward", "train"] if self._errand.check else ["train"]
+            return replace(benchmark, phases=phases, shared=None).run(self._asked(call))
+
+        return self._measure(run)
+
+    def optimizer(
+        self,
+        optimizer: Any,
+        /,
+        *weights: Input,
+        reference: Update | None = None,
+        rival: Any = None,
+        check: bool = True,
+    ) -> Result:
+        """Check an optimizer against its rule, then time its step on weights of these shapes."""
+        __tracebackhide__ = True
+        from pytest_dlbench.runner import optimizer as runner
+
+        def run(benchmark: Benchmark) -> Result:
+            self._require_train("optimizer")
+            recipe, errand = Recipe(optimizer, reference=reference), self._errand
+            theirs = rival if errand.race else None
+            return runner.run(benchmark, recipe, weights, theirs, check and errand.check)
+
+        return self._measure(run)
+
+    def _require_train(self, method: str) -> None:
+        if self._place.cell.phase != "train":
+            raise DlbenchError(
+                f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
+            )
+
+    def _asked(self, call: Call) -> Call:
+        """What is done once for a test is left out of its other processes."""
+        call = replace(call, check=call.check and self._errand.check)
+        return call if self._errand.race else replace(call, rival=None, train=None)
+
+    def _measure(self, run: Callable[[Benchmark], Result], own_model: bool = False) -> Result:
+        __tracebackhide__ = True
         if not bridge.claim(self._benchmark):
             _fail("A test has one result, so it may time one call. Use parametrize for more.")
         progress = Progress(self._config, self._item.name)
         try:
-            call = Call.of(fn, args, keywords)
-            call = replace(call, check=call.check and self._errand.check)
-            call = call if self._errand.race else replace(call, rival=None)
-            result = self._benchmark_for(progress).run(call)
+            result = run(self._benchmark_for(progress))
         except CheckFailed as failed:
             self._note.failure = asdict(failed.failure)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
             message += _users_frames(failed.__cause__)
-            if failed.__cause__ and isinstance(fn, Model) and fn.is_users:
+            if failed.__cause__ and own_model:
                 message += "\n\nIf it takes another input, give one sample's shape with --dl-input."
         except CannotRun as reason:
             if failed_by_name := self._named_precision(reason):
@@ -158,7 +228,8 @@ class Bench:
         models = [f"--dl-model={name}" for name in self._config.getoption("dl_model")]
         if models and (sample := self._config.getoption("dl_input")):
             models.append(f"--dl-input={'x'.join(map(str, sample))}")
-        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models])
+        data = [f"--dl-data={name}" for name in self._config.getoption("dl_data")]
+        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models, *data])
 
 
 def _fail(message: str) -> NoReturn:

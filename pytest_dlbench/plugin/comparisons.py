@@ -3,7 +3,7 @@
 import platform
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -26,6 +26,7 @@ class SideBySide:
     new: Side
     old: Side
     note: str = ""
+    stored: "Stored | None" = None  # For what cannot take turns, if the baseline was saved.
 
     @property
     def heading(self) -> str:
@@ -114,10 +115,10 @@ def choose(
         if config.getoption("dl_stored")
         else _cannot_rerun(run, repository, used)
     )
+    ours = Side("the working tree", scratch)
+    numbers = Stored(label, ours, run, why or "", list(reader.recent(storage)))
     if why:
-        return Stored(
-            label, Side("the working tree", scratch), run, why, list(reader.recent(storage))
-        )
+        return numbers
     assert repository is not None
     assert run.source.commit is not None
     if git.commit(repository, run.source.commit) is None:
@@ -126,9 +127,9 @@ def choose(
             f"`git fetch origin {run.source.commit}`. Or pass --dl-stored to compare with its "
             "stored numbers, which show only large slowdowns."
         )
-    return _with_commit(
-        config, scratch, repository, run.source.commit, f"{label} ({run.source.commit[:10]})"
-    )
+    sha = run.source.commit
+    rerun = _with_commit(config, scratch, repository, sha, f"{label} ({sha[:10]})")
+    return replace(rerun, stored=numbers)
 
 
 def _with_commit(

@@ -1,10 +1,11 @@
 """Runs dlbench's tests in worker processes: for a gate, for repetition, or for isolation."""
 
 import tempfile
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ import pytest
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import comparisons, launch, options
 from pytest_dlbench.plugin.comparisons import SideBySide, Stored
+from pytest_dlbench.plugin.marker import Support
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.records import Verdict
+from pytest_dlbench.records import Figure, Result, Verdict
 from pytest_dlbench.regression import suite
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.settings import Limits
@@ -34,6 +36,8 @@ class Director:
         self._verdicts: dict[str, Verdict] = {}
         self._objection: str | None = None
         self._deselected: set[str] = set()
+        self._old_tests: list[str] = []
+        self._suite_size = 0
         self._ran: set[str] = set()
         self._progress = Progress(config, "dlbench")
 
@@ -45,24 +49,33 @@ class Director:
         option = self._config.option
         if option.collectonly or (session.testsfailed and not option.continue_on_collection_errors):
             return None
-        remote = {str(item.nodeid): item for item in session.items if self._needs_worker(item)}
-        used = {item.stash[PLACE].cell.framework for item in remote.values()}
+        remotes = [item for item in session.items if self._needs_worker(item)]
+        used, self._suite_size = {i.stash[PLACE].cell.framework for i in remotes}, len(remotes)
         with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
             scratch = Path(folder).resolve()
             try:
                 self._comparison = comparisons.choose(self._config, scratch, used)
-                local = [item for item in session.items if str(item.nodeid) not in remote]
-                for item, following in zip(local, [*local[1:], None], strict=False):
-                    self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-                    _stop_if_asked(session)
-                old_tests = self._run_remote(session, remote, scratch)
+                for stretch in self._stretches(session.items):
+                    local = [item for item in stretch if not self._needs_worker(item)]
+                    for item, following in zip(local, [*local[1:], None], strict=False):
+                        self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                        _stop_if_asked(session)
+                    remote = {str(i.nodeid): i for i in stretch if self._needs_worker(i)}
+                    self._run_remote(session, remote, scratch)
             except DlbenchError as error:
                 raise pytest.UsageError(f"dlbench: {error}") from None
             finally:
                 self._progress.clear()
         if self._comparison:
-            self._close_gate(session, self._comparison, old_tests)
+            self._close_gate(session, self._comparison)
         return True
+
+    def _stretches(self, items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
+        """A sweep keeps the order of its rows. Other tests are grouped so as to share workers."""
+        if not self._config.getoption("dl_sweep", None):
+            return [list(items)]
+        runs = groupby(items, lambda item: self._needs_worker(item) and _threads(item))
+        return [list(run) for _, run in runs]
 
     def _needs_worker(self, item: pytest.Item) -> bool:
         if "dlbench" not in getattr(item, "fixturenames", ()) or PLACE not in item.stash:
@@ -73,15 +86,14 @@ class Director:
 
     def _run_remote(
         self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
-    ) -> list[str]:
-        """Returns the tests that the baseline has."""
-        comparison, old_tests = self._comparison, []
+    ) -> None:
+        comparison = self._comparison
         new = comparison.new if comparison else Side("the working tree", scratch)
         processes = options.processes(self._config) or 1
 
         def is_settled(track: Track) -> bool:
             limits = self._limits(items[track.nodeid])
-            decided = not comparison or comparison.is_settled(track, limits, len(items))
+            decided = not comparison or comparison.is_settled(track, limits, self._suite_size)
             return decided and len(track.new) >= processes
 
         # In a gate, a contender is held against its own past instead.
@@ -92,17 +104,18 @@ class Director:
         # TensorFlow fixes its thread count at first use, so each count has its own workers.
         for threads in dict.fromkeys(map(_threads, others.values())):
             campaign = Campaign(
-                partial(launch.worker, self._config, threads, {}),
+                partial(launch.worker, self._config, self._progress, threads, {}),
                 new,
                 comparison.old if comparison else None,
                 self._progress,
             )
             nodeids = [nodeid for nodeid, item in others.items() if _threads(item) == threads]
             self._follow(session, items, campaign.run(nodeids, is_settled))
-            old_tests = campaign.old_tests
-        arena = Arena(partial(launch.contender, self._config, scratch), self._progress)
+            self._old_tests = campaign.old_tests
+        arena = Arena(
+            partial(launch.contender, self._config, self._progress, scratch), self._progress
+        )
         self._follow(session, items, arena.run(self._contests(entrants), processes))
-        return list(comparison.run.figures) if isinstance(comparison, Stored) else old_tests
 
     def _follow(
         self,
@@ -113,7 +126,7 @@ class Director:
         with closing(tracks):
             for track in tracks:
                 self._progress.clear()
-                self._report(items[track.nodeid], track, len(items))
+                self._report(items[track.nodeid], track)
                 _stop_if_asked(session)
 
     def _contests(self, entrants: Sequence[pytest.Item]) -> dict[str, dict[str, Seat]]:
@@ -127,13 +140,14 @@ class Director:
         return contests
 
     def _limits(self, item: pytest.Item) -> Limits:
-        support, option = item.stash[PLACE].support, self._config.getoption
+        support = item.stash[PLACE].support if PLACE in item.stash else Support()
+        option = self._config.getoption
         return Limits(
             support.max_slowdown or option("dl_max_slowdown"),
             support.max_memory_growth or option("dl_max_memory_growth"),
         )
 
-    def _report(self, item: pytest.Item, track: Track, suite_size: int) -> None:
+    def _report(self, item: pytest.Item, track: Track) -> None:
         self._ran.add(track.nodeid)
         if track.failure:
             self._log(
@@ -149,7 +163,7 @@ class Director:
         if track.new and all(report.passed for report in reports):
             result, payload = merge(track.new), reports[-1].dlbench
             if self._comparison:
-                verdict = self._comparison.verdict(track, self._limits(item), suite_size)
+                verdict = self._comparison.verdict(track, self._limits(item), self._suite_size)
                 self._verdicts[track.nodeid], result = verdict, replace(result, verdict=verdict)
                 if suite.fails(verdict, self._config.getoption("dl_strict")):
                     call = next(report for report in reversed(reports) if report.when == "call")
@@ -163,6 +177,25 @@ class Director:
             self._ran.discard(track.nodeid)
         self._log(item.nodeid, item.location, reports)
 
+    def judge(self, item: pytest.Item, measure: Callable[[], Result]) -> tuple[Result, str | None]:
+        """For a test that cannot take turns. Returns its result, and why it fails the gate."""
+        self._ran.add(str(item.nodeid))
+        comparison, track = self._comparison, Track(str(item.nodeid), new=[measure()])
+        if comparison is None:
+            return track.new[0], None
+        numbers = comparison if isinstance(comparison, Stored) else comparison.stored
+        verdict = Verdict("not comparable", reason="it can only be compared with a saved baseline")
+        if numbers:
+            limits, size = self._limits(item), len(item.session.items)
+            while not numbers.is_settled(track, limits, size):
+                track.new.append(measure())
+            verdict = numbers.verdict(track, limits, size)
+        self._verdicts[track.nodeid] = verdict
+        fails = suite.fails(verdict, self._config.getoption("dl_strict"))
+        result = min(track.new, key=lambda result: Figure.of(result).seconds)
+        failure = text.failure(verdict, comparison.baseline) if fails else None
+        return replace(result, verdict=verdict), failure
+
     def _log(self, nodeid: Any, location: Any, reports: Sequence[pytest.TestReport]) -> None:
         hook = self._config.hook
         hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
@@ -170,16 +203,18 @@ class Director:
             hook.pytest_runtest_logreport(report=report)
         hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
 
-    def _close_gate(
-        self, session: pytest.Session, comparison: SideBySide | Stored, old_tests: list[str]
-    ) -> None:
+    def _close_gate(self, session: pytest.Session, comparison: SideBySide | Stored) -> None:
+        old_tests = comparison.run.figures if isinstance(comparison, Stored) else self._old_tests
         for nodeid in old_tests:
             if nodeid not in self._ran and self._would_be_selected(nodeid, session):
                 self._verdicts[nodeid] = Verdict(
                     "missing", reason="the baseline has it, and this run does not"
                 )
         for item in session.items:
-            if {"benchmark", "dlbench"} & set(getattr(item, "fixturenames", ())) == {"benchmark"}:
+            plain = {"benchmark", "dlbench"} & set(getattr(item, "fixturenames", ())) == {
+                "benchmark"
+            }
+            if plain and str(item.nodeid) not in self._ran:
                 reason = "it uses the benchmark fixture, and only dlbench's tests are gated"
                 self._verdicts[str(item.nodeid)] = Verdict("not comparable", reason=reason)
         missing = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ class Errand:
     race: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None
+    beat: Callable[[str], None] | None = None  # Tells the parent that a long test has not hung.
 
 
 ERRAND = pytest.StashKey[Errand]()

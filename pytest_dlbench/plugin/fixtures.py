@@ -11,6 +11,7 @@ import pytest
 from pytest_dlbench.plugin import options
 
 if TYPE_CHECKING:
+    from pytest_dlbench.datasets import Data
     from pytest_dlbench.plugin.bench import Bench
     from pytest_dlbench.runner.models import Model
 
@@ -92,6 +93,14 @@ def dl_model(request: pytest.FixtureRequest, dl_framework: str, dl_size: Size) -
     _word(request)
     model: Model = replace(request.param, framework=dl_framework, quick=dl_size == "quick")
     return model
+
+
+@pytest.fixture
+def dl_data(request: pytest.FixtureRequest, dl_framework: str) -> Data:
+    """A data set for `dlbench.fit`: each that `--dl-data` names, or else the marker's `data=`."""
+    _word(request)
+    data: Data = request.param
+    return data
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,12 @@ _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
 
 
 def worker(
-    config: pytest.Config, threads: int | None, given: dict[str, Any], side: Side, hash_seed: int
+    config: pytest.Config,
+    progress: Callable[[str], None],
+    threads: int | None,
+    given: dict[str, Any],
+    side: Side,
+    hash_seed: int,
 ) -> Worker:
     """`given` overrides the options of the command line."""
     folder = side.moved(config.invocation_params.dir)
@@ -45,16 +51,24 @@ def worker(
         **config.stash.get(options.ENVIRONMENT, os.environ),
     }
     environment |= dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
-    return Worker(side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"))
+    return Worker(
+        side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"), progress
+    )
 
 
-def contender(config: pytest.Config, scratch: Path, seat: Seat, hash_seed: int) -> Worker:
+def contender(
+    config: pytest.Config,
+    progress: Callable[[str], None],
+    scratch: Path,
+    seat: Seat,
+    hash_seed: int,
+) -> Worker:
     """Frameworks differ on whether a hyperthread is a core, so all are given one count."""
     threads = seat.threads or options.single_thread_count(config) or cores.physical()
     given = {"dl_framework": [seat.framework]} | ({} if seat.threads else {"dl_threads": [threads]})
     # A cache of its own, or the time to compile would depend on what ran before.
     side = Side(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
-    return worker(config, threads, given, side, hash_seed)
+    return worker(config, progress, threads, given, side, hash_seed)
 
 
 def _moved_argument(side: Side, argument: str) -> str:

@@ -14,7 +14,7 @@ from pytest_dlbench.history import baselines, git
 from pytest_dlbench.history.run_file import RunFile, finite, top_level
 from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.plugin.errand import ERRAND
-from pytest_dlbench.records import Result, Source, from_json
+from pytest_dlbench.records import Figure, Result, Source, from_json
 from pytest_dlbench.report import terminal
 
 _SKIP_PREFIX = "Skipped: dlbench: "
@@ -29,6 +29,7 @@ class Note:
     result: dict[str, Any] | None = None
     failure: dict[str, Any] | None = None
     out_of_memory: str | None = None
+    regressed: bool = False
 
 
 NOTE = pytest.StashKey[Note]()
@@ -65,6 +66,7 @@ class Listener:
                     "result": note.result,
                     "failure": note.failure,
                     "out_of_memory": note.out_of_memory,
+                    "regressed": note.regressed,
                 }
                 del item.stash[NOTE]
                 self._unfinished = None
@@ -89,12 +91,14 @@ class Listener:
         if (outcomes == {"passed"} or payload.get("regressed")) and payload["result"]:
             result = from_json(Result, payload["result"])
             self._results.append((payload["group"], result))
-            if timing := result.timing:
+            if result.conditions:
                 described = payload["entry"]
                 described["group"] = described["group"] or payload["group"]
                 described["extra_info"]["dlbench"] = payload["result"]
-                calls = timing.measurements[0].calls_per_sample
-                self._write(entry=bridge.publish(self._config, described, timing.samples, calls))
+                timing = result.timing
+                samples = timing.samples if timing else [Figure.of(result).seconds]
+                calls = timing.measurements[0].calls_per_sample if timing else 1
+                self._write(entry=bridge.publish(self._config, described, samples, calls))
             return
         self._failed += "failed" in outcomes
         if not bridge.timing_is_off(self._config):

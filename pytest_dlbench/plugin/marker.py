@@ -14,7 +14,7 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.settings import FORMATS, MODES, PASSES, PHASES, PRECISIONS, Cell, fraction
 
-ALL = "all"
+ALL, NAMED = "all", "named"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Support:
     phases: tuple[str, ...] = PASSES
     modes: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    data: tuple[str, ...] = ("digits", NAMED)
     by_default: tuple[frozenset[str], ...] = ()
     contest: bool = False
     may_run_out_of_memory: bool = False
@@ -127,6 +128,13 @@ def _combinations(key: str, value: Any) -> tuple[frozenset[str], ...]:
     return tuple(frozenset(words.split("-")) for words in value)
 
 
+def _data(key: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise DlbenchError(f"{key}= names data sets as --dl-data does: ['digits', 'mnist=PATH'].")
+    return names
+
+
 def _switch(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise DlbenchError(f"The dlbench marker's {key}= takes True or False, not {value!r}.")
@@ -171,6 +179,7 @@ def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("frameworks", "devices", "precisions", "phases", "modes", "models"), _words),
+    "data": _data,
     "by_default": _combinations,
     "contest": _switch,
     "may_run_out_of_memory": _switch,

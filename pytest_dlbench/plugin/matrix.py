@@ -24,6 +24,7 @@ class Place:
     support: Support
     obstacle: DlbenchError | str | None
     model: str | None = None
+    data: str | None = None
 
     def group(self, nodeid: str) -> str:
         """The test's id without the words of its cell."""
@@ -50,6 +51,9 @@ class Matrix:
                     marker.require_known(axis, word)
             for name in self._named["framework"]:
                 frameworks.load(name)
+            names = [data.name for data in self._selection.named_data]
+            if len(set(names)) < len(names):
+                raise DlbenchError("--dl-data names one data set twice. Run them one at a time.")
             own = [model for model in self._selection.named_models if model.is_users]
             if self._config.getoption("dl_input") and not own:
                 raise DlbenchError("--dl-input is for your own model. Name it with --dl-model.")
@@ -68,11 +72,17 @@ class Matrix:
         own_marks = [call.marks for call in metafunc._calls] or [[]]
         try:
             supports = [_support(metafunc.definition, marks) for marks in own_marks]
+            wants_data = "dl_data" in metafunc.fixturenames
+            data = [d for s in supports if wants_data for d in self._selection.data(s)]
         except DlbenchError as error:
             raise pytest.Collector.CollectError(f"{metafunc.definition.nodeid}: {error}") from None
         if "dl_model" in metafunc.fixturenames:
             models = self._selection.models(supports)
             metafunc.parametrize("dl_model", models, indirect=True, ids=list(map(str, models)))
+        if wants_data:
+            # With none, pytest would report a skip. `admit` drops the placeholder instead.
+            sets: list[Any] = list(dict.fromkeys(data)) or [None]
+            metafunc.parametrize("dl_data", sets, indirect=True, ids=list(map(str, sets)))
         self.needs_workers |= any(support.contest for support in supports)
         used = [name for name in options.AXES if name in metafunc.fixturenames]
         if not any(support.modes for support in supports) and "dl_mode" in used:
@@ -106,7 +116,9 @@ class Matrix:
         support, row = _support(node, node.callspec.marks), tuple(params[name] for name in used)
         if "dl_threads" in params and params["dl_threads"] not in self._thread_counts(support):
             return False
-        model = params.get("dl_model")
+        model, data = params.get("dl_model"), params.get("dl_data")
+        if "dl_data" in params and not self._selection.can_feed(data, support, model):
+            return False
         if model and not self._selection.suits(model, support, params["dl_framework"]):
             return False
         for cell, obstacle in self._cells.of(support).items():
@@ -114,7 +126,7 @@ class Matrix:
                 name = model.name if model else None
                 if cell.phase != "forward":
                     obstacle = obstacle or support.why_forward_only(cell, name)
-                node.stash[PLACE] = Place(cell, support, obstacle, name)
+                node.stash[PLACE] = Place(cell, support, obstacle, name, data and data.name)
                 if isinstance(obstacle, str | NotInstalled):
                     node.add_marker(pytest.mark.skip(reason=f"dlbench: {obstacle}"))
                 return True
@@ -147,11 +159,16 @@ class Matrix:
             for word in words:
                 self._require_runnable(axis, word, [(p.cell, p.obstacle) for p in places])
 
-        for model in self._selection.named_models:
-            reasons = [place.obstacle for place in places if place.model == model.name]
+        chosen: dict[str, Sequence[Any]] = {
+            "model": self._selection.named_models,
+            "data": self._selection.named_data,
+        }
+        for axis, name in ((axis, one.name) for axis, named in chosen.items() for one in named):
+            reasons = [place.obstacle for place in places if getattr(place, axis) == name]
             if None not in reasons:
                 why = "; ".join(dict.fromkeys(map(str, reasons))) or "no selected test takes it"
-                raise pytest.UsageError(f"dlbench: --dl-model {model} cannot run: {why}.")
+                why += ". Name a model that can with --dl-model" * (axis == "data" and not reasons)
+                raise pytest.UsageError(f"dlbench: --dl-{axis} {name} cannot run: {why}.")
 
     def pytest_report_collectionfinish(self) -> list[str]:
         if not self._left_out or self._config.getoption("keyword"):
@@ -168,6 +185,8 @@ class Matrix:
     def _wanted(self, item: pytest.Item) -> bool:
         used = item.callspec.params  # type: ignore[attr-defined]
         place, models = item.stash[PLACE], [model.name for model in self._selection.named_models]
+        if self._selection.named_data and not place.data:
+            return False
         return (not models or place.model in models) and all(
             matches(getattr(place.cell, axis), words)
             for axis, words in self._named.items()

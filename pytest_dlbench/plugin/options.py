@@ -95,6 +95,14 @@ def _add_models(parser: pytest.Parser) -> None:
         "an import path such as nets:build, or an .onnx file.",
     )
     option("--dl-input", type=_shape, metavar="3x224x224", help="One sample for your own model.")
+    option(
+        "--dl-data",
+        action="append",
+        default=[],
+        metavar="NAME[=PATH]",
+        help="Run only what trains on this: digits, pydoc or synthetic, or with its path mnist, "
+        "fashion_mnist, cifar10, cifar100, ptb, image_folder or imagenet.",
+    )
     option("--dl-all", action="store_true", help="Also run what is outside the default selection.")
     option("--dl-layers", action="store_true", help="Also time each layer within a model.")
     option("--dl-trace", metavar="DIR", help="Save the framework's profile of one call there.")

@@ -5,9 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 
+from pytest_dlbench.plugin.errand import ERRAND, Errand
+
 # Save the cursor, stop wrapping, clear to the end of the line; then wrap again and go back.
 _BEGIN, _END = "\x1b7\x1b[?7l\x1b[K", "\x1b[?7h\x1b8"
-_ON_TERMINAL, _IN_LOG = 0.5, 30.0
+_ON_TERMINAL, _TO_PARENT, _IN_LOG = 0.5, 5.0, 30.0
 
 
 class Progress:
@@ -19,12 +21,20 @@ class Progress:
             else config.pluginmanager.get_plugin("terminalreporter")
         )
         self._live = bool(self._reporter and self._reporter.isatty and self._reporter.hasmarkup)
+        self._beat = config.stash.get(ERRAND, Errand()).beat
+        self._period = _ON_TERMINAL if self._live else _IN_LOG
+        if self._beat:
+            self._period = min(_TO_PARENT, config.getoption("dl_timeout") / 4)
         self._start = self._last = time.monotonic()
 
     def __call__(self, text: str) -> None:
         now = time.monotonic()
-        if now - self._last >= (_ON_TERMINAL if self._live else _IN_LOG):
-            self._last = now
+        if now - self._last < self._period:
+            return
+        self._last = now
+        if self._beat:
+            self._beat(text)
+        else:
             status = f"{text} ({now - self._start:.0f} s)"
             self._write(f"{_BEGIN} {status}{_END}" if self._live else f"\n{self._name}: {status} ")
 

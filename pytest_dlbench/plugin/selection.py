@@ -1,4 +1,4 @@
-"""Which models are offered, and which tests outside a marker's `by_default` have been asked for."""
+"""Which models and data are offered, and which tests outside `by_default` have been asked for."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dlbench.plugin import marker, options
-from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.plugin.marker import ALL, NAMED, Support
 from pytest_dlbench.settings import Cell
 
 if TYPE_CHECKING:
+    from pytest_dlbench.datasets import Data
     from pytest_dlbench.runner.models import Model
 
 
@@ -25,6 +26,7 @@ class Selection:
             word for name in _positive(config.getoption("keyword")) for word in _split(name)
         ]
         given = [str(argument).partition("::")[2] for argument in config.invocation_params.args]
+        self._data: dict[str, Data] = {}
         self._functions = [name for name in given if name]
 
     def _find(self, name: str) -> Model:
@@ -44,6 +46,34 @@ class Selection:
 
         own = [self._find(name) for name in MODELS if any(_takes(s, name) for s in supports)]
         return own + [model for model in self.named_models if model.framework]
+
+    def _open(self, text: str) -> Data:
+        from pytest_dlbench import datasets
+
+        if text not in self._data:
+            self._data[text] = datasets.named(text, self._config.invocation_params.dir)
+        return self._data[text]
+
+    @cached_property
+    def named_data(self) -> list[Data]:
+        return list(map(self._open, dict.fromkeys(self._config.getoption("dl_data"))))
+
+    def data(self, support: Support) -> list[Data]:
+        """Those on the command line that the marker takes, or else those of its own at hand."""
+        from pytest_dlbench.datasets import needs_path
+
+        own = [self._open(text) for text in support.data if text != NAMED and not needs_path(text)]
+        taken = {text.partition("=")[0] for text in support.data}
+        named = [data for data in self.named_data if taken & {NAMED, data.name}]
+        return named if self.named_data else own
+
+    def can_feed(self, data: Data | None, support: Support, model: Model | None) -> bool:
+        from pytest_dlbench.zoo import MODELS
+
+        if data not in self.data(support):
+            return False
+        entry = MODELS.get(model.name) if model else None
+        return not entry or data.suits(entry.full[1:], entry.describe().vocabulary is not None)
 
     def suits(self, model: Model, support: Support, framework: str) -> bool:
         return _takes(support, model.name) and model.framework in (None, framework)

@@ -114,6 +114,7 @@ class Servant:
                 order["race"],
                 self._next_turn if order["turns"] else None,
                 order.get("turn_seconds"),
+                lambda text: self._channel.send({"alive": text}),
             )
             # Fixtures stay up for the test that usually comes next, which may have been settled.
             session._setupstate.teardown_exact(item)

@@ -43,9 +43,9 @@ def incomparable(old: Figure, new: Figure) -> Verdict | None:
     """The verdict, if they are not the same benchmark under the same conditions."""
     before: dict[str, object] = {}
     after: dict[str, object] = {}
-    if old.result and new.result and old.timing and new.timing:
-        before = asdict(old.result.identity) | asdict(old.timing.conditions)
-        after = asdict(new.result.identity) | asdict(new.timing.conditions)
+    if old.result and new.result and old.result.conditions and new.result.conditions:
+        before = asdict(old.result.identity) | asdict(old.result.conditions)
+        after = asdict(new.result.identity) | asdict(new.result.conditions)
     elif old.result or new.result:
         return Verdict("not comparable", reason="only one of the two was timed by dlbench")
     elif old.hardware and new.hardware:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_dlbench.records import LayerTime, Result, Timing
-from pytest_dlbench.report import contests, units
+from pytest_dlbench.report import contests, training, units
 from pytest_dlbench.settings import PHASES
 
 WIDTH = 100
@@ -38,7 +38,7 @@ def summary(
     timed = [(group, result, result.timing) for group, result in results if result.timing]
     unchecked = sum(result.check is None for _, result in results)
     counts = [f"{len(results) - unchecked} checked{' and timed' if timed else ''}"]
-    counts += [f"{unchecked} {'timed but ' if timed else ''}UNCHECKED"] if unchecked else []
+    counts += [f"{unchecked} {'' if timing_off else 'timed but '}UNCHECKED"] if unchecked else []
     counts += [f"{failed} failed, with no time kept"] if failed else []
     sentences = [_LEGEND] if timed else []
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
@@ -47,7 +47,9 @@ def summary(
         ", ".join(counts) + "." + (f" Nothing was timed: {timing_off}." if timing_off else "")
     )
     wrapped = [line for text in sentences for line in textwrap.wrap(text, WIDTH)]
-    return [*_table(timed), *contests.ranked([result for _, result in results]), *wrapped]
+    reported = [(group, r.reported) for group, r in results if r.reported]
+    tools = [line for pair in reported for line in textwrap.wrap(training.of_tool(*pair), WIDTH)]
+    return [*_table(timed), *tools, *contests.ranked([result for _, result in results]), *wrapped]
 
 
 def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
@@ -167,6 +169,8 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
     if timing.percentiles:
         tail = (f"{name} {units.seconds(value, 3)}" for name, value in timing.percentiles.items())
         remarks.append(f"latency: {', '.join(tail)}")
+    if result.training:
+        remarks += training.sentences(result.training)
     if result.trace:
         remarks.append(f"trace: {result.trace}")
     if rival := timing.rival:

@@ -13,13 +13,14 @@ from pytest_dlbench.checks.gate import Gate
 from pytest_dlbench.checks.model.gate import ModelGate
 from pytest_dlbench.checks.step import Step
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
+from pytest_dlbench.optimizers import Recipe
 from pytest_dlbench.records import Failure, Result
 from pytest_dlbench.runner import breakdown, from_zoo, identity, loan, stopwatch, work
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Gates, Passed, is_model
 from pytest_dlbench.runner.models import Model
 from pytest_dlbench.runner.workloads import Timed, TimedStep
-from pytest_dlbench.settings import Cell, Recipe, TimingSettings
+from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing import allocator
 from pytest_dlbench.timing.engine import NextTurn
 from pytest_dlbench.zoo import Layer
@@ -62,13 +63,16 @@ class Benchmark:
     layers: bool = False
     trace: Path | None = None
 
-    def run(self, asked: Call) -> Result:
-        if self.min_speedup and asked.rival is None:
+    def prepare(self, rival: object) -> None:
+        if self.min_speedup and rival is None:
             raise DlbenchError(
                 "The marker sets min_speedup, so dlbench needs rival= to race against."
             )
         if self.timed and self.settings.pin_allocator:
             allocator.pin()
+
+    def run(self, asked: Call) -> Result:
+        self.prepare(asked.rival)
         usual = self.adapter.usual_mode if isinstance(asked.fn, Model) else None
         cell = replace(self.cell, mode=self.cell.mode or usual)
         if isinstance(asked.fn, Model):
@@ -115,10 +119,13 @@ class Benchmark:
                 else None
             )
             ready = [self._ready(gate, step, call)]
-            with _blaming_the_rival():
+            with blaming_the_rival():
                 ready += [self._ready(rival, self._step(rival, call), call)] if rival else []
             first_call = step.first_call if step else passed.first_calls[self._pass]
-            return self._time(result, case, call, ready, first_call)
+            result = self._time(result, case, call, ready, first_call)
+            if step and call.train:
+                return replace(result, training=call.train(step, self.progress))
+            return result
         except CheckFailed as failed:
             shared[key] = failed.failure
             raise
@@ -151,7 +158,7 @@ class Benchmark:
         reference = model if is_model(ours, call) else call.reference or call.fn
         ours.put_back()
         case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.rival))
-        with _blaming_the_rival():
+        with blaming_the_rival():
             gate = self._gates.admit_rival(case, call, reference)
         if self._pass not in gate.first.seconds:
             raise DlbenchError(
@@ -161,8 +168,7 @@ class Benchmark:
 
     def _ready(self, gate: Gate | ModelGate, step: Step | None, call: Call) -> _Ready:
         if step:
-            timed_step = TimedStep(step, bool((call.recipe or Recipe()).momentum))
-            return _Ready(timed_step, step.recheck if call.check else lambda: None)
+            return _Ready(TimedStep(step), step.recheck if call.check else lambda: None)
         recheck = gate.prepare_recheck(self._pass) if call.check else None
         timed = Timed(gate.case, gate.first, self._pass)
         return _Ready(timed, lambda: recheck(timed.staged) if recheck else None)
@@ -174,7 +180,8 @@ class Benchmark:
         for one in reversed(ready):
             one.timed.load()
         timing = stopwatch.take(
-            case,
+            self.adapter,
+            self.cell,
             [one.timed for one in ready],
             self.settings,
             first_call=first_call,
@@ -191,14 +198,14 @@ class Benchmark:
                 trace = str(self.adapter.trace(run, self.trace))
         self.progress("checking again")
         for one in ready:
-            with nullcontext() if one is ready[0] else _blaming_the_rival():
+            with nullcontext() if one is ready[0] else blaming_the_rival():
                 one.recheck()
         layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
         return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
 
 
 @contextmanager
-def _blaming_the_rival() -> Iterator[None]:
+def blaming_the_rival() -> Iterator[None]:
     try:
         yield
     except CheckFailed as failed:

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+from pytest_dlbench.checks.step import Step
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import FLOAT_DTYPES
-from pytest_dlbench.settings import PHASES, Recipe, fraction
+from pytest_dlbench.optimizers import Recipe
+from pytest_dlbench.records import Training
+from pytest_dlbench.settings import PHASES, fraction
 
 Amount = float | Mapping[str, float] | None
 
@@ -32,6 +35,7 @@ class Call:
         recipe: The optimizer of the `train` phase.
         percentiles: Time at least 100 calls one by one, and give their percentiles.
         parameters: Their count, for code whose weights dlbench cannot see.
+        train: No keyword, but what `dlbench.fit` does with the checked step.
     """
 
     fn: Any
@@ -51,12 +55,13 @@ class Call:
     recipe: Recipe | None = None
     percentiles: bool = False
     parameters: int | None = None
+    train: Callable[[Step, Callable[[str], None]], Training] | None = None
 
     @classmethod
     def of(
         cls, fn: Any, args: Sequence[Any], options: Mapping[str, Any], known: Collection[str] = ()
     ) -> "Call":
-        known = known or [name for name in cls.__dataclass_fields__ if name not in ("fn", "args")]
+        known = known or [n for n in cls.__dataclass_fields__ if n not in ("fn", "args", "train")]
         for name in options:
             if name not in known:
                 raise DlbenchError(
@@ -79,7 +84,7 @@ class Call:
         if not isinstance(self.check, bool):
             raise DlbenchError(f"check={self.check!r}: give True or False.")
         if not isinstance(self.recipe, Recipe | None):
-            raise DlbenchError("recipe= takes Recipe(learning_rate=, momentum=, clip=).")
+            raise DlbenchError("recipe= takes Recipe(optimizer, clip=).")
         if self.output_dtype not in (None, "fp64", *FLOAT_DTYPES):
             raise unknown("output_dtype", self.output_dtype, ("fp64", *FLOAT_DTYPES))
         for name in ("items", "flops", "bytes"):

@@ -1,15 +1,14 @@
 """What makes two calls the same benchmark."""
 
 from collections.abc import Hashable
-from dataclasses import asdict
 from typing import Any
 
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.optimizers import Recipe
 from pytest_dlbench.records import Identity
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.models import Model
-from pytest_dlbench.settings import Recipe
 from pytest_dlbench.zoo import Layer
 
 
@@ -26,7 +25,7 @@ def of(asked: Call, call: Call, case: Case, first: FirstCalls, size: str | None)
     layer = type(asked.fn).__name__ if isinstance(asked.fn, Layer) else None
     model = asked.fn.name if isinstance(asked.fn, Model) else layer
     words = cell.framework, cell.device, cell.precision, cell.phase
-    recipe = asdict(call.recipe or Recipe()) if cell.phase == "train" else None
+    recipe = (call.recipe or Recipe()).described if cell.phase == "train" else None
     return Identity(*words, inputs, outputs, size, model, cell.mode, recipe)
 
 

@@ -41,6 +41,18 @@ class Model:
     def with_batch(self, batch: int) -> "Model":
         return replace(self, batch=batch)
 
+    def with_classes(self, classes: int) -> "Model":
+        """A classifier of the zoo with this many outputs."""
+
+        def load(adapter: Adapter, quick: bool) -> Call:
+            call = self.load(adapter, quick)
+            parts = dict(call.fn.parts) if isinstance(call.fn, zoo.Chain) else {}
+            if not isinstance(head := parts.get("head"), zoo.Dense):
+                raise DlbenchError(f"{self.name} has no last layer that dlbench can resize.")
+            return replace(call, fn=zoo.Chain(**parts | {"head": replace(head, outputs=classes)}))
+
+        return replace(self, load=load)
+
     def build(self) -> tuple[Any, ...]:
         """The framework's own model and then its inputs, as `dlbench` takes them."""
         adapter = frameworks.load(self.framework or "torch")
@@ -101,8 +113,9 @@ def _samples(shape: Sequence[int], quick: bool) -> Input:
 def _described(name: str, adapter: Adapter, quick: bool) -> Call:
     entry = zoo.MODELS[name]
     batch, *rest = entry.quick if quick else entry.full
-    data = Input(Dim("batch", batch), *rest, integers=entry.vocabulary, grad=False)
-    return Call(entry.describe(), [data], recipe=entry.recipe)
+    network = entry.describe()
+    data = Input(Dim("batch", batch), *rest, integers=network.vocabulary, grad=False)
+    return Call(network, [data], recipe=entry.recipe)
 
 
 def _stock(name: str, adapter: Adapter, quick: bool) -> Call:

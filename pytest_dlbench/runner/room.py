@@ -38,6 +38,11 @@ def require_for_parameters(case: Case) -> None:
     _require(count * _CHECK_BYTES_PER_PARAMETER, f"checking {count:,} parameters needs")
 
 
+def require_for_optimizer(count: int, checked: bool) -> None:
+    each = _CHECK_BYTES_PER_ELEMENT if checked else _CHECK_BYTES_PER_PARAMETER
+    _require(count * each, f"an optimizer of {count:,} weights needs")
+
+
 def for_activations(case: Case, found: survey.Survey, phase: str) -> bool:
     """Whether there is also room for a forward pass in float64. A GPU says for itself if not."""
     arguments, each = case.arguments, max(found.activations, 1.0) * _BYTES_PER_ACTIVATION

@@ -6,33 +6,39 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
-from pytest_dlbench.checks.case import Case
+from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Timing
-from pytest_dlbench.runner.workloads import Timed, TimedStep
-from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing import allocator, estimates
-from pytest_dlbench.timing.engine import Engine, NextTurn
+from pytest_dlbench.timing.engine import Engine, NextTurn, Workload
 
 # How much longer a race may go on while its interval straddles `min_speedup`.
 _OVERTIME = 4
 
 
+class Timeable(Protocol):
+    def workload(self) -> Workload: ...
+
+    def peak_memory(self) -> int | None: ...
+
+
 def take(
-    case: Case,
-    timed: Sequence[Timed | TimedStep],
+    adapter: Adapter,
+    cell: Cell,
+    timed: Sequence[Timeable],
     settings: TimingSettings,
     *,
     first_call: float,
     work: Mapping[str, float | None],
-    percentiles: bool,
     rival_name: str,
     min_speedup: float | None,
     progress: Callable[[str], None],
     next_turn: NextTurn | None,
+    percentiles: bool = False,
 ) -> Timing:
-    adapter, cell = case.adapter, case.cell
     timer, threads = adapter.timer(cell.device), adapter.threads()
     peak_memory = timed[0].peak_memory()
     workloads = [one.workload() for one in timed]
@@ -78,7 +84,7 @@ def take(
         first_call=first_call,
         measurements=[own],
         conditions=Conditions(
-            device_name=adapter.device_name(cell.device) or _cpu_name(),
+            device_name=adapter.device_name(cell.device) or cpu_name(),
             threads=threads,
             timer=timer.name,
             allocator="pinned" if settings.pin_allocator and allocator.pin() else "system",
@@ -99,7 +105,7 @@ def _speedup(measurements: Sequence[Measurement]) -> Estimate:
 
 
 @cache
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -52,7 +52,7 @@ class Timed:
 
     def peak_memory(self) -> int | None:
         """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
-        return _peak(self._adapter, self._device, self._held_bytes(), self.workload())
+        return peak(self._adapter, self._device, self._held_bytes(), self.workload())
 
     def _held_bytes(self) -> int:
         variables = (variable.tensor for _, variable in self._kernel.variables)
@@ -126,8 +126,8 @@ class Timed:
 class TimedStep:
     """The `train` phase."""
 
-    def __init__(self, step: Step, momentum: bool) -> None:
-        self._step, self._case, self._momentum = step, step.case, momentum
+    def __init__(self, step: Step) -> None:
+        self._step, self._case = step, step.case
 
     def load(self) -> None:
         self._step.rewind()
@@ -138,12 +138,12 @@ class TimedStep:
     def peak_memory(self) -> int | None:
         """Arguments, variables and the optimizer's state, plus the most that a step adds."""
         case, adapter = self._case, self._case.adapter
-        sizes = {name: adapter.describe(v.tensor).nbytes for name, v in case.kernel.variables}
-        held = sum(sizes.values()) + self._momentum * sum(map(sizes.__getitem__, case.trainable))
-        held += sum(adapter.describe(tensor).nbytes for tensor in self._step.tensors.values())
+        variables = (variable.tensor for _, variable in case.kernel.variables)
+        every = (*variables, *self._step.trainer.state(), *self._step.tensors.values())
+        held = sum(adapter.describe(tensor).nbytes for tensor in every)
         # Putting the weights back is no part of a step.
         alone = Workload(lambda _: nullcontext(self._step.run))
-        return _peak(adapter, case.cell.device, held, alone)
+        return peak(adapter, case.cell.device, held, alone)
 
     @contextmanager
     def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
@@ -158,7 +158,8 @@ class TimedStep:
         yield run
 
 
-def _peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:
+def peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:
+    """The bytes that are `held`, plus the most that one call adds."""
     if adapter.opaque:
         return None
     timer, kept = adapter.timer(device), []

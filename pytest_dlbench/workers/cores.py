@@ -9,6 +9,8 @@ import sys
 
 import psutil
 
+from pytest_dlbench.settings import usable_cores
+
 
 def current() -> int | None:
     return psutil.Process().cpu_num() if sys.platform == "linux" else None
@@ -23,5 +25,4 @@ def move_to(core: int | None) -> None:
 
 def physical() -> int:
     """Those that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return min(filter(None, (allowed, psutil.cpu_count(logical=False))), default=1)
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())

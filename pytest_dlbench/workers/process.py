@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,9 +29,10 @@ class Worker:
         setup: Message,
         environment: Mapping[str, str],
         timeout: float,
+        progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         """`program` is Python source. It finds `setup` and its channel in the environment."""
-        self._timeout, self.hello = timeout, Message()
+        self._timeout, self._progress, self.hello = timeout, progress, Message()
         side.scratch.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=side.scratch))
         self._log = scratch / "output"
@@ -76,8 +77,11 @@ class Worker:
 
     def _answer(self) -> Message:
         try:
-            if not self._waits_out():
+            while not self._waits_out():
                 answer = self._channel.receive()
+                if "alive" in answer:
+                    self._progress(answer["alive"])
+                    continue
                 # Idle framework threads spin, and would take cores from the other side.
                 self._signal(signal.SIGSTOP)
                 return answer

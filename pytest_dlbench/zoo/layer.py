@@ -1,10 +1,11 @@
 """What every layer of the zoo states about itself."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -12,12 +13,14 @@ from pytest_dlbench.adapter import Array, Built, Shape
 from pytest_dlbench.errors import CannotRun
 
 Weights = Mapping[str, Array]
+_Self = TypeVar("_Self", bound="Layer")
 
 
 class Layer:
     """Shapes and weights are laid out as in torch: NCHW images, and outputs first in a weight."""
 
     takes_images: ClassVar[bool] = False
+    _seed: ClassVar[int] = 0
 
     def initial(self, rng: np.random.Generator) -> Weights:
         return {}
@@ -37,8 +40,14 @@ class Layer:
         """Weights that the forward pass does not touch."""
         return 0
 
+    def seeded(self: _Self, seed: int) -> _Self:
+        """The same with other weights."""
+        other = copy.copy(self)
+        vars(other)["_seed"] = seed
+        return other
+
     def weights(self) -> Weights:
-        initial = self.initial(np.random.default_rng(0))
+        initial = self.initial(np.random.default_rng(self._seed))
         return {name: array.astype(np.float32, copy=False) for name, array in initial.items()}
 
 

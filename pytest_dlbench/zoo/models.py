@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pytest_dlbench.adapter import Shape
-from pytest_dlbench.settings import Recipe
+from pytest_dlbench.optimizers import Recipe, Sgd
 from pytest_dlbench.zoo import images, operators, sequences
 from pytest_dlbench.zoo.images import BatchNorm, GlobalMeanPool, MaxPool, MeanPool
 from pytest_dlbench.zoo.layer import Layer
@@ -21,12 +21,11 @@ IMAGENET, QUICK_IMAGENET = (16, 3, 224, 224), (2, 3, 64, 64)
 
 @dataclass(frozen=True)
 class Entry:
-    """A network, and the shape of its input at each size. With a `vocabulary`, that is tokens."""
+    """A network, and the shape of its input at each size."""
 
     describe: Callable[[], Network]
     full: Shape = IMAGENET
     quick: Shape = QUICK_IMAGENET
-    vocabulary: int | None = None
     recipe: Recipe = field(default_factory=Recipe)
 
 
@@ -172,10 +171,10 @@ def _vit() -> Network:
 _VGG16, _VGG19 = (2, 2, 3, 3, 3), (2, 2, 4, 4, 4)
 
 MODELS = {
-    "fcn5": Entry(_fcn5, (1024, 784), (32, 784), recipe=Recipe(0.05)),
+    "fcn5": Entry(_fcn5, (1024, 784), (32, 784), recipe=Recipe(Sgd(0.05, momentum=0.9))),
     "alexnet_cifar": Entry(_alexnet_cifar, (1024, 3, 32, 32), (8, 3, 32, 32)),
     "resnet56": Entry(partial(_resnet, (9, 9, 9), cifar=True), (128, 3, 32, 32), (2, 3, 32, 32)),
-    "lstm": Entry(_lstm, (32, 32), (2, 8), 10_000, Recipe(0.1, momentum=0.0, clip=5.0)),
+    "lstm": Entry(_lstm, (32, 32), (2, 8), Recipe(Sgd(0.1), clip=5.0)),
     "vgg16": Entry(partial(_vgg, _VGG16, norm=False)),
     "vgg16_bn": Entry(partial(_vgg, _VGG16, norm=True)),
     "vgg19": Entry(partial(_vgg, _VGG19, norm=False)),
@@ -187,6 +186,6 @@ MODELS = {
     "resnet152": Entry(partial(_resnet, (3, 8, 36, 3), bottleneck=1)),
     "densenet161": Entry(_densenet161),
     "wide_resnet": Entry(partial(_resnet, (3, 4, 6, 3), bottleneck=2)),
-    "gpt2": Entry(_gpt2, (4, 1024), (2, 16), 50_257),
+    "gpt2": Entry(_gpt2, (4, 1024), (2, 16)),
     "vit": Entry(_vit),
 }

@@ -25,9 +25,10 @@ class Network(Layer):
         raise NotImplementedError
 
     @property
-    def takes_tokens(self) -> bool:
+    def vocabulary(self) -> int | None:
+        """If it takes tokens."""
         first = next(iter(self.parts.values()))
-        return first.takes_tokens if isinstance(first, Network) else isinstance(first, Embedding)
+        return first.vocabulary if isinstance(first, Network | Embedding) else None
 
     def initial(self, rng: np.random.Generator) -> Weights:
         return {

@@ -12,9 +12,9 @@ from jax._src import xla_bridge
 
 from pytest_dlbench.adapter import Built, Modules, Shape, Timer
 from pytest_dlbench.errors import CannotRun, DlbenchError
-from pytest_dlbench.frameworks.jax import autograd, layers, modules, tensors, training
+from pytest_dlbench.frameworks.jax import autograd, layers, modules, optimizers, tensors, training
 from pytest_dlbench.frameworks.jax.modules import Module
-from pytest_dlbench.settings import Cell
+from pytest_dlbench.settings import Cell, usable_cores
 
 _THREADS = "PJRT_NPROC"
 
@@ -24,6 +24,7 @@ class JaxAdapter:
     modes: tuple[str, ...] = ("eager", "jit")
     usual_mode = "jit"
     opaque = False
+    channels_last = True
     has_strides = False
     seeds_cheaply = True  # Its random keys are arguments, so there is nothing to seed.
 
@@ -40,6 +41,9 @@ class JaxAdapter:
     compiled = staticmethod(training.compiled)
     loss = staticmethod(training.loss)
     trainer = staticmethod(training.trainer)
+    parameter = staticmethod(optimizers.parameter)
+    optimizer = staticmethod(optimizers.optimizer)
+    epsilon_at = staticmethod(optimizers.epsilon_at)
 
     def __init__(self) -> None:
         # Or it reserves three quarters of the card.
@@ -83,8 +87,7 @@ class JaxAdapter:
         return jax.enable_x64(True) if dtype == "fp64" else nullcontext()
 
     def threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return int(os.environ.get(_THREADS) or os.environ.get("NPROC") or cores or 1)
+        return int(os.environ.get(_THREADS) or os.environ.get("NPROC") or usable_cores())
 
     def seed(self, seed: int) -> None:
         pass

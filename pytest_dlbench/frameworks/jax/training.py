@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pytest_dlbench.adapter import Stepper
+from pytest_dlbench.frameworks.jax import optimizers
 from pytest_dlbench.frameworks.jax.modules import SETTING, Module, purely
 from pytest_dlbench.frameworks.jax.tensors import Parameter
-from pytest_dlbench.settings import Recipe
+from pytest_dlbench.optimizers import Recipe
 
 
 def halved(tree: Any) -> Any:
@@ -66,40 +68,37 @@ def loss(output: Any, labels: Any) -> Any:
 
 def trainer(
     fn: Callable[..., Any],
-    loss: Callable[[Any], Any],
+    loss: Callable[[Any, Any], Any],
     trainable: Sequence[Parameter],
     state: Sequence[Parameter],
     recipe: Recipe,
     mode: str,
-) -> Callable[..., Any]:
-    def objective(weights: list[Any], held: list[Any], args: Any, kwargs: Any) -> Any:
-        return purely(lambda: loss(fn(*args, **kwargs)), [*trainable, *state], [*weights, *held])
+) -> Stepper:
+    optimizer = optimizers.Optimizer(recipe.optimizer, trainable)
 
-    def update(weights: list[Any], speeds: list[Any], *rest: Any) -> Any:
+    def objective(weights: list[Any], held: list[Any], labels: Any, args: Any, kwargs: Any) -> Any:
+        return purely(
+            lambda: loss(fn(*args, **kwargs), labels), [*trainable, *state], [*weights, *held]
+        )
+
+    def update(weights: list[Any], slots: Any, *rest: Any) -> Any:
         (value, assignments), steps = jax.value_and_grad(objective, has_aux=True)(weights, *rest)
         if recipe.clip:
             norm = jnp.sqrt(sum(_sum_of_squares(step) for step in steps))
             steps = [step * jnp.minimum(1, recipe.clip / norm).astype(step.dtype) for step in steps]
-        if recipe.momentum:
-            steps = speeds = [recipe.momentum * v + g for v, g in zip(speeds, steps, strict=True)]
-        weights = [w - recipe.learning_rate * step for w, step in zip(weights, steps, strict=True)]
-        return value, weights, speeds, assignments
+        return value, optimizer.updated(weights, slots, steps), assignments
 
     run = jax.jit(update, donate_argnums=(0, 1)) if mode == "jit" else partial(_unfused, update)
-    zeros = (jnp.zeros_like(parameter.value) for parameter in trainable)
-    speeds = list(zeros) if recipe.momentum else []
 
-    def step(*args: Any, **kwargs: Any) -> Any:
-        nonlocal speeds
-        weights, held = ([parameter.value for parameter in group] for group in (trainable, state))
-        value, weights, speeds, assignments = run(weights, speeds, held, args, kwargs)
+    def step(labels: Any, /, *args: Any, **kwargs: Any) -> Any:
+        held = [parameter.value for parameter in state]
+        value, new, assignments = run(optimizer.values, optimizer.state, held, labels, args, kwargs)
         assignments.apply()
-        for parameter, weight in zip(trainable, weights, strict=True):
-            parameter.value = weight
+        optimizer.keep(*new)
         # Uncompiled, the loss is ready long before the weights are.
-        return value if mode == "jit" else jax.block_until_ready((value, weights))[0]
+        return value if mode == "jit" else jax.block_until_ready((value, new))[0]
 
-    return step
+    return Stepper(step, optimizer.reset, optimizer.tensors)
 
 
 def _sum_of_squares(x: Any) -> Any:

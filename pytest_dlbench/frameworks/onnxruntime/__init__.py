@@ -47,11 +47,12 @@ class OnnxRuntimeAdapter:
     modes: tuple[str, ...] = ("graph",)
     usual_mode = "graph"
     opaque = True
+    channels_last = False
     has_strides = False
     seeds_cheaply = True
 
     record = tap = autocast = loss = trainer = stock_model = staticmethod(_inference_only)
-    device_memory = staticmethod(_inference_only)
+    parameter = optimizer = epsilon_at = device_memory = staticmethod(_inference_only)
     trace = staticmethod(sessions.trace)
 
     def __init__(self) -> None:

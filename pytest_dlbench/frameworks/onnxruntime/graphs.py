@@ -21,9 +21,7 @@ def serialised(layer: zoo.Layer, shapes: Sequence[Shape]) -> bytes:
     else:
         output = graph.apply(layer, layer.weights(), names[0], shapes[0])
     is_network = isinstance(layer, zoo.Network)
-    tokens = (
-        layer.takes_tokens if isinstance(layer, zoo.Network) else isinstance(layer, zoo.Embedding)
-    )
+    tokens = isinstance(layer, zoo.Network | zoo.Embedding) and layer.vocabulary
     kind = TensorProto.INT64 if tokens else TensorProto.FLOAT
     # The check draws other sizes: of a network's batch, and of anything in a layer.
     open_shapes = [[None, *s[1:]] if is_network else [None] * len(s) for s in shapes]

@@ -15,8 +15,10 @@ from pytest_dlbench.adapter import Built, Modules, Shape, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
+    graphs,
     layers,
     networks,
+    optimizers,
     profiling,
     state,
     stock,
@@ -24,6 +26,7 @@ from pytest_dlbench.frameworks.tensorflow import (
     training,
 )
 from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
+from pytest_dlbench.settings import usable_cores
 from pytest_dlbench.zoo import Network
 
 
@@ -32,6 +35,7 @@ class TensorFlowAdapter:
     modes: tuple[str, ...] = ("eager", "function", "xla")
     usual_mode = "function"  # As in Keras's `fit` and `predict`.
     opaque = False
+    channels_last = True
     has_strides = False
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
@@ -46,10 +50,13 @@ class TensorFlowAdapter:
     seed = staticmethod(state.seed)
     record = staticmethod(autograd.TensorFlowTape)
     tap = staticmethod(autograd.tap)
-    compiled = staticmethod(training.compiled)
+    compiled = staticmethod(graphs.compiled)
     release = staticmethod(state.release)
     loss = staticmethod(training.loss)
     trainer = staticmethod(training.trainer)
+    parameter = staticmethod(optimizers.parameter)
+    optimizer = staticmethod(optimizers.optimizer)
+    epsilon_at = staticmethod(optimizers.epsilon_at)
     products = staticmethod(profiling.products)
     trace = staticmethod(profiling.trace)
     stock_models = staticmethod(stock.names)
@@ -88,7 +95,7 @@ class TensorFlowAdapter:
 
     def threads(self) -> int:
         chosen: int = tf.config.threading.get_intra_op_parallelism_threads()
-        return chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or state.usable_cores()
+        return chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or usable_cores()
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if isinstance(error, tf.errors.ResourceExhaustedError):

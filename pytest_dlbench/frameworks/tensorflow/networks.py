@@ -15,7 +15,7 @@ from pytest_dlbench.frameworks.tensorflow import layers as single
 
 
 def build(network: zoo.Network, shape: Shape) -> Built:
-    images, tokens = len(shape) == 4, network.takes_tokens
+    images, tokens = len(shape) == 4, network.vocabulary
     sample = (*shape[2:], shape[1]) if images else shape[1:]
     x = keras.Input(sample, dtype="int64" if tokens else None)
     y = _apply(network, network.weights(), "", x)

@@ -20,10 +20,6 @@ from pytest_dlbench.settings import Cell
 wait_for_host = context.async_wait
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @contextmanager
 def configured(cell: Cell, threads: int | None) -> Iterator[None]:
     if threads is not None:

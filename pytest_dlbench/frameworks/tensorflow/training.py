@@ -1,22 +1,14 @@
-"""Compiling and training steps in TensorFlow."""
+"""Training steps in TensorFlow."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from pytest_dlbench.settings import Recipe
-
-
-def compiled(fn: Callable[..., Any], mode: str, variables: Sequence[Any]) -> Callable[..., Any]:
-    if mode == "eager":
-        return fn
-    # A new function each time: tf.function shares its traces between wrappers of one callable.
-    graph: Callable[..., Any] = tf.function(
-        lambda *args, **kwargs: fn(*args, **kwargs), jit_compile=mode == "xla", autograph=False
-    )
-    return graph
+from pytest_dlbench.adapter import Stepper
+from pytest_dlbench.frameworks.tensorflow import graphs, optimizers
+from pytest_dlbench.optimizers import Recipe
 
 
 def loss(output: Any, labels: Any) -> Any:
@@ -28,25 +20,24 @@ def loss(output: Any, labels: Any) -> Any:
 
 def trainer(
     fn: Callable[..., Any],
-    loss: Callable[[Any], Any],
+    loss: Callable[[Any, Any], Any],
     trainable: Sequence[Any],
     state: Sequence[Any],
     recipe: Recipe,
     mode: str,
-) -> Callable[..., Any]:
+) -> Stepper:
     variables = list(trainable)
-    optimizer = keras.optimizers.SGD(recipe.learning_rate, recipe.momentum)
-    optimizer.build(variables)
+    optimizer = optimizers.optimizer(recipe.optimizer, variables, "eager")
 
-    def step(*args: Any, **kwargs: Any) -> Any:
+    def step(labels: Any, /, *args: Any, **kwargs: Any) -> Any:
         with tf.GradientTape() as tape:
-            value = loss(fn(*args, **kwargs))
+            value = loss(fn(*args, **kwargs), labels)
         gradients = tape.gradient(value, variables, unconnected_gradients="zero")
         if recipe.clip:
             gradients, _ = tf.clip_by_global_norm(
                 [*map(tf.convert_to_tensor, gradients)], recipe.clip
             )
-        optimizer.apply(gradients, variables)
+        optimizer.step(gradients)
         return value
 
-    return compiled(step, mode, ())
+    return replace(optimizer, step=graphs.compiled(step, mode, ()))

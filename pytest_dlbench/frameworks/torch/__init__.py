@@ -14,6 +14,7 @@ from pytest_dlbench.frameworks.torch import (
     cuda,
     layers,
     networks,
+    optimizers,
     profiling,
     state,
     stock,
@@ -29,6 +30,7 @@ class TorchAdapter:
     modes: tuple[str, ...] = ("eager", "compile")
     usual_mode = "eager"
     opaque = False
+    channels_last = False
     has_strides = True
     seeds_cheaply = True
 
@@ -51,6 +53,9 @@ class TorchAdapter:
     release = staticmethod(training.release)
     loss = staticmethod(training.loss)
     trainer = staticmethod(training.trainer)
+    parameter = staticmethod(optimizers.parameter)
+    optimizer = staticmethod(optimizers.optimizer)
+    epsilon_at = staticmethod(optimizers.epsilon_at)
     products = staticmethod(profiling.products)
     trace = staticmethod(profiling.trace)
     stock_models = staticmethod(stock.names)

@@ -1,14 +1,16 @@
 """Mixed precision, compiling and training steps in torch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pytest_dlbench.frameworks.torch import tensors
-from pytest_dlbench.settings import Recipe
+from pytest_dlbench.adapter import Stepper
+from pytest_dlbench.frameworks.torch import optimizers, tensors
+from pytest_dlbench.optimizers import Recipe
 
 _compiled: list[bool] = []
 
@@ -48,23 +50,24 @@ def loss(output: Tensor, labels: Tensor | None) -> Tensor:
 
 def trainer(
     fn: Callable[..., Any],
-    loss: Callable[[Any], Tensor],
+    loss: Callable[[Any, Any], Tensor],
     trainable: Sequence[Tensor],
     state: Sequence[Tensor],
     recipe: Recipe,
     mode: str,
-) -> Callable[..., Tensor]:
+) -> Stepper:
     model = compiled(fn, mode, ())
-    optimizer = torch.optim.SGD(trainable, recipe.learning_rate, recipe.momentum)
+    optimizer = optimizers.optimizer(recipe.optimizer, trainable, "eager")
 
-    def step(*args: Any, **kwargs: Any) -> Tensor:
+    def step(labels: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         with torch.enable_grad():
-            value = loss(model(*args, **kwargs))
+            value = loss(model(*args, **kwargs), labels)
         torch.autograd.backward(value, inputs=trainable)
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(trainable, recipe.clip)
         optimizer.step()
-        optimizer.zero_grad()
+        for weight in trainable:
+            weight.grad = None
         return value.detach()
 
-    return step
+    return replace(optimizer, step=step)

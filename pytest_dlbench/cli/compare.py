@@ -1,0 +1,53 @@
+"""Compares the stored numbers of two runs.
+
+It exits with 1 if B is slower, or if nothing could be decided, and with 4 if a file cannot be read.
+"""
+
+import argparse
+from pathlib import Path
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.settings import Limits, fraction
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "old", metavar="A", help="a dlbench or pytest-benchmark file, or a baseline"
+    )
+    parser.add_argument("new", metavar="B", help="the same, for the newer run")
+    for name in ("--max-slowdown", "--max-memory-growth"):
+        parser.add_argument(name, metavar="PERCENT")
+    parser.add_argument("--strict", action="store_true", help="also fail on what is undecided")
+    parser.add_argument("--markdown", action="store_true", help="print Markdown")
+    parser.add_argument(
+        "--storage",
+        type=Path,
+        default=Path(".benchmarks/dlbench"),
+        metavar="DIR",
+        help="the history to learn drift from, and its baselines",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from pytest_dlbench.history import baselines, reader
+    from pytest_dlbench.regression import stored, suite
+    from pytest_dlbench.report import verdicts as text
+
+    try:
+        given = (options.max_slowdown, options.max_memory_growth)
+        limits = Limits(*(None if limit is None else fraction(limit) for limit in given))
+    except ValueError as error:
+        raise DlbenchError(f"{error}.") from None
+    old, new = (baselines.load(options.storage, name) for name in (options.old, options.new))
+    verdicts = stored.between(old, new, list(reader.recent(options.storage)), limits)
+    objection = suite.objection(verdicts)
+    heading = (
+        f"{options.new} against {options.old}, from stored numbers. "
+        "The 95% bounds include the drift between runs."
+    )
+    if options.markdown:
+        print(text.markdown(verdicts, heading, objection), end="")
+    else:
+        print(*text.terminal(verdicts, heading, objection), sep="\n")
+    failed = objection or any(suite.fails(verdict, options.strict) for verdict in verdicts.values())
+    return 1 if failed or new.failed else 0

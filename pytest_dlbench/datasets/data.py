@@ -1,0 +1,121 @@
+"""What a data set is."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.errors import DlbenchError
+
+Where = str | os.PathLike[str]
+# A set that is read whole into memory.
+LARGEST_FILE = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Split:
+    """Attributes:
+    read: Given indices, those samples and their labels.
+    labels: Every sample's, if it has just one and they are known without reading it all.
+    slow: Whether `read` decodes files, and so is worth doing ahead in other threads.
+    """
+
+    size: int
+    read: Callable[[Array], tuple[Array, Array]]
+    labels: Array | None = None
+    slow: bool = False
+
+
+Splits = tuple[Split, Split | None]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a model takes and gives. Images have their channels first."""
+
+    shape: Shape
+    tokens: bool
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """Samples are made to suit the network, which is never changed to suit them.
+
+    Attributes:
+        load: Gives the splits for training and for testing.
+        shape: A sample's, for a model that states none.
+        fits: Whether it can give samples of a shape.
+        classes: The outputs that a model needs. Text makes do with any vocabulary.
+    """
+
+    name: str
+    kind: Literal["images", "tokens", "arrays", "synthetic"]
+    load: Callable[[Wanted], Splits] = field(repr=False)
+    shape: Shape | None
+    fits: Callable[[Shape], bool] = field(repr=False)
+    classes: int | None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def suits(self, shape: Shape, tokens: bool) -> bool:
+        return (self.kind == "synthetic" or tokens == (self.kind == "tokens")) and self.fits(shape)
+
+
+def same_or_flat(own: Shape) -> Callable[[Shape], bool]:
+    return lambda shape: tuple(shape) in (own, (math.prod(own),))
+
+
+def standardised(
+    train: tuple[Array, Array], test: tuple[Array, Array], shaped: Callable[[Array], Array]
+) -> Splits:
+    """Pixels with the training set's mean and spread taken out, batch by batch."""
+    some = train[0][:: max(len(train[0]) // 5000, 1)]
+    mean, spread = np.float32(some.mean()), np.float32(some.std() or 1.0)
+
+    def split(images: Array, labels: Array) -> Split:
+        def read(indices: Array) -> tuple[Array, Array]:
+            return shaped((images[indices].astype(np.float32) - mean) / spread), labels[indices]
+
+        return Split(len(labels), read, labels)
+
+    return split(*train), split(*test)
+
+
+def existing(path: Where, name: str) -> Path:
+    if not Path(path).exists():
+        raise DlbenchError(f"There is no {path}. Give the folder that holds {name}.")
+    return Path(path)
+
+
+def below(root: Path, *patterns: str) -> list[Path]:
+    """Files in `root`, or up to two folders down, where downloads usually put them."""
+    found = (root.glob("*/" * depth + pattern) for depth in range(3) for pattern in patterns)
+    return sorted({path for paths in found for path in paths if path.is_file()})
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Around the parsing of a user's file, whatever the parser raises."""
+    try:
+        yield
+    except (DlbenchError, MemoryError):
+        raise
+    except Exception as error:
+        raise DlbenchError(
+            f"{path} is damaged, or is not {what} ({error or type(error).__name__}). "
+            "Fetch it again, or give another path."
+        ) from None
+
+
+def small_enough(path: Path) -> Path:
+    if path.stat().st_size > LARGEST_FILE:
+        raise DlbenchError(f"{path} is over 2 GB, which is more than is read into memory.")
+    return path

@@ -1,0 +1,106 @@
+"""Data that needs no file of the user's."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.datasets.data import Data, Split, Splits, Wanted, standardised
+from pytest_dlbench.errors import DlbenchError
+
+_DIGIT = 8
+# Synthetic inputs repeat after this many elements, so that a large epoch takes no memory.
+_POOL = 2**24
+
+
+@cache
+def _digits() -> tuple[Array, Array]:
+    from sklearn.datasets import load_digits
+
+    loaded = load_digits()
+    return loaded.images[:, None], loaded.target.astype(np.int64)
+
+
+def _as_image(shape: Shape) -> Shape | None:
+    """A flat sample is taken for a square."""
+    side = math.isqrt(shape[0]) if len(shape) == 1 else 0
+    image = (1, side, side) if side and side * side == shape[0] else tuple(shape)
+    return image if len(image) == 3 and min(image[1:]) >= _DIGIT else None
+
+
+def digits() -> Data:
+    """scikit-learn's 1,797 handwritten digits of 8×8 pixels, enlarged to the model's input.
+
+    They are Alpaydin and Kaynak's, from the UCI repository. Every fifth is kept for testing.
+    """
+
+    def load(wanted: Wanted) -> Splits:
+        images, labels = _digits()
+        held_out = np.arange(len(labels)) % 5 == 0
+        channels, *sides = _as_image(wanted.shape) or ()
+        rows, columns = (np.arange(side) * _DIGIT // side for side in sides)
+
+        def enlarged(batch: Array) -> Array:
+            larger = batch[:, :, :, columns][:, :, rows].repeat(channels, axis=1)
+            return larger.reshape(len(batch), *wanted.shape)
+
+        train, test = ((images[part], labels[part]) for part in (~held_out, held_out))
+        return standardised(train, test, enlarged)
+
+    return Data("digits", "images", load, (1, _DIGIT, _DIGIT), lambda s: bool(_as_image(s)), 10)
+
+
+def synthetic(samples: int = 2048, *, shape: Sequence[int] | None = None) -> Data:
+    """Random inputs and labels, in whatever shape the model takes. There is nothing to learn.
+
+    `shape` is one sample's, for a model that does not state it.
+    """
+    if not (isinstance(samples, int) and samples > 0):
+        raise DlbenchError(f"synthetic({samples!r}): give the number of samples.")
+
+    def load(wanted: Wanted) -> Splits:
+        rng = np.random.default_rng(0)
+        count = max(min(samples, _POOL // math.prod(wanted.shape)), 1)
+        if wanted.tokens:
+            x, y = rng.integers(wanted.outputs, size=(2, count, *wanted.shape))
+            return Split(samples, lambda at: (x[at % count], y[at % count])), None
+        pool = rng.standard_normal((count, *wanted.shape), np.float32)
+        labels = rng.integers(wanted.outputs, size=samples)
+        return Split(samples, lambda at: (pool[at % count], labels[at]), labels), None
+
+    return Data(
+        "synthetic", "synthetic", load, tuple(shape) if shape else None, lambda _: True, None
+    )
+
+
+def arrays(x: Any, y: Any, test_x: Any = None, test_y: Any = None, *, name: str = "arrays") -> Data:
+    """The user's own samples, as the model takes them, and their classes, numbered from 0."""
+    splits = [_checked(x, y)]
+    if test_x is not None or test_y is not None:
+        splits.append(_checked(test_x, test_y))
+    own = splits[0][0].shape[1:]
+    if splits[-1][0].shape[1:] != own:
+        raise DlbenchError("arrays: the test samples have another shape than the training ones.")
+
+    def split(inputs: Array, labels: Array) -> Split:
+        return Split(len(labels), lambda at: (inputs[at], labels[at]), labels)
+
+    def load(wanted: Wanted) -> Splits:
+        return split(*splits[0]), split(*splits[1]) if splits[1:] else None
+
+    classes = max(int(labels.max()) for _, labels in splits) + 1
+    return Data(name, "arrays", load, own, lambda shape: tuple(shape) == own, classes)
+
+
+def _checked(x: Any, y: Any) -> tuple[Array, Array]:
+    inputs, labels = np.asarray(x, np.float32), np.asarray(y)
+    if labels.ndim != 1 or labels.dtype.kind not in "iu" or not labels.size or labels.min() < 0:
+        raise DlbenchError("arrays: labels are whole numbers from 0, one for each sample.")
+    if inputs.ndim < 2 or len(inputs) != len(labels):
+        raise DlbenchError(f"arrays: {len(labels)} labels, for samples of shape {inputs.shape}.")
+    if not np.isfinite(inputs).all():
+        raise DlbenchError("arrays: the samples hold NaN or infinity.")
+    return inputs, labels.astype(np.int64)

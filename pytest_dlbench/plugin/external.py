@@ -1,0 +1,28 @@
+"""A test whose number comes from another program."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+import pytest
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.plugin import bridge, ensure
+from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.records import Result
+
+
+def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) -> None:
+    __tracebackhide__ = True
+    if off := bridge.timing_is_off(item.config):
+        pytest.skip(f"dlbench: an external tool cannot be checked, and timing is off ({off})")
+    bridge.claim(benchmark)
+    note = item.stash[NOTE] = Note(benchmark, str(item.nodeid))
+    director, message = ensure.director_if_any(item.config), None
+    try:
+        result, message = director.judge(item, measure) if director else (measure(), None)
+    except DlbenchError as error:
+        message = f"{error}\nNot timed."
+    else:
+        note.result, note.regressed = asdict(result), message is not None
+    if message:
+        pytest.fail(message, pytrace=False)

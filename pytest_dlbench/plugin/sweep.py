@@ -1,0 +1,161 @@
+"""Collects a sweep file as tests, one for each row. `dlbench sweep` loads it with `-p`."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_dlbench import datasets
+from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled
+from pytest_dlbench.plugin import ensure, external
+from pytest_dlbench.plugin.errand import ERRAND
+from pytest_dlbench.plugin.sweep_summary import ENTRY, Entry, Recorder
+from pytest_dlbench.records import Result
+from pytest_dlbench.settings import usable_cores
+from pytest_dlbench.sweep import files, own, tools
+from pytest_dlbench.sweep.rows import Row
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `dlbench sweep` was told. `scripts` go by tool, and stand in for a framework too."""
+
+    logs: str
+    summary: str
+    data: list[str]
+    folders: list[str]
+    scripts: dict[str, str]
+    python: str
+    time_limit: float
+    resume: bool
+    dry_run: bool
+
+
+_SETTINGS = pytest.StashKey[Settings]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--dl-sweep", type=json.loads, help=argparse.SUPPRESS)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    settings = config.stash[_SETTINGS] = Settings(**config.getoption("dl_sweep"))
+    ensure.listener(config)
+    if ERRAND not in config.stash:
+        summary, logs = Path(settings.summary), Path(settings.logs)
+        recorder = Recorder(config, summary, logs, settings.resume, settings.dry_run)
+        config.pluginmanager.register(recorder, Recorder.NAME)
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Module | None:
+    if parent.session.isinitpath(file_path):
+        return SweepFile.from_parent(parent, path=file_path)
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(obj: object) -> Generator[None, Any, Any]:
+    made = yield
+    for node in made if isinstance(made, list) else ():
+        node.stash[ENTRY] = vars(obj)["entry"]
+    return made
+
+
+class SweepFile(pytest.Module):
+    def _getobj(self) -> ModuleType:
+        """A module of tests that exists only in memory."""
+        settings, module = self.config.stash[_SETTINGS], ModuleType("sweep")
+        try:
+            sweep, named = files.read(self.path), list(map(datasets.named, settings.data))
+        except DlbenchError as error:
+            raise self.CollectError(str(error)) from None
+        seen: Counter[str] = Counter()
+        for row in sweep.rows:
+            test, entry = _test(row, settings, named, sweep.labels)
+            name = _name(entry)
+            seen[name] += 1
+            vars(test)["entry"] = entry
+            vars(module)[name if seen[name] == 1 else f"{name}_again{seen[name]}"] = test
+        return module
+
+
+def _name(entry: Entry) -> str:
+    """From what the row says and not where it stands, so that a baseline survives an edit."""
+    job = entry.row.job
+    where = "" if job.on_cpu else "gpu" + "+".join(map(str, job.devices))
+    where = f"x{len(job.devices)}" if job.on_cpu and job.devices[1:] else where
+    size = f"n{job.epoch_size}" if job.epoch_size > 0 else "all"
+    words = [
+        entry.row.tool,
+        job.network,
+        entry.data,
+        where,
+        f"b{job.batch}",
+        f"e{job.epochs}",
+        size,
+    ]
+    words += [
+        f"lr{job.learning_rate:g}",
+        f"t{job.threads}",
+        job.host_file.stem if job.host_file else None,
+    ]
+    return "_".join(["test", *filter(None, words)])
+
+
+def _test(
+    row: Row, settings: Settings, named: list[datasets.Data], labels: dict[str, str]
+) -> tuple[Callable[..., None], Entry]:
+    info, name = {"line": row.line, **labels}, None
+    try:
+        if row.framework is None or row.tool in settings.scripts:
+            if row.synthetic:
+                raise CannotRun("the tool protocol has no flag for synthetic data")
+            return _external(row, settings, info), Entry(row)
+        data = own.data_for(row.job, row.synthetic, named)
+        name = data.name
+        return _own(row, row.framework, data, info), Entry(row, name)
+    except DlbenchError as error:
+        status = "not installed" if isinstance(error, NotInstalled) else "cannot run"
+        reason = f"{str(error).rstrip('.')}."
+
+        def refuse() -> Result:
+            raise DlbenchError(reason)
+
+        def test(request: pytest.FixtureRequest, benchmark: Any) -> None:
+            external.record(request.node, benchmark, refuse)
+
+        return test, Entry(row, name, status, reason)
+
+
+def _own(row: Row, framework: str, data: datasets.Data, info: dict[str, Any]) -> Any:
+    @pytest.mark.dlbench(
+        frameworks=framework,
+        devices=own.devices(row.job, framework)[0],
+        phases="train",
+        # Which also gives each row a worker, so that a crash is that row's alone.
+        threads=row.job.threads or usable_cores(),
+    )
+    def test(dlbench: Any, benchmark: Any) -> None:
+        benchmark.extra_info["sweep"] = info
+        dlbench.fit(**own.arguments(row.job, data))
+
+    return test
+
+
+def _external(row: Row, settings: Settings, info: dict[str, Any]) -> Any:
+    script = settings.scripts.get(row.tool) or tools.find(row.tool, [*map(Path, settings.folders)])
+    tool = tools.Tool(Path(script), settings.python, settings.time_limit)
+
+    def test(request: pytest.FixtureRequest, benchmark: Any) -> None:
+        benchmark.extra_info["sweep"] = info
+        recorder: Any = request.config.pluginmanager.get_plugin(Recorder.NAME)
+        item = request.node
+        external.record(item, benchmark, lambda: tool.run(row.job, recorder.new_log(item)))
+
+    return test

@@ -1,0 +1,119 @@
+"""Follows a sweep's reports, and writes its summary and its logs."""
+
+import re
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.plugin import bridge
+from pytest_dlbench.records import Result, from_json
+from pytest_dlbench.report import training
+from pytest_dlbench.sweep.rows import Row
+from pytest_dlbench.sweep.summary import Summary
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row's test. `status` and `reason` are set if it is known beforehand that it cannot run."""
+
+    row: Row
+    data: str | None = None
+    status: str | None = None
+    reason: str | None = None
+
+
+ENTRY = pytest.StashKey[Entry]()
+
+
+class Recorder:
+    NAME = "dlbench-sweep"
+
+    def __init__(
+        self, config: pytest.Config, summary: Path, logs: Path, resume: bool, dry_run: bool
+    ) -> None:
+        self._config, self._dry_run = config, dry_run
+        try:
+            self._summary = Summary(summary, resume)
+        except (DlbenchError, OSError) as error:
+            raise pytest.UsageError(f"dlbench: {error}") from None
+        self._logs = logs / self._summary.sweep
+        self._items: dict[str, pytest.Item] = {}
+        self._reports: list[pytest.TestReport] = []
+        self._done = self._written = self._skipped = 0
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        done = [item for item in items if item.name in self._summary.done]
+        self._config.hook.pytest_deselected(items=done)
+        items[:] = [item for item in items if item not in done]
+        self._done, self._items = len(done), {str(item.nodeid): item for item in items}
+        if self._config.option.collectonly or not items:
+            return
+        try:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            self._summary.open()
+        except (DlbenchError, OSError) as error:
+            raise pytest.UsageError(f"dlbench: {error}") from None
+
+    def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
+        lines = [f"{self._done} rows were measured before, and are left out."] * bool(self._done)
+        for item in items if self._dry_run else ():
+            entry = item.stash[ENTRY]
+            lines.append(f"line {entry.row.line}: {item.name}")
+            lines += [f"    would fail: {entry.reason}"] if entry.reason else []
+        return lines
+
+    def new_log(self, item: pytest.Item) -> Path:
+        stem = re.sub(r"[^\w.+-]", "_", item.name.partition("[")[0].removeprefix("test_"))[:200]
+        paths = (self._logs / f"{stem}{f'-{n}' * (n > 1)}.log" for n in count(1))
+        return next(path for path in paths if not path.exists())
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.nodeid not in self._items:
+            return
+        self._reports.append(report)
+        if report.when == "teardown":
+            self._finish(self._items[report.nodeid], self._reports)
+            self._reports = []
+
+    def _finish(self, item: pytest.Item, reports: list[pytest.TestReport]) -> None:
+        entry, payload = item.stash[ENTRY], getattr(reports[-1], "dlbench", None) or {}
+        bad = next((report for report in reports if not report.passed), None)
+        kept = payload.get("result") and (bad is None or payload.get("regressed"))
+        result = from_json(Result, payload["result"]) if kept else None
+        text = "" if bad is None else bad.longrepr[2] if bad.skipped else bad.longreprtext  # type: ignore[index]
+        if bridge.timing_is_off(self._config) and not (bad and bad.failed):
+            status = "not timed"
+        elif bad:
+            status = entry.status or ("failed the gate" if result else "failed")
+            self._skipped += bad.skipped
+        else:
+            status = "ok" if result and result.check else "unchecked"
+        if entry.data or entry.reason:  # An external tool has written its own.
+            curve = training.table(result.training) if result and result.training else []
+            lines = [item.name, status, text, *curve, reports[-1].capstdout, reports[-1].capstderr]
+            self.new_log(item).write_text("\n".join(filter(None, lines)) + "\n", encoding="utf-8")
+        reason = text.strip().partition("\n")[0][:400]
+        self._summary.add(
+            entry.row, result, status=status, data=entry.data, reason=reason, test=item.name
+        )
+        self._written += 1
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._skipped and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self._done and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._config.option.collectonly or not self._items:
+            return
+        terminalreporter.section("dlbench sweep")
+        terminalreporter.write_line(f"Summary: {self._summary.path}\nLogs: {self._logs}")
+        if left := len(self._items) - self._written:
+            terminalreporter.write_line(f"{left} rows did not finish. Add --resume to go on.")

@@ -1,0 +1,105 @@
+"""An optimizer's step as a benchmark: checked against its rule, then timed."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import Any
+
+from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.optimizer import Gate, Live, shapes_of
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.optimizers import Recipe, name_of
+from pytest_dlbench.records import Identity, Result
+from pytest_dlbench.runner import loan, room, stopwatch
+from pytest_dlbench.runner.benchmark import Benchmark, blaming_the_rival
+from pytest_dlbench.runner.workloads import peak
+from pytest_dlbench.timing.engine import Workload
+
+
+def _block() -> list[Input]:
+    """The weights of one small transformer block."""
+    model, inner = Dim("width", 256), Dim("inner", 1024)
+    products = [*[(model, model)] * 4, (inner, model), (model, inner)]
+    return [Input(*dims[:rank]) for dims in products for rank in (2, 1)]
+
+
+@dataclass(frozen=True)
+class _Timed:
+    adapter: Adapter
+    device: str
+    live: Live
+
+    def workload(self) -> Workload:
+        return Workload(self._steps, 1) if self.live.spoils else Workload(self._steps)
+
+    def peak_memory(self) -> int | None:
+        live = self.live
+        every = (*live.weights, *live.gradients, *live.stepper.state())
+        held = sum(self.adapter.describe(tensor).nbytes for tensor in every)
+        return peak(self.adapter, self.device, held, self.workload())
+
+    @contextmanager
+    def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
+        step, gradients = self.live.stepper.step, self.live.gradients
+        if self.live.spoils:
+            gradients = list(map(self.adapter.refill, gradients, self.live.arrays))
+
+        def run() -> object:
+            for _ in repeat(None, calls - 1):
+                step(gradients)
+            return step(gradients)
+
+        yield run
+
+
+def run(
+    benchmark: Benchmark, recipe: Recipe, inputs: Sequence[Input], rival: Any, check: bool
+) -> Result:
+    """`rival` is given as the optimizer is, and must follow the same rule."""
+    if not all(isinstance(spec, Input) and spec.floating for spec in inputs):
+        raise DlbenchError("Give the weights' shapes as Input(...), one for each tensor.")
+    adapter, inputs = benchmark.adapter, inputs or _block()
+    cell = replace(benchmark.cell, mode=benchmark.cell.mode or adapter.usual_mode)
+    sizes = {d.name: d.size for spec in inputs for d in spec.dims if isinstance(d, Dim)}
+    shapes, timed = shapes_of(inputs, sizes), Example(sizes, benchmark.seed)
+    count = sum(map(math.prod, shapes))
+    room.require_for_optimizer(count, check)
+    recipes = [recipe, *([Recipe(rival, reference=recipe.rule)] if rival else [])]
+    gates = [Gate(adapter, cell, one, benchmark.seed) for one in recipes]
+    blames: Sequence[Any] = (nullcontext, blaming_the_rival)
+    benchmark.prepare(rival)
+    with loan.process(adapter, cell, benchmark.settings.threads):
+        benchmark.progress("checking the updates")
+        if check:
+            gates[0].verify(inputs)
+        lives = []
+        for gate, blame in zip(gates, blames, strict=False):
+            with blame():
+                lives.append((gate.follow if check else gate.start)(shapes, timed))
+        tensors = {f"tensor {at}": f"{cell.dtype}{list(shape)}" for at, shape in enumerate(shapes)}
+        words = cell.framework, cell.device, cell.precision, cell.phase
+        identity = Identity(*words, tensors, {}, benchmark.size, None, cell.mode, recipe.described)
+        checked = gates[0].record() if check else None
+        result = Result(identity, adapter.versions(), checked, None, parameters=count)
+        if not benchmark.timed:
+            return result
+        timing = stopwatch.take(
+            adapter,
+            cell,
+            [_Timed(adapter, cell.device, live) for live in lives],
+            benchmark.settings,
+            first_call=lives[0].first_call,
+            work={"items": count, "flops": None, "bytes": None},
+            rival_name=name_of(rival),
+            min_speedup=benchmark.min_speedup,
+            progress=benchmark.progress,
+            next_turn=benchmark.next_turn,
+        )
+        for gate, live, blame in zip(gates if check else (), lives, blames, strict=False):
+            with blame():
+                gate.recheck(live, timed)
+        return replace(result, timing=timing)

@@ -1,0 +1,1 @@
+"""The files and the tool protocol of dlbench and GpuDLBenchmark."""

@@ -1,0 +1,92 @@
+"""GpuDLBenchmark's summary, with a row for every run whatever came of it. It is only added to."""
+
+import csv
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import Result
+from pytest_dlbench.report.spreadsheet import as_text
+from pytest_dlbench.sweep import csv_file
+from pytest_dlbench.sweep.rows import Row
+
+_MEASURED = ("training_speed", "accuracy", "gpu_utilization", "mem_utilization", "max_memory_usage")
+COLUMNS = (*csv_file.COLUMNS[:11], *_MEASURED, "status", "data", "reason", "test", "sweep")
+DONE = ("ok", "unchecked")
+
+
+class Summary:
+    """Attributes:
+    path: The one asked for, unless that holds something else. Then it has a number.
+    sweep: When the sweep began, which its rows and its folder of logs are named by.
+    done: The tests that an earlier part of this sweep has measured.
+    """
+
+    def __init__(self, asked: Path, resume: bool) -> None:
+        if asked.is_dir():
+            raise DlbenchError(f"{asked} is a folder. Give the summary a file's name.")
+        self.path = next(path for path in _numbered(asked) if _is_free_or_ours(path))
+        self.sweep, self.done = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}", set[str]()
+        if resume and self.path.exists():
+            with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                rows = [row for row in csv.DictReader(file) if _is_whole(row)]
+            self.sweep = rows[-1]["sweep"] if rows else self.sweep
+            self.done = {
+                r["test"] for r in rows if r["sweep"] == self.sweep and r["status"] in DONE
+            }
+
+    def open(self) -> None:
+        """Before the first run, so that a path which cannot be written costs nothing."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            held = self.path.read_bytes() if self.path.exists() else b""
+            with self.path.open("a", newline="", encoding="utf-8") as file:
+                file.write(
+                    "" if held.endswith(b"\n") else "\n" if held else f"{','.join(COLUMNS)}\n"
+                )
+        except OSError as error:
+            raise DlbenchError(f"The summary {self.path} cannot be written: {error}.") from None
+
+    def add(self, row: Row, result: Result | None, **own: str | None) -> None:
+        job, measured = row.job, _measured(result, len(row.job.devices))
+        synthetic = own["data"] == "synthetic" if own["data"] else row.synthetic
+        given = [row.tool, job.kind, job.network, ";".join(map(str, job.devices)), len(job.devices)]
+        given += [job.threads, job.batch, job.epochs, job.epoch_size, job.learning_rate]
+        cells = dict(
+            zip(COLUMNS, [*given, None if synthetic is None else int(synthetic)], strict=False)
+        )
+        cells |= {**measured, **own, "sweep": self.sweep}
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+            writer.writerow({column: as_text(value) for column, value in cells.items()})
+
+
+def _measured(result: Result | None, devices: int) -> dict[str, float | None]:
+    speed = accuracy = None
+    if result and (training := result.training):
+        speed, accuracy = training.seconds_per_batch, training.perplexity or training.accuracy
+    elif result and (said := result.reported):
+        speed, accuracy = said.seconds_per_batch, said.epochs[-1].accuracy if said.epochs else None
+    found = {"training_speed": speed and speed / devices, "accuracy": accuracy}
+    return {column: value and float(f"{value:.6g}") for column, value in found.items()}
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+
+
+def _is_free_or_ours(path: Path) -> bool:
+    if not path.is_file():
+        return not path.exists()
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        first = file.readline(1000)
+    return not first or first.strip() == ",".join(COLUMNS)
+
+
+def _is_whole(row: Mapping[str, str | None]) -> bool:
+    """A crash may have cut the last one short."""
+    stamp = row["sweep"] or ""
+    return stamp.endswith("Z") and stamp.replace("T", "").replace(".", "")[:-1].isdecimal()

@@ -1,0 +1,1 @@
+"""Training runs: batches in, curves out."""
