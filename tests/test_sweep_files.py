@@ -62,6 +62,7 @@ def read(tmp_path):
         lines(each(lambda cell: cell.replace(".", ",")), ";"),
         lines(each(lambda cell: cell.replace(".", ",")), ","),
         lines(TABLE, "\t"),
+        lines(each(lambda cell: f'"{cell}"')),
         lines(each(str.upper)),
         lines(each(lambda cell: f" {cell} ".replace("_", " ").title())),
         lines([row[::-1] for row in TABLE]),

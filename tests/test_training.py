@@ -115,6 +115,25 @@ def test_same(dlbench):
             assert theirs["first_losses"] == pytest.approx(ours["first_losses"], abs=1e-3)
 
 
+def test_tensorflow_is_not_reseeded_inside_the_clock(project):
+    """That empties its kernel cache, and the next step takes 50 ms longer."""
+    project.run(
+        IMPORTS
+        + """
+@pytest.mark.dlbench(frameworks="tensorflow")
+def test_it(dlbench, monkeypatch):
+    from pytest_dlbench import frameworks
+    from pytest_dlbench.training.learner import Learner
+
+    events, step = [], Learner.step
+    monkeypatch.setattr(frameworks.load("tensorflow"), "seed", lambda _: events.append("seed"))
+    monkeypatch.setattr(Learner, "step", lambda *given: events.append("step") or step(*given))
+    dlbench.fit(zoo.Chain(zoo.FlatDense(64, 10, channels=1)), DIGITS, epochs=2, epoch_size=64)
+    assert events[events.index("step") :] == ["step", "step"]
+"""
+    ).assert_outcomes(passed=1)
+
+
 def test_the_curve_is_that_of_a_plain_torch_loop(project):
     project.run(
         IMPORTS

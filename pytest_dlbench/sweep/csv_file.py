@@ -35,7 +35,7 @@ def _header(lines: Sequence[str]) -> tuple[int, str, list[str]] | None:
     """The first line that names most of the columns, with its separator and its headings."""
     for index, line in enumerate(lines):
         for separator in ",;\t|":
-            headings = [_heading(cell.strip(' "')) for cell in line.split(separator)]
+            headings = [_heading(cell.strip().strip('"')) for cell in line.split(separator)]
             if len(set(headings) & set(COLUMNS)) > len(COLUMNS) // 3:
                 return index, separator, headings
     return None

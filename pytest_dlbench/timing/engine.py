@@ -70,7 +70,7 @@ class Engine:
 
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
         """Sample k of every workload comes from the same round, so that they can be paired."""
-        with _undisturbed_interpreter():
+        with undisturbed_interpreter():
             batches, warmups = zip(*map(self._warm_up, workloads), strict=True)
             early_rounds = 0
             for restarts_left in range(_RESTARTS, -1, -1):
@@ -102,7 +102,7 @@ class Engine:
 
     def take_turns(self, workload: Workload, next_turn: NextTurn) -> Measurement:
         """Sample a short block each time `next_turn`, which is given the last block, says so."""
-        with _undisturbed_interpreter():
+        with undisturbed_interpreter():
             calls, warmup = self._warm_up(workload)
             self._watch = self._new_watch()
             block: Block = []
@@ -210,7 +210,7 @@ class Engine:
 
 
 @contextmanager
-def _undisturbed_interpreter() -> Iterator[None]:
+def undisturbed_interpreter() -> Iterator[None]:
     """No garbage collection, and no tracing by a coverage tool or profiler."""
     collecting, tracer, profiler = gc.isenabled(), sys.gettrace(), sys.getprofile()
     gc.disable()

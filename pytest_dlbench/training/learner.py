@@ -18,7 +18,7 @@ class Learner:
     """
 
     def __init__(self, step: Step, weights: Callable[[int], Values], channels_last: bool) -> None:
-        self._case, self._trainer = step.case, step.trainer
+        self._case, self._trainer, self._warm_up = step.case, step.trainer, step.run
         self._weights, self._channels_last = weights, channels_last
         if len(step.labels) != 1 or next(iter(step.labels.values())) is None:
             raise DlbenchError(
@@ -32,13 +32,17 @@ class Learner:
         self._seed = 0
 
     def restart(self, seed: int) -> None:
-        self._seed = seed << 20
-        self._case.kernel.load(self._weights(seed), self._request(training=True))
+        """Seeding empties TensorFlow's cache of kernels, so an untimed step follows it."""
+        self._seed, weights = seed << 20, self._weights(seed)
+        self._case.kernel.load(weights, replace(self._request(training=True), seeded=True))
+        self._warm_up()
+        self._case.kernel.load(weights, self._request(training=True))
         self._trainer.reset()
 
     def _request(self, training: bool) -> Request:
         self._seed += 1  # Or every epoch would have the same dropout masks.
-        return Request(Example({}, self._seed), self._case.cell.dtype, training, record=training)
+        example, dtype = Example({}, self._seed), self._case.cell.dtype
+        return Request(example, dtype, training, record=training, seeded=False)
 
     def begin_epoch(self) -> None:
         self._case.kernel.prepared(self._request(training=True))

@@ -1,5 +1,6 @@
 """Trains for epochs and seeds. The clock runs while it waits for a batch and while it steps."""
 
+import gc
 import math
 import statistics
 import time
@@ -15,6 +16,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.datasets import Split
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Curve, Epoch, Training
+from pytest_dlbench.timing.engine import undisturbed_interpreter
 from pytest_dlbench.training import feed
 from pytest_dlbench.training.plan import Plan
 
@@ -80,7 +82,7 @@ class Loop:
         learner.begin_epoch()
         waiting, computing, since = 0.0, 0.0, clock()
         rows = order.take(self._batches, self.batch)
-        with closing(feed.batches(self.train, rows)) as batches:
+        with closing(feed.batches(self.train, rows)) as batches, undisturbed_interpreter():
             for x, y in batches:
                 staged = learner.stage(x, y)
                 ready = clock()
@@ -93,6 +95,7 @@ class Loop:
                         f"{len(losses)}. Lower the learning rate, or clip the gradients."
                     )
                 self.progress(f"{where}, batch {len(losses)} of {len(rows)}")
+                gc.collect(0)
                 since = clock()
         tested = self._tested(self.test, where) if self.test else (None, None)
         return Epoch(waiting + computing, waiting, statistics.fmean(losses), *tested), losses
