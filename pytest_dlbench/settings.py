@@ -42,6 +42,8 @@ class TimingSettings:
         min_samples: Taken even if that overruns the budget.
         turn: How long to sample for at a time, when taking turns with other processes. It is short
             so that the machine is much the same for all of them.
+        shortest_sample: Long enough that what happens between samples does not show in a call of
+            a few microseconds.
     """
 
     max_time: float = 1.0
@@ -50,6 +52,7 @@ class TimingSettings:
     pin_allocator: bool = True
     threads: int | None = None
     turn: float = 0.008
+    shortest_sample: float = 0.002
 
 
 @dataclass(frozen=True)

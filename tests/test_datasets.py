@@ -120,6 +120,15 @@ def test_an_image_folder(tmp_path, parts):
         assert (x.mean((2, 3)).argmax(1) == 2 - 2 * y).all()
 
 
+def test_16_bit_pictures_keep_their_shades(tmp_path):
+    for shade in 5000, 60000:
+        (tmp_path / str(shade)).mkdir()
+        deep = pytest.importorskip("PIL.Image").fromarray(np.full((9, 9), shade, np.uint16))
+        deep.save(tmp_path / str(shade) / "a.png")
+    [(x, _)] = whole(datasets.image_folder(tmp_path), (1, 4, 4))
+    assert (x.mean((1, 2, 3)) * 58 + 115).round().tolist() == [19, 234]
+
+
 def test_imagenet_records_that_tensorflow_wrote(tmp_path):
     train = pytest.importorskip("tensorflow").train
     writer = pytest.importorskip("tensorflow").io.TFRecordWriter

@@ -134,6 +134,19 @@ def test_gradients_that_a_step_zeroes_are_put_back_for_every_timed_call():
     assert all(seen[-len(timing.samples) - 2 :])
 
 
+def test_one_that_stops_working_while_it_is_timed_is_caught():
+    class Tires(torch.optim.SGD):
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+            if self.steps < 5 or self.param_groups[0]["params"][0].shape != (20, 30):
+                super().step()
+
+    with pytest.raises(CheckFailed, match=r"no longer updated .*after timing"):
+        run(lambda parameters: Tires(parameters, 0.01), Sgd(), timed=True, seed=1)
+
+
 def test_a_rule_that_gives_nonsense_cannot_vouch():
     with pytest.raises(CheckFailed, match="cannot vouch"):
         run(Sgd(), lambda weight, gradient, state: weight * np.nan)

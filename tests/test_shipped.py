@@ -80,6 +80,7 @@ def test_running_with_no_framework_is_an_error(capsys, monkeypatch):
         pytest.param("custom_gradient", 2, id="tensorflow"),
         ("cpp_extension", 2),
         ("own_optimizer", 3),
+        ("compressor", 1),
         ("triton_kernel", 2),
     ],
 )

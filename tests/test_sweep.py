@@ -115,13 +115,26 @@ def test_real_data_is_not_replaced_by_synthetic(folder, dlbench):
 def test_an_interrupted_sweep_resumes(folder, dlbench):
     write(folder, "good", "stop", "good")
     outcome = dlbench("sweep", "runs.csv")
-    outcome.stdout.fnmatch_lines(["2 rows did not finish. Add --resume*"])
+    outcome.stdout.fnmatch_lines(["Rows that did not finish: 2. Add --resume*"])
     assert outcome.ret == pytest.ExitCode.INTERRUPTED
     dlbench("sweep", "runs.csv", "--resume").assert_outcomes(passed=2)
     assert dlbench("sweep", "runs.csv", "--resume").ret == 0
     rows = summary(folder / "dlbench-logs/summary.csv")
     assert [row["framework"] for row in rows] == ["good", "stop", "good"]
     assert len({row["sweep"] for row in rows}) == 1
+    other = "--tool", "stop=tools/good/goodbm.py"
+    dlbench("sweep", "runs.csv", "--resume", *other).assert_outcomes(passed=1)
+
+
+def test_several_devices_run_data_parallel_with_the_batch_for_each(project, folder, dlbench):
+    write(folder, "torch", "good", rest="cnn,alexnet,-1,2,0,16,1,128,0.01,0,1")
+    dlbench("sweep", "runs.csv", "--dl-max-time=0.02").assert_outcomes(passed=1, failed=1)
+    ours, tool = summary(folder / "dlbench-logs/summary.csv")
+    result = project.history[0]["benchmarks"][0]["extra_info"]["dlbench"]
+    assert (result["identity"]["scheme"], result["training"]["batches_per_epoch"]) == ("ddp", 4)
+    each = result["training"]["seconds_per_batch"]
+    assert float(ours["training_speed"]) == pytest.approx(each / 2, rel=1e-5)
+    assert tool["status"] == "cannot run"
 
 
 def test_k_and_the_gate_apply_to_rows(folder, dlbench):
@@ -142,7 +155,7 @@ def test_our_own_framework_speaks_the_protocol(project, folder):
     said = protocol.find([line])
     assert said.seconds == pytest.approx(8 * said.seconds_per_batch, rel=1e-4)
     assert [epoch.epoch for epoch in said.epochs] == [0, 1]
-    assert "on digits" in (folder / "x.log").read_text()
+    assert "digits: 2 epochs" in (folder / "x.log").read_text()
 
 
 def test_the_conformance_test_asserts(folder, dlbench):

@@ -44,6 +44,9 @@ class Fake:
         self.now += 10
         return 0.5
 
+    def agreed(self, *found):
+        return found
+
     def tester(self):
         self.now += 1000
         return lambda x: np.eye(2)[x if self.left <= 0 else 0 * x]
@@ -158,6 +161,28 @@ def test_it(dlbench):
     assert last.test_loss == pytest.approx(F.cross_entropy(logits, test_y).item(), rel=1e-5)
 """
     ).assert_outcomes(passed=1)
+
+
+def test_models_as_users_write_them(project):
+    project.run(
+        IMPORTS
+        + """
+def test_a_factory_with_a_shared_part_starts_each_seed_afresh(dlbench):
+    model = mlp(torch.nn.BatchNorm1d(64))
+    found = dlbench.fit(lambda: model, DIGITS, seeds=3, sampler=samplers.in_order).training
+    assert len({curve.first_losses[0] for curve in found.curves}) == 1
+
+def test_integer_samples_are_tokens(dlbench):
+    x = torch.randint(50, (200, 6))
+    model = torch.nn.Sequential(torch.nn.EmbeddingBag(50, 8), torch.nn.Linear(8, 2))
+    dlbench.fit(model, datasets.arrays(x, x[:, :1] % 2))
+
+def test_each_token_may_have_a_label(dlbench):
+    x = torch.randint(20, (200, 6))
+    model, recipe = torch.nn.Embedding(20, 20), Recipe(optimizers.Adam(0.5))
+    dlbench.fit(model, datasets.arrays(x, x, x, x), recipe=recipe, epochs=9, target=1, seeds=1)
+"""
+    ).assert_outcomes(passed=3)
 
 
 def test_what_fails_a_run_leaves_no_number(project):

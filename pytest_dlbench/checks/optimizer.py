@@ -36,7 +36,7 @@ _LONG_RUN, _MOST_WORK = 100, 2**22
 _WEIGHTS = (1.0, 2**-10, 8.0)
 # Gradients so faint that epsilon matters, in formats that can square them.
 _FAINT = 1e-6
-_NUDGES = 6
+_NUDGES, _SURE_TO_MOVE = 6, 256
 _SWINGING, _SPARSE, _FAINTLY = "gradients of changing size", "zeros in gradients", "faint gradients"
 _REGIMES = (_SWINGING, _SPARSE, _FAINTLY, _SWINGING, _SWINGING)
 
@@ -66,7 +66,7 @@ class Gate:
 
     def __init__(self, adapter: Adapter, cell: Cell, recipe: Recipe, seed: int) -> None:
         self._adapter, self._cell, self._recipe, self._seed = adapter, cell, recipe, seed
-        self._format = FORMATS[cell.dtype]
+        self._format, self._is_fp32 = FORMATS[cell.dtype], cell.dtype == "fp32"
         self._floor = max(_FLOOR, 4 * self._format.floor)
         self._started, self._error, self._regimes = time.perf_counter(), 0.0, list[str]()
 
@@ -93,7 +93,7 @@ class Gate:
             example = Example(sizes, self._seed + index, regime)
             shapes = shapes_of(inputs, sizes)
             # In half precision a moment stops moving long before that.
-            long = index == _DRAWN - 1 and self._cell.dtype == "fp32"
+            long = index == _DRAWN - 1 and self._is_fp32
             steps = _LONG_RUN if long else 4 + next(draws) // 2
             affordable = max(_TIMED_STEPS, _MOST_WORK // sum(map(math.prod, shapes)))
             self.follow(shapes, example, min(steps, affordable))
@@ -111,7 +111,15 @@ class Gate:
         return live
 
     def recheck(self, live: Live, example: Example) -> None:
-        """The timed optimizer again, from the start and on the weights that timing has left."""
+        """The timed optimizer again: where timing has left it, and then from the start."""
+        before = list(map(self._adapter.to_numpy, live.weights))
+        self._step(live, example, 1)
+        after = map(self._adapter.to_numpy, live.weights)
+        # In half precision, weights drift to where an update is lost in rounding.
+        for index, moved in enumerate(map(np.subtract, after, before) if self._is_fp32 else ()):
+            if not (np.isfinite(moved).all() and (moved.any() or moved.size < _SURE_TO_MOVE)):
+                fault = Fault(f"tensor {index} is no longer updated", "it stays, or is not finite")
+                raise failed(fault, example, self._cell.precision, self._seed, "after timing")
         live.stepper.reset()
         self._follow(live, replace(example, seed=example.seed + 1), 2, "after timing")
 

@@ -1,7 +1,7 @@
 """A training step, checked against the gradient that passed the gate, in NumPy's arithmetic."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -21,8 +21,9 @@ from pytest_dlbench.checks.model.agreement import Agreement, Tensors, require_cl
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
+from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.side import Side
-from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd, placed
 
 _DESCENT = 0.02
@@ -38,7 +39,7 @@ class Step:
     def __init__(self, case: Case, first: FirstCalls, recipe: Recipe, seed: int) -> None:
         if not (case.trainable and first.has_backward):
             raise CannotRun("it has no parameters with a gradient, so there is nothing to train")
-        self.case, self._recipe, self._seed, self._precision = case, recipe, seed, first.precision
+        self.case, self.recipe, self._seed, self._precision = case, recipe, seed, first.precision
         self._values = case.values(case.timed)
         self._request = replace(
             first.request(case.timed, "backward"), sources=tuple(case.trainable), state_only=True
@@ -48,12 +49,22 @@ class Step:
             for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
-        self.outputs = max((info.shape or (1,))[-1] for info in first.infos.values())
+        self._shapes = {name: info.shape for name, info in first.infos.items()}
         self._loss = np.zeros(())
         self.tensors = case.kernel.stage(self._values, case.timed).tensors
         with self._judging():
             self.trainer, self.run = self._bind(case.kernel, recipe)
             _, self.first_call = case.kernel.first_call(self.run)
+
+    @property
+    def logits(self) -> tuple[str, Shape]:
+        """The name and shape of the one output that training on data needs."""
+        if len(self.labels) != 1 or next(iter(self.labels.values())) is None:
+            raise DlbenchError(
+                "The model has to return one tensor of logits, with the classes last."
+            )
+        [name] = self.labels
+        return name, self._shapes[name]
 
     @contextmanager
     def _judging(self, when: str = "in a training step") -> Iterator[None]:
@@ -101,7 +112,7 @@ class Step:
         So it is checked on its own, the step around it is checked with SGD in its place, and the
         two together have to lower the loss by as much as the rule would.
         """
-        case, recipe = self.case, self._recipe
+        case, recipe = self.case, self.recipe
         if isinstance(recipe.optimizer, Sgd) and not recipe.reference:
             self._verify_with_sgd(recipe, self.run)
             return
@@ -116,7 +127,7 @@ class Step:
             self._verify_descent()
 
     def _verify_descent(self) -> None:
-        case, rule = self.case, self._recipe.rule
+        case, rule = self.case, self.recipe.rule
         assert rule is not None
         rule = placed(rule, case.adapter.epsilon_at(rule))
         self.trainer.reset()
@@ -178,21 +189,31 @@ class Step:
                 found[f"update of {name}"] = adapter.to_numpy(variable.tensor) - self._values[name]
         return found
 
-    def _gradients(self, passes: Passes, side: Side, offset: int) -> tuple[float, dict[str, Array]]:
-        """The loss, and its gradients after clipping."""
-        clip, example = self._recipe.clip, self._request.example
+    def gradients(
+        self,
+        passes: Passes,
+        side: Side,
+        seed: int,
+        given: Values,
+        labels: Mapping[str, Array | None],
+    ) -> tuple[float, dict[str, Array]]:
+        """The loss and its gradients, by the model that passed the gate."""
         request = replace(
-            self._request, example=replace(example, seed=example.seed + offset), drawn={}
+            self._request, example=replace(self._request.example, seed=seed), drawn={}
         )
-        outputs = passes.run(side, self._values, replace(request, sources=())).outputs
+        outputs = passes.run(side, given, replace(request, sources=())).outputs
         total = 0.0
-        for name, labels in self.labels.items():
-            loss, request.drawn[name, outputs[name].shape] = _loss(outputs[name], labels)
+        for name, drawn in labels.items():
+            loss, request.drawn[name, outputs[name].shape] = _loss(outputs[name], drawn)
             total += loss
-        gradients = passes.run(side, self._values, request).gradients
-        norm = math.sqrt(sum(tolerance.rms(g) ** 2 * g.size for g in gradients.values()))
-        if clip and norm > clip:
-            gradients = {name: gradients.pop(name) * (clip / norm) for name in list(gradients)}
+        return total, passes.run(side, given, request).gradients
+
+    def _gradients(self, passes: Passes, side: Side, offset: int) -> tuple[float, dict[str, Array]]:
+        """On the timed batch, and after clipping."""
+        seed = self._request.example.seed + offset
+        total, gradients = self.gradients(passes, side, seed, self._values, self.labels)
+        if (factor := clipping(gradients.values(), self.recipe.clip)) < 1:
+            gradients = {name: gradients.pop(name) * factor for name in list(gradients)}
         return total, gradients
 
     def _expected(self, sgd: Sgd, passes: Passes, side: Side, offset: int) -> Tensors:
@@ -204,6 +225,12 @@ class Step:
             moved = rounded(start - rate * moved, side.dtype)
             found[f"update of {name}"] = moved - start
         return found
+
+
+def clipping(gradients: Iterable[Array], clip: float | None) -> float:
+    """The factor that limits their norm."""
+    norm = math.sqrt(sum(tolerance.rms(g) ** 2 * g.size for g in gradients)) if clip else 0.0
+    return clip / norm if clip and norm > clip else 1.0
 
 
 def _labels(name: str, shape: Shape) -> Array | None:

@@ -9,6 +9,7 @@ import json
 import math
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_dlbench.cli.suite import run_pytest
@@ -84,7 +85,7 @@ def script(text: str) -> Path:
     return path.resolve()
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     from pytest_dlbench import datasets
     from pytest_dlbench.sweep import files
 
@@ -119,7 +120,7 @@ def run(options: argparse.Namespace) -> int:
         "--noconftest",
     ]
     own += ["--collect-only", "-qqq"] if options.dry_run else []
-    return run_pytest(file.parent, [*own, str(file), *rest])
+    return run_pytest(file.parent, [*own, str(file), *rest], plugins)
 
 
 def _absolute(data: str) -> str:

@@ -4,15 +4,15 @@ The check comes first. Nothing but the result's line goes to standard output.
 """
 
 import argparse
-import secrets
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from pytest_dlbench.cli import sweep
-from pytest_dlbench.errors import CheckFailed, DlbenchError
+from pytest_dlbench.errors import DlbenchError
 
 _FLAGS = ("network", "batchSize", "numEpochs", "epochSize", "lr", "devId")
 
@@ -24,7 +24,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-log", help="a file to add each epoch's figures to")
     for flag in ("-netType", "-cpuCount", "-gpuCount", "-hostFile"):
         parser.add_argument(flag)
-    parser.add_argument("-debug", nargs="?", const="True", help="show progress")
+    parser.add_argument("-debug", nargs="?", const="True", help="say more")
     sweep.add_data(parser)
 
 
@@ -53,34 +53,45 @@ def _job(options: argparse.Namespace) -> Any:
     )
 
 
+def _config(tool: str, job: Any) -> str:
+    count = job.threads if job.on_cpu and job.threads else len(job.devices)
+    row = [job.kind or "cnn", job.network, ",".join(map(str, job.devices)), count, job.batch]
+    row += [job.epochs, job.epoch_size, job.learning_rate]
+    host_file = job.host_file.absolute() if job.host_file else None
+    keys = f"tools: {tool}\ncpu_count: {job.threads}\nhost_file: {host_file}"
+    return f"{keys}\n{{\n{';'.join(map(str, row))}\n}}\n"
+
+
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench import datasets
-    from pytest_dlbench.report.training import table
-    from pytest_dlbench.sweep import own, protocol, rows
+    """As a sweep of one row, which leaves nothing behind but the log."""
+    from pytest_dlbench.records import Result, from_json
+    from pytest_dlbench.sweep import protocol
 
-    def log(*lines: str) -> None:
-        try:
-            with open(options.log, "a", encoding="utf-8") as file:
-                print(*lines, sep="\n", file=file)
-        except OSError as error:
-            raise DlbenchError(f"-log {options.log} cannot be written: {error.strerror}.") from None
+    job, results = _job(options), []
+    _ = job.model
 
-    def progress(text: str) -> None:
-        if options.debug not in (None, "False"):
-            print(text, file=sys.stderr)
+    class Catcher:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            if result := (getattr(report, "dlbench", None) or {}).get("result"):
+                results.append(from_json(Result, result))
 
-    job, note = _job(options), log if options.log else lambda *lines: None
-    data = own.data_for(job, None, list(map(datasets.named, options.data)))
-    note(f"{options.tool}, {job.network}, on {data}")
-    print(f"dlbench: training {job.network} on {data}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="dlbench-") as folder, redirect_stdout(sys.stderr):
+        (file := Path(folder, "tool.config")).write_text(_config(options.tool, job), "utf-8")
+        sweep.describe(parser := argparse.ArgumentParser())
+        given = parser.parse_args([f"--config={file}", f"--log-dir={folder}"])
+        given.data, given.rest = (
+            options.data,
+            [f"--dl-storage={folder}", "-o", f"cache_dir={folder}"],
+        )
+        given.rest += ["-q"] if options.debug in (None, "False") else []
+        status = sweep.run(given, [Catcher()])
+        logged = "".join(log.read_text("utf-8") for log in Path(folder).glob("*/*.log"))
+    if not status and results and results[0].training:
+        print(protocol.line_of(results[0].training))
     try:
-        with redirect_stdout(sys.stderr):
-            result = own.run(job, rows.OURS[options.tool], data, secrets.randbelow(2**16), progress)
-    except (CheckFailed, DlbenchError) as error:
-        note(f"{error}\nNot timed.")
-        print(f"dlbench: {error}\nNot timed.", file=sys.stderr)
-        return 1
-    assert result.training is not None
-    note(*table(result.training))
-    print(protocol.line_of(result.training))
-    return 0
+        if options.log:
+            with open(options.log, "a", encoding="utf-8") as log:
+                log.write(logged)
+    except OSError as error:
+        raise DlbenchError(f"-log {options.log} cannot be written: {error.strerror}.") from None
+    return status

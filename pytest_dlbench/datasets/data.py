@@ -52,7 +52,8 @@ class Data:
         load: Gives the splits for training and for testing.
         shape: A sample's, for a model that states none.
         fits: Whether it can give samples of a shape.
-        classes: The outputs that a model needs. Text makes do with any vocabulary.
+        classes: The outputs that a model needs. Text makes do with any number.
+        vocabulary: If its samples are tokens, how many there are, for a model that does not say.
     """
 
     name: str
@@ -61,12 +62,13 @@ class Data:
     shape: Shape | None
     fits: Callable[[Shape], bool] = field(repr=False)
     classes: int | None
+    vocabulary: int | None = None
 
     def __str__(self) -> str:
         return self.name
 
     def suits(self, shape: Shape, tokens: bool) -> bool:
-        return (self.kind == "synthetic" or tokens == (self.kind == "tokens")) and self.fits(shape)
+        return (self.kind == "synthetic" or tokens == bool(self.vocabulary)) and self.fits(shape)
 
 
 def same_or_flat(own: Shape) -> Callable[[Shape], bool]:

@@ -86,19 +86,32 @@ def arrays(x: Any, y: Any, test_x: Any = None, test_y: Any = None, *, name: str 
         raise DlbenchError("arrays: the test samples have another shape than the training ones.")
 
     def split(inputs: Array, labels: Array) -> Split:
-        return Split(len(labels), lambda at: (inputs[at], labels[at]), labels)
+        return Split(
+            len(labels), lambda at: (inputs[at], labels[at]), labels if labels.ndim == 1 else None
+        )
 
     def load(wanted: Wanted) -> Splits:
         return split(*splits[0]), split(*splits[1]) if splits[1:] else None
 
     classes = max(int(labels.max()) for _, labels in splits) + 1
-    return Data(name, "arrays", load, own, lambda shape: tuple(shape) == own, classes)
+    tokens = splits[0][0].dtype.kind == "i"
+    vocabulary = max(int(inputs.max()) for inputs, _ in splits) + 1 if tokens else None
+    return Data(name, "arrays", load, own, lambda shape: tuple(shape) == own, classes, vocabulary)
 
 
 def _checked(x: Any, y: Any) -> tuple[Array, Array]:
-    inputs, labels = np.asarray(x, np.float32), np.asarray(y)
-    if labels.ndim != 1 or labels.dtype.kind not in "iu" or not labels.size or labels.min() < 0:
-        raise DlbenchError("arrays: labels are whole numbers from 0, one for each sample.")
+    """Signed integers are tokens. Anything else, such as uint8 pixels, becomes fp32 unscaled."""
+    inputs, labels = np.asarray(x), np.asarray(y)
+    inputs = inputs.astype(np.int64 if inputs.dtype.kind == "i" else np.float32, copy=False)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.dtype.kind not in "iu" or not labels.size or labels.min() < 0:
+        raise DlbenchError("arrays: labels are whole numbers from 0.")
+    if labels.ndim != 1 and labels.shape != inputs.shape[:2]:
+        raise DlbenchError(
+            f"arrays: labels of shape {labels.shape} are not one for each sample, or each token."
+        )
+    if inputs.dtype.kind == "i" and inputs.size and inputs.min() < 0:
+        raise DlbenchError("arrays: integers are taken for tokens, from 0. Give others as floats.")
     if inputs.ndim < 2 or len(inputs) != len(labels):
         raise DlbenchError(f"arrays: {len(labels)} labels, for samples of shape {inputs.shape}.")
     if not np.isfinite(inputs).all():

@@ -46,7 +46,11 @@ def _decoded(source: Path | IO[bytes], shape: Shape) -> Array:
 
     channels, height, width = shape
     with Image.open(source) as opened:
-        image = ImageOps.fit(opened.convert("RGB" if channels == 3 else "L"), (width, height))
+        deep = opened.mode.startswith("I")  # Converting 16 bits would clip them to white.
+        eight = Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)) if deep else opened
+        if opened.mode == "F":
+            raise ValueError("its pixels are floats, whose range is not known")
+        image = ImageOps.fit(eight.convert("RGB" if channels == 3 else "L"), (width, height))
     pixels = np.asarray(image, np.float32).reshape(height, width, channels).transpose(2, 0, 1)
     return (pixels - _MEAN) / _SPREAD
 

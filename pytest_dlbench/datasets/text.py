@@ -20,7 +20,7 @@ from pytest_dlbench.datasets.data import (
 )
 from pytest_dlbench.errors import DlbenchError
 
-VOCABULARY, _STEPS = 10_000, 32
+_VOCABULARY, _STEPS = 10_000, 32
 
 
 def _data(name: str, read: Callable[[], Sequence[list[str]]]) -> Data:
@@ -41,7 +41,7 @@ def _data(name: str, read: Callable[[], Sequence[list[str]]]) -> Data:
 
         return split(train), split(test)
 
-    return Data(name, "tokens", load, (_STEPS,), lambda shape: len(shape) == 1, None)
+    return Data(name, "tokens", load, (_STEPS,), lambda shape: len(shape) == 1, None, _VOCABULARY)
 
 
 def ptb(path: Where) -> Data:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from functools import cache
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from pytest_dlbench.errors import DlbenchError, NotInstalled, unknown
 
@@ -22,16 +24,41 @@ def names() -> list[str]:
     return sorted(_entry_points(), key=lambda name: (name != "torch", name))
 
 
+def known() -> list[str]:
+    """NumPy is for MPI's ranks alone, so "all" does not include it."""
+    return [*names(), "numpy"]
+
+
 def require_known(name: str) -> None:
-    if name not in names():
-        raise unknown("framework", name, names())
+    if name not in known():
+        raise unknown("framework", name, known())
+
+
+def _distributed_module(name: str) -> str:
+    return f"{type(load(name)).__module__}.distributed"
+
+
+def has_distributed(name: str) -> bool:
+    try:
+        return find_spec(_distributed_module(name)) is not None
+    except ModuleNotFoundError:  # The adapter is a plain module.
+        return False
+
+
+def distributed(name: str) -> Any:
+    """The adapter's optional module, as `communication` describes it."""
+    try:
+        return import_module(_distributed_module(name))
+    except (ImportError, RuntimeError) as error:
+        raise NotInstalled(f"{name}'s ranks cannot be used: {error}") from error
 
 
 @cache
 def load(name: str) -> Adapter:
     require_known(name)
+    built_in = EntryPoint(name, f"{__name__}.numpy:NumPyAdapter", "")
     try:
-        adapter: Adapter = _entry_points()[name].load()()
+        adapter: Adapter = _entry_points().get(name, built_in).load()()
     except (ImportError, OSError) as error:
         if isinstance(error, ImportError) and error.name == name:
             raise NotInstalled(f"{name} is not installed: run `pip install {name}`") from error

@@ -18,6 +18,7 @@ from pytest_dlbench.plugin.fixtures import (
     dl_model,
     dl_phase,
     dl_precision,
+    dl_ranks,
     dl_size,
     dl_threads,
     dlbench,
@@ -31,6 +32,7 @@ __all__ = [
     "dl_model",
     "dl_phase",
     "dl_precision",
+    "dl_ranks",
     "dl_size",
     "dl_threads",
     "dlbench",
@@ -53,7 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "dlbench(frameworks=, devices=, precisions=, phases=, modes=, models=, data=, "
         "by_default=, forward_only=, contest=, may_run_out_of_memory=, min_speedup=, max_time=, "
-        "max_slowdown=, max_memory_growth=, threads=): "
+        "max_slowdown=, max_memory_growth=, threads=, ranks=, hosts=): "
         "what a dlbench test supports, and its limits.",
     )
 
@@ -83,8 +85,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any
     result = yield  # Last of all, so that markers on a `pytest.param` can be seen.
     if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
         ensure.listener(metafunc.config)
-        ensure.matrix(metafunc.config).parametrize(metafunc)
-        if ensure.matrix(metafunc.config).needs_workers:
+        matrix = ensure.matrix(metafunc.config)
+        matrix.parametrize(metafunc)
+        if matrix.launcher:
+            ensure.launched(metafunc.config, matrix.launcher)
+        elif matrix.needs_workers:
             ensure.director(metafunc.config)
     return result
 

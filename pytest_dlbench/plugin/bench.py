@@ -1,61 +1,52 @@
 """The object that the `dlbench` fixture gives to a test."""
 
-import os
-import re
-import shlex
-import traceback
-from collections.abc import Callable, Hashable
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dlbench import frameworks
-from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.optimizers import Recipe, Update
-from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.plugin.errand import ERRAND, Errand
-from pytest_dlbench.plugin.listener import NOTE, Note
-from pytest_dlbench.plugin.matrix import PLACE
-from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.records import Failure, Result
-from pytest_dlbench.report.units import ratio
+from pytest_dlbench.plugin.measurer import Measurer
+from pytest_dlbench.records import Result
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
-from pytest_dlbench.runner.gates import Passed
 from pytest_dlbench.runner.models import Model
 from pytest_dlbench.samplers import Sampler, shuffled
-from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.schemes import Scheme
 
 if TYPE_CHECKING:
     from pytest_dlbench.datasets import Data
-
-_CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
-_PACKAGE = str(Path(__file__).parents[1])
-_QUICK_MAX_TIME = 0.2
-# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
-_WARMUP_IN_TURNS = 0.4
+    from pytest_dlbench.distributed.world import Ranks
 
 
 class Bench:
-    def __init__(self, request: pytest.FixtureRequest, benchmark: Any, threads: int | None) -> None:
-        self._request, self._item, self._config = request, request.node, request.config
-        self._benchmark, self._threads = benchmark, threads
-        self._errand = self._config.stash.get(ERRAND, Errand())
-        self._place = self._item.stash[PLACE]
-        self._seed = options.seed(self._config)
-        self._size = (
-            str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
-        )
-        self._note = self._item.stash[NOTE] = Note(benchmark, self._place.group(self._item.nodeid))
+    def __init__(
+        self,
+        request: pytest.FixtureRequest,
+        benchmark: Any,
+        threads: int | None,
+        ranks: "Ranks | None",
+    ) -> None:
+        threads = threads or (ranks.world.threads if ranks else None)
+        self._measurer, self._ranks = Measurer(request, benchmark, threads), ranks
+        self._errand = self._measurer.errand
 
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
         __tracebackhide__ = True
+        if ranks := self._ranks:
+            from pytest_dlbench.distributed import function
+
+            return self._measurer.measure(
+                lambda b: function.run(b, ranks, self._asked(Call.of(fn, args, keywords)))
+            )
         own_model = isinstance(fn, Model) and fn.is_users
-        return self._measure(lambda b: b.run(self._asked(Call.of(fn, args, keywords))), own_model)
+        return self._measurer.measure(
+            lambda b: b.run(self._asked(Call.of(fn, args, keywords))), own_model
+        )
 
     def fit(
         self,
@@ -85,7 +76,7 @@ class Bench:
             phases = ["forward", "train"] if self._errand.check else ["train"]
             return replace(benchmark, phases=phases, shared=None).run(self._asked(call))
 
-        return self._measure(run)
+        return self._measurer.measure(run)
 
     def optimizer(
         self,
@@ -106,10 +97,70 @@ class Bench:
             theirs = rival if errand.race else None
             return runner.run(benchmark, recipe, weights, theirs, check and errand.check)
 
-        return self._measure(run)
+        return self._measurer.measure(run)
 
-    def _require_train(self, method: str) -> None:
-        if self._place.cell.phase != "train":
+    def collective(
+        self, name: str, size: int, /, *, algorithm: Any = None, check: bool = True
+    ) -> Result:
+        """Check a collective against NumPy, then time it on so many bytes."""
+        __tracebackhide__ = True
+        from pytest_dlbench.distributed import collectives
+
+        def run(benchmark: Benchmark) -> Result:
+            ranks, checked = self._require_ranks("collective"), check and self._errand.check
+            return collectives.run(benchmark, ranks, name, size, algorithm, checked)
+
+        return self._measurer.measure(run)
+
+    def scheme(
+        self,
+        scheme: Scheme,
+        model: Any,
+        data: "Data | None" = None,
+        *,
+        shape: Sequence[int] | None = None,
+        recipe: Recipe | None = None,
+        batch: int | None = None,
+        epochs: int = 1,
+        epoch_size: int | None = None,
+        target: float | None = None,
+        seeds: int | None = None,
+        sampler: Sampler = shuffled,
+        check: bool = True,
+    ) -> Result:
+        """Check and time a step under a scheme or a compressor. With `data`, train with it too.
+
+        `shape` is a sample's, for a model that states none and has no data.
+        """
+        __tracebackhide__ = True
+        from pytest_dlbench import datasets
+        from pytest_dlbench.distributed import scheme as runner
+        from pytest_dlbench.runner.fit import Fit
+        from pytest_dlbench.training.plan import Plan
+
+        def run(benchmark: Benchmark) -> Result:
+            ranks, errand = self._require_ranks("scheme"), self._errand
+            self._require_train("scheme", alone=False)
+            given = data or datasets.synthetic(shape=shape)
+            plan = Plan(given, epochs, epoch_size, target, seeds, sampler)
+            fit, checked = Fit(model, plan, batch), check and errand.check
+            trains = data is not None
+            job = runner.Job(scheme, fit, recipe, trains, checked, errand.race)
+            return runner.run(benchmark, ranks, job)
+
+        return self._measurer.measure(run)
+
+    def _require_ranks(self, method: str) -> "Ranks":
+        if self._ranks is None:
+            raise DlbenchError(f"dlbench.{method} needs @pytest.mark.dlbench(ranks=2) on its test.")
+        return self._ranks
+
+    def _require_train(self, method: str, alone: bool = True) -> None:
+        if alone and self._ranks:
+            raise DlbenchError(
+                f"dlbench.{method} runs in one process. On ranks, use dlbench.scheme."
+            )
+        if self._measurer.place.cell.phase != "train":
             raise DlbenchError(
                 f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
             )
@@ -118,130 +169,3 @@ class Bench:
         """What is done once for a test is left out of its other processes."""
         call = replace(call, check=call.check and self._errand.check)
         return call if self._errand.race else replace(call, rival=None, train=None)
-
-    def _measure(self, run: Callable[[Benchmark], Result], own_model: bool = False) -> Result:
-        __tracebackhide__ = True
-        if not bridge.claim(self._benchmark):
-            _fail("A test has one result, so it may time one call. Use parametrize for more.")
-        progress = Progress(self._config, self._item.name)
-        try:
-            result = run(self._benchmark_for(progress))
-        except CheckFailed as failed:
-            self._note.failure = asdict(failed.failure)
-            message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
-            message += _users_frames(failed.__cause__)
-            if failed.__cause__ and own_model:
-                message += "\n\nIf it takes another input, give one sample's shape with --dl-input."
-        except CannotRun as reason:
-            if failed_by_name := self._named_precision(reason):
-                message = failed_by_name
-            else:
-                raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
-        except DlbenchError as error:
-            if isinstance(error, OutOfMemory) and self._place.support.may_run_out_of_memory:
-                self._note.out_of_memory = str(error).partition("\n")[0]
-                raise pytest.skip.Exception(
-                    self._note.out_of_memory, _use_item_location=True
-                ) from None
-            message = f"{error}\nNot timed."
-        else:
-            self._require_speedup(result)
-            self._note.result = asdict(result)
-            return result
-        finally:
-            progress.clear()
-        # Out here, the exception and the tensors that its frames hold are already let go.
-        raise pytest.fail.Exception(message, pytrace=False)
-
-    def _benchmark_for(self, progress: Progress) -> Benchmark:
-        option, support, cell = self._config.getoption, self._place.support, self._place.cell
-        max_time, min_rounds = bridge.budget(self._benchmark)
-        if self._size == "quick" and max_time == TimingSettings.max_time:
-            max_time = _QUICK_MAX_TIME
-        max_time = option("dl_max_time") or support.max_time or max_time
-        settings = TimingSettings(
-            max_time=max_time * (_WARMUP_IN_TURNS if self._errand.next_turn else 1),
-            target=option("dl_target"),
-            min_samples=min_rounds,
-            pin_allocator=option("dl_allocator") == "pinned",
-            threads=self._threads,
-            turn=self._errand.turn or TimingSettings.turn,
-        )
-        forward_only = support.why_forward_only(cell, self._place.model)
-        phases = ("forward",) if forward_only else support.phases
-        return Benchmark(
-            adapter=frameworks.load(cell.framework),
-            cell=cell,
-            phases=phases if self._errand.check else [cell.phase],
-            seed=self._seed,
-            settings=settings,
-            timed=not bridge.timing_is_off(self._config),
-            shared=self._shared_checks() if self._errand.check else {},
-            min_speedup=support.min_speedup if self._errand.race else None,
-            size=self._size,
-            progress=progress,
-            next_turn=self._errand.next_turn,
-            layers=option("dl_layers") and self._errand.race,
-            trace=self._trace() if option("dl_trace") and self._errand.race else None,
-        )
-
-    def _trace(self) -> Path:
-        folder = options.folder(self._config, "dl_trace")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise DlbenchError(f"--dl-trace needs a folder that can be written: {error}.") from None
-        return folder / re.sub(r"[^\w.-]+", "_", self._item.nodeid.rpartition("/")[2]).strip("_")
-
-    def _shared_checks(self) -> dict[Hashable, Passed | Failure]:
-        """A test that can see its phase may do something else in each, and shares nothing."""
-        info = self._item._fixtureinfo
-        users = [
-            name for name, defs in info.name2fixturedefs.items() if "dl_phase" in defs[-1].argnames
-        ]
-        if "dl_phase" in info.argnames or users != ["dlbench"] or "request" in info.argnames:
-            return {}
-        cell = self._place.cell
-        key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision} {cell.mode}"
-        return self._config.stash.setdefault(_CHECKS, {}).setdefault(key, {})
-
-    def _named_precision(self, reason: CannotRun) -> str | None:
-        precision = self._place.cell.precision
-        if reason.__cause__ and precision in options.named(self._config)["precision"]:
-            return f"--dl-precision {precision} cannot run: {reason}.\nNot timed."
-        return None
-
-    def _require_speedup(self, result: Result) -> None:
-        __tracebackhide__ = True
-        least = self._place.support.min_speedup
-        rival = result.timing.rival if result.timing else None
-        if least and rival and rival.speedup.value < least:
-            _fail(
-                f"The speed-up over {rival.name} is {ratio(rival.speedup)}, "
-                f"and min_speedup asks for {least:g}×."
-            )
-
-    def _replay(self) -> str:
-        file = os.path.relpath(self._item.path, self._config.invocation_params.dir)
-        test = f"{file}::{str(self._item.nodeid).partition('::')[2]}"
-        size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
-        models = [f"--dl-model={name}" for name in self._config.getoption("dl_model")]
-        if models and (sample := self._config.getoption("dl_input")):
-            models.append(f"--dl-input={'x'.join(map(str, sample))}")
-        data = [f"--dl-data={name}" for name in self._config.getoption("dl_data")]
-        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models, *data])
-
-
-def _fail(message: str) -> NoReturn:
-    __tracebackhide__ = True
-    pytest.fail(message, pytrace=False)
-
-
-def _users_frames(error: BaseException | None) -> str:
-    if error is None:
-        return ""
-    frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)
-    ]
-    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
-    return "\n\n" + "".join(lines).rstrip()

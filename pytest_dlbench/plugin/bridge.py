@@ -79,6 +79,12 @@ def withhold(config: pytest.Config) -> None:
     _add_entry(config, dict.fromkeys(_DESCRIBED), 1, failed=True)
 
 
+def write_nothing(config: pytest.Config) -> None:
+    """For every rank but the first."""
+    session = _session(config)
+    session.json, session.save, session.autosave = None, None, False
+
+
 def header(config: pytest.Config) -> dict[str, Any]:
     """Everything in a pytest-benchmark file but the benchmarks."""
     commit = config.hook.pytest_benchmark_generate_commit_info(config=config)

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import comparisons, launch, options
+from pytest_dlbench.plugin import bridge, comparisons, launch, options
 from pytest_dlbench.plugin.comparisons import SideBySide, Stored
 from pytest_dlbench.plugin.marker import Support
 from pytest_dlbench.plugin.matrix import PLACE
@@ -24,6 +24,7 @@ from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers.arena import Arena, Seat
 from pytest_dlbench.workers.campaign import Campaign, Track
 from pytest_dlbench.workers.merging import merge
+from pytest_dlbench.workers.ranks.start import Formation
 from pytest_dlbench.workers.sides import Side
 
 _GATE = "dlbench::gate"
@@ -36,7 +37,7 @@ class Director:
         self._verdicts: dict[str, Verdict] = {}
         self._objection: str | None = None
         self._deselected: set[str] = set()
-        self._old_tests: list[str] = []
+        self._old_tests: dict[str, None] = {}
         self._suite_size = 0
         self._ran: set[str] = set()
         self._progress = Progress(config, "dlbench")
@@ -47,7 +48,11 @@ class Director:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         option = self._config.option
-        if option.collectonly or (session.testsfailed and not option.continue_on_collection_errors):
+        if (
+            not self._directs
+            or option.collectonly
+            or (session.testsfailed and not option.continue_on_collection_errors)
+        ):
             return None
         remotes = [item for item in session.items if self._needs_worker(item)]
         used, self._suite_size = {i.stash[PLACE].cell.framework for i in remotes}, len(remotes)
@@ -70,19 +75,37 @@ class Director:
             self._close_gate(session, self._comparison)
         return True
 
+    @property
+    def _directs(self) -> bool:
+        """An xdist worker is given its tests one at a time."""
+        return not hasattr(self._config, "workerinput")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        if self._directs or not self._needs_worker(item):
+            return None
+        item.session._setupstate.teardown_exact(None)
+        with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
+            self._run_remote(item.session, {str(item.nodeid): item}, Path(folder).resolve())
+        return True
+
     def _stretches(self, items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
         """A sweep keeps the order of its rows. Other tests are grouped so as to share workers."""
         if not self._config.getoption("dl_sweep", None):
             return [list(items)]
-        runs = groupby(items, lambda item: self._needs_worker(item) and _threads(item))
+        runs = groupby(items, lambda item: self._needs_worker(item) and _station(item))
         return [list(run) for _, run in runs]
 
     def _needs_worker(self, item: pytest.Item) -> bool:
-        if "dlbench" not in getattr(item, "fixturenames", ()) or PLACE not in item.stash:
+        place = item.stash.get(PLACE, None)
+        if place is None or place.obstacle is not None:
             return False
-        runs = item.stash[PLACE].obstacle is None
-        apart = item.stash[PLACE].support.contest or _threads(item) is not None
-        return runs and (apart or options.uses_workers(self._config))
+        if place.formation:
+            return True
+        if "dlbench" not in getattr(item, "fixturenames", ()) or bridge.timing_is_off(self._config):
+            return False
+        apart = place.support.contest or _threads(item) is not None
+        return apart or options.uses_workers(self._config)
 
     def _run_remote(
         self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
@@ -101,17 +124,18 @@ class Director:
             [] if comparison else [i for i in items.values() if i.stash[PLACE].support.contest]
         )
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
-        # TensorFlow fixes its thread count at first use, so each count has its own workers.
-        for threads in dict.fromkeys(map(_threads, others.values())):
-            campaign = Campaign(
-                partial(launch.worker, self._config, self._progress, threads, {}),
-                new,
-                comparison.old if comparison else None,
-                self._progress,
+        for station in dict.fromkeys(map(_station, others.values())):
+            threads, formation = station
+            given = self._config, self._progress, threads
+            start = (
+                partial(launch.crew, *given, formation)
+                if formation
+                else partial(launch.worker, *given, {})
             )
-            nodeids = [nodeid for nodeid, item in others.items() if _threads(item) == threads]
+            campaign = Campaign(start, new, comparison.old if comparison else None, self._progress)
+            nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
             self._follow(session, items, campaign.run(nodeids, is_settled))
-            self._old_tests = campaign.old_tests
+            self._old_tests |= dict.fromkeys(campaign.old_tests)
         arena = Arena(
             partial(launch.contender, self._config, self._progress, scratch), self._progress
         )
@@ -268,6 +292,11 @@ class Director:
 def _threads(item: pytest.Item) -> int | None:
     count: int | None = item.callspec.params.get("dl_threads")  # type: ignore[attr-defined]
     return count
+
+
+def _station(item: pytest.Item) -> tuple[int | None, Formation | None]:
+    """Tests with the same one share workers. TensorFlow fixes its thread count at first use."""
+    return _threads(item), item.stash[PLACE].formation
 
 
 def _failed(nodeid: Any, location: Any, message: str) -> list[pytest.TestReport]:

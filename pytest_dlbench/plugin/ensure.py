@@ -8,9 +8,11 @@ import pytest
 
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.director import Director
+    from pytest_dlbench.plugin.launched import Launcher
     from pytest_dlbench.plugin.matrix import Matrix
 
 MATRIX, _LISTENER, _DIRECTOR = "dlbench-matrix", "dlbench-listener", "dlbench-director"
+_LAUNCHED = "dlbench-launched"
 
 
 def matrix(config: pytest.Config) -> Matrix:
@@ -30,12 +32,21 @@ def listener(config: pytest.Config) -> None:
         config.pluginmanager.register(Listener(config), _LISTENER)
 
 
+def no_listener(config: pytest.Config) -> None:
+    config.pluginmanager.set_blocked(_LISTENER)
+
+
+def launched(config: pytest.Config, launcher: Launcher) -> None:
+    from pytest_dlbench.plugin.launched import Launched
+
+    if not config.pluginmanager.has_plugin(_LAUNCHED):
+        config.pluginmanager.register(Launched(config, launcher), _LAUNCHED)
+
+
 def director(config: pytest.Config) -> None:
-    from pytest_dlbench.plugin import bridge
     from pytest_dlbench.plugin.errand import ERRAND
 
-    wanted = ERRAND not in config.stash and not bridge.timing_is_off(config)
-    if wanted and not config.pluginmanager.has_plugin(_DIRECTOR):
+    if ERRAND not in config.stash and not config.pluginmanager.has_plugin(_DIRECTOR):
         from pytest_dlbench.plugin.director import Director
 
         config.pluginmanager.register(Director(config), _DIRECTOR)

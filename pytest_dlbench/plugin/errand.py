@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_dlbench.distributed.world import World
     from pytest_dlbench.timing.engine import NextTurn
 
 
@@ -18,7 +19,10 @@ class Errand:
     race: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None
-    beat: Callable[[str], None] | None = None  # Tells the parent that a long test has not hung.
 
 
 ERRAND = pytest.StashKey[Errand]()
+# In a process that is one of several ranks.
+WORLD: pytest.StashKey[World] = pytest.StashKey()
+# Tells whoever keeps the deadline that a long test has not hung.
+BEAT = pytest.StashKey[Callable[[str], None]]()

@@ -12,6 +12,7 @@ from pytest_dlbench.plugin import options
 
 if TYPE_CHECKING:
     from pytest_dlbench.datasets import Data
+    from pytest_dlbench.distributed.world import Ranks
     from pytest_dlbench.plugin.bench import Bench
     from pytest_dlbench.runner.models import Model
 
@@ -116,6 +117,23 @@ def dl_threads(request: pytest.FixtureRequest) -> int | None:
 
 
 @pytest.fixture
+def dl_ranks(request: pytest.FixtureRequest, dl_device: str) -> Ranks | None:
+    """With `ranks=`: this process's `.rank`, `.size`, `.device` and `.communicator`."""
+    if getattr(request, "param", None) is None:
+        return None
+    from pytest_dlbench.distributed.world import Ranks
+    from pytest_dlbench.errors import CannotRun
+    from pytest_dlbench.plugin.errand import WORLD
+    from pytest_dlbench.plugin.matrix import PLACE
+
+    formation = request.node.stash[PLACE].formation
+    try:
+        return Ranks.join(request.config.stash[WORLD], formation.framework, formation.devices)
+    except CannotRun as reason:
+        pytest.skip(f"dlbench: {reason}")
+
+
+@pytest.fixture
 def dlbench(
     request: pytest.FixtureRequest,
     benchmark: Any,
@@ -123,8 +141,9 @@ def dlbench(
     dl_phase: str,
     dl_mode: str | None,
     dl_threads: int | None,
+    dl_ranks: Ranks | None,
 ) -> Bench:
     """`dlbench(fn, *args, reference=None, ...)` checks `fn`, then times it."""
     from pytest_dlbench.plugin.bench import Bench
 
-    return Bench(request, benchmark, dl_threads)
+    return Bench(request, benchmark, dl_threads, dl_ranks)

@@ -1,6 +1,7 @@
 """Starts workers that run pytest as this process was told to."""
 
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable
@@ -9,10 +10,12 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.arena import Seat
 from pytest_dlbench.workers.process import Worker
+from pytest_dlbench.workers.ranks.crew import Crew
+from pytest_dlbench.workers.ranks.start import Formation, Processes
 from pytest_dlbench.workers.sides import Side
 
 _PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
@@ -28,6 +31,33 @@ def worker(
     hash_seed: int,
 ) -> Worker:
     """`given` overrides the options of the command line."""
+    folder, setup, environment = _start(config, threads, given, side, hash_seed)
+    return Worker(side, _PROGRAM, folder, setup, environment, options.timeout(config), progress)
+
+
+def crew(
+    config: pytest.Config,
+    progress: Callable[[str], None],
+    threads: int | None,
+    formation: Formation,
+    side: Side,
+    hash_seed: int,
+) -> Crew:
+    given: dict[str, Any] = {"dl_framework": [formation.framework]}
+    timeout = options.rank_timeout(config)
+    given |= {"dl_check_only": True} if bridge.timing_is_off(config) else {}
+    folder, setup, environment = _start(config, threads, given, side, hash_seed)
+    environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
+    shell = shlex.split(config.getoption("dl_ssh"))
+    setup |= {"timeout": timeout}
+    processes = Processes(formation, side, _PROGRAM, folder, setup, environment, shell)
+    return Crew(processes, formation.ranks, timeout, progress)
+
+
+def _start(
+    config: pytest.Config, threads: int | None, given: dict[str, Any], side: Side, hash_seed: int
+) -> tuple[Path, dict[str, Any], dict[str, str]]:
+    """The folder, the setup and the environment."""
     folder = side.moved(config.invocation_params.dir)
     folder.mkdir(parents=True, exist_ok=True)
     arguments = [
@@ -51,9 +81,7 @@ def worker(
         **config.stash.get(options.ENVIRONMENT, os.environ),
     }
     environment |= dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
-    return Worker(
-        side, _PROGRAM, folder, setup, environment, config.getoption("dl_timeout"), progress
-    )
+    return folder, setup, environment
 
 
 def contender(

@@ -1,6 +1,7 @@
 """Reads the `dlbench` marker."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
@@ -36,6 +37,8 @@ class Support:
     max_slowdown: float | None = None
     max_memory_growth: float | None = None
     threads: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()
+    hosts: str | None = None
     forward_only: tuple[tuple[frozenset[str], str], ...] = ()
 
     @property
@@ -69,6 +72,12 @@ def read(marks: Iterable[pytest.Mark]) -> Support:
             if key not in known:
                 raise unknown("dlbench marker keyword", key, known)
             settings[key] = _READERS[key](key, value)
+    if not settings.get("ranks") and (
+        "numpy" in settings.get("frameworks", ()) or settings.get("hosts")
+    ):
+        raise DlbenchError('The marker needs ranks= beside hosts= or frameworks="numpy".')
+    if settings.get("ranks") and settings.get("contest"):
+        raise DlbenchError("A test on ranks cannot be a contest. Drop ranks= or contest=.")
     return Support(**settings)
 
 
@@ -86,7 +95,7 @@ def _known(axis: str) -> Collection[str]:
         from pytest_dlbench.zoo import MODELS
 
         return MODELS
-    return {"precision": PRECISIONS, "phase": PHASES, "mode": MODES}.get(axis) or frameworks.names()
+    return {"precision": PRECISIONS, "phase": PHASES, "mode": MODES}.get(axis) or frameworks.known()
 
 
 def axis_of(word: str) -> str:
@@ -133,6 +142,12 @@ def _data(key: str, value: Any) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise DlbenchError(f"{key}= names data sets as --dl-data does: ['digits', 'mnist=PATH'].")
     return names
+
+
+def _path(key: str, value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise DlbenchError(f"The dlbench marker's {key}= takes a file's path, not {value!r}.")
+    return None if value is None else os.fspath(value)
 
 
 def _switch(key: str, value: Any) -> bool:
@@ -188,5 +203,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_slowdown": _fraction,
     "max_memory_growth": _fraction,
     "threads": _counts,
+    "ranks": _counts,
+    "hosts": _path,
     "forward_only": _exceptions,
 }

@@ -1,8 +1,11 @@
 """Makes one test for each combination of framework, device, precision and phase."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,6 +18,11 @@ from pytest_dlbench.plugin.marker import ALL, Support
 from pytest_dlbench.plugin.selection import Selection
 from pytest_dlbench.settings import PRECISIONS, Cell
 
+if TYPE_CHECKING:
+    from pytest_dlbench.plugin.formations import Formations
+    from pytest_dlbench.plugin.launched import Launcher
+    from pytest_dlbench.workers.ranks.start import Formation
+
 
 @dataclass(frozen=True)
 class Place:
@@ -25,6 +33,7 @@ class Place:
     obstacle: DlbenchError | str | None
     model: str | None = None
     data: str | None = None
+    formation: Formation | None = None
 
     def group(self, nodeid: str) -> str:
         """The test's id without the words of its cell."""
@@ -39,10 +48,17 @@ class Matrix:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.needs_workers = False
+        self.launcher: Launcher | None = None  # Once a test has asked for ranks.
         self._named = options.named(config)
         self._selection = Selection(config)
         self._left_out = 0
         self._cells = Cells(self._named["framework"])
+
+    @cached_property
+    def _formations(self) -> Formations:
+        from pytest_dlbench.plugin.formations import Formations
+
+        return Formations(self._config)
 
     def require_named_to_exist(self) -> None:
         try:
@@ -74,6 +90,7 @@ class Matrix:
             supports = [_support(metafunc.definition, marks) for marks in own_marks]
             wants_data = "dl_data" in metafunc.fixturenames
             data = [d for s in supports if wants_data for d in self._selection.data(s)]
+            ranks = list(dict.fromkeys(n for s in supports for n in self._rank_counts(s)))
         except DlbenchError as error:
             raise pytest.Collector.CollectError(f"{metafunc.definition.nodeid}: {error}") from None
         if "dl_model" in metafunc.fixturenames:
@@ -99,6 +116,13 @@ class Matrix:
             self.needs_workers = True
             ids = [f"threads{count or ''}" for count in counts]
             metafunc.parametrize("dl_threads", counts, indirect=True, ids=ids)
+        if any(ranks) and "dl_ranks" in metafunc.fixturenames:
+            self.needs_workers, self.launcher = True, self._formations.launcher
+            ids = [f"ranks{count or ''}" for count in ranks]
+            metafunc.parametrize("dl_ranks", ranks, indirect=True, ids=ids)
+
+    def _rank_counts(self, support: Support) -> Sequence[int | None]:
+        return self._formations.counts(support) if support.ranks else [None]
 
     def _thread_counts(self, support: Support) -> Sequence[int | None]:
         """The counts that get a test each. A single one as an option is only a setting."""
@@ -116,6 +140,8 @@ class Matrix:
         support, row = _support(node, node.callspec.marks), tuple(params[name] for name in used)
         if "dl_threads" in params and params["dl_threads"] not in self._thread_counts(support):
             return False
+        if "dl_ranks" in params and params["dl_ranks"] not in self._rank_counts(support):
+            return False
         model, data = params.get("dl_model"), params.get("dl_data")
         if "dl_data" in params and not self._selection.can_feed(data, support, model):
             return False
@@ -126,7 +152,15 @@ class Matrix:
                 name = model.name if model else None
                 if cell.phase != "forward":
                     obstacle = obstacle or support.why_forward_only(cell, name)
-                node.stash[PLACE] = Place(cell, support, obstacle, name, data and data.name)
+                formation = None
+                if (count := params.get("dl_ranks")) and not obstacle:
+                    formation = self._formations.of(support, cell, count, str(node.nodeid))
+                    if formation is None:
+                        return False
+                    obstacle = self._formations.obstacle(formation)
+                node.stash[PLACE] = Place(
+                    cell, support, obstacle, name, data and data.name, formation
+                )
                 if isinstance(obstacle, str | NotInstalled):
                     node.add_marker(pytest.mark.skip(reason=f"dlbench: {obstacle}"))
                 return True
@@ -159,6 +193,9 @@ class Matrix:
             for word in words:
                 self._require_runnable(axis, word, [(p.cell, p.obstacle) for p in places])
 
+        for option in ("ranks", "hosts"):
+            if self._config.getoption(f"dl_{option}") and not any(p.formation for p in places):
+                raise pytest.UsageError(f"dlbench: --dl-{option} needs a test that runs on ranks.")
         chosen: dict[str, Sequence[Any]] = {
             "model": self._selection.named_models,
             "data": self._selection.named_data,

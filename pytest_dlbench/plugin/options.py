@@ -19,8 +19,8 @@ AXES = {
 
 # As it was before any conftest or test module could change it, which is what a worker starts with.
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
-_SEED = pytest.StashKey[int]()
 _BASELINE_PROCESSES = 3
+_TIMEOUT, _RANK_TIMEOUT = 600.0, 60.0
 
 
 def add(parser: pytest.Parser) -> None:
@@ -80,6 +80,7 @@ def add(parser: pytest.Parser) -> None:
         help="pinned (the default) keeps glibc from returning memory between calls.",
     )
     _add_models(parser)
+    _add_ranks(parser)
     _add_gate(parser)
 
 
@@ -106,6 +107,23 @@ def _add_models(parser: pytest.Parser) -> None:
     option("--dl-all", action="store_true", help="Also run what is outside the default selection.")
     option("--dl-layers", action="store_true", help="Also time each layer within a model.")
     option("--dl-trace", metavar="DIR", help="Save the framework's profile of one call there.")
+
+
+def _add_ranks(parser: pytest.Parser) -> None:
+    option = parser.getgroup("dlbench-ranks", "dlbench's distributed tests").addoption
+    option("--dl-ranks", type=_counts, metavar="N[,N]", help="Use these counts of ranks instead.")
+    option("--dl-hosts", metavar="FILE", help="Start the ranks on these hosts: HOST[:RANKS] lines.")
+    option(
+        "--dl-ssh",
+        default="ssh -o BatchMode=yes",
+        metavar="COMMAND",
+        help="What runs a command on a host. Default: %(default)s.",
+    )
+    option(
+        "--dl-open-ports",
+        action="store_true",
+        help="Run MPI and TensorFlow locally even where they cannot be kept to loopback.",
+    )
 
 
 def _add_gate(parser: pytest.Parser) -> None:
@@ -146,9 +164,9 @@ def _add_gate(parser: pytest.Parser) -> None:
     option(
         "--dl-timeout",
         type=_seconds,
-        default=600.0,
         metavar="SECONDS",
-        help="How long a worker may take over one step before it counts as hung. Default: 600.",
+        help="How long a worker may take over one step before it counts as hung. "
+        f"Default: {_TIMEOUT:g}, or {_RANK_TIMEOUT:g} for ranks.",
     )
 
 
@@ -166,6 +184,14 @@ def uses_workers(config: pytest.Config) -> bool:
     return gates(config) or processes(config) is not None
 
 
+def timeout(config: pytest.Config) -> float:
+    return config.getoption("dl_timeout") or _TIMEOUT
+
+
+def rank_timeout(config: pytest.Config) -> float:
+    return config.getoption("dl_timeout") or _RANK_TIMEOUT
+
+
 def folder(config: pytest.Config, option: str) -> Path:
     given: Path = config.invocation_params.dir / os.path.expanduser(config.getoption(option))
     return given.resolve()
@@ -176,10 +202,9 @@ def storage(config: pytest.Config) -> Path:
 
 
 def seed(config: pytest.Config) -> int:
-    chosen = config.getoption("dl_seed")
-    return config.stash.setdefault(
-        _SEED, int.from_bytes(os.urandom(2), "big") if chosen is None else chosen
-    )
+    if config.getoption("dl_seed") is None:
+        config.option.dl_seed = int.from_bytes(os.urandom(2), "big")
+    return int(config.option.dl_seed)
 
 
 def single_thread_count(config: pytest.Config) -> int | None:

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -72,7 +73,8 @@ class SweepFile(pytest.Module):
         """A module of tests that exists only in memory."""
         settings, module = self.config.stash[_SETTINGS], ModuleType("sweep")
         try:
-            sweep, named = files.read(self.path), list(map(datasets.named, settings.data))
+            sweep = files.read(self.path)
+            named = {datasets.named(text): text.partition("=")[2] for text in settings.data}
         except DlbenchError as error:
             raise self.CollectError(str(error)) from None
         seen: Counter[str] = Counter()
@@ -109,20 +111,24 @@ def _name(entry: Entry) -> str:
 
 
 def _test(
-    row: Row, settings: Settings, named: list[datasets.Data], labels: dict[str, str]
+    row: Row, settings: Settings, named: dict[datasets.Data, str], labels: dict[str, str]
 ) -> tuple[Callable[..., None], Entry]:
     info, name = {"line": row.line, **labels}, None
     try:
         if row.framework is None or row.tool in settings.scripts:
             if row.synthetic:
                 raise CannotRun("the tool protocol has no flag for synthetic data")
-            return _external(row, settings, info), Entry(row)
-        data = own.data_for(row.job, row.synthetic, named)
+            if row.job.on_cpu and row.job.devices[1:]:
+                raise CannotRun("a tool takes one CPU. Give its threads as cpu_count")
+            folders = list(map(Path, settings.folders))
+            script = Path(settings.scripts.get(row.tool) or tools.find(row.tool, folders))
+            return _external(row, script, settings, info), Entry(row, source=str(script))
+        data = own.data_for(row.job, row.synthetic, list(named))
         name = data.name
-        return _own(row, row.framework, data, info), Entry(row, name)
+        return _own(row, row.framework, data, info), Entry(row, name, source=named.get(data, ""))
     except DlbenchError as error:
         status = "not installed" if isinstance(error, NotInstalled) else "cannot run"
-        reason = f"{str(error).rstrip('.')}."
+        reason = str(error) + "." * (not str(error).endswith((".", "?")))
 
         def refuse() -> Result:
             raise DlbenchError(reason)
@@ -134,23 +140,24 @@ def _test(
 
 
 def _own(row: Row, framework: str, data: datasets.Data, info: dict[str, Any]) -> Any:
+    job, parallel = row.job, own.is_parallel(row.job)
+    # Either gives the row processes of its own, so that a crash is that row's alone.
+    apart: dict[str, Any] = {"ranks": len(job.devices), "hosts": job.host_file} if parallel else {}
+    apart |= {"threads": job.threads or usable_cores()} if job.threads or not parallel else {}
+
     @pytest.mark.dlbench(
-        frameworks=framework,
-        devices=own.devices(row.job, framework)[0],
-        phases="train",
-        # Which also gives each row a worker, so that a crash is that row's alone.
-        threads=row.job.threads or usable_cores(),
+        frameworks=framework, devices=own.devices(job, framework), phases="train", **apart
     )
     def test(dlbench: Any, benchmark: Any) -> None:
         benchmark.extra_info["sweep"] = info
-        dlbench.fit(**own.arguments(row.job, data))
+        train = partial(dlbench.scheme, own.scheme(framework)) if parallel else dlbench.fit
+        train(**own.arguments(job, data))
 
     return test
 
 
-def _external(row: Row, settings: Settings, info: dict[str, Any]) -> Any:
-    script = settings.scripts.get(row.tool) or tools.find(row.tool, [*map(Path, settings.folders)])
-    tool = tools.Tool(Path(script), settings.python, settings.time_limit)
+def _external(row: Row, script: Path, settings: Settings, info: dict[str, Any]) -> Any:
+    tool = tools.Tool(script, settings.python, settings.time_limit)
 
     def test(request: pytest.FixtureRequest, benchmark: Any) -> None:
         benchmark.extra_info["sweep"] = info

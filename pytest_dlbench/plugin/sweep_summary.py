@@ -18,12 +18,18 @@ from pytest_dlbench.sweep.summary import Summary
 
 @dataclass(frozen=True)
 class Entry:
-    """A row's test. `status` and `reason` are set if it is known beforehand that it cannot run."""
+    """A row's test.
+
+    Attributes:
+        status, reason: Set if it is known beforehand that it cannot run.
+        source: The path of its data, or of its tool.
+    """
 
     row: Row
     data: str | None = None
     status: str | None = None
     reason: str | None = None
+    source: str = ""
 
 
 ENTRY = pytest.StashKey[Entry]()
@@ -35,19 +41,25 @@ class Recorder:
     def __init__(
         self, config: pytest.Config, summary: Path, logs: Path, resume: bool, dry_run: bool
     ) -> None:
-        self._config, self._dry_run = config, dry_run
+        self._config, self._resume, self._dry_run = config, resume, dry_run
         try:
-            self._summary = Summary(summary, resume)
+            self._summary = Summary(summary)
         except (DlbenchError, OSError) as error:
             raise pytest.UsageError(f"dlbench: {error}") from None
-        self._logs = logs / self._summary.sweep
+        self._folder = logs
         self._items: dict[str, pytest.Item] = {}
         self._reports: list[pytest.TestReport] = []
         self._done = self._written = self._skipped = 0
 
+    @property
+    def _logs(self) -> Path:
+        return self._folder / self._summary.sweep
+
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        done = [item for item in items if item.name in self._summary.done]
+        keys = {item: (item.name, item.stash[ENTRY].source) for item in items}
+        measured = self._summary.resume(keys.values()) if self._resume else set()
+        done = [item for item in items if keys[item] in measured]
         self._config.hook.pytest_deselected(items=done)
         items[:] = [item for item in items if item not in done]
         self._done, self._items = len(done), {str(item.nodeid): item for item in items}
@@ -60,7 +72,9 @@ class Recorder:
             raise pytest.UsageError(f"dlbench: {error}") from None
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
-        lines = [f"{self._done} rows were measured before, and are left out."] * bool(self._done)
+        lines = [f"Rows that were measured before, and are left out: {self._done}."] * bool(
+            self._done
+        )
         for item in items if self._dry_run else ():
             entry = item.stash[ENTRY]
             lines.append(f"line {entry.row.line}: {item.name}")
@@ -99,7 +113,13 @@ class Recorder:
             self.new_log(item).write_text("\n".join(filter(None, lines)) + "\n", encoding="utf-8")
         reason = text.strip().partition("\n")[0][:400]
         self._summary.add(
-            entry.row, result, status=status, data=entry.data, reason=reason, test=item.name
+            entry.row,
+            result,
+            status=status,
+            data=entry.data,
+            reason=reason,
+            test=item.name,
+            source=entry.source,
         )
         self._written += 1
 
@@ -116,4 +136,4 @@ class Recorder:
         terminalreporter.section("dlbench sweep")
         terminalreporter.write_line(f"Summary: {self._summary.path}\nLogs: {self._logs}")
         if left := len(self._items) - self._written:
-            terminalreporter.write_line(f"{left} rows did not finish. Add --resume to go on.")
+            terminalreporter.write_line(f"Rows that did not finish: {left}. Add --resume to go on.")

@@ -5,19 +5,22 @@ import faulthandler
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
+import tempfile
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin.errand import ERRAND, Errand
+from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import ballast, cores
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin
+from pytest_dlbench.workers.ranks.link import Link
 
 _PR_SET_PDEATHSIG = 1
 # What the parent does for the whole run, or what makes no sense without a terminal.
@@ -25,6 +28,7 @@ _SWITCHED_OFF = {
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "numprocesses")),
     **dict.fromkeys(("benchmark_json", "benchmark_save", "benchmark_autosave"), None),
     **dict.fromkeys(("benchmark_compare", "benchmark_compare_fail", "benchmark_histogram"), None),
+    "dist": "no",
     **dict.fromkeys(("usepdb", "trace", "lf", "failedfirst", "stepwise"), False),
     "maxfail": 0,
     "continue_on_collection_errors": True,
@@ -33,7 +37,15 @@ _SWITCHED_OFF = {
 
 def main() -> None:
     setup = json.loads(os.environ.pop(SETUP_VARIABLE))
-    _end_with(setup["parent"])
+    if "ranks" in setup:
+        channel: Channel | Link = Link(setup)
+        # A rank on another host does not have its parent's folder.
+        setup["scratch"] = tempfile.mkdtemp(dir=None if setup.get("remote") else setup["scratch"])
+        os.environ["DLBENCH_SCRATCH"] = setup["scratch"]
+    else:
+        _end_with(setup["parent"])
+        os.set_inheritable(setup["channel"], False)
+        channel = Channel(setup["channel"])
     faulthandler.enable()
     ballast.shift()
     gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
@@ -42,7 +54,9 @@ def main() -> None:
     origin = Origin(Path(setup["repository"]), Path(setup["files"])) if setup["files"] else None
     if origin:
         origin.redirect()
-    status = pytest.main(setup["arguments"], plugins=[Servant(setup, origin)])
+    status = pytest.main(setup["arguments"], plugins=[Servant(setup, channel, origin)])
+    if setup.get("remote"):
+        shutil.rmtree(setup["scratch"], ignore_errors=True)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # Unloading a framework takes longer than most benchmarks do.
@@ -62,16 +76,19 @@ def _end_with(parent: int) -> None:
 
 
 class Servant:
-    def __init__(self, setup: Message, origin: Origin | None) -> None:
-        self._setup, self._origin = setup, origin
-        os.set_inheritable(setup["channel"], False)
-        self._channel = Channel(setup["channel"])
+    def __init__(self, setup: Message, channel: Channel | Link, origin: Origin | None) -> None:
+        self._setup, self._channel, self._origin = setup, channel, origin
         self._errors: dict[str, str] = {}
         self._reports: list[pytest.TestReport] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
         config.stash[ERRAND] = Errand()
+        config.stash[BEAT] = lambda text: self._channel.send({"alive": text})
+        if isinstance(link := self._channel, Link):
+            from pytest_dlbench.distributed.world import World
+
+            config.stash[WORLD] = World(link.rank, self._setup["ranks"], link.allgather)
         vars(config.option).update({k: v for k, v in _SWITCHED_OFF.items() if k in config.option})
         config.option.basetemp = str(Path(self._setup["scratch"], "tmp"))
         vars(config.option).update(self._setup["options"])
@@ -94,7 +111,7 @@ class Servant:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
         items = {
-            str(i.nodeid): i for i in session.items if "dlbench" in getattr(i, "fixturenames", ())
+            str(i.nodeid): i for i in session.items if "dl_ranks" in getattr(i, "fixturenames", ())
         }
         following = dict(zip(items, list(items.values())[1:], strict=False))
         import_module("pytest_dlbench.plugin.bench")  # Now, while both sides may run at once.
@@ -114,7 +131,6 @@ class Servant:
                 order["race"],
                 self._next_turn if order["turns"] else None,
                 order.get("turn_seconds"),
-                lambda text: self._channel.send({"alive": text}),
             )
             # Fixtures stay up for the test that usually comes next, which may have been settled.
             session._setupstate.teardown_exact(item)
@@ -126,6 +142,7 @@ class Servant:
                         serialise(config=config, report=report) for report in self._reports
                     ],
                     "summary": next((_first_line(r) for r in self._reports if not r.passed), None),
+                    "failure": next((r.longreprtext for r in self._reports if r.failed), None),
                     "origin": self._origin and self._origin.problem(),
                 }
             )

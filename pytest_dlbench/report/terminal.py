@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_dlbench.records import LayerTime, Result, Timing
-from pytest_dlbench.report import contests, training, units
+from pytest_dlbench.report import contests, distributed, training, units
 from pytest_dlbench.settings import PHASES
 
 WIDTH = 100
@@ -41,6 +41,7 @@ def summary(
     counts += [f"{unchecked} {'' if timing_off else 'timed but '}UNCHECKED"] if unchecked else []
     counts += [f"{failed} failed, with no time kept"] if failed else []
     sentences = [_LEGEND] if timed else []
+    sentences += distributed.caveats([result for _, result in results])
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
     sentences += [f"Out of memory: {name}." for name in out_of_memory]
     sentences.append(
@@ -75,7 +76,7 @@ def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-        lines += _slowest_layers(result.layers or [])
+        lines += _slowest_layers(result.layers or []) + distributed.matrices(result.distributed)
         previous = group
     return lines
 
@@ -171,6 +172,8 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
         remarks.append(f"latency: {', '.join(tail)}")
     if result.training:
         remarks += training.sentences(result.training)
+    if result.distributed:
+        remarks += distributed.sentences(result.distributed)
     if result.trace:
         remarks.append(f"trace: {result.trace}")
     if rival := timing.rival:

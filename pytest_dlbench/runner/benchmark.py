@@ -28,6 +28,8 @@ from pytest_dlbench.zoo import Layer
 # Models are full of reference cycles, and a collection takes a tenth of a second.
 _WORTH_COLLECTING = 4_000_000
 
+Then = Callable[[Step, Result], Result]
+
 
 @dataclass(frozen=True)
 class _Ready:
@@ -71,7 +73,8 @@ class Benchmark:
         if self.timed and self.settings.pin_allocator:
             allocator.pin()
 
-    def run(self, asked: Call) -> Result:
+    def run(self, asked: Call, then: Then | None = None) -> Result:
+        """`then` takes over from the check of a training step, in place of its timing."""
         self.prepare(asked.rival)
         usual = self.adapter.usual_mode if isinstance(asked.fn, Model) else None
         cell = replace(self.cell, mode=self.cell.mode or usual)
@@ -79,12 +82,12 @@ class Benchmark:
             loan.clear_for(self.adapter, asked.fn.name)
         with loan.process(self.adapter, cell, self.settings.threads):
             with ExitStack() as loans:
-                result = replace(self, cell=cell)._run(asked, loans)
+                result = replace(self, cell=cell)._run(asked, loans, then)
             if (result.parameters or 0) > _WORTH_COLLECTING:
                 gc.collect()
             return result
 
-    def _run(self, asked: Call, loans: ExitStack) -> Result:
+    def _run(self, asked: Call, loans: ExitStack, then: Then | None) -> Result:
         described = (
             asked.fn.call(self.adapter).overridden(asked) if isinstance(asked.fn, Model) else asked
         )
@@ -110,6 +113,8 @@ class Benchmark:
                 None,
                 parameters=call.parameters or case.parameters or None,
             )
+            if step and then:
+                return then(step, result)
             if not self.timed:
                 return result
             call = work.completed(call, described, case, gate.first, is_model(case, call))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pytest_dlbench import zoo
@@ -9,10 +10,8 @@ from pytest_dlbench.adapter import Adapter, Shape
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.step import Step
 from pytest_dlbench.datasets import Data, Wanted
-from pytest_dlbench.datasets.text import VOCABULARY
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.inputs import Dim, Input
-from pytest_dlbench.records import Training
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.models import Model
 from pytest_dlbench.training.learner import Learner
@@ -49,7 +48,7 @@ class Fit:
         named = getattr(self.model, "name", None) if isinstance(self.model, Model) else None
         name = named or getattr(self.model, "__name__", type(self.model).__name__)
         model = Model(name, lambda adapter, _: self._intake(adapter).call)
-        return Call(model, (), train=self._train, **options)
+        return Call(model, (), train=lambda *given: self.loop(*given).run(), **options)
 
     def _made(self, adapter: Adapter, seed: int) -> Call:
         model = self.model
@@ -71,7 +70,7 @@ class Fit:
         call, data = self._made(adapter, 0), self.plan.data
         is_zoo = isinstance(call.fn, zoo.Network)
         stated, batch = None if is_zoo else adapter.sample_shape(call.fn), _BATCH
-        usual = VOCABULARY if data.kind == "tokens" else None
+        usual = data.vocabulary
         vocabulary = call.fn.vocabulary if is_zoo else usual
         if call.args:
             [spec, *others] = call.args
@@ -82,23 +81,25 @@ class Fit:
             vocabulary = count.size if isinstance(count, Dim) else count
         shape = stated or data.shape
         if shape is None:
-            raise DlbenchError("This model does not state its input. Use synthetic(shape=...).")
+            raise DlbenchError("This model does not state its input. Give one sample's as shape=.")
         # The user's own arrays are as the user's own model takes them.
         moved = adapter.channels_last and len(shape) == 3 and (is_zoo or data.kind == "images")
         shape = (shape[2], *shape[:2]) if moved and stated and not is_zoo else shape
         _require_suited(data, shape, vocabulary is not None)
         given = (*shape[1:], shape[0]) if moved and not is_zoo else shape
         batch = self.batch or batch
-        samples = Input(Dim("batch", batch), *given, integers=vocabulary, grad=False)
+        # Batch norm has nothing to go by in a batch of one.
+        samples = Input(
+            Dim("batch", batch, min=min(batch, 2)), *given, integers=vocabulary, grad=False
+        )
         return _Intake(replace(call, args=[samples]), shape, vocabulary, batch, moved)
 
-    def _train(self, step: Step, progress: Callable[[str], None]) -> Training:
+    def loop(self, step: Step, progress: Callable[[str], None]) -> Loop:
         case, data = step.case, self.plan.data
         intake = self._intake(case.adapter)
-        learner = Learner(
-            step, lambda seed: self._weights(step, intake, seed), intake.channels_last
-        )
-        outputs = min(step.outputs, intake.vocabulary or step.outputs)
+        learner = Learner(step, partial(self._weights, step), intake.channels_last)
+        outputs = step.logits[1][-1]
+        outputs = min(outputs, intake.vocabulary or outputs) if data.kind != "arrays" else outputs
         if (data.classes or 0) > outputs:
             raise DlbenchError(
                 f"{data} has {data.classes} classes, and the model {outputs} outputs. "
@@ -106,18 +107,27 @@ class Fit:
             )
         progress(f"reading {data}")
         train, test = data.load(Wanted(intake.shape, intake.vocabulary is not None, outputs))
-        return Loop(learner, self.plan, train, test, intake.batch, progress).run()
+        return Loop(learner, self.plan, train, test, intake.batch, progress)
 
-    def _weights(self, step: Step, intake: _Intake, seed: int) -> Values:
-        """A model that was given ready-made has the same ones for every seed."""
+    def native(self, step: Step, seed: int) -> Any:
+        """The model for a seed. One that was given ready-made is the same for all of them."""
+        case, adapter = step.case, step.case.adapter
+        # A new model may have parts of the one that has just been trained.
+        step.rewind()
+        fn = self._made(adapter, seed).fn
+        if isinstance(fn, zoo.Network):
+            intake = self._intake(adapter)
+            return adapter.build(fn, [(intake.batch, *intake.shape)]).fn
+        if adapter.is_lazy(fn):
+            [slot] = case.arguments.slots
+            fn(adapter.tensor(case.values(case.timed)[slot.name], slot.dtype or "fp32", "cpu"))
+        return fn
+
+    def _weights(self, step: Step, seed: int) -> Values:
         case, adapter = step.case, step.case.adapter
         first = case.values(case.timed)
-        if seed == 0 or (fn := self._made(adapter, seed).fn) is self.model:
+        if seed == 0 or (fn := self.native(step, seed)) is self.model:
             return first
-        if isinstance(fn, zoo.Network):
-            fn = adapter.build(fn, [(intake.batch, *intake.shape)]).fn
-        elif adapter.is_lazy(fn):
-            fn(*step.tensors.values())
         variables = adapter.modules({"": fn}).variables.values()
         arrays = [adapter.to_numpy(variable.tensor) for variable in variables]
         if [array.shape for array in arrays] != [array.shape for array in case.initial.values()]:

@@ -1,18 +1,19 @@
 """Times a checked kernel, and its rival if it has one, and records the conditions."""
 
 import platform
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import Adapter, Timer
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Timing
 from pytest_dlbench.settings import Cell, TimingSettings
-from pytest_dlbench.timing import allocator, estimates
+from pytest_dlbench.timing import allocator, disturbance, estimates
 from pytest_dlbench.timing.engine import Engine, NextTurn, Workload
 
 # How much longer a race may go on while its interval straddles `min_speedup`.
@@ -23,6 +24,18 @@ class Timeable(Protocol):
     def workload(self) -> Workload: ...
 
     def peak_memory(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What an engine goes by, if not by this process alone."""
+
+    timer: Timer
+    clock: Callable[[], float] = time.perf_counter
+    watch: Callable[[], disturbance.Watch | None] = disturbance.watch
+
+    def engine(self, settings: TimingSettings, progress: Callable[[str], None]) -> Engine:
+        return Engine(self.timer, settings, progress=progress, clock=self.clock, watch=self.watch)
 
 
 def take(
@@ -38,8 +51,9 @@ def take(
     progress: Callable[[str], None],
     next_turn: NextTurn | None,
     percentiles: bool = False,
+    pace: Pace | None = None,
 ) -> Timing:
-    timer, threads = adapter.timer(cell.device), adapter.threads()
+    pace, threads = pace or Pace(adapter.timer(cell.device)), adapter.threads()
     peak_memory = timed[0].peak_memory()
     workloads = [one.workload() for one in timed]
     if percentiles:
@@ -47,11 +61,11 @@ def take(
         settings = replace(
             settings, min_samples=max(settings.min_samples, estimates.FOR_PERCENTILES)
         )
-    engine = Engine(timer, settings, progress=progress)
+    engine = pace.engine(settings, progress)
     measurements = engine.measure(workloads) if workloads[1:] or not next_turn else []
     if min_speedup and (race := _speedup(measurements)).low < min_speedup <= race.high:
         longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
-        measurements = Engine(timer, longer, progress=progress).measure(workloads)
+        measurements = pace.engine(longer, progress).measure(workloads)
     own = engine.take_turns(workloads[0], next_turn) if next_turn else measurements[0]
     if adapter.threads() != threads:
         raise DlbenchError(
@@ -86,8 +100,8 @@ def take(
         conditions=Conditions(
             device_name=adapter.device_name(cell.device) or cpu_name(),
             threads=threads,
-            timer=timer.name,
-            allocator="pinned" if settings.pin_allocator and allocator.pin() else "system",
+            timer=pace.timer.name,
+            allocator="pinned" if allocator.is_pinned() else "system",
         ),
         items_per_second=rates["items"],
         flops_per_second=rates["flops"],

@@ -7,6 +7,7 @@ from typing import Any
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.sweep import rows
 from pytest_dlbench.sweep.rows import CPU, Job, Problems, Row, Sweep
+from pytest_dlbench.workers.ranks import hosts
 
 _LABELS = ("flag", "cpu_name", "gpu_name", "device_name", "cuda", "cudnn", "cuda_driver")
 _KEYS = ("tools", "experiments", "host_file", "cpu_count", *_LABELS)
@@ -36,6 +37,8 @@ def read(lines: Sequence[str], folder: Path, problems: Problems) -> Sweep:
     host_file = None if text.lower() in ("", "none") else folder / Path(text).expanduser()
     if host_file and not host_file.is_file():
         problems.add(line, "host_file", f"there is no file {host_file}. Write None for one host")
+    elif host_file and set(names) & rows.OURS.keys():
+        problems.take(line, "host_file", lambda text: hosts.read(Path(text)), str(host_file))
     tools = [name for name in dict.fromkeys(names) if name]
     jobs = {}
     for line, text in experiments:

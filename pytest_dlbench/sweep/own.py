@@ -1,20 +1,15 @@
 """A row that one of dlbench's own frameworks runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_dlbench import datasets, frameworks, zoo
+from pytest_dlbench import datasets, frameworks, schemes, zoo
 from pytest_dlbench.datasets import Data
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.records import Result
 from pytest_dlbench.runner import models
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.fit import Fit
-from pytest_dlbench.settings import Cell, TimingSettings, usable_cores
 from pytest_dlbench.sweep.rows import Job
-from pytest_dlbench.training.plan import Plan
 
 # What "the whole data set" is for synthetic data: MNIST's, CIFAR's, PTB's or else ImageNet's size.
 _SAMPLES = {
@@ -25,6 +20,7 @@ _SAMPLES = {
     "gpt2": 907,
 }
 _IMAGENET = 1_281_167
+_SCHEMES = {"torch": schemes.Ddp(), "tensorflow": schemes.MultiWorkerMirrored()}
 
 
 def data_for(job: Job, synthetic: bool | None, named: Sequence[Data]) -> Data:
@@ -45,19 +41,27 @@ def data_for(job: Job, synthetic: bool | None, named: Sequence[Data]) -> Data:
     raise CannotRun(f"--data names no real data that {job.network} takes. Add --data {usual}=PATH")
 
 
+def is_parallel(job: Job) -> bool:
+    return len(job.devices) > 1 or job.host_file is not None
+
+
+def scheme(framework: str) -> schemes.Scheme:
+    return _SCHEMES[framework]
+
+
 def devices(job: Job, framework: str) -> list[str]:
     """As in test ids. Raises `CannotRun` if the framework or a device is absent."""
     present = frameworks.load(framework).devices()
     wanted = ["cpu" if job.on_cpu else f"cuda{index}" for index in job.devices]
     if absent := [device for device in wanted if device not in present]:
         raise CannotRun(f"{framework} sees no {absent[0]}, only {', '.join(present)}")
-    if len(wanted) > 1 or job.host_file:
-        raise CannotRun("a row cannot have several devices or a host file")
+    if is_parallel(job) and framework not in _SCHEMES:
+        raise CannotRun(f"{framework} does not run on several devices here")
     return wanted
 
 
 def arguments(job: Job, data: Data) -> dict[str, Any]:
-    """For `dlbench.fit`. The network keeps its own momentum and clipping."""
+    """For `dlbench.fit` or `dlbench.scheme`. The network keeps its own momentum and clipping."""
     model = replace(models.find(job.model, Path(), None), quick=False)
     model = model.with_classes(100) if data.name == "cifar100" else model
     recipe = zoo.MODELS[job.model].recipe
@@ -70,14 +74,3 @@ def arguments(job: Job, data: Data) -> dict[str, Any]:
         "epochs": job.epochs,
         "epoch_size": job.epoch_size if job.epoch_size > 0 else None,
     }
-
-
-def run(job: Job, framework: str, data: Data, seed: int, progress: Callable[[str], None]) -> Result:
-    """As a sweep's test does, but with no pytest."""
-    cell = Cell(framework, devices(job, framework)[0], "fp32", "train")
-    given = arguments(job, data)
-    plan = Plan(data, given["epochs"], given["epoch_size"])
-    settings = TimingSettings(threads=job.threads or usable_cores())
-    adapter, phases = frameworks.load(framework), ["forward", "train"]
-    benchmark = Benchmark(adapter, cell, phases, seed, settings, True, None, progress=progress)
-    return benchmark.run(Fit(given["model"], plan, job.batch).call(recipe=given["recipe"]))

@@ -1,7 +1,7 @@
 """GpuDLBenchmark's summary, with a row for every run whatever came of it. It is only added to."""
 
 import csv
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
@@ -13,29 +13,43 @@ from pytest_dlbench.sweep import csv_file
 from pytest_dlbench.sweep.rows import Row
 
 _MEASURED = ("training_speed", "accuracy", "gpu_utilization", "mem_utilization", "max_memory_usage")
-COLUMNS = (*csv_file.COLUMNS[:11], *_MEASURED, "status", "data", "reason", "test", "sweep")
+COLUMNS = (
+    *csv_file.COLUMNS[:11],
+    *_MEASURED,
+    "status",
+    "data",
+    "source",
+    "reason",
+    "test",
+    "sweep",
+)
 DONE = ("ok", "unchecked")
+# A test's name and its source.
+Key = tuple[str, str]
 
 
 class Summary:
     """Attributes:
     path: The one asked for, unless that holds something else. Then it has a number.
     sweep: When the sweep began, which its rows and its folder of logs are named by.
-    done: The tests that an earlier part of this sweep has measured.
     """
 
-    def __init__(self, asked: Path, resume: bool) -> None:
+    def __init__(self, asked: Path) -> None:
         if asked.is_dir():
             raise DlbenchError(f"{asked} is a folder. Give the summary a file's name.")
         self.path = next(path for path in _numbered(asked) if _is_free_or_ours(path))
-        self.sweep, self.done = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}", set[str]()
-        if resume and self.path.exists():
-            with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                rows = [row for row in csv.DictReader(file) if _is_whole(row)]
-            self.sweep = rows[-1]["sweep"] if rows else self.sweep
-            self.done = {
-                r["test"] for r in rows if r["sweep"] == self.sweep and r["status"] in DONE
-            }
+        self.sweep = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}"
+
+    def resume(self, wanted: Collection[Key]) -> set[Key]:
+        """Goes on with the last sweep that had any of these, and returns those that it measured."""
+        if not self.path.exists():
+            return set()
+        keys = {tuple(map(as_text, key)): key for key in wanted}
+        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            whole = filter(_is_whole, csv.DictReader(file))
+            rows = [(key, row) for row in whole if (key := keys.get((row["test"], row["source"])))]
+        self.sweep = rows[-1][1]["sweep"] if rows else self.sweep
+        return {key for key, row in rows if row["sweep"] == self.sweep and row["status"] in DONE}
 
     def open(self) -> None:
         """Before the first run, so that a path which cannot be written costs nothing."""
@@ -50,9 +64,11 @@ class Summary:
             raise DlbenchError(f"The summary {self.path} cannot be written: {error}.") from None
 
     def add(self, row: Row, result: Result | None, **own: str | None) -> None:
-        job, measured = row.job, _measured(result, len(row.job.devices))
+        job = row.job
+        count = result.distributed.ranks if result and result.distributed else len(job.devices)
+        measured, ids = _measured(result, count), ";".join(map(str, dict.fromkeys(job.devices)))
         synthetic = own["data"] == "synthetic" if own["data"] else row.synthetic
-        given = [row.tool, job.kind, job.network, ";".join(map(str, job.devices)), len(job.devices)]
+        given = [row.tool, job.kind, job.network, ids, count]
         given += [job.threads, job.batch, job.epochs, job.epoch_size, job.learning_rate]
         cells = dict(
             zip(COLUMNS, [*given, None if synthetic is None else int(synthetic)], strict=False)
@@ -68,7 +84,8 @@ def _measured(result: Result | None, devices: int) -> dict[str, float | None]:
     if result and (training := result.training):
         speed, accuracy = training.seconds_per_batch, training.perplexity or training.accuracy
     elif result and (said := result.reported):
-        speed, accuracy = said.seconds_per_batch, said.epochs[-1].accuracy if said.epochs else None
+        last = max(said.epochs, key=lambda epoch: epoch.epoch, default=None)
+        speed, accuracy = said.seconds_per_batch, last.accuracy if last else None
     found = {"training_speed": speed and speed / devices, "accuracy": accuracy}
     return {column: value and float(f"{value:.6g}") for column, value in found.items()}
 

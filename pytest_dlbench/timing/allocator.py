@@ -28,3 +28,8 @@ def trim() -> None:
     """Hand back what is free, so that resident memory means memory in use."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def is_pinned() -> bool:
+    """It cannot be undone, so an earlier test may have settled this."""
+    return bool(pin.cache_info().currsize) and pin()

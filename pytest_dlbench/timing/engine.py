@@ -16,8 +16,6 @@ from pytest_dlbench.records import Measurement
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, estimates
 
-# Long enough that what happens between samples does not show in a call of a few microseconds.
-_SHORTEST_SAMPLE = 0.002
 _TIMER_SHARE = 0.005
 # Shares of the time budget. A flat start may be a plateau, so neither stage ends at once.
 _LEAST_WARMUP, _LEAST_SAMPLING = 0.1, 0.2
@@ -145,7 +143,7 @@ class Engine:
     @cached_property
     def _shortest_sample(self) -> float:
         overhead = min(self._timer(lambda: None) for _ in range(5))
-        return max(_SHORTEST_SAMPLE, overhead / _TIMER_SHARE)
+        return max(self._settings.shortest_sample, overhead / _TIMER_SHARE)
 
     def _batch_for(self, workload: Workload, seconds: float, calls: int) -> int:
         """`calls`, unless a call that takes this long needs a much larger batch."""

@@ -9,6 +9,7 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.step import Step
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import Epoch
 
 
 class Learner:
@@ -20,13 +21,8 @@ class Learner:
     def __init__(self, step: Step, weights: Callable[[int], Values], channels_last: bool) -> None:
         self._case, self._trainer, self._warm_up = step.case, step.trainer, step.run
         self._weights, self._channels_last = weights, channels_last
-        if len(step.labels) != 1 or next(iter(step.labels.values())) is None:
-            raise DlbenchError(
-                "fit needs a model that returns one tensor of logits, with the classes last."
-            )
-        [(self._output, labels)] = step.labels.items()
-        assert labels is not None
-        self._label_shape = labels.shape
+        self._output, shape = step.logits
+        self._label_shape = shape[:-1]
         [self._input] = step.case.arguments.slots
         self._tester = replace(step.case.kernel, mode=step.case.cell.mode, compiled={})
         self._seed = 0
@@ -66,9 +62,13 @@ class Learner:
         """Reading the loss waits for the device, and so for the whole step."""
         return float(self._case.adapter.to_numpy(self._trainer.step(*staged)))
 
-    def tester(self) -> Callable[[Array], Array]:
-        """Takes a batch to its logits, in evaluation mode."""
-        adapter, fn = self._case.adapter, self._tester.prepared(self._request(training=False))
+    def agreed(self, epoch: Epoch, losses: list[float]) -> tuple[Epoch, list[float]]:
+        return epoch, losses
+
+    def tester(self, variables: Values | None = None) -> Callable[[Array], Array]:
+        """Takes a batch to its logits, in evaluation mode, with the trained or given variables."""
+        adapter, side, request = self._case.adapter, self._tester, self._request(training=False)
+        fn = side.load(variables, request) if variables else side.prepared(request)
 
         def logits(x: Array) -> Array:
             with adapter.no_gradients():

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -34,9 +34,14 @@ class Learns(Protocol):
 
     def tester(self) -> Callable[[Array], Array]: ...
 
+    def agreed(self, epoch: Epoch, losses: list[float]) -> tuple[Epoch, list[float]]:
+        """What all ranks take this process's epoch for."""
+
 
 @dataclass(frozen=True)
 class Loop:
+    """Each step has a `batch` for each of the `workers`. This process takes a `portion`."""
+
     learner: Learns
     plan: Plan
     train: Split
@@ -44,6 +49,8 @@ class Loop:
     batch: int
     progress: Callable[[str], None] = lambda text: None
     clock: Callable[[], float] = time.perf_counter
+    workers: int = 1
+    portion: slice = field(default_factory=lambda: slice(None))
 
     def run(self) -> Training:
         """Raises `DlbenchError` if a seed diverges or misses the target."""
@@ -53,7 +60,7 @@ class Loop:
 
     @property
     def _batches(self) -> int:
-        return self.plan.batches(self.train.size, self.batch)
+        return self.plan.batches(self.train.size, self.batch * self.workers)
 
     def _curve(self, seed: int) -> Curve:
         plan, order = self.plan, feed.Order(self.plan.sampler, self.train.size, seed)
@@ -81,7 +88,7 @@ class Loop:
         learner, clock, losses = self.learner, self.clock, list[float]()
         learner.begin_epoch()
         waiting, computing, since = 0.0, 0.0, clock()
-        rows = order.take(self._batches, self.batch)
+        rows = order.take(self._batches, self.batch * self.workers)[:, self.portion]
         with closing(feed.batches(self.train, rows)) as batches, undisturbed_interpreter():
             for x, y in batches:
                 staged = learner.stage(x, y)
@@ -98,7 +105,8 @@ class Loop:
                 gc.collect(0)
                 since = clock()
         tested = self._tested(self.test, where) if self.test else (None, None)
-        return Epoch(waiting + computing, waiting, statistics.fmean(losses), *tested), losses
+        epoch = Epoch(waiting + computing, waiting, statistics.fmean(losses), *tested)
+        return learner.agreed(epoch, losses[:_FIRST_LOSSES])
 
     def _tested(self, test: Split, where: str) -> tuple[float, float]:
         """Loss and accuracy. The last batch is padded, since another shape would compile."""
@@ -128,7 +136,9 @@ class Loop:
         accuracies = [epoch.accuracy for epoch in last if epoch.accuracy is not None]
         bias = None
         if self.train.labels is not None:
-            rows = feed.Order(plan.sampler, self.train.size, 0).take(self._batches, self.batch)
+            rows = feed.Order(plan.sampler, self.train.size, 0).take(
+                self._batches, self.batch * self.workers
+            )
             bias = feed.label_bias(self.train.labels, rows)
         is_text, steps = plan.data.kind == "tokens", len(epochs) * self._batches
         found = {

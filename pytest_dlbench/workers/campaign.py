@@ -13,7 +13,7 @@ from pytest_dlbench.records import Result, from_json
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import turns
 from pytest_dlbench.workers.channel import Message
-from pytest_dlbench.workers.process import Worker, WorkerDied
+from pytest_dlbench.workers.process import Answers, WorkerDied
 from pytest_dlbench.workers.sides import Side
 
 
@@ -53,13 +53,13 @@ class _OldSideEnded(Exception):
 class Campaign:
     def __init__(
         self,
-        start: Callable[[Side, int], Worker],
+        start: Callable[[Side, int], Answers],
         new: Side,
         old: Side | None,
         progress: Callable[[str], None],
     ) -> None:
         self._start, self._new, self._old, self._progress = start, new, old, progress
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, Answers] = {}
         self._rng = random.Random()
         self._core: int | None = None
         self.old_tests: list[str] = []
@@ -98,13 +98,13 @@ class Campaign:
         absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
         # The hash seed changes the interpreter's speed, so the two sides of a pair share one.
         hash_seed = self._rng.randrange(1, 2**32)
-        for side in absent:
-            self._workers[id(side)] = self._start(side, hash_seed)
-        for side in absent:
-            try:
+        try:
+            for side in absent:
+                self._workers[id(side)] = self._start(side, hash_seed)
+            for side in absent:
                 self._workers[id(side)].await_hello()
-            except WorkerDied as death:
-                raise DlbenchError(f"The worker for {side.name} did not start: {death}") from None
+        except WorkerDied as death:
+            raise DlbenchError(f"The worker for {side.name} did not start: {death}") from None
         if self._old:
             hello = self._workers[id(self._old)].hello
             self.old_tests, self._old_errors = hello["tests"], hello["errors"]
@@ -138,7 +138,7 @@ class Campaign:
                 True,
             )
 
-    def _take_turns(self, track: Track, new: Worker, old: Worker, order: Message) -> None:
+    def _take_turns(self, track: Track, new: Answers, old: Answers, order: Message) -> None:
         def old_says(message: Message) -> Message:
             try:
                 return old.ask(message)

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.sides import Side
@@ -18,6 +19,23 @@ _GOODBYE_SECONDS = 30
 
 class WorkerDied(Exception):
     """It crashed, hung or could not start. The message ends with its last output."""
+
+
+class Answers(Protocol):
+    """A worker, or a crew of ranks."""
+
+    hello: Message
+
+    @property
+    def alive(self) -> bool: ...
+
+    def await_hello(self) -> None: ...
+
+    def ask(self, message: Message) -> Message: ...
+
+    def dismiss(self) -> None: ...
+
+    def kill(self, patient: bool = False) -> None: ...
 
 
 class Worker:
@@ -92,18 +110,10 @@ class Worker:
             self._signal(signal.SIGABRT)  # faulthandler then writes where it was.
             self._exit_status(seconds=2)
         self.kill()
-        status = self._process.returncode
-        ending = (
-            f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with status {status}"
-        )
-        if hung:
-            ending = f"gave no answer in {self._timeout:g} s (--dl-timeout)"
-        elif status == -signal.SIGKILL:
-            ending += ", as it is when memory runs out"
+        how = ending(self._process.returncode)
+        how = f"gave no answer in {self._timeout:g} s (--dl-timeout)" if hung else how
         output = self._log.read_text(errors="replace").strip()
-        raise WorkerDied(f"its process {ending}.\n{_excerpt(output.splitlines())}".strip())
+        raise WorkerDied(f"its process {how}.\n{excerpt(output.splitlines())}".strip())
 
     def _waits_out(self) -> bool:
         """True if no answer comes. A child of a dead worker can hold the channel open."""
@@ -138,9 +148,17 @@ class Worker:
             os.killpg(self._process.pid, number)
 
 
-def _excerpt(lines: Sequence[str]) -> str:
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    why = ", as it is when memory runs out" * (status == -signal.SIGKILL)
+    return f"was killed by {signal.Signals(-status).name}{why}"
+
+
+def excerpt(lines: Sequence[str]) -> str:
     """The top of faulthandler's report, where the user's frames are, or else the end."""
-    start = next(
-        (at for at, line in enumerate(lines) if line.startswith("Fatal Python error")), None
-    )
-    return "\n".join(lines[-25:] if start is None else lines[start : start + 15])
+    start = next((at for at, line in enumerate(lines) if "Fatal Python error" in line), None)
+    if start is None:
+        return "\n".join(lines[-25:])
+    plumbing = ("/_pytest/", "/pluggy/", "/threading.py", "/multiprocessing/", "Extension modules")
+    return "\n".join([line for line in lines[start:] if not any(p in line for p in plumbing)][:20])

@@ -1,0 +1,93 @@
+"""Gradient compressors, for torch's `DistributedDataParallel`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.optimizers import name_of
+from pytest_dlbench.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Compressor(Scheme):
+    """This one compresses nothing, and is the twin of every other."""
+
+    name = "uncompressed"
+
+
+@dataclass(frozen=True)
+class Pair(Compressor):
+    """Each rank's payloads go to all the others, which take the mean of what they decompress.
+
+    Attributes:
+        compress: Takes one parameter's gradient to a tensor, or to a tuple of tensors and numbers.
+        decompress: Takes that and the gradient's shape, and returns the gradient.
+        error_feedback: Add what compression lost to the next step's gradient.
+        reference: What the two do together, in NumPy. With it, the result is checked exactly.
+    """
+
+    name = "pair"
+    compress: Callable[[Any], Any]
+    decompress: Callable[[Any, Any], Any]
+    error_feedback: bool = field(default=False, kw_only=True)
+    reference: Callable[[Any], Any] | None = field(default=None, kw_only=True)
+
+    def __str__(self) -> str:
+        return name_of(self.compress) + " with error feedback" * self.error_feedback
+
+
+@dataclass(frozen=True)
+class Hook(Compressor):
+    """A DDP communication hook, as it is. Each run gets its own copy of `state`.
+
+    Attributes:
+        keeps_scale: False for one, such as a vote on signs, whose result is not the mean's size.
+    """
+
+    name = "hook"
+    hook: Callable[..., Any]
+    state: Any = None
+    keeps_scale: bool = field(default=True, kw_only=True)
+
+    def __str__(self) -> str:
+        return name_of(self.hook) + ", scale unchecked" * (not self.keeps_scale)
+
+
+@dataclass(frozen=True)
+class Fp16(Compressor):
+    """torch's hook."""
+
+    name = "fp16"
+
+
+@dataclass(frozen=True)
+class PowerSgd(Compressor):
+    """torch's hook, compressing from its third step instead of its thousandth."""
+
+    name = "powersgd"
+    rank: int = 1
+
+
+def topk(share: float = 0.01) -> Pair:
+    """The largest of each gradient's elements with their int32 indices, and error feedback."""
+    if not 0 < share <= 1:
+        raise DlbenchError(f"topk({share!r}): give the share to keep, such as 0.01.")
+
+    def compress(gradient: Any) -> Any:
+        flat = gradient.flatten()
+        indices = flat.abs().topk(math.ceil(share * len(flat)), sorted=False).indices
+        return flat[indices], indices.int()
+
+    def decompress(payload: Any, shape: Any) -> Any:
+        kept, indices = payload
+        return kept.new_zeros(math.prod(shape)).index_put_((indices,), kept).view(shape)
+
+    def reference(gradient: Any) -> Any:
+        sparse = gradient.flatten()
+        sparse[abs(sparse).argsort()[: -math.ceil(share * sparse.size)]] = 0
+        return sparse.reshape(gradient.shape)
+
+    compress.__name__ = f"topk({share:g})"
+    return Pair(compress, decompress, error_feedback=True, reference=reference)

@@ -1,0 +1,1 @@
+"""Benchmarks that several ranks run together. Every rank runs the same code, in step."""

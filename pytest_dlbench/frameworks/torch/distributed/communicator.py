@@ -1,0 +1,126 @@
+"""The default process group, and its collectives."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pytest_dlbench.communication import Site
+from pytest_dlbench.frameworks.torch.tensors import native_device
+
+# torch 2.13 renamed these two.
+_ALLGATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_launchers_store: list[Any] = []
+
+
+def launcher_channel(rank: int, size: int) -> Callable[[str], list[str]]:
+    """Under torchrun, through its store, which keeps these messages apart from a test's."""
+    store, _, _ = next(dist.rendezvous("env://", rank, size))
+    store = dist.PrefixStore(f"dlbench{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    _launchers_store.append(store)
+    rounds = count()
+
+    def allgather(text: str) -> list[str]:
+        now = next(rounds)
+        store.set(f"{now}/{rank}", text)
+        found = [store.get(f"{now}/{other}").decode() for other in range(size)]
+        store.delete_key(f"{now - 1}/{rank}")  # Whoever has come this far has read it.
+        return found
+
+    return allgather
+
+
+def versions() -> dict[str, str]:
+    return {}
+
+
+def _join(site: Site) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if site.interface else ():
+        if site.on_one_host or variable not in os.environ:
+            os.environ[variable] = str(site.interface)
+    store: dist.Store
+    if _launchers_store:
+        store = dist.PrefixStore("group", _launchers_store[0])
+    elif site.on_one_host:
+        # A TCPStore would listen on every interface.
+        folder = os.environ.get("DLBENCH_SCRATCH") if site.rank == 0 else None
+        own = None if site.rank else str(Path(tempfile.mkdtemp(dir=folder), "store"))
+        store = dist.FileStore(site.share(own, "store")[0], site.size)
+    elif site.rank == 0:
+        store = dist.TCPStore(site.address, 0, site.size, True, wait_for_workers=False)
+        site.share([site.address, store.port], "store")
+    else:
+        address, port = site.share(None, "store")[0]
+        store = dist.TCPStore(address, port, site.size)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=site.rank, world_size=site.size)
+
+
+class Communicator:
+    """An empty tensor never reaches the engine, since gloo can hang on one."""
+
+    def __init__(self, site: Site, device: str) -> None:
+        self.rank, self.size, self.hosts = site.rank, site.size, site.hosts
+        self.name, self._device = "gloo" if device == "cpu" else "nccl", native_device(device)
+        if device != "cpu":
+            torch.cuda.set_device(self._device)
+        if not dist.is_initialized():
+            _join(site)
+        self.native = dist.group.WORLD
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._token = torch.zeros(1, device=self._device)
+        # NCCL wants every rank in a group's first call.
+        self.barrier()
+
+    def empty(self, count: int, like: Tensor) -> Tensor:
+        return like.new_empty(count)
+
+    def barrier(self) -> None:
+        dist.all_reduce(self._token)
+        self._token.item()
+
+    def allreduce(self, x: Tensor, members: Sequence[int] | None = None) -> None:
+        if x.numel() and (members is None or members[1:]):
+            dist.all_reduce(x, group=members and self._group(tuple(members)))
+
+    def _group(self, members: tuple[int, ...]) -> Any:
+        if members not in self._groups:
+            self._groups[members] = dist.new_group(list(members), use_local_synchronization=True)
+        return self._groups[members]
+
+    def broadcast(self, x: Tensor, root: int) -> None:
+        if x.numel():
+            dist.broadcast(x, root)
+
+    def allgather(self, out: Tensor, x: Tensor) -> None:
+        if x.numel():
+            _ALLGATHER(out, x)
+
+    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
+        if x.numel():
+            _REDUCE_SCATTER(out, x)
+
+    def alltoall(self, out: Tensor, x: Tensor) -> None:
+        if x.numel():
+            dist.all_to_all_single(out, x)
+
+    def send(self, x: Tensor, to: int) -> None:
+        if x.numel():
+            dist.send(x, to)
+
+    def receive(self, out: Tensor, source: int) -> None:
+        if out.numel():
+            dist.recv(out, source)
+
+    def exchange(self, x: Tensor, to: int, out: Tensor, source: int) -> None:
+        both: Any = (dist.irecv, out, source), (dist.isend, x, to)
+        if wanted := [dist.P2POp(*one) for one in both if one[1].numel()]:
+            for work in dist.batch_isend_irecv(wanted):
+                work.wait()

@@ -1,0 +1,174 @@
+"""A run that torchrun or mpiexec started: every rank is a pytest, and the first one reports."""
+
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.plugin import bridge, ensure, options
+from pytest_dlbench.plugin.errand import BEAT, WORLD
+
+if TYPE_CHECKING:
+    from pytest_dlbench.distributed.world import World
+
+_END = "the end of the test"
+# For a rank that has failed to hear from the others, before it ends the job.
+_GRACE = 10.0
+_TO_START = 300.0
+_VARIABLES = (
+    ("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`local` counts the ranks on this host."""
+
+    name: str
+    rank: int
+    size: int
+    local: int
+
+
+def detect(environment: Mapping[str, str]) -> Launcher | None:
+    for name, *variables in _VARIABLES:
+        rank, size, local = (environment.get(variable, "") for variable in variables)
+        complete = name != "torchrun" or "MASTER_ADDR" in environment
+        if complete and rank.isdecimal() and size.isdecimal() and int(size) > 1:
+            return Launcher(name, int(rank), int(size), int(local) if local.isdecimal() else 1)
+    return None
+
+
+class Launched:
+    """No parent of ours is watching, so each rank keeps the deadline, and ends the job on it."""
+
+    def __init__(self, config: pytest.Config, launcher: Launcher) -> None:
+        self._config, self._launcher = config, launcher
+        self._deadline: float | None = None
+        self._last_words = ""
+        self._log = os.dup(2)
+        self._world: World | None = None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        from pytest_dlbench.plugin.matrix import PLACE
+
+        config, launcher = self._config, self._launcher
+        if options.uses_workers(config):
+            raise pytest.UsageError(
+                f"dlbench: a gate starts its own ranks, so run it with --dl-hosts and no "
+                f"{launcher.name}. Or compare two runs' files with `dlbench compare`."
+            )
+        for item in items:
+            if PLACE in item.stash and not item.stash[PLACE].formation:
+                reason = (
+                    f"dlbench: it has no ranks, and every process of {launcher.name} would run it"
+                )
+                item.add_marker(pytest.mark.skip(reason=reason))
+        if launcher.rank:
+            ensure.no_listener(config)
+            bridge.write_nothing(config)
+            for plugin in config.pluginmanager.get_plugins():
+                if type(plugin).__name__ == "LogXML":
+                    vars(plugin)["logfile"] = os.devnull
+            if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+                reporter._tw = type(reporter._tw)(io.StringIO())
+
+    def _join(self) -> "World":
+        from pytest_dlbench.distributed.world import World
+
+        launcher = self._launcher
+        threading.Thread(target=self._watch, daemon=True).start()
+        self._extend(max(options.rank_timeout(self._config), _TO_START))
+        try:
+            module = frameworks.distributed("torch" if launcher.name == "torchrun" else "numpy")
+            channel = module.launcher_channel(launcher.rank, launcher.size)
+        except DlbenchError as error:
+            pytest.exit(f"dlbench: under {launcher.name}, {error}", pytest.ExitCode.USAGE_ERROR)
+
+        def allgather(text: str) -> list[str]:
+            found: list[str] = channel(text)
+            self._extend()
+            return found
+
+        world = self._config.stash[WORLD] = World(launcher.rank, launcher.size, allgather)
+        self._config.stash[BEAT] = lambda text: self._extend()
+        self._config.option.dl_seed = world.share(options.seed(self._config), "the seed")[0]
+        return world
+
+    def _extend(self, seconds: float | None = None) -> None:
+        self._deadline = time.monotonic() + (seconds or options.rank_timeout(self._config))
+
+    def _watch(self) -> None:
+        from pytest_dlbench.workers.ranks.link import main_stack
+
+        while self._deadline is None or time.monotonic() < self._deadline:
+            time.sleep(0.5)
+        limit = options.rank_timeout(self._config)
+        stuck = f"got no further in {limit:g} s (--dl-timeout). It is at:\n{''.join(main_stack())}"
+        text = f"\ndlbench: rank {self._launcher.rank} {self._last_words or stuck}\nNot timed.\n"
+        os.write(self._log, text.encode())
+        time.sleep(1.5)  # For the others to say where they are, before the launcher ends them.
+        os._exit(1)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        report = yield
+        if self._deadline is not None and (report.when == "call" or not report.passed):
+            self._conclude(report)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        from pytest_dlbench.plugin.matrix import PLACE
+
+        place = item.stash.get(PLACE, None)
+        if place and place.formation and place.obstacle is None:
+            self._world = self._world or self._join()
+            self._extend(max(options.rank_timeout(self._config), _TO_START))
+            self._world.share(None, f"the start of {item.nodeid}")
+
+    def _conclude(self, report: pytest.TestReport) -> None:
+        """A test passes only if it does on every rank."""
+        from pytest_dlbench.distributed.world import OutOfStep
+
+        assert self._world is not None
+        own = None if report.passed else [report.outcome, report.longreprtext]
+        met = self._world.last_met
+        if own:
+            self._last_words = f"failed, and the others are still waiting for it.\n{own[1]}"
+            self._extend(_GRACE)
+        try:
+            # A rank that was told of another's end at a meeting of its own has had this one.
+            if not (met and any(label == _END for label, _ in met)):
+                self._world.share(own, _END)
+        except OutOfStep:
+            pass
+        met, self._deadline, self._last_words = self._world.last_met, None, ""
+        ends = {rank: value for rank, (label, value) in enumerate(met) if label == _END}
+        if len(ends) == len(met) and len({str(end and end[0]) for end in ends.values()}) == 1:
+            return
+        rank = max(ends, key=lambda rank: (ends[rank] is not None, -rank))
+        text = f"{ends[rank][0]}.\n{ends[rank][1]}" if ends[rank] else "left the test early."
+        report.outcome, report.longrepr = "failed", f"Not timed: rank {rank} of {len(met)} {text}"
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        """The launcher ends every rank once one has exited with a failure, so all wait here."""
+        sys.stdout.flush()
+        if self._world:
+            self._extend()
+            with suppress(Exception):  # A rank that was interrupted has gone already.
+                self._world.share(None, "leaving")
+            self._deadline = None

@@ -1,0 +1,172 @@
+"""One test's measurement: its settings going in, and its outcome coming out."""
+
+import os
+import re
+import shlex
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
+from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin.errand import ERRAND, Errand
+from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.records import Failure, Result
+from pytest_dlbench.report.units import ratio
+from pytest_dlbench.runner.benchmark import Benchmark
+from pytest_dlbench.runner.gates import Passed
+from pytest_dlbench.settings import TimingSettings
+
+_CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
+_PACKAGE = str(Path(__file__).parents[1])
+_QUICK_MAX_TIME = 0.2
+# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
+_WARMUP_IN_TURNS = 0.4
+
+
+class Measurer:
+    def __init__(self, request: pytest.FixtureRequest, benchmark: Any, threads: int | None) -> None:
+        self._request, self._item, self._config = request, request.node, request.config
+        self._benchmark, self._threads = benchmark, threads
+        self.errand = self._config.stash.get(ERRAND, Errand())
+        self.place = self._item.stash[PLACE]
+        self._seed = options.seed(self._config)
+        self._size = (
+            str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
+        )
+        self._note = self._item.stash[NOTE] = Note(benchmark, self.place.group(self._item.nodeid))
+
+    def measure(self, run: Callable[[Benchmark], Result], own_model: bool = False) -> Result:
+        __tracebackhide__ = True
+        if not bridge.claim(self._benchmark):
+            _fail("A test has one result, so it may time one call. Use parametrize for more.")
+        progress = Progress(self._config, self._item.name)
+        try:
+            result = run(self._benchmark_for(progress))
+        except CheckFailed as failed:
+            self._note.failure = asdict(failed.failure)
+            message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
+            message += _users_frames(failed.__cause__)
+            if failed.__cause__ and own_model:
+                message += "\n\nIf it takes another input, give one sample's shape with --dl-input."
+        except CannotRun as reason:
+            if failed_by_name := self._named_precision(reason):
+                message = failed_by_name
+            else:
+                raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
+        except DlbenchError as error:
+            if isinstance(error, OutOfMemory) and self.place.support.may_run_out_of_memory:
+                self._note.out_of_memory = str(error).partition("\n")[0]
+                raise pytest.skip.Exception(
+                    self._note.out_of_memory, _use_item_location=True
+                ) from None
+            message = f"{error}\nNot timed."
+        else:
+            self._require_speedup(result)
+            self._note.result = asdict(result)
+            return result
+        finally:
+            progress.clear()
+        # Out here, the exception and the tensors that its frames hold are already let go.
+        raise pytest.fail.Exception(message, pytrace=False)
+
+    def _benchmark_for(self, progress: Progress) -> Benchmark:
+        option, support, cell = self._config.getoption, self.place.support, self.place.cell
+        max_time, min_rounds = bridge.budget(self._benchmark)
+        if self._size == "quick" and max_time == TimingSettings.max_time:
+            max_time = _QUICK_MAX_TIME
+        max_time = option("dl_max_time") or support.max_time or max_time
+        settings = TimingSettings(
+            max_time=max_time * (_WARMUP_IN_TURNS if self.errand.next_turn else 1),
+            target=option("dl_target"),
+            min_samples=min_rounds,
+            pin_allocator=option("dl_allocator") == "pinned",
+            threads=self._threads,
+            turn=self.errand.turn or TimingSettings.turn,
+        )
+        forward_only = support.why_forward_only(cell, self.place.model)
+        phases = ("forward",) if forward_only else support.phases
+        return Benchmark(
+            adapter=frameworks.load(cell.framework),
+            cell=cell,
+            phases=phases if self.errand.check else [cell.phase],
+            seed=self._seed,
+            settings=settings,
+            timed=not bridge.timing_is_off(self._config),
+            shared=self._shared_checks() if self.errand.check else {},
+            min_speedup=support.min_speedup if self.errand.race else None,
+            size=self._size,
+            progress=progress,
+            next_turn=self.errand.next_turn,
+            layers=option("dl_layers") and self.errand.race,
+            trace=self._trace() if option("dl_trace") and self.errand.race else None,
+        )
+
+    def _trace(self) -> Path:
+        folder = options.folder(self._config, "dl_trace")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DlbenchError(f"--dl-trace needs a folder that can be written: {error}.") from None
+        return folder / re.sub(r"[^\w.-]+", "_", self._item.nodeid.rpartition("/")[2]).strip("_")
+
+    def _shared_checks(self) -> dict[Hashable, Passed | Failure]:
+        """A test that can see its phase may do something else in each, and shares nothing."""
+        info = self._item._fixtureinfo
+        users = [
+            name for name, defs in info.name2fixturedefs.items() if "dl_phase" in defs[-1].argnames
+        ]
+        if "dl_phase" in info.argnames or users != ["dlbench"] or "request" in info.argnames:
+            return {}
+        cell = self.place.cell
+        key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision} {cell.mode}"
+        return self._config.stash.setdefault(_CHECKS, {}).setdefault(key, {})
+
+    def _named_precision(self, reason: CannotRun) -> str | None:
+        precision = self.place.cell.precision
+        if reason.__cause__ and precision in options.named(self._config)["precision"]:
+            return f"--dl-precision {precision} cannot run: {reason}.\nNot timed."
+        return None
+
+    def _require_speedup(self, result: Result) -> None:
+        __tracebackhide__ = True
+        least = self.place.support.min_speedup
+        rival = result.timing.rival if result.timing else None
+        if least and rival and rival.speedup.value < least:
+            _fail(
+                f"The speed-up over {rival.name} is {ratio(rival.speedup)}, "
+                f"and min_speedup asks for {least:g}×."
+            )
+
+    def _replay(self) -> str:
+        file = os.path.relpath(self._item.path, self._config.invocation_params.dir)
+        test = f"{file}::{str(self._item.nodeid).partition('::')[2]}"
+        size = ["--dl-size", self._size] if self._config.getoption("dl_size") and self._size else []
+        models = [f"--dl-model={name}" for name in self._config.getoption("dl_model")]
+        if models and (sample := self._config.getoption("dl_input")):
+            models.append(f"--dl-input={'x'.join(map(str, sample))}")
+        data = [f"--dl-data={name}" for name in self._config.getoption("dl_data")]
+        data += [f"--dl-ranks={self.place.formation.ranks}"] if self.place.formation else []
+        return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models, *data])
+
+
+def _fail(message: str) -> NoReturn:
+    __tracebackhide__ = True
+    pytest.fail(message, pytrace=False)
+
+
+def _users_frames(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)
+    ]
+    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+    return "\n\n" + "".join(lines).rstrip()
