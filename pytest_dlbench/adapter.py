@@ -4,7 +4,7 @@ Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its in
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,8 +137,10 @@ class Stepper:
     state: Callable[[], Sequence[Tensor]]
 
 
-class Adapter(Protocol):
+class Adapter(Hashable, Protocol):
     """One framework. Registered in the entry-point group `dlbench.frameworks`.
+
+    It may also have `kernel_timer` and `copier`, as torch's does.
 
     Attributes:
         modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.

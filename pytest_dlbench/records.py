@@ -27,7 +27,12 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One process's samples, each in seconds per call."""
+    """One process's samples, each in seconds per call.
+
+    Attributes:
+        throttled: The samples that were dropped for a slowed card. None where that is not known.
+        slowed: The card was slowed for so long that such samples had to be kept.
+    """
 
     samples: list[float]
     calls_per_sample: int
@@ -36,6 +41,8 @@ class Measurement:
     dropped: int
     disturbed: bool | None
     stopped_by: str
+    throttled: int | None = None
+    slowed: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,12 @@ class Check:
     power: float | None
     seconds: float
     notes: list[str]
+
+    @classmethod
+    def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":
+        """Of something that has no gradient."""
+        note = "no power: there is no gradient to check"
+        return cls(against, seed, examples, 0, [], [], [], [], 1, 0.0, None, seconds, [note])
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,7 @@ class Identity:
     recipe: dict[str, str | float | None] | None = None
     ranks: int | None = None
     scheme: str | None = None
+    cache: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +131,48 @@ class Conditions:
     timer: str
     allocator: str
     hosts: int = 1
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """What NVML read of a card while it worked: means, but the most memory and heat.
+
+    Utilisations are fractions, clocks hertz, temperatures degrees Celsius and power watts.
+    """
+
+    uuid: str | None
+    utilization: float | None
+    memory_utilization: float | None
+    memory_used: int | None
+    clock: float | None
+    memory_clock: float | None
+    usual_clock: float | None
+    temperature: float | None
+    power: float | None
+    power_limit: float | None
+    throttle_reasons: list[str] | None
+    other_processes: int | None
+    missing: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sustained:
+    """A long run with no pause. `slowdown` is how much longer a call took at its end."""
+
+    seconds: float
+    medians: list[float]
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """A result's `share` of whichever measured ceiling it is nearer to."""
+
+    flops_ceiling: float | None
+    bandwidth_ceiling: float | None
+    share: float
+    bound: str
+    impossible: bool
 
 
 @dataclass(frozen=True)
@@ -134,6 +190,10 @@ class Timing:
     rival: Rival | None
     missing: dict[str, str]
     percentiles: dict[str, float] | None = None
+    host: float | None = None
+    telemetry: Telemetry | None = None
+    energy: float | None = None
+    sustained: Sustained | None = None
 
     @property
     def samples(self) -> list[float]:
@@ -255,6 +315,7 @@ class Training:
     seconds_to_target: float | None
     label_bias: LabelBias | None
     missing: dict[str, str]
+    telemetry: Telemetry | None = None
 
 
 @dataclass(frozen=True)
@@ -376,6 +437,7 @@ class Result:
     training: Training | None = None
     reported: Reported | None = None
     distributed: Distributed | None = None
+    roofline: Roofline | None = None
 
     @property
     def conditions(self) -> Conditions | None:
@@ -413,6 +475,7 @@ class Run:
     source: Source
     python: str | None
     failed: tuple[str, ...] = ()
+    machine: dict[str, str] = field(default_factory=dict)
 
 
 def from_json(kind: type[T], data: Any) -> T:

@@ -8,6 +8,7 @@ FORMATS = ("fp32", "tf32", "fp16", "bf16")
 PRECISIONS = (*FORMATS, "autocast")
 PASSES = ("forward", "backward")
 PHASES = (*PASSES, "train")
+CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 
 
@@ -44,6 +45,8 @@ class TimingSettings:
             so that the machine is much the same for all of them.
         shortest_sample: Long enough that what happens between samples does not show in a call of
             a few microseconds.
+        cache: How a GPU is to be found at each call, if not as is usual for such a benchmark.
+        sustain: For how many seconds to go on afterwards, with no pause.
     """
 
     max_time: float = 1.0
@@ -53,6 +56,9 @@ class TimingSettings:
     threads: int | None = None
     turn: float = 0.008
     shortest_sample: float = 0.002
+    cache: str | None = None
+    energy: bool = False
+    sustain: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Training schemes and compressors on real ranks: right ones pass, and planted faults do not."""
 
+import numpy as np
 import pytest
 
+from pytest_dlbench import compressors
+from pytest_dlbench.distributed.compressor_check import _on_an_edge
 from pytest_dlbench.workers.ranks import network
 
 TRAINING = """
@@ -65,6 +68,12 @@ def test_it(dlbench, scheme, clip):
 """,
         "--dl-check-only",
     ).assert_outcomes(passed=16)
+
+
+def test_only_ties_excuse_a_compressor():
+    reference = compressors.topk(0.5).reference
+    assert _on_an_edge(reference, np.array([3, 2, -2, 1], np.float32)) == 2
+    assert _on_an_edge(reference, np.array([3, 2.001, -2, 1], np.float32)) == 0
 
 
 def test_planted_faults_are_caught(project):

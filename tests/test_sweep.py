@@ -24,7 +24,7 @@ TOOLS = {
     "hang": "import subprocess, time\n"
     "child = subprocess.Popen(['sleep', '600'], start_new_session=True)\n"
     "open('child', 'w').write(str(child.pid)); time.sleep(600)",
-    "junk": "import sys; sys.stdout.buffer.write(b'\\xff\\x00,=cmd()')",
+    "junk": "import sys; sys.stdout.buffer.write(b'\\xff\\x00;=cmd()')",
     "stop": "import os, signal, time\n"
     "if not os.path.exists('once'):\n"
     "    open('once', 'w'); os.kill(os.getppid(), signal.SIGINT); time.sleep(600)\n" + GOOD,
@@ -79,7 +79,7 @@ def test_each_row_gets_its_own_outcome_in_order(project, folder, dlbench):
     ]
     assert [bool(row["training_speed"]) for row in rows] == [0, 1, 0, 0, 0, 0, 1]
     assert "did not end in 2 s" in rows[2]["reason"]
-    assert ",'=cmd()" in rows[3]["reason"]
+    assert ";'=cmd()" in rows[3]["reason"]
     child = int((folder / "tools/hang/child").read_text())
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
     assert (rows[6]["training_speed"], rows[6]["accuracy"]) == ("5e-05", "0.75")

@@ -124,21 +124,9 @@ class Gate:
         self._follow(live, replace(example, seed=example.seed + 1), 2, "after timing")
 
     def record(self) -> Check:
-        return Check(
-            against="NumPy update rule",
-            seed=self._seed,
-            examples=len(self._regimes),
-            discarded=0,
-            regimes=list(dict.fromkeys(self._regimes)),
-            layouts=[],
-            refused=[],
-            gradients=[],
-            order=1,
-            worst_error=self._error,
-            power=None,
-            seconds=time.perf_counter() - self._started,
-            notes=["no power: updates were checked, not gradients"],
-        )
+        seconds, regimes = time.perf_counter() - self._started, self._regimes
+        plain = Check.of_values("NumPy update rule", self._seed, len(regimes), seconds)
+        return replace(plain, regimes=list(dict.fromkeys(regimes)), worst_error=self._error)
 
     def _new(self, shapes: Sequence[Shape], example: Example) -> Live:
         adapter, cell = self._adapter, self._cell

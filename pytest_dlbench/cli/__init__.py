@@ -5,10 +5,18 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from pytest_dlbench.cli import compare, conform, suite, sweep, tool
+from pytest_dlbench.cli import compare, conform, doctor, qualify, suite, sweep, tool
 from pytest_dlbench.errors import DlbenchError
 
-_COMMANDS = {"run": suite, "compare": compare, "sweep": sweep, "tool": tool, "conform": conform}
+_COMMANDS = {
+    "run": suite,
+    "compare": compare,
+    "qualify": qualify,
+    "doctor": doctor,
+    "sweep": sweep,
+    "tool": tool,
+    "conform": conform,
+}
 # These hand what they do not know on to pytest.
 _RUN_PYTEST = (suite, sweep, conform)
 

@@ -38,6 +38,7 @@ class CompressorCheck:
         self._owed: Array | float = 0.0
         self._lost = [[np.zeros(s, np.float32) for s in self._shapes] for _ in range(self._count)]
         self._says, self._chance = np.zeros(self._count), 0.0
+        self._excused = 0
 
     @property
     def against(self) -> str:
@@ -78,18 +79,27 @@ class CompressorCheck:
             raise failed(fault, case.timed, case.cell.precision, team.seed, when) from None
 
     def _against_reference(self, turn: int, got: Array, drawn: Sequence[Sequence[Array]]) -> None:
-        reference, kept = self._reference, []
+        reference, kept, inputs = self._reference, [], []
         assert reference is not None
         for own, lost in zip(drawn, self._lost, strict=True):
-            given = [gradient + error for gradient, error in zip(own, lost, strict=True)]
+            inputs += (
+                given := [gradient + error for gradient, error in zip(own, lost, strict=True)]
+            )
             kept.append([np.asarray(reference(array.copy()), np.float32) for array in given])
             if getattr(self._compressor, "error_feedback", False):
                 lost[:] = [a - b for a, b in zip(given, kept[-1], strict=True)]
         truth = sum(map(_flat, kept)) / self._count
         allowed = _FP16 * self._count**0.5 if reference is np.asarray else _EXACT
-        error = float(np.linalg.norm(got - truth) / (np.linalg.norm(truth) or 1.0))
-        if not error <= allowed:
-            raise Fault(f"the gradient of step {turn} is wrong", beyond(error, allowed))
+        squares, size = np.sort((got - truth) ** 2), float(np.linalg.norm(truth)) or 1.0
+
+        def error() -> float:
+            return math.sqrt(squares[: max(squares.size - self._excused, 0)].sum()) / size
+
+        if error() > allowed:
+            # A tie may be broken either way, and error feedback carries that into later steps.
+            self._excused += _STEPS * sum(_on_an_edge(reference, array) for array in inputs)
+        if error() > allowed:
+            raise Fault(f"the gradient of step {turn} is wrong", beyond(error(), allowed))
 
     def _as_any(self, turn: int, got: Array, drawn: Array) -> None:
         """The gradients are independent, so each rank's say is its product with the result."""
@@ -117,6 +127,13 @@ class CompressorCheck:
                 advice="A DDP hook has to divide by the number of ranks itself. If another "
                 "size is meant, give keeps_scale=False.",
             )
+
+
+def _on_an_edge(reference: Callable[[Array], Array], array: Array) -> int:
+    """How many elements of its result jump when the input moves by a rounding."""
+    nudge = 2e-7 * np.linspace(-1, 1, array.size).reshape(array.shape)
+    above, below = (np.asarray(reference(array * (1 + sign * nudge))) for sign in (1, -1))
+    return int(np.count_nonzero(np.abs(above - below) > 1e-3))
 
 
 def _is_to_scale(got: Array, target: Array) -> bool:

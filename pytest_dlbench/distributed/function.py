@@ -112,7 +112,7 @@ def run(benchmark: Benchmark, ranks: Ranks, call: Call, extras: Extras | None = 
         }
         identity = Identity(*words, inputs, check.outputs, benchmark.size)
         identity = replace(identity, ranks=ranks.size, scheme=extras.name)
-        versions = adapter.versions() | frameworks.distributed(cell.framework).versions()
+        versions = benchmark.versions | frameworks.distributed(cell.framework).versions()
         if not benchmark.timed:
             return Result(identity, versions, checked, None)
         timed, timer = _Timed(benchmark, check, call, extras.reuses), Lockstep(benchmark, ranks)

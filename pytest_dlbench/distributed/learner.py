@@ -19,9 +19,9 @@ from pytest_dlbench.schemes import ParameterServerStrategy, Scheme
 
 
 def train(
-    team: Team, scheme: Scheme, progress: Callable[[str], None]
-) -> tuple[Training, list[Reading]]:
-    """Each worker takes its own part of every batch. A compressor's steps are metered."""
+    team: Team, scheme: Scheme, readings: list[Reading], progress: Callable[[str], None]
+) -> Training:
+    """Each worker takes its own part of every batch. A compressor's steps go into `readings`."""
     if isinstance(scheme, ParameterServerStrategy):
         raise CannotRun("ParameterServerStrategy is timed, and does not train on data here")
     loop, workers = team.fit.loop(team.step, progress), scheme.workers(team.ranks.size)
@@ -30,7 +30,9 @@ def train(
     with ExitStack() as meters:
         learner = _Learner(team, scheme, loop.learner, meters)
         shared = replace(loop, learner=learner, workers=workers, portion=slice(start, start + each))
-        return shared.run(), [reading for run in learner.readings for reading in run]
+        training = shared.run()
+    readings += [reading for run in learner.readings for reading in run]
+    return training
 
 
 class _Learner:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from pytest_dlbench.distributed import wire
@@ -13,24 +13,11 @@ from pytest_dlbench.runner import stopwatch
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.timing.engine import Workload
 
-# Ranks leave a barrier some tens of microseconds apart, and on shared cores some calls wait for the
-# scheduler's tick. A sample has to be long enough to lose the one and to average the other.
-_SHORTEST_SAMPLE = 0.025
+# Ranks leave a barrier some tens of microseconds apart. On shared cores, gloo's calls also wait
+# for the scheduler's tick, which a sample's first call escapes: at 25 ms that read 12% too fast.
+_SHORTEST_SAMPLE = 0.1
 # Engines whose traffic goes over TCP and nothing else.
 _OVER_TCP = ("gloo", "grpc")
-
-
-@dataclass(frozen=True)
-class Timed:
-    """A workload as `stopwatch` takes it."""
-
-    load: Workload
-
-    def workload(self) -> Workload:
-        return self.load
-
-    def peak_memory(self) -> None:
-        return None
 
 
 class Lockstep:
@@ -62,27 +49,16 @@ class Lockstep:
     def take(
         self, workloads: Sequence[Workload], first_call: float, rival: str = "", **work: float
     ) -> Timing:
-        benchmark = self._benchmark
-        timing = stopwatch.take(
-            benchmark.adapter,
-            replace(benchmark.cell, device=self._ranks.device),
-            list(map(Timed, workloads)),
-            self._settings,
-            first_call=max(self._ranks.share(first_call, "the first call")),
-            work=dict.fromkeys(("items", "flops", "bytes")) | work,
-            rival_name=rival,
-            min_speedup=benchmark.min_speedup,
-            progress=benchmark.progress,
-            next_turn=benchmark.next_turn,
-            pace=self._pace(),
-        )
-        missing = dict.fromkeys(("disturbed", "peak_memory"), "it is not measured on ranks")
+        watch = replace(self._benchmark.stopwatch, settings=self._settings, pace=self._pace())
+        slowest = max(self._ranks.share(first_call, "the first call"))
+        timing = watch.take(list(map(stopwatch.Plain, workloads)), slowest, work, rival)
         conditions = replace(timing.conditions, hosts=len(set(self._ranks.world.site.hosts)))
-        return replace(timing, conditions=conditions, missing=timing.missing | missing)
+        return replace(timing, conditions=conditions)
 
     def measure(self, workloads: Sequence[Workload], share: float = 1.0) -> list[Measurement]:
-        """In alternation, for a `share` of the usual budget."""
-        settings = replace(self._settings, max_time=self._settings.max_time * share)
+        """In alternation, for a `share` of the usual budget and length of sample."""
+        budget, shortest = self._settings.max_time * share, _SHORTEST_SAMPLE * share
+        settings = replace(self._settings, max_time=budget, shortest_sample=shortest)
         return self._pace().engine(settings, self._benchmark.progress).measure(workloads)
 
     def bytes_sent(self, workload: Workload, engine: str, calls: int = 4) -> float | None:

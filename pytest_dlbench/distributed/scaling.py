@@ -38,7 +38,7 @@ def measure(
     else:
         missing["scaling.communicating"] = "its replicas share a process, and cannot run apart"
     ours, *others = timer.measure(
-        [own, *(Workload(partial(steps, run)) for run in baselines.values())]
+        [own, *(Workload(partial(steps, run)) for run in baselines.values())], share=0.4
     )
     samples = {name: np.array(m.samples) for name, m in zip(baselines, others, strict=True)}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.checks.step import Step
-from pytest_dlbench.communication import Replicas
+from pytest_dlbench.communication import Reading, Replicas
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.distributed import compression, learner, scaling
 from pytest_dlbench.distributed.compressor_check import CompressorCheck
@@ -34,7 +34,6 @@ _TWIN = Compressor()
 class Job:
     """Attributes:
     trains: Whether to train on the data of `fit` too.
-    whole: False to time the step and nothing else, as a gate's further processes do.
     """
 
     scheme: Scheme
@@ -42,7 +41,6 @@ class Job:
     recipe: Recipe | None
     trains: bool
     check: bool
-    whole: bool = True
 
 
 def run(benchmark: Benchmark, ranks: Ranks, job: Job) -> Result:
@@ -63,7 +61,9 @@ def run(benchmark: Benchmark, ranks: Ranks, job: Job) -> Result:
     # TensorFlow has just been shown this rank's GPU alone.
     device = "cuda0" if link is None and ranks.device != "cpu" else ranks.device
     phases = ["forward", "train"] if job.trains and job.check else ["train"]
-    own = replace(benchmark, cell=replace(cell, device=device), phases=phases, shared=None)
+    own = replace(
+        benchmark, cell=replace(cell, device=device), phases=phases, shared=None, card=ranks.device
+    )
 
     def then(step: Step, result: Result) -> Result:
         if not isinstance(step.recipe.optimizer, Sgd):
@@ -124,14 +124,14 @@ class _Run:
         sides = [team.replicas(scheme)]
         sides[0].run(team.batches(sides[0].numbers, 0), scheme.steps_in_a_round)
         first_call = time.perf_counter() - start
-        sides += [team.replicas(_TWIN)] if self._compresses and self._job.whole else []
+        sides += [team.replicas(_TWIN)] if self._compresses and benchmark.whole else []
         workloads, engine = list(map(self._workload, sides)), sides[0].engine
         timer = Lockstep(benchmark, team.ranks, scheme.steps_in_a_round)
         items = team.step.case.timed.sizes["batch"] * scheme.workers(team.ranks.size)
         timing = timer.take(workloads, first_call, str(_TWIN), items=items)
         sent = [timer.bytes_sent(workload, engine) for workload in workloads]
         fields: dict[str, Any] = {"bytes_sent": sent[0]}
-        if self._job.whole:
+        if benchmark.whole:
             result, more = self._rest(result, sides, workloads[0], timer, sent)
             fields |= more
         if result.check:
@@ -145,12 +145,14 @@ class _Run:
         """Training, and what is measured beside the step. Returns more fields for the record."""
         team, progress, trains = self._team, self._benchmark.progress, self._job.trains
         found, missing = scaling.measure(team, self._scheme, timer, own)
-        training, trained = learner.train(team, self._scheme, progress) if trains else (None, [])
+        trained: list[Reading] = []
+        train = partial(learner.train, team, self._scheme, trained)
+        training = self._benchmark.watching(train) if trains else None
         fields = {"scaling": found, "missing": missing}
         if self._compresses:
             ours, twin = compression.readings(team, sides)
             sent = [ours.sent, twin.sent] if None in sent else sent
-            twin_training = learner.train(team, _TWIN, progress)[0] if trains else None
+            twin_training = learner.train(team, _TWIN, [], progress) if trains else None
             record, absent = compression.record(ours, twin, sent, trained, twin_training)
             fields |= {"compression": record, "missing": missing | absent, "bytes_sent": sent[0]}
         return replace(result, training=training), fields

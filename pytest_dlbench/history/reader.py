@@ -52,12 +52,16 @@ def _run(path: Path, document: Any) -> Run:
     if len(figures) != len(document["benchmarks"]):
         raise ValueError("it lists a benchmark twice")
     source = from_json(Source, ours["source"]) if "source" in ours else Source(None, False)
+    system = " ".join(str(machine[key]) for key in ("system", "release") if machine.get(key))
+    facts = {"cpu": hardware, "cores": cpu.get("count"), "system": system}
+    facts |= {"Python": machine.get("python_version")}
     return Run(
         str(path),
         figures,
         source,
         machine.get("python_version"),
         tuple(failure["fullname"] for failure in ours.get("failures", ())),
+        {name: str(value) for name, value in facts.items() if value},
     )
 
 

@@ -55,7 +55,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "dlbench(frameworks=, devices=, precisions=, phases=, modes=, models=, data=, "
         "by_default=, forward_only=, contest=, may_run_out_of_memory=, min_speedup=, max_time=, "
-        "max_slowdown=, max_memory_growth=, threads=, ranks=, hosts=): "
+        "max_slowdown=, max_memory_growth=, threads=, ranks=, hosts=, "
+        "cache=, sustained=): "
         "what a dlbench test supports, and its limits.",
     )
 

@@ -99,6 +99,13 @@ class Bench:
 
         return self._measurer.measure(run)
 
+    def transfer(self, direction: str, size: int, /) -> Result:
+        """Check and time a copy of so many bytes to, from or between devices."""
+        __tracebackhide__ = True
+        from pytest_dlbench.runner import transfer
+
+        return self._measurer.measure(lambda benchmark: transfer.run(benchmark, direction, size))
+
     def collective(
         self, name: str, size: int, /, *, algorithm: Any = None, check: bool = True
     ) -> Result:
@@ -145,7 +152,7 @@ class Bench:
             plan = Plan(given, epochs, epoch_size, target, seeds, sampler)
             fit, checked = Fit(model, plan, batch), check and errand.check
             trains = data is not None
-            job = runner.Job(scheme, fit, recipe, trains, checked, errand.race)
+            job = runner.Job(scheme, fit, recipe, trains, checked)
             return runner.run(benchmark, ranks, job)
 
         return self._measurer.measure(run)

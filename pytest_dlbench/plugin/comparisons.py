@@ -155,7 +155,9 @@ def _cannot_rerun(run: Run, repository: Path | None, used: Collection[str]) -> s
             then |= figure.result.versions
             now |= frameworks.load(figure.result.identity.framework).versions()
     changed = [
-        library for library, version in then.items() if version and now.get(library) != version
+        library
+        for library, version in then.items()
+        if version and now.get(library, version) != version
     ]
     if changed:
         return (

@@ -38,7 +38,7 @@ class Director:
         self._objection: str | None = None
         self._deselected: set[str] = set()
         self._old_tests: dict[str, None] = {}
-        self._suite_size = 0
+        self._suite_size, self._share_a_card = 0, False
         self._ran: set[str] = set()
         self._progress = Progress(config, "dlbench")
 
@@ -54,6 +54,10 @@ class Director:
             or (session.testsfailed and not option.continue_on_collection_errors)
         ):
             return None
+        places = (item.stash[PLACE] for item in session.items if PLACE in item.stash)
+        on_gpus = {p.cell.framework for p in places if p.cell.device != "cpu" and not p.obstacle}
+        # TensorFlow and JAX never hand a card's memory back, short of ending their process.
+        self._share_a_card = len(on_gpus) > 1
         remotes = [item for item in session.items if self._needs_worker(item)]
         used, self._suite_size = {i.stash[PLACE].cell.framework for i in remotes}, len(remotes)
         with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
@@ -102,7 +106,11 @@ class Director:
             return False
         if place.formation:
             return True
-        if "dlbench" not in getattr(item, "fixturenames", ()) or bridge.timing_is_off(self._config):
+        if "dlbench" not in getattr(item, "fixturenames", ()):
+            return False
+        if self._share_a_card and place.cell.device != "cpu":
+            return True
+        if bridge.timing_is_off(self._config):
             return False
         apart = place.support.contest or _threads(item) is not None
         return apart or options.uses_workers(self._config)
@@ -125,12 +133,14 @@ class Director:
         )
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         for station in dict.fromkeys(map(_station, others.values())):
-            threads, formation = station
+            threads, formation, framework = station
             given = self._config, self._progress, threads
             start = (
                 partial(launch.crew, *given, formation)
                 if formation
-                else partial(launch.worker, *given, {})
+                else partial(
+                    launch.worker, *given, {"dl_framework": [framework]} if framework else {}
+                )
             )
             campaign = Campaign(start, new, comparison.old if comparison else None, self._progress)
             nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
@@ -294,9 +304,14 @@ def _threads(item: pytest.Item) -> int | None:
     return count
 
 
-def _station(item: pytest.Item) -> tuple[int | None, Formation | None]:
+def _station(item: pytest.Item) -> tuple[int | None, Formation | None, str | None]:
     """Tests with the same one share workers. TensorFlow fixes its thread count at first use."""
-    return _threads(item), item.stash[PLACE].formation
+    cell = item.stash[PLACE].cell
+    return (
+        _threads(item),
+        item.stash[PLACE].formation,
+        None if cell.device == "cpu" else cell.framework,
+    )
 
 
 def _failed(nodeid: Any, location: Any, message: str) -> list[pytest.TestReport]:

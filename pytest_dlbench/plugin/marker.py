@@ -13,7 +13,16 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.settings import FORMATS, MODES, PASSES, PHASES, PRECISIONS, Cell, fraction
+from pytest_dlbench.settings import (
+    CACHES,
+    FORMATS,
+    MODES,
+    PASSES,
+    PHASES,
+    PRECISIONS,
+    Cell,
+    fraction,
+)
 
 ALL, NAMED = "all", "named"
 
@@ -39,6 +48,8 @@ class Support:
     threads: tuple[int, ...] = ()
     ranks: tuple[int, ...] = ()
     hosts: str | None = None
+    cache: str | None = None
+    sustained: bool = False
     forward_only: tuple[tuple[frozenset[str], str], ...] = ()
 
     @property
@@ -150,6 +161,12 @@ def _path(key: str, value: Any) -> str | None:
     return None if value is None else os.fspath(value)
 
 
+def _cache(key: str, value: Any) -> str:
+    if value not in CACHES:
+        raise unknown(key, value, CACHES)
+    return str(value)
+
+
 def _switch(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise DlbenchError(f"The dlbench marker's {key}= takes True or False, not {value!r}.")
@@ -205,5 +222,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "threads": _counts,
     "ranks": _counts,
     "hosts": _path,
+    "cache": _cache,
+    "sustained": _switch,
     "forward_only": _exceptions,
 }

@@ -52,6 +52,7 @@ class Matrix:
         self._named = options.named(config)
         self._selection = Selection(config)
         self._left_out = 0
+        self._on_gpus: set[str] = set()
         self._cells = Cells(self._named["framework"])
 
     @cached_property
@@ -105,6 +106,8 @@ class Matrix:
         if not any(support.modes for support in supports) and "dl_mode" in used:
             used.remove("dl_mode")
         cells = [cell for support in dict.fromkeys(supports) for cell in self._cells.of(support)]
+        self._on_gpus |= {cell.framework for cell in cells if cell.device != "cpu"}
+        self.needs_workers |= len(self._on_gpus) > 1
         rows = list(dict.fromkeys(_words(cell, used) for cell in cells))
         metafunc.parametrize(
             used, rows, indirect=True, ids=["-".join(filter(None, row)) for row in rows]
@@ -139,6 +142,8 @@ class Matrix:
             return True
         support, row = _support(node, node.callspec.marks), tuple(params[name] for name in used)
         if "dl_threads" in params and params["dl_threads"] not in self._thread_counts(support):
+            return False
+        if support.sustained and not self._config.getoption("dl_sustain"):
             return False
         if "dl_ranks" in params and params["dl_ranks"] not in self._rank_counts(support):
             return False
@@ -189,13 +194,26 @@ class Matrix:
         ):
             return  # A collection error says more, and a worker leaves usage errors to its parent.
         places = [item.stash[PLACE] for item in items if PLACE in item.stash]
+        self._require_options_to_apply(places)
+
+    def _require_options_to_apply(self, places: Sequence[Place]) -> None:
         for axis, words in self._named.items():
             for word in words:
                 self._require_runnable(axis, word, [(p.cell, p.obstacle) for p in places])
 
-        for option in ("ranks", "hosts"):
-            if self._config.getoption(f"dl_{option}") and not any(p.formation for p in places):
-                raise pytest.UsageError(f"dlbench: --dl-{option} needs a test that runs on ranks.")
+        needs = {
+            "dl_sustain": any(place.support.sustained for place in places)
+            or "a test marked sustained=",
+            "dl_cache": any(place.cell.device != "cpu" for place in places) or "a test on a GPU",
+        }
+        needs["dl_energy"] = needs["dl_cache"]
+        needs["dl_ranks"] = needs["dl_hosts"] = (
+            any(p.formation for p in places) or "a test on ranks"
+        )
+        for option, met in needs.items():
+            if self._config.getoption(option) and met is not True:
+                flag = option.replace("_", "-")
+                raise pytest.UsageError(f"dlbench: --{flag} needs {met}, and none is selected.")
         chosen: dict[str, Sequence[Any]] = {
             "model": self._selection.named_models,
             "data": self._selection.named_data,
@@ -237,6 +255,10 @@ class Matrix:
         reasons = "; ".join(dict.fromkeys(map(str, obstacles))) or (
             f"no selected test declares it. Add it to the marker's {axis}s=, or drop the option"
         )
+        if axis == "device" and word != "cpu" and " sees no " in reasons:
+            from pytest_dlbench.devices.driver import why_no_gpu
+
+            reasons += f". The cause: {why_no_gpu()}. `dlbench doctor` says more"
         raise pytest.UsageError(f"dlbench: --dl-{axis} {word} cannot run: {reasons}.")
 
 

@@ -90,6 +90,9 @@ class Measurer:
             pin_allocator=option("dl_allocator") == "pinned",
             threads=self._threads,
             turn=self.errand.turn or TimingSettings.turn,
+            cache=option("dl_cache") or support.cache,
+            energy=option("dl_energy") and self.errand.race,
+            sustain=option("dl_sustain") if support.sustained and self.errand.race else None,
         )
         forward_only = support.why_forward_only(cell, self.place.model)
         phases = ("forward",) if forward_only else support.phases
@@ -105,6 +108,7 @@ class Measurer:
             size=self._size,
             progress=progress,
             next_turn=self.errand.next_turn,
+            whole=self.errand.race,
             layers=option("dl_layers") and self.errand.race,
             trace=self._trace() if option("dl_trace") and self.errand.race else None,
         )

@@ -80,6 +80,7 @@ def add(parser: pytest.Parser) -> None:
         help="pinned (the default) keeps glibc from returning memory between calls.",
     )
     _add_models(parser)
+    _add_devices(parser)
     _add_ranks(parser)
     _add_gate(parser)
 
@@ -107,6 +108,23 @@ def _add_models(parser: pytest.Parser) -> None:
     option("--dl-all", action="store_true", help="Also run what is outside the default selection.")
     option("--dl-layers", action="store_true", help="Also time each layer within a model.")
     option("--dl-trace", metavar="DIR", help="Save the framework's profile of one call there.")
+
+
+def _add_devices(parser: pytest.Parser) -> None:
+    option = parser.getgroup("dlbench-devices", "dlbench's devices").addoption
+    option(
+        "--dl-cache",
+        choices=("cold", "warm", "graph"),
+        help="On a GPU: flush L2 before each call, leave it, or replay a CUDA graph. "
+        "Default: cold for layers, and warm for models.",
+    )
+    option("--dl-energy", action="store_true", help="On a GPU, also measure a call's energy.")
+    option(
+        "--dl-sustain",
+        type=_seconds,
+        metavar="SECONDS",
+        help="Also run the tests marked sustained=, each for this long with no pause.",
+    )
 
 
 def _add_ranks(parser: pytest.Parser) -> None:

@@ -17,7 +17,7 @@ METHOD = "stored numbers"
 # Enough to outlast the slow spells of a shared machine, which go on for some ten seconds.
 MOST_PROCESSES = 5
 # Standard deviations of the log ratio of two runs: without a history, and the least with one.
-_UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
+UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
 _WEIGHT_OF_UNKNOWN = 4
 _NORMAL = statistics.NormalDist()
 
@@ -38,10 +38,8 @@ def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
     times = [_fastest([run])[0] for run in past if verdicts.incomparable(run, figure) is None]
     steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
     # A real change is one large step, and must not teach that anything goes.
-    ceiling = 3 * statistics.median([_UNKNOWN_DRIFT / 2, _UNKNOWN_DRIFT / 2, *steps])
-    squares = (
-        sum(min(step, ceiling) ** 2 for step in steps) + _WEIGHT_OF_UNKNOWN * _UNKNOWN_DRIFT**2
-    )
+    ceiling = 3 * statistics.median([UNKNOWN_DRIFT / 2, UNKNOWN_DRIFT / 2, *steps])
+    squares = sum(min(step, ceiling) ** 2 for step in steps) + _WEIGHT_OF_UNKNOWN * UNKNOWN_DRIFT**2
     return max(math.sqrt(squares / (len(steps) + _WEIGHT_OF_UNKNOWN)), _LEAST_DRIFT)
 
 

@@ -10,20 +10,21 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_dlbench.records import LayerTime, Result, Timing
-from pytest_dlbench.report import contests, distributed, training, units
+from pytest_dlbench.report import contests, devices, distributed, training, units
 from pytest_dlbench.settings import PHASES
 
 WIDTH = 100
 _LAYERS_SHOWN = 8
 
 _LABELS = ("", "", "", "")
-_FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "memory")
+_FIGURES = ("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "roof", "memory")
 # Left out in this order if the table is too wide, so that no figure is cut short.
 _SPARE = ("stop", "bytes/s", "first")
 _STOPS = {"precision": "target", "time": "budget", "turns": "turns"}
 _LEGEND = (
     "stop: sampling ended on the precision target, or on the time budget. "
-    "first: the first call, which the median leaves out."
+    "first: the first call, which the median leaves out. "
+    "roof: the share of the device's measured ceiling."
 )
 
 
@@ -41,6 +42,7 @@ def summary(
     counts += [f"{unchecked} {'' if timing_off else 'timed but '}UNCHECKED"] if unchecked else []
     counts += [f"{failed} failed, with no time kept"] if failed else []
     sentences = [_LEGEND] if timed else []
+    sentences += devices.laggards(results)
     sentences += distributed.caveats([result for _, result in results])
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
     sentences += [f"Out of memory: {name}." for name in out_of_memory]
@@ -130,6 +132,7 @@ def _cells(result: Result, timing: Timing) -> list[str]:
             units.rate(rate, min(units.digits(rate, median.margin), 3)) if rate else ""
             for rate in rates
         ),
+        f"{result.roofline.share:.0%}" if result.roofline else "",
         units.size(timing.peak_memory) if timing.peak_memory else "",
     ]
 
@@ -170,6 +173,7 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
     if timing.percentiles:
         tail = (f"{name} {units.seconds(value, 3)}" for name, value in timing.percentiles.items())
         remarks.append(f"latency: {', '.join(tail)}")
+    remarks += devices.remarks(result, timing)
     if result.training:
         remarks += training.sentences(result.training)
     if result.distributed:

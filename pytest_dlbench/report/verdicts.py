@@ -1,11 +1,13 @@
 """Verdicts as text: for a failed test, a terminal and a pull request."""
 
+import math
 import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
 
 from pytest_dlbench.records import Verdict
+from pytest_dlbench.regression.qualification import Qualification
 from pytest_dlbench.report.terminal import WIDTH
 
 _ORDER = ("slower", "inconclusive", "not comparable", "missing", "new", "faster", "same")
@@ -96,6 +98,34 @@ def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
         objection,
     ]
     return lines + [line for text in closing if text for line in textwrap.wrap(text, WIDTH)]
+
+
+def qualification(found: Qualification, most: int | None) -> list[str]:
+    """One verdict, the `most` worst rows, and what differs between the set-ups."""
+    lines = ["NOT QUALIFIED" if found.objections else "QUALIFIED"]
+    lines += [f"  {_printable(objection)}." for objection in found.objections]
+    lines += [
+        f"  {device}: {ratio:.2f} times the trusted machine's time, overall."
+        for device, ratio in found.overall.items()
+    ]
+
+    def badness(name: str) -> tuple[bool, float]:
+        verdict = found.verdicts[name]
+        return verdict.outcome == "new", -(verdict.ratio.value if verdict.ratio else math.inf)
+
+    names = sorted(found.verdicts, key=badness)
+    lines += ["", f"Worst first, of {len(names)}:"]
+    for name in names[:most]:
+        verdict = found.verdicts[name]
+        change = _change(verdict.ratio.value) if verdict.ratio else verdict.outcome
+        mark = "!" if verdict.outcome in ("slower", "missing", "not comparable") else " "
+        lines.append(f"{mark} {change:>7}  {_printable(name.partition('::')[2] or name)}")
+        lines += [f"{'':11}{_printable(verdict.reason)}"] if verdict.reason else []
+    lines += [
+        "",
+        "What differs, trusted first:" if found.differences else "The set-ups do not differ.",
+    ]
+    return lines + [_printable(f"  {key}: {a} | {b}") for key, (a, b) in found.differences.items()]
 
 
 def _literal(text: str) -> str:

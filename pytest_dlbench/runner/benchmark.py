@@ -2,8 +2,9 @@
 
 import gc
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.gate import Gate
 from pytest_dlbench.checks.model.gate import ModelGate
 from pytest_dlbench.checks.step import Step
+from pytest_dlbench.devices import nvml
+from pytest_dlbench.devices.driver import Unavailable
+from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
 from pytest_dlbench.optimizers import Recipe
-from pytest_dlbench.records import Failure, Result
-from pytest_dlbench.runner import breakdown, from_zoo, identity, loan, stopwatch, work
+from pytest_dlbench.records import Failure, Result, Training
+from pytest_dlbench.runner import breakdown, ceilings, from_zoo, identity, loan, work
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Gates, Passed, is_model
 from pytest_dlbench.runner.models import Model
+from pytest_dlbench.runner.stopwatch import Stopwatch, cache_for
 from pytest_dlbench.runner.workloads import Timed, TimedStep
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing import allocator
@@ -49,6 +54,8 @@ class Benchmark:
     next_turn: Set when sampling takes turns with another process.
     layers: Whether to time each layer too.
     trace: Where to save a profile of one call.
+    whole: False in a test's further processes, which measure nothing but its time.
+    card: The GPU as the driver numbers it, where the framework has another number.
     """
 
     adapter: Adapter
@@ -64,6 +71,8 @@ class Benchmark:
     next_turn: NextTurn | None = None
     layers: bool = False
     trace: Path | None = None
+    whole: bool = True
+    card: str | None = None
 
     def prepare(self, rival: object) -> None:
         if self.min_speedup and rival is None:
@@ -108,7 +117,7 @@ class Benchmark:
             step = self._step(gate, call)
             result = Result(
                 identity.of(asked, call, case, gate.first, self.size),
-                self.adapter.versions(),
+                self.versions,
                 passed.check,
                 None,
                 parameters=call.parameters or case.parameters or None,
@@ -129,11 +138,18 @@ class Benchmark:
             first_call = step.first_call if step else passed.first_calls[self._pass]
             result = self._time(result, case, call, ready, first_call)
             if step and call.train:
-                return replace(result, training=call.train(step, self.progress))
+                return replace(result, training=self.watching(partial(call.train, step)))
             return result
         except CheckFailed as failed:
             shared[key] = failed.failure
             raise
+
+    @property
+    def versions(self) -> dict[str, str]:
+        found = self.adapter.versions()
+        with suppress(Unavailable):
+            return found | ({"driver": nvml.driver_version()} if self._card else {})
+        return found
 
     @property
     def _pass(self) -> str:
@@ -184,19 +200,14 @@ class Benchmark:
         amounts = call.work(self.cell.phase)
         for one in reversed(ready):
             one.timed.load()
-        timing = stopwatch.take(
-            self.adapter,
-            self.cell,
-            [one.timed for one in ready],
-            self.settings,
-            first_call=first_call,
-            work=amounts,
-            percentiles=call.percentiles,
-            rival_name=getattr(call.rival, "__name__", type(call.rival).__name__),
-            min_speedup=self.min_speedup,
-            progress=self.progress,
-            next_turn=self.next_turn,
-        )
+        is_layer = self.cell.phase != "train" and not is_model(case, call)
+        cache = cache_for(self.adapter, self.cell, self.settings.cache, is_layer)
+        # A model's launches are part of its cost, unless a mode says otherwise.
+        alone = cache and hasattr(self.adapter, "kernel_timer") and (is_layer or cache != "warm")
+        watch = replace(self.stopwatch, kernel_cache=cache if alone else None)
+        rival_name = getattr(call.rival, "__name__", type(call.rival).__name__)
+        timed = [one.timed for one in ready]
+        timing = watch.take(timed, first_call, amounts, rival_name, call.percentiles)
         trace = None
         if self.trace:
             with ready[0].timed.workload().batch(1) as run:
@@ -206,7 +217,27 @@ class Benchmark:
             with nullcontext() if one is ready[0] else blaming_the_rival():
                 one.recheck()
         layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
+        roofline = None
+        if self.whole:
+            roofline = ceilings.roofline(self.adapter, self.cell, timing, cache == "cold")
+        result = replace(result, identity=replace(result.identity, cache=cache), roofline=roofline)
         return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
+
+    @property
+    def stopwatch(self) -> Stopwatch:
+        given = self.adapter, self.cell, self.settings, self.progress
+        return Stopwatch(*given, self._card, self.next_turn, self.min_speedup)
+
+    @property
+    def _card(self) -> str | None:
+        return None if self.cell.device == "cpu" else self.card or self.cell.device
+
+    def watching(self, train: Callable[[Callable[[str], None]], Training]) -> Training:
+        """`train` takes what it is to report its progress to."""
+        if self._card is None:
+            return train(self.progress)
+        monitor = Monitor(self._card)
+        return replace(train(monitor.along(self.progress)), telemetry=monitor.record())
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe, name_of
 from pytest_dlbench.records import Identity, Result
-from pytest_dlbench.runner import loan, room, stopwatch
+from pytest_dlbench.runner import loan, room
 from pytest_dlbench.runner.benchmark import Benchmark, blaming_the_rival
 from pytest_dlbench.runner.workloads import peak
 from pytest_dlbench.timing.engine import Workload
@@ -84,20 +84,12 @@ def run(
         words = cell.framework, cell.device, cell.precision, cell.phase
         identity = Identity(*words, tensors, {}, benchmark.size, None, cell.mode, recipe.described)
         checked = gates[0].record() if check else None
-        result = Result(identity, adapter.versions(), checked, None, parameters=count)
+        result = Result(identity, benchmark.versions, checked, None, parameters=count)
         if not benchmark.timed:
             return result
-        timing = stopwatch.take(
-            adapter,
-            cell,
-            [_Timed(adapter, cell.device, live) for live in lives],
-            benchmark.settings,
-            first_call=lives[0].first_call,
-            work={"items": count, "flops": None, "bytes": None},
-            rival_name=name_of(rival),
-            min_speedup=benchmark.min_speedup,
-            progress=benchmark.progress,
-            next_turn=benchmark.next_turn,
+        steps = [_Timed(adapter, cell.device, live) for live in lives]
+        timing = benchmark.stopwatch.take(
+            steps, lives[0].first_call, {"items": count}, name_of(rival)
         )
         for gate, live, blame in zip(gates if check else (), lives, blames, strict=False):
             with blame():

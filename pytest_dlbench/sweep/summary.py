@@ -87,6 +87,11 @@ def _measured(result: Result | None, devices: int) -> dict[str, float | None]:
         last = max(said.epochs, key=lambda epoch: epoch.epoch, default=None)
         speed, accuracy = said.seconds_per_batch, last.accuracy if last else None
     found = {"training_speed": speed and speed / devices, "accuracy": accuracy}
+    if card := result.training.telemetry if result and result.training else None:
+        # As nvidia-smi shows them: in percent and in MiB.
+        given = card.utilization, card.memory_utilization, card.memory_used
+        for column, value, unit in zip(_MEASURED[2:], given, (0.01, 0.01, 2**20), strict=True):
+            found[column] = value and value / unit
     return {column: value and float(f"{value:.6g}") for column, value in found.items()}
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import psutil
 
 _TASKS = "/proc/self/task"
-_TOLERATED_WAIT = 0.02
+TOLERATED_WAIT = 0.02
 
 
 class Watch(Protocol):
@@ -75,7 +75,7 @@ def _usage() -> tuple[float, float, float, float]:
 
 def is_usual(waits: Sequence[float]) -> bool:
     """Whether most samples waited."""
-    return statistics.median(waits) > _TOLERATED_WAIT
+    return statistics.median(waits) > TOLERATED_WAIT
 
 
 def undisturbed(waits: Sequence[float], contended: bool, needed: int) -> tuple[list[int], bool]:
@@ -85,10 +85,10 @@ def undisturbed(waits: Sequence[float], contended: bool, needed: int) -> tuple[l
     unless others are competing, only waits well above its usual ones count. The flag is true if
     others are competing and too few samples escaped them.
     """
-    clean = [index for index, wait in enumerate(waits) if wait <= _TOLERATED_WAIT]
+    clean = [index for index, wait in enumerate(waits) if wait <= TOLERATED_WAIT]
     if contended and len(clean) >= needed:
         return clean, False
     usual = statistics.quantiles(waits, n=4, method="inclusive")[0] if len(waits) > 1 else waits[0]
     by_wait = sorted(range(len(waits)), key=waits.__getitem__)
-    count = sum(wait <= _TOLERATED_WAIT + 2 * usual for wait in waits)
+    count = sum(wait <= TOLERATED_WAIT + 2 * usual for wait in waits)
     return sorted(by_wait[: needed if contended else max(count, needed)]), contended

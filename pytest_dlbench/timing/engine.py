@@ -35,10 +35,12 @@ class Workload:
     """Attributes:
     batch: Given a number of calls, sets them up untimed and yields a function that makes them.
     max_calls: For calls that each need their own memory.
+    timer: Its own, in place of the engine's.
     """
 
     batch: Callable[[int], AbstractContextManager[Callable[[], object]]]
     max_calls: int = sys.maxsize
+    timer: Timer | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ class Engine:
         progress: Callable[[str], None] = lambda text: None,
         clock: Callable[[], float] = time.perf_counter,
         watch: Callable[[], disturbance.Watch | None] = disturbance.watch,
+        is_throttled: Callable[[], bool | None] = lambda: None,
     ) -> None:
+        self._is_throttled = is_throttled
+        self._throttled: int | None = None
+        self._slowed = False
         self._timer, self._settings = timer, settings
         self._progress, self._clock, self._new_watch = progress, clock, watch
         self._watch: disturbance.Watch | None = None
@@ -92,6 +98,8 @@ class Engine:
                 dropped=taken.dropped,
                 disturbed=taken.disturbed,
                 stopped_by=taken.stopped_by,
+                throttled=self._throttled,
+                slowed=self._slowed,
             )
             for samples, calls, warmup, trend in zip(
                 taken.series, batches, warmups, trends, strict=True
@@ -112,7 +120,10 @@ class Engine:
                         break
                 start, block = self._clock(), []
                 while not block or self._clock() - start < self._settings.turn:
-                    block.append(self._sample(workload, calls))
+                    sample = self._sample(workload, calls)
+                    if self._drops(patient=self._clock() - start < _PATIENCE * self._settings.turn):
+                        continue
+                    block.append(sample)
                     # If others held up the whole warm-up, its batches are far too small.
                     if (wanted := self._batch_for(workload, block[-1][0], calls)) > 3 * calls:
                         calls, block = wanted, []
@@ -127,8 +138,24 @@ class Engine:
         if self._watch:
             disturbed = self._watch.contended() and disturbance.is_usual(waits)
         return Measurement(
-            samples, calls, warmup, steady, len(taken) - len(kept), disturbed, "turns"
+            samples,
+            calls,
+            warmup,
+            steady,
+            len(taken) - len(kept),
+            disturbed,
+            "turns",
+            self._throttled,
+            self._slowed,
         )
+
+    def _drops(self, patient: bool) -> bool:
+        """Whether the last sample goes, because the card was held back."""
+        if (throttled := self._is_throttled()) is None:
+            return False
+        self._throttled = (self._throttled or 0) + (throttled and patient)
+        self._slowed |= throttled and not patient
+        return throttled and patient
 
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""
@@ -136,7 +163,7 @@ class Engine:
         with workload.batch(calls) as run:
             if self._watch:
                 self._watch.waited()
-            seconds = max(self._timer(run), 1e-9)
+            seconds = max((workload.timer or self._timer)(run), 1e-9)
             waited = self._watch.waited() if self._watch else 0.0
         return seconds / calls, waited / seconds
 
@@ -182,6 +209,9 @@ class Engine:
         while True:
             shuffler.shuffle(order)
             taken = {index: self._sample(workloads[index], batches[index]) for index in order}
+            if self._drops(patient=self._clock() - start < _PATIENCE * budget):
+                self._progress("waiting for a throttled card")
+                continue
             rounds.append({index: seconds for index, (seconds, _) in taken.items()})
             waits.append(max(wait for _, wait in taken.values()))
             elapsed = self._clock() - start

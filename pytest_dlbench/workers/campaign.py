@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Result, from_json
+from pytest_dlbench.records import Figure, Result, from_json
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import turns
 from pytest_dlbench.workers.channel import Message
@@ -25,6 +25,7 @@ class Track:
         reports: pytest's, from the first process, or from a later one in which it did not pass.
         failure: Why it has no reports to speak for it.
         unpaired: Why there is nothing to compare it with. An empty string if it is new.
+        apart: The two sides do not fit in memory together, so they run one after the other.
     """
 
     nodeid: str
@@ -35,6 +36,7 @@ class Track:
     failure: str | None = None
     unpaired: str | None = None
     ended: bool = False
+    apart: bool = False
 
     def note(self, answer: Message) -> Result | None:
         """Take in a worker's last word on the test."""
@@ -122,10 +124,14 @@ class Campaign:
         order = {"run": track.nodeid, "check": not track.new, "race": not track.new}
         paired = old is not None and track.unpaired is None
         try:
-            answer = new.ask({**order, "turns": paired})
-            if "ready" in answer and old:
-                self._take_turns(track, new, old, {**order, "race": False, "turns": True})
-                answer = new.ask({"stop": True})
+            if not track.apart:
+                answer = new.ask({**order, "turns": paired})
+                if "ready" in answer and old:
+                    self._take_turns(track, new, old, {**order, "race": False, "turns": True})
+                    answer = new.ask({"stop": True})
+                track.apart = paired and _lacked_memory(f"{track.unpaired} {answer['summary']}")
+            if track.apart:
+                answer = self._one_after_the_other(track, order)
         except WorkerDied as death:
             track.failure, track.ended = f"Not timed: {death}", True
             # The other side may be half-way through this test.
@@ -137,6 +143,28 @@ class Campaign:
                 f"{name} did not run its own code: {answer['origin']}.",
                 True,
             )
+
+    def _one_after_the_other(self, track: Track, order: Message) -> Message:
+        """Each in a process that has the device to itself. Returns the new side's answer."""
+        assert self._old is not None
+        self._end_workers(patient=False)
+        answers, hash_seed, track.unpaired = {}, self._rng.randrange(1, 2**32), None
+        for side in self._rng.sample([self._new, self._old], 2):
+            worker = self._workers[id(side)] = self._start(side, hash_seed)
+            worker.await_hello()
+            race = order["race"] and side is self._new
+            answers[id(side)] = worker.ask({**order, "race": race, "turns": False})
+            self._end_workers(patient=False)
+        ours, theirs = answers[id(self._new)], answers[id(self._old)]
+        new, old = _result(ours), _result(theirs)
+        if theirs["origin"]:
+            track.failure = f"The baseline did not run its own code: {theirs['origin']}."
+        if old is None:
+            track.unpaired = f"the baseline gave no time: {_why(theirs)}"
+        elif new:
+            track.old.append(old)
+            track.ratios.append(Figure.of(new).seconds / Figure.of(old).seconds)
+        return ours
 
     def _take_turns(self, track: Track, new: Answers, old: Answers, order: Message) -> None:
         def old_says(message: Message) -> Message:
@@ -180,6 +208,10 @@ def _result(answer: Message) -> Result | None:
     payload = reports[-1].get("dlbench") or {}
     passed = all(report["outcome"] == "passed" for report in reports)
     return from_json(Result, payload["result"]) if passed and payload.get("result") else None
+
+
+def _lacked_memory(text: str) -> bool:
+    return "out of memory" in text.lower()
 
 
 def _why(answer: Message) -> str:

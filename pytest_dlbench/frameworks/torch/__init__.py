@@ -45,6 +45,8 @@ class TorchAdapter:
     configured = staticmethod(state.configured)
     exploring = staticmethod(state.exploring)
     seed = staticmethod(state.seed)
+    kernel_timer = staticmethod(cuda.KernelTimer)
+    copier = staticmethod(cuda.copier)
     device_memory = staticmethod(cuda.peak_memory)
     record = staticmethod(autograd.TorchTape)
     tap = staticmethod(autograd.tap)

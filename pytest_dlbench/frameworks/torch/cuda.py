@@ -1,6 +1,8 @@
-"""Time and memory on a CUDA device."""
+"""Time, memory and copies on a CUDA device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -10,15 +12,26 @@ from pytest_dlbench.frameworks.torch.tensors import native_device
 
 # Recording two events and waking from a synchronisation take the host tens of microseconds.
 _HOST_OVERHEAD = 100e-6
+# Waiting for a device that is idle already takes a few.
+_IDLE_WAIT = 30e-6
+_PROBES = 5
+_SHORTEST_HOLD, _LONGEST_HOLD = 200e-6, 0.05
+_TRIAL_CYCLES = 5_000_000
+
+
+def _events() -> Any:
+    event: Any = torch.cuda.Event
+    return event(enable_timing=True), event(enable_timing=True)
 
 
 class EventTimer:
+    """Launch cost counts, as it does for a model."""
+
     name = "CUDA events"
 
     def __init__(self, device: str) -> None:
         self._device = native_device(device)
-        event: Any = torch.cuda.Event
-        self._start, self._end = event(enable_timing=True), event(enable_timing=True)
+        self._start, self._end = _events()
 
     def __call__(self, run: Callable[[], object]) -> float:
         torch.cuda.synchronize(self._device)
@@ -31,6 +44,130 @@ class EventTimer:
         events: float = self._start.elapsed_time(self._end) / 1000
         # Events see one stream. If the device stayed busy past them, work ran on another.
         return wall if wall - events > _HOST_OVERHEAD else events
+
+
+@cache
+def _cycles_per_second(device: torch.device) -> float:
+    start, end = _events()
+    for _ in range(2):  # The first loads the kernel.
+        start.record()
+        _sleep(_TRIAL_CYCLES)
+        end.record()
+        torch.cuda.synchronize(device)
+    return _TRIAL_CYCLES / (float(start.elapsed_time(end)) / 1000)
+
+
+def _sleep(cycles: int) -> None:
+    torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
+def _eraser(device: torch.device) -> Callable[[], object]:
+    """Overwrites the L2 cache, whose replacement is not strictly oldest first."""
+    size = 2 * torch.cuda.get_device_properties(device).L2_cache_size
+    return torch.empty(size, dtype=torch.uint8, device=device).zero_
+
+
+class KernelTimer:
+    """The device's time alone. It spins until the host has queued the whole sample.
+
+    Streams that torch is seen to switch to are held and waited for too. The first samples are not
+    held, to find work on any other stream, which then leaves the wall clock as the only measure.
+    """
+
+    def __init__(self, device: str, cache: str) -> None:
+        self._device, self._graph = native_device(device), cache == "graph"
+        self._erase = _eraser(self._device) if cache == "cold" else lambda: None
+        self._start, self._end = _events()
+        self._streams: set[Any] = set()
+        self._tails: list[float] = []
+        self._hold, self._misses = _SHORTEST_HOLD, 0
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has done probing, so that a sample may count."""
+        return len(self._tails) >= _PROBES
+
+    @property
+    def _has_hidden_work(self) -> bool:
+        return self.is_ready and sorted(self._tails)[1] > _IDLE_WAIT
+
+    @property
+    def _holds(self) -> bool:
+        """Code that waits for the device itself can never be queued ahead."""
+        return self.is_ready and not self._has_hidden_work and self._misses < _PROBES
+
+    @property
+    def name(self) -> str:
+        if self._has_hidden_work:
+            return "wall clock, for work on an unseen stream"
+        return "CUDA events, launches hidden" if self._holds else "CUDA events"
+
+    def __call__(self, run: Callable[[], object]) -> float:
+        run = _captured(run) if self._graph else run
+        main, holds = torch.cuda.current_stream(self._device), self._holds
+        cycles = int(self._hold * _cycles_per_second(self._device))
+        torch.cuda.synchronize(self._device)
+        self._erase()
+        if holds:
+            _sleep(cycles)
+        else:
+            torch.cuda.synchronize(self._device)
+        began = perf_counter()
+        self._start.record()
+        for stream in self._streams - {main}:
+            stream.wait_event(self._start)
+        with _noting(self._streams):
+            run()
+        for stream in self._streams - {main}:
+            main.wait_stream(stream)
+        self._end.record()
+        queued, was_held = perf_counter() - began, not self._start.query()
+        self._end.synchronize()
+        ended = perf_counter()
+        torch.cuda.synchronize(self._device)
+        now = perf_counter()
+        if not self.is_ready:
+            self._tails.append(now - ended)
+        self._misses = self._misses + 1 if holds and not was_held else self._misses * (not holds)
+        self._hold = min(max(3 * queued, self._hold / 2, _SHORTEST_HOLD), _LONGEST_HOLD)
+        return now - began if self._has_hidden_work else self._start.elapsed_time(self._end) / 1000
+
+
+@contextmanager
+def _noting(streams: set[Any]) -> Iterator[None]:
+    """`with torch.cuda.stream(s)` switches through this function."""
+    switch = torch.cuda.set_stream
+
+    def noted(stream: Any) -> None:
+        streams.add(stream)
+        switch(stream)
+
+    torch.cuda.set_stream = noted
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream = switch
+
+
+def _captured(run: Callable[[], object]) -> Callable[[], object]:
+    """The first replay uploads the graph, so it is made here."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    graph.replay()
+    return graph.replay
+
+
+def copier(size: int, source: str, target: str) -> tuple[Any, Any, Callable[[], object]]:
+    """Two buffers of bytes, and what copies the first into the second. The host's is pinned."""
+    pinned = "cpu" in (source, target) and source != target
+    here, there = (
+        torch.zeros(
+            size, dtype=torch.uint8, device=native_device(end), pin_memory=pinned and end == "cpu"
+        )
+        for end in (source, target)
+    )
+    return here, there, lambda: there.copy_(here, non_blocking=True)
 
 
 def peak_memory(device: str, run: Callable[[], object]) -> int:
