@@ -232,3 +232,21 @@ def test_another_output_dtype_can_be_declared():
 def test_bad_input_is_explained(make, message):
     with pytest.raises(DlbenchError, match=message):
         make()
+
+
+class SumsInOrder(torch.autograd.Function):
+    """As oneDNN sums a convolution's bias gradient on one thread."""
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, upstream):
+        terms = upstream.numpy()
+        return upstream, torch.from_numpy(terms.cumsum(0, terms.dtype)[-1].copy())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_sum_of_one_repeated_number_may_round_one_way(seed):
+    assert check(SumsInOrder.apply, Input(25_088, 2), Input(2), seed=seed).power < 0.01

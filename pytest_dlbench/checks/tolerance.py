@@ -73,6 +73,11 @@ def floor(precision: str, terms: float) -> float:
     return max(FORMATS[precision].floor, FORMATS["fp32"].epsilon * math.sqrt(terms))
 
 
+def of_equal_terms(terms: float) -> float:
+    """Adding one number again and again rounds the same way each time, as a bias's gradient may."""
+    return min(FORMATS["fp32"].epsilon * terms / 2, 0.05)
+
+
 def allowance(floor: float, noise: Errors) -> Errors:
     # Wide enough for a sum of a hundred terms kept in half precision, as atomics keep theirs.
     floors = (4 * floor, 1.5 * floor, floor)

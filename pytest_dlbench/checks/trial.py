@@ -116,8 +116,11 @@ class Trial:
         return self._densities[name]
 
     def allowed(self, name: str) -> Errors:
-        floor = tolerance.floor(self.precision, self.elements / max(self.truth[name].size, 1))
-        floor = max(floor * _COHERENT.get(self.request.example.regime, 1), self.case.tolerance)
+        example, terms = self.request.example, self.elements / max(self.truth[name].size, 1)
+        floor = tolerance.floor(self.precision, terms) * _COHERENT.get(example.regime, 1)
+        floor = max(floor, self.case.tolerance)
+        if any(layout.startswith("expanded") for layout in example.layouts.values()):
+            floor = max(floor, tolerance.of_equal_terms(terms))
         return tolerance.allowance(
             max(_LARGE_VALUES_FLOOR, floor) if self.extreme else floor, self._noise[name]
         )
