@@ -26,6 +26,7 @@ class Pair(Compressor):
         decompress: Takes that and the gradient's shape, and returns the gradient.
         error_feedback: Add what compression lost to the next step's gradient.
         reference: What the two do together, in NumPy. With it, the result is checked exactly.
+        keeps_scale: False if what is decompressed is not meant to have the gradient's size.
     """
 
     name = "pair"
@@ -33,9 +34,12 @@ class Pair(Compressor):
     decompress: Callable[[Any, Any], Any]
     error_feedback: bool = field(default=False, kw_only=True)
     reference: Callable[[Any], Any] | None = field(default=None, kw_only=True)
+    keeps_scale: bool = field(default=True, kw_only=True)
 
     def __str__(self) -> str:
-        return name_of(self.compress) + " with error feedback" * self.error_feedback
+        name = name_of(self.compress).replace("<lambda>", self.name)
+        name += " with error feedback" * self.error_feedback
+        return name + ", scale unchecked" * (not self.keeps_scale)
 
 
 @dataclass(frozen=True)

@@ -125,8 +125,8 @@ def test_the_tail_on_one_rank(dlbench):
     outcome.assert_outcomes(passed=2, failed=2)
     outcome.stdout.fnmatch_lines(
         [
-            "On every rank, gradient of input 0 is wrong*",
-            "On rank 1 of 2, output is wrong at elements=1*",
+            "On every rank: gradient of input 0 is wrong*",
+            "On rank 1 of 2: output is wrong at elements=1*",
         ]
     )
 

@@ -100,8 +100,8 @@ def test_unequal_at_the_start(verdict, dl_ranks):
         return model()
 
     assert "on rank 2 differs from rank 0's" in verdict(schemes.Own(mean), unequal)
-    assert "not equal at the start" in verdict(schemes.LocalSteps(), unequal)
-    assert verdict(schemes.Ddp(), unequal) == "passed"  # It broadcasts rank 0's.
+    for shipped in schemes.Ddp(), schemes.LocalSteps(2), schemes.ParameterServer():
+        assert verdict(shipped, unequal) == "passed"  # It copies rank 0's.
 
 def test_one_scheme_is_not_another(verdict, monkeypatch):
     for scheme, other in [
@@ -129,7 +129,7 @@ def test_compressors(verdict):
     assert pair(lambda g: (g > 0, g.abs().mean()), lambda p, _: (p[0] * 2 - 1) * p[1]) == "passed"
     assert pair(topk.compress, topk.decompress, error_feedback=True) == "passed"
     misplaced = lambda payload, shape: topk.decompress(payload, shape).flip(-1)
-    assert "hardly anything to do" in pair(topk.compress, misplaced)
+    assert "unlike what went in" in pair(topk.compress, misplaced)
     assert "3 times the size of the mean" in verdict(compressors.Hook(hook(1)))
     assert "rank 1's gradient is dropped" in verdict(compressors.Hook(hook(drop=1)))
     assert "different gradients" in verdict(compressors.Hook(noop))

@@ -127,6 +127,8 @@ def run(
         )
     if ranks.size < 2:
         raise CannotRun("a collective needs two ranks")
+    if len(set(asked := ranks.share(f"{name} of {size} bytes", "a collective"))) > 1:
+        raise DlbenchError(f"The ranks have to ask for one collective, not {', '.join(asked)}.")
     operation, link, count = OPERATIONS[name], ranks.communicator, ranks.size
     element = 4 if benchmark.cell.dtype == "fp32" else 2
     unit = count if operation.splits else 1

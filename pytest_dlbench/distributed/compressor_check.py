@@ -1,8 +1,4 @@
-"""A compressor, on drawn gradients that take the place of the model's own.
-
-It loses something by design, so unless it has a reference, what is checked is what any compressor
-owes: the same result on every rank, an equal say for each rank, and the size of a mean.
-"""
+"""A compressor, on drawn gradients that take the place of the model's own."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,13 +12,14 @@ from pytest_dlbench.checks import values
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.communication import Compressing
+from pytest_dlbench.distributed.likeness import Likeness
 from pytest_dlbench.distributed.lockstep import agree
 from pytest_dlbench.distributed.scheme_check import digest
 from pytest_dlbench.distributed.team import Team
 
 _STEPS = 8
-# In standard deviations of a correlation by chance.
-_SURELY = 6
+# With no reference, a small model gets more steps, until about this many elements have gone in.
+_ELEMENTS, _MOST_STEPS = 300_000, 64
 _EXACT, _FP16 = 1e-4, 2e-3
 
 
@@ -35,10 +32,13 @@ class CompressorCheck:
         self._team, self._compressor, self._count = team, compressor, team.ranks.size
         case = team.step.case
         self._shapes = [case.initial[name].shape for name in case.trainable]
-        self._owed: Array | float = 0.0
         self._lost = [[np.zeros(s, np.float32) for s in self._shapes] for _ in range(self._count)]
-        self._says, self._chance = np.zeros(self._count), 0.0
         self._excused = 0
+        sizes = {name: case.initial[name].size for name in case.trainable}
+        averages = not isinstance(compressor, compressors.Pair)
+        self._likeness = Likeness(sizes, averages, getattr(compressor, "keeps_scale", True))
+        more = 0 if self._reference else min(_ELEMENTS // sum(sizes.values()), _MOST_STEPS)
+        self._steps = max(_STEPS, more)
 
     @property
     def against(self) -> str:
@@ -57,7 +57,7 @@ class CompressorCheck:
     def verify(self, replicas: Compressing) -> None:
         ranks = self._team.ranks
         [batch] = self._team.batches([ranks.rank], 0)
-        for turn in range(1, _STEPS + 1):
+        for turn in range(1, self._steps + 1):
             got = replicas.exchanged(self._drawn(ranks.rank, turn), batch)
             sums = ranks.share(digest(got), "comparing gradients")
             agree(ranks, partial(self._judge, turn, _flat(got), sums))
@@ -102,31 +102,13 @@ class CompressorCheck:
             raise Fault(f"the gradient of step {turn} is wrong", beyond(error(), allowed))
 
     def _as_any(self, turn: int, got: Array, drawn: Array) -> None:
-        """The gradients are independent, so each rank's say is its product with the result."""
-        size = float(np.linalg.norm(got))
-        says = drawn @ got
-        self._says, self._chance = self._says + says, math.hypot(self._chance, size)
-        for found, chance in (says, size), (self._says, self._chance):
-            if np.ptp(found) > 0.3 * abs(found.mean()) + _SURELY * math.sqrt(2) * chance:
-                shares = ", ".join(f"{max(say, 0) / np.abs(found).sum():.0%}" for say in found)
-                detail = f"the ranks' shares in the result are {shares}"
-                raise Fault(f"rank {found.argmin()}'s gradient is dropped or slighted", detail)
-        if turn == _STEPS and self._says.min() < 2 * _SURELY * self._chance + 1e-30:
-            why = "what the compressor gives has hardly anything to do with the gradients"
-            raise cannot_vouch(why, "Mend it, or use a larger model", self._team.seed)
-        mean = drawn.mean(0)
-        with_feedback, self._owed = mean + self._owed, self._owed + mean - got
-        # A pair's mean is taken for it, and its own scale is its own affair.
-        is_pair = isinstance(self._compressor, compressors.Pair)
-        asked = size and not is_pair and getattr(self._compressor, "keeps_scale", True)
-        if asked and not any(_is_to_scale(got, target) for target in (mean, with_feedback)):
-            times = size**2 / (float(got @ mean) or 1e-30)
-            raise Fault(
-                f"the gradient of step {turn} is wrong",
-                f"it is about {times:.2g} times the size of the mean",
-                advice="A DDP hook has to divide by the number of ranks itself. If another "
-                "size is meant, give keeps_scale=False.",
-            )
+        self._likeness.add(got, drawn)
+        if turn < self._steps:
+            return
+        self._likeness.finish()
+        if not self._likeness.is_shown:
+            why = "too little of the gradients comes through to tell the result from noise"
+            raise cannot_vouch(why, "Use a larger model, or give a reference", self._team.seed)
 
 
 def _on_an_edge(reference: Callable[[Array], Array], array: Array) -> int:
@@ -134,10 +116,3 @@ def _on_an_edge(reference: Callable[[Array], Array], array: Array) -> int:
     nudge = 2e-7 * np.linspace(-1, 1, array.size).reshape(array.shape)
     above, below = (np.asarray(reference(array * (1 + sign * nudge))) for sign in (1, -1))
     return int(np.count_nonzero(np.abs(above - below) > 1e-3))
-
-
-def _is_to_scale(got: Array, target: Array) -> bool:
-    """Either it keeps a part of the target as it is, or it is the target plus noise."""
-    product, own, whole = float(got @ target), float(got @ got), float(target @ target)
-    chance = _SURELY * math.sqrt(own / whole / got.size)
-    return abs(product / own - 1) < 0.2 or abs(product / whole - 1) < 0.05 + min(chance, 0.2)

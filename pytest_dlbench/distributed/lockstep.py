@@ -107,4 +107,4 @@ def agree(ranks: Ranks, check: Callable[[], object]) -> None:
         failure = from_json(Failure, every[wrong[0]])
         where = "every rank" if len(wrong) == ranks.size else f"rank {', '.join(map(str, wrong))}"
         where += f" of {ranks.size}" * (len(wrong) < ranks.size)
-        raise CheckFailed(replace(failure, message=f"On {where}, {failure.message}"))
+        raise CheckFailed(replace(failure, message=f"On {where}: {failure.message}"))

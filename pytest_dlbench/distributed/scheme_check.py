@@ -29,6 +29,7 @@ from pytest_dlbench.workers.ranks.blame import listed
 _WIDTH, _PERIOD = 64, 65_537
 _SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], _PERIOD)
 _FLOOR, _BLUNT, _STEPS = 2e-3, 0.25, 3
+_START_ALIKE = "Seed every rank alike before the model is made, or broadcast rank 0's weights."
 
 
 def _sketch(arrays: Sequence[Array]) -> list[float]:
@@ -68,15 +69,19 @@ class SchemeCheck:
         own = [(digest(w), all(np.isfinite(a).all() for a in w)) for w, _ in held]
         every: list[tuple[list[int], bool]] = self._everyones(own, "comparing replicas")  # type: ignore[assignment]
         if not all(finite for _, finite in every):
-            raise self._fail(Fault(f"the weights are not finite {when}", "lower the learning rate"))
+            detail = "the exchange gave a NaN, or the learning rate is too high"
+            raise self._fail(Fault(f"the weights are not finite {when}", detail))
         if self.scheme.synchronous or when == "at the start":
             for index, name in enumerate(self.team.step.case.trainable):
                 if odd := [
                     r for r, (sums, _) in enumerate(every) if sums[index] != every[0][0][index]
                 ]:
                     detail = f"{name} on {listed(odd)} differs from rank 0's"
+                    advice = _START_ALIKE * (when == "at the start")
                     raise self._fail(
-                        Fault(f"the replicas are not equal {when}", detail, tensor=name)
+                        Fault(
+                            f"the replicas are not equal {when}", detail, tensor=name, advice=advice
+                        )
                     )
         return held
 
@@ -151,7 +156,10 @@ class SchemeCheck:
         moved = (now.before[replica] - now.after[replica]) / now.sgd.learning_rate
         if now.number > 1 or not self.scheme.synchronous or not np.isfinite(moved).all():
             return ""
-        weights = np.linalg.lstsq(np.array(now.gradients).T, moved, rcond=None)[0]
+        gradients = np.array(now.gradients).T
+        weights = np.linalg.lstsq(gradients, moved, rcond=None)[0]
+        if np.linalg.norm(gradients @ weights - moved) > 0.02 * np.linalg.norm(moved):
+            return ""  # It is no one mix of them.
         shown = ", ".join(f"{round(weight, 2) + 0:g}" for weight in weights)
         mean = f"{1 / len(weights):.2g}"
         return f"It weighs the ranks' gradients by about {shown}, and a mean gives each {mean}."

@@ -42,10 +42,12 @@ def _compression(ranks: Distributed, found: Compression) -> list[str]:
         times = map(
             units.seconds, (found.encode, found.exchange, found.decode, found.twin_exchange)
         )
-        lines.append("encode {}, exchange {}, decode {}; uncompressed, exchange {}".format(*times))
+        lines.append(
+            "in turn: encode {}, exchange {}, decode {}; the twin's exchange {}".format(*times)
+        )
     if found.break_even:
         lines.append(
-            f"estimate: it pays on links slower than {units.rate(8 * found.break_even, 2)}bit/s"
+            f"estimate, latency aside: it pays below {units.rate(8 * found.break_even, 2)}bit/s"
         )
     else:
         lines.append(ranks.missing["compression.break_even"])

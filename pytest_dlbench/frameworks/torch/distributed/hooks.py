@@ -37,13 +37,22 @@ def of(compressor: compressors.Compressor, link: Communicator) -> Bound:
         case compressors.Pair():
             return _PairHook(compressor, link)
         case compressors.Hook():
-            return partial(compressor.hook, copied(compressor.state))
+            return partial(_users, compressor.hook, copied(compressor.state))
         case compressors.Fp16():
             return partial(default_hooks.fp16_compress_hook, link.native)
         case compressors.PowerSgd(rank=rank):
             state = powerSGD_hook.PowerSGDState(link.native, rank, start_powerSGD_iter=2)
             return partial(powerSGD_hook.powerSGD_hook, state)
     return partial(default_hooks.allreduce_hook, link.native)
+
+
+def _users(hook: Callable[..., Any], state: Any, bucket: Any) -> Any:
+    if not isinstance(future := hook(state, bucket), torch.Future):
+        raise DlbenchError(
+            f"A DDP hook has to return a future of its tensor, not a {type(future).__name__}, "
+            "as `dist.all_reduce(x, async_op=True).get_future().then(...)` does."
+        )
+    return future
 
 
 class _PairHook:

@@ -37,9 +37,16 @@ class Independent:
         self.numbers: Sequence[int] = [link.rank]
         self.engine, self._scheme, self._link, self._clip = link.name, scheme, link, recipe.clip
         self._model, self._steps = model.train(), 0
+        self._start_alike(model)
         self._forward = self._wrap(model)
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = optimizers.make(recipe.optimizer, self._weights)
+
+    def _start_alike(self, model: nn.Module) -> None:
+        """Each rank has drawn weights of its own, unless the test has seeded them."""
+        for weight in model.parameters():
+            self._link.broadcast(flat := weight.detach().flatten(), 0)
+            _scatter(flat, [weight])
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         return model
@@ -151,6 +158,9 @@ class Fsdp(Independent):
 
 
 class Own(Independent):
+    def _start_alike(self, model: nn.Module) -> None:
+        """That is part of the user's scheme, and is checked."""
+
     def _exchange(self) -> None:
         self._gradients()
         self._scheme.exchange(list(self._weights))
