@@ -23,7 +23,7 @@ import json, sys, time, pytest, torch, torch.distributed as dist
 def loop(size):
     torch.set_num_threads(1)
     x, calls = torch.zeros(size // 4), dict(zip({SIZES}, {CALLS}))[size]
-    for _ in range(calls // 10):
+    for _ in range(calls):  # The first second is up to 15% slower.
         dist.all_reduce(x)
     dist.barrier()
     start = time.perf_counter()
@@ -102,6 +102,8 @@ def bare(folder: Path, rounds: int = 9) -> None:
                 [sys.executable, "-c", BARE, str(rank), folder / f"store{index}"],
                 env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
                 stdout=subprocess.PIPE,
+                # As torchrun does. Linux schedules by session, which is worth 8% on two cores.
+                start_new_session=True,
             )
             for rank in range(2)
         ]

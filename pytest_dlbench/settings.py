@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import astuple, dataclass
 
+STORAGE = ".benchmarks/dlbench"
 FORMATS = ("fp32", "tf32", "fp16", "bf16")
 PRECISIONS = (*FORMATS, "autocast")
 PASSES = ("forward", "backward")

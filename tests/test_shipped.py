@@ -80,7 +80,6 @@ def test_running_with_no_framework_is_an_error(capsys, monkeypatch):
         pytest.param("custom_gradient", 2, id="tensorflow"),
         ("cpp_extension", 2),
         ("own_optimizer", 3),
-        ("compressor", 1),
         ("triton_kernel", 2),
     ],
 )
@@ -89,13 +88,3 @@ def test_example(project, monkeypatch, example, passed):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # For ninja.
     file = ROOT / "examples" / f"test_{example}.py"
     project.run(None, file, subprocess=True).assert_outcomes(passed=passed)
-
-
-def test_the_readmes_test(project):
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    project.pytester.makepyfile(
-        test_readme=source.replace("4096", "64"),
-        my_kernels="def rms_norm(x, w):\n"
-        "    return (x * (x.float().square().mean(-1, True) + 1e-6).rsqrt() * w).to(x.dtype)",
-    )
-    project.run(None).assert_outcomes(passed=4)

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from pytest_dlbench.cli import compare, conform, doctor, qualify, suite, sweep, tool
+from pytest_dlbench.cli import bisect, compare, conform, doctor, qualify, report, suite, sweep, tool
 from pytest_dlbench.errors import DlbenchError
 
 _COMMANDS = {
     "run": suite,
     "compare": compare,
+    "report": report,
+    "bisect": bisect,
     "qualify": qualify,
     "doctor": doctor,
     "sweep": sweep,
@@ -18,7 +20,7 @@ _COMMANDS = {
     "conform": conform,
 }
 # These hand what they do not know on to pytest.
-_RUN_PYTEST = (suite, sweep, conform)
+_RUN_PYTEST = (suite, bisect, sweep, conform)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,3 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except DlbenchError as error:
         print(f"dlbench: {error}", file=sys.stderr)
         return 4
+    except KeyboardInterrupt:
+        return 130

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.settings import Limits, fraction
+from pytest_dlbench.settings import STORAGE, Limits, fraction
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage",
         type=Path,
-        default=Path(".benchmarks/dlbench"),
+        default=Path(STORAGE),
         metavar="DIR",
         help="the history to learn drift from, and its baselines",
     )

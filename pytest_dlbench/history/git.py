@@ -93,3 +93,20 @@ def copy_working_tree(repository: Path, into: Path) -> None:
         if (repository / name).is_file() or (repository / name).is_symlink():
             (into / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(repository / name, into / name, follow_symlinks=False)
+
+
+def line(repository: Path, first: str, last: str) -> list[str]:
+    """The commits from one to the other, oldest first. A merged branch counts as its merge."""
+    ends = [commit(repository, name) for name in (first, last)]
+    for name, sha in zip((first, last), ends, strict=True):
+        if sha is None:
+            raise DlbenchError(f"This clone has no commit {name}. If it is shallow, fetch more.")
+    path = ("--ancestry-path", "--first-parent", "--reverse", f"{ends[0]}..{ends[1]}")
+    if not (later := (_git(repository, "rev-list", *path) or "").split()):
+        raise DlbenchError(f"{first} is not before {last} on its line of first parents.")
+    return [str(ends[0]), *later]
+
+
+def summary(repository: Path, sha: str) -> str:
+    text = _git(repository, "log", "-1", "--no-show-signature", "--format=%h %s", sha) or sha
+    return "".join(c for c in text if c.isprintable())

@@ -2,31 +2,58 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import DecodeError
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import FORMAT_VERSION, Figure, Result, Run, Source, from_json
 
 LARGEST_FILE = 500_000_000
 _RUNS_TO_LEARN_FROM = 30
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, DecodeError)
+
+T = TypeVar("T")
 
 
 def read(path: Path) -> Run:
-    try:
+    return parsed(path, lambda content: _run(path, json.loads(content)))
+
+
+def parsed(path: Path, parse: Callable[[bytes], T]) -> T:
+    def load() -> T:
         if path.stat().st_size > LARGEST_FILE:
             raise DlbenchError(f"{path} is over 500 MB, which is more than a run file can be.")
-        return _run(path, json.loads(path.read_bytes()))
+        return parse(path.read_bytes())
+
+    return guarded(path, load)
+
+
+def guarded(path: Path, work: Callable[[], T]) -> T:
+    """Whatever a file's contents make `work` raise becomes an error that names the file."""
+    try:
+        return work()
     except OSError as error:
         raise DlbenchError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _DAMAGE as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise DlbenchError(
             f"{path} is damaged, or is not a pytest-benchmark file ({cause}). "
             "Restore it, or run the benchmarks again."
         ) from None
+
+
+def require_format(path: Path, number: object) -> None:
+    if not isinstance(number, int):
+        raise ValueError(f"its format is {number!r}, which is not a number")
+    if number > FORMAT_VERSION:
+        raise DlbenchError(
+            f"{path} is in format {number}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade pytest-dlbench."
+        )
 
 
 def recent(storage: Path) -> Iterator[Run]:
@@ -38,13 +65,7 @@ def recent(storage: Path) -> Iterator[Run]:
 
 def _run(path: Path, document: Any) -> Run:
     ours = document.get("dlbench") or {}
-    if not isinstance(ours.get("format", FORMAT_VERSION), int):
-        raise ValueError(f"its format is {ours['format']!r}, which is not a number")
-    if ours.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise DlbenchError(
-            f"{path} is in format {ours['format']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade pytest-dlbench."
-        )
+    require_format(path, ours.get("format", FORMAT_VERSION))
     machine = document.get("machine_info") or {}
     cpu = machine.get("cpu") or {}
     hardware = cpu.get("brand_raw") or cpu.get("brand")

@@ -138,7 +138,11 @@ def _with_commit(
     now = git.source(repository, options.storage(config))
     note = " The working tree is that very commit." if now.commit == sha and not now.dirty else ""
     return SideBySide(
-        label, *sides.revisions(scratch, repository, sha, label, config.getoption("dl_build")), note
+        label,
+        *sides.revisions(
+            scratch, repository, sha, label, config.getoption("dl_build"), config.getoption("dl_at")
+        ),
+        note,
     )
 
 

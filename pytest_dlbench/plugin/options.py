@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_dlbench.settings import CACHES, STORAGE, fraction
+
 # Each fixture of the matrix, and the word for it in options and messages.
 AXES = {
     "dl_framework": "framework",
@@ -50,7 +52,7 @@ def add(parser: pytest.Parser) -> None:
     option("--dl-seed", type=_seed, metavar="N", help="Seed the check, to replay a failure.")
     option(
         "--dl-storage",
-        default=".benchmarks/dlbench",
+        default=STORAGE,
         metavar="DIR",
         help="Where each run's results are written. Default: %(default)s.",
     )
@@ -114,7 +116,7 @@ def _add_devices(parser: pytest.Parser) -> None:
     option = parser.getgroup("dlbench-devices", "dlbench's devices").addoption
     option(
         "--dl-cache",
-        choices=("cold", "warm", "graph"),
+        choices=CACHES,
         help="On a GPU: flush L2 before each call, leave it, or replay a CUDA graph. "
         "Default: cold for layers, and warm for models.",
     )
@@ -171,6 +173,7 @@ def _add_gate(parser: pytest.Parser) -> None:
         help="Use the baseline's stored numbers, even if its commit could be run.",
     )
     option("--dl-build", metavar="COMMAND", help="Run this in a copy of each revision first.")
+    option("--dl-at", help=argparse.SUPPRESS)  # For `dlbench bisect`: a commit as the new side.
     option("--dl-markdown", metavar="FILE", help="Append the verdicts to this file, as Markdown.")
     option(
         "--dl-processes",
@@ -260,8 +263,6 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _fraction(text: str) -> float:
-    from pytest_dlbench.settings import fraction
-
     try:
         return fraction(text)
     except ValueError as error:

@@ -21,7 +21,7 @@ def completed(call: Call, described: Call, case: Case, first: FirstCalls, is_mod
         element = 4 if case.cell.dtype == "fp32" else 2
         return replace(call, bytes=from_zoo.least_traffic(described, element, outputs))
     if not (is_model and case.arguments.slots):
-        return call
+        return replace(call, items=call.items or case.arguments.timed_sizes.get("batch"))
     data = case.arguments.slots[0]
     reads_data = data.floating and data.name not in first.timed_sources
     flops = call.flops or flops_of(_products(case), reads_data)

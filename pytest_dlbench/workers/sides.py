@@ -48,18 +48,20 @@ def environments(scratch: Path, python: str) -> tuple[Side, Side]:
 
 
 def revisions(
-    scratch: Path, repository: Path, sha: str, name: str, build: str | None
+    scratch: Path, repository: Path, sha: str, name: str, build: str | None, at: str | None = None
 ) -> tuple[Side, Side]:
-    """The working tree and a commit. A build writes files, so it gets a copy of the tree."""
+    """The working tree, or the commit `at`, and a commit. A build gets a copy of the tree."""
     files = {side: scratch / side / repository.name for side in ("new", "old")}
     git.export(repository, sha, files["old"])
-    if build:
+    if at:
+        git.export(repository, at, files["new"])
+    elif build:
         git.copy_working_tree(repository, files["new"])
     ours = Side(
-        "the working tree",
+        at[:10] if at else "the working tree",
         scratch / "new",
         repository=repository,
-        files=files["new"] if build else repository,
+        files=files["new"] if build or at else repository,
     )
     theirs = Side(name, scratch / "old", repository=repository, files=files["old"])
     ours, theirs = ours.with_own_caches(), theirs.with_own_caches()

@@ -1,0 +1,112 @@
+"""Finds the commit that slowed a benchmark, by running commits side by side.
+
+Other arguments go to pytest, as -k does. Your working tree is not touched. It exits with 0 if it
+found the commit, and with 1 if not.
+"""
+
+import argparse
+import math
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.history import git, reader
+from pytest_dlbench.records import Verdict
+from pytest_dlbench.regression import bisection
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "dlbench bisect GOOD BAD [pytest arguments]"
+    parser.add_argument("good", metavar="GOOD", help="a revision at which it is fast")
+    parser.add_argument("bad", metavar="BAD", help="a later one at which it is slow")
+
+
+def _verdicts(old: str, new: str, arguments: Sequence[str]) -> tuple[dict[str, Verdict], str]:
+    """Of each benchmark that both timed, and what pytest said."""
+    with tempfile.TemporaryDirectory(prefix="dlbench-") as folder:
+        own = [f"--dl-against={old}", f"--dl-at={new}", f"--dl-storage={folder}", "-q", "--tb=line"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            *arguments,
+            *own,
+            "-o",
+            f"cache_dir={folder}/cache",
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        found = {
+            name: figure.result.verdict
+            for file in Path(folder).glob("*.json")
+            for name, figure in reader.read(file).figures.items()
+            if figure.result and figure.result.verdict and figure.result.verdict.ratio
+        }
+    said = "\n".join(f"{done.stdout}\n{done.stderr}".strip().splitlines()[-15:])
+    return found, said
+
+
+def _ratio(verdict: Verdict) -> float:
+    return verdict.ratio.value if verdict.ratio else math.nan
+
+
+def _shown(verdict: Verdict) -> str:
+    assert verdict.ratio is not None
+    return "{:+.1%} ({:+.1%} to {:+.1%})".format(
+        *(value - 1 for value in vars(verdict.ratio).values())
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if (repository := git.root(Path.cwd())) is None:
+        raise DlbenchError("This folder is not in a git repository.")
+    commits = git.line(repository, options.good, options.bad)
+    good, bad = commits[0], commits[-1]
+    print(
+        f"Commits to search: {len(commits) - 1}. Comparing {options.bad} with {options.good}.",
+        flush=True,
+    )
+    ends, said = _verdicts(good, bad, options.rest)
+    if not ends:
+        raise DlbenchError(f"No benchmark could be timed at both ends:\n{said}")
+    slower = [name for name, verdict in ends.items() if verdict.outcome == "slower"]
+    name = max(slower or ends, key=lambda name: _ratio(ends[name]))
+    print(f"{name}: {_shown(ends[name])}, {ends[name].outcome}.", flush=True)
+    if not slower:
+        print("Nothing is surely slower. For a small change, lower --dl-max-slowdown.")
+        return 1
+    if slower[1:]:
+        print(f"That is the worst of {len(slower)} that are slower. Choose another with -k.")
+    whole = _ratio(ends[name])
+    alone = [
+        *options.rest,
+        *(f"--deselect={other}" for other in ends if not name.startswith(other)),
+    ]
+    # The gate takes more pairs until it is sure of which side of this limit a commit is on.
+    alone.append(f"--dl-max-slowdown={100 * (math.sqrt(whole) - 1):.3f}%")
+
+    def ratio_at(commit: str) -> float | None:
+        verdict = _verdicts(good, commit, alone)[0].get(name)
+        print(
+            f"  {git.summary(repository, commit)}: {_shown(verdict) if verdict else 'no time'}",
+            flush=True,
+        )
+        return _ratio(verdict) if verdict else None
+
+    suspects = bisection.search(commits, whole, ratio_at)
+    parent = commits[commits.index(suspects[0]) - 1]
+    own = _verdicts(parent, suspects[-1], alone)[0].get(name) if commits[2:] else ends[name]
+    listed = "".join(f"\n  {git.summary(repository, commit)}" for commit in suspects)
+    if not (own and own.ratio and own.ratio.low > 1 and _ratio(own) > whole ** (1 / 3)):
+        alone_it = f"Against its parent it is {_shown(own)}" if own else "It gave no time again"
+        print(
+            f"No one commit explains it. Half of the slowdown is reached at:{listed}\n{alone_it}."
+        )
+        return 1
+    verdict = (
+        "It is one of these, since some gave no time" if suspects[1:] else "The first slow commit"
+    )
+    print(f"{verdict}:{listed}\nAgainst the commit before: {_shown(own)}.")
+    return int(bool(suspects[1:]))

@@ -1,0 +1,135 @@
+"use strict";
+// Users' text only ever goes into textContent, or into a chart's data.
+(() => {
+  const data = JSON.parse(document.getElementById("data").textContent);
+  const [filter, themeButton, damaged] = ["filter", "theme", "damaged"].map((id) => document.getElementById(id));
+  const tabs = [];
+  let theme = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+
+  function add(parent, tag, text = "", className = "") {
+    return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+  }
+
+  // A history has hundreds of charts, so each is drawn when it comes into sight.
+  const charts = new Map();
+  const inSight = new IntersectionObserver((seen) => {
+    for (const { target } of seen.filter((one) => one.isIntersecting)) {
+      inSight.unobserve(target);
+      draw(target);
+    }
+  }, { rootMargin: "300px" });
+
+  async function draw(plot) {
+    const chart = charts.get(plot);
+    const size = { width: plot.clientWidth, autosize: { type: "fit-x", contains: "padding" } };
+    const runs = chart.spec.transform ? { datasets: { runs: data.runs } } : {};
+    const spec = structuredClone({ ...chart.spec, ...size, ...runs });
+    chart.drawn?.finalize();
+    chart.drawn = await vegaEmbed(plot, spec, {
+      mode: "vega-lite", actions: false, renderer: "svg", config: data.themes[theme], tooltip: { theme },
+    });
+  }
+
+  function redraw() {
+    document.documentElement.className = theme;
+    themeButton.textContent = theme === "dark" ? "Light" : "Dark";
+    for (const plot of charts.keys()) inSight.observe(plot);
+  }
+
+  function addTab(name, about) {
+    const button = add(document.querySelector("nav"), "button", name);
+    const section = add(document.querySelector("main"), "section");
+    const tab = { name, button, section, count: add(button, "small"), items: [] };
+    add(section, "p", about);
+    tab.none = add(section, "p", "Nothing here matches the filter.");
+    button.onclick = () => show(tab);
+    tabs.push(tab);
+    return tab;
+  }
+
+  function show(chosen) {
+    for (const tab of tabs) {
+      tab.section.hidden = tab !== chosen;
+      tab.button.setAttribute("aria-current", tab === chosen);
+    }
+    scrollTo(0, 0);
+  }
+
+  function applyFilter() {
+    const words = filter.value.toLowerCase().split(/\s+/).filter((word) => word && word !== "-");
+    const passes = (text) => words.every((w) => (w[0] === "-" ? !text.includes(w.slice(1)) : text.includes(w)));
+    for (const tab of tabs) {
+      for (const item of tab.items) item.element.hidden = !passes(item.text);
+      const count = tab.items.filter((item) => !item.element.hidden).length;
+      tab.count.textContent = count;
+      tab.none.hidden = count > 0 || !tab.items.length;
+    }
+  }
+
+  function showTrend(position) {
+    const trends = tabs.find((tab) => tab.name === "Trends");
+    const { element } = trends.items[position];
+    if (element.hidden) {
+      filter.value = "";
+      applyFilter();
+    }
+    show(trends);
+    document.querySelector(".chosen")?.classList.remove("chosen");
+    element.classList.add("chosen");
+    element.scrollIntoView();
+  }
+
+  function addChanges() {
+    const quiet = data.views.some((view) => view.name === "Trends")
+      ? "No step and no creep of over 5% stands out from the noise."
+      : "No benchmark has been run twice on one machine yet.";
+    const tab = addTab("What changed", data.changes.length ? "Worst first. A name leads to its trend." : quiet);
+    if (!data.changes.length) return;
+    const table = add(add(tab.section, "div", "", "sheet"), "table");
+    const head = add(table, "tr");
+    for (const name of ["Change", "", "Benchmark", "When", "Time per call"]) add(head, "th", name);
+    for (const change of data.changes) {
+      const row = add(table, "tr", "", change.rank[0] < 2 ? "worse" : change.kind === "faster" ? "better" : "");
+      add(row, "td", change.size);
+      add(row, "td", change.kind);
+      const cell = add(row, "td");
+      const name = add(cell, change.chart === null ? "span" : "button", change.name);
+      if (change.chart !== null) name.onclick = () => showTrend(change.chart);
+      add(cell, "span", change.note, "note");
+      add(row, "td", change.when);
+      add(row, "td", change.times);
+      tab.items.push({ element: row, text: [change.kind, change.name, change.note, change.when].join(" ").toLowerCase() });
+    }
+  }
+
+  function addView(view) {
+    const tab = addTab(view.name, view.about);
+    const grid = add(tab.section, "div", "", "grid");
+    for (const chart of view.charts) {
+      const figure = add(grid, "figure");
+      add(figure, "h2", chart.title);
+      add(figure, "p", chart.note, "note");
+      charts.set(add(figure, "div", "", "plot"), chart);
+      tab.items.push({ element: figure, text: [chart.title, chart.note, chart.words].join(" ").toLowerCase() });
+    }
+  }
+
+  document.getElementById("about").textContent = data.about;
+  damaged.hidden = !data.damaged.length;
+  for (const text of data.damaged) add(damaged, "p", `Left out: ${text}`);
+  addChanges();
+  data.views.forEach(addView);
+  filter.oninput = applyFilter;
+  themeButton.onclick = () => {
+    theme = theme === "dark" ? "light" : "dark";
+    redraw();
+  };
+  let width = innerWidth;
+  onresize = () => {
+    if (width !== innerWidth) redraw();
+    width = innerWidth;
+  };
+  applyFilter();
+  show(tabs[0]);
+  redraw();
+})();
