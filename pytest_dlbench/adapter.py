@@ -137,6 +137,15 @@ class Stepper:
     state: Callable[[], Sequence[Tensor]]
 
 
+def lacking(device: str, precision: str, capability: Callable[[], float]) -> str | None:
+    """`Adapter.lacks`, for a CPU or an NVIDIA card of that compute capability."""
+    if device == "cpu":
+        return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
+    if precision in ("tf32", "bf16", "autocast") and capability() < 8:
+        return f"{precision} needs compute capability 8.0, and {device} is older"
+    return None
+
+
 class Adapter(Hashable, Protocol):
     """One framework. Registered in the entry-point group `dlbench.frameworks`.
 

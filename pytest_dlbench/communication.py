@@ -116,3 +116,8 @@ class Maker(Protocol):
         self, scheme: Scheme, build: Callable[[], Any], recipe: Recipe, example: Batch
     ) -> Replicas:
         """Around a new model, which `build` makes. `example` is a batch to compile with."""
+
+
+def all_but_own(ranks: int) -> float:
+    """The share of a buffer that a rank sends, when one equal part of it is its own."""
+    return (ranks - 1) / ranks

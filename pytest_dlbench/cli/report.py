@@ -30,8 +30,6 @@ def _require_usable(options: argparse.Namespace, outputs: list[Path], inputs: li
         raise DlbenchError("--image takes a file that ends in .svg or .png.")
     if options.benchmark and not options.image:
         raise DlbenchError("--benchmark chooses the trend for --image. The page has a filter.")
-    if (options.html or options.image) and not find_spec("vl_convert"):
-        raise DlbenchError('Charts need `pip install "pytest-dlbench[report]"`.')
     written = [path.resolve() for path in outputs]
     if (
         len(set(written)) < len(written)
@@ -42,6 +40,10 @@ def _require_usable(options: argparse.Namespace, outputs: list[Path], inputs: li
 
 
 def run(options: argparse.Namespace) -> int:
+    if not all(map(find_spec, ("msgspec", "ruptures", "vl_convert"))):
+        raise DlbenchError(
+            'A report needs the extra `report`: pip install "pytest-dlbench[report]"'
+        )
     from pytest_dlbench.history import series
     from pytest_dlbench.regression import steps
     from pytest_dlbench.report.page import outputs

@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_dlbench import algorithms
 from pytest_dlbench.adapter import Array, Tensor
-from pytest_dlbench.communication import Communicator
+from pytest_dlbench.communication import Communicator, all_but_own
 from pytest_dlbench.distributed import function
 from pytest_dlbench.distributed.lockstep import Lockstep
 from pytest_dlbench.distributed.world import Ranks
@@ -43,10 +43,6 @@ class _Operation:
     output: Callable[[int, int], int] | None
     bus: Callable[[int], float]
     splits: bool = False
-
-
-def _all_but_own(ranks: int) -> float:
-    return (ranks - 1) / ranks
 
 
 def _shift(link: Communicator, out: Tensor, x: Tensor) -> None:
@@ -83,20 +79,20 @@ OPERATIONS = {
         lambda link, out, x: link.allgather(out, x),
         lambda x, rank: x.reshape(-1),
         lambda length, n: length * n,
-        _all_but_own,
+        all_but_own,
     ),
     "reduce_scatter": _Operation(
         lambda link, out, x: link.reduce_scatter(out, x),
         lambda x, rank: _part(x, rank).sum(0),
         lambda length, n: length // n,
-        _all_but_own,
+        all_but_own,
         splits=True,
     ),
     "alltoall": _Operation(
         lambda link, out, x: link.alltoall(out, x),
         lambda x, rank: _part(x, rank).reshape(-1),
         lambda length, n: length,
-        _all_but_own,
+        all_but_own,
         splits=True,
     ),
     "sendrecv": _Operation(

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -89,13 +90,19 @@ class Outline(Struct):
 _DECODER = msgspec.json.Decoder(Outline)
 
 
+def _decoded(content: bytes) -> Outline:
+    with suppress(msgspec.DecodeError):
+        return _DECODER.decode(content)
+    try:
+        # pytest-benchmark writes Infinity, which is not JSON.
+        return _DECODER.decode(json.dumps(finite(json.loads(content))))
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
 def read(path: Path) -> Outline:
     def parse(content: bytes) -> Outline:
-        try:
-            found = _DECODER.decode(content)
-        except msgspec.DecodeError:
-            # pytest-benchmark writes Infinity, which is not JSON.
-            found = _DECODER.decode(json.dumps(finite(json.loads(content))))
+        found = _decoded(content)
         reader.require_format(path, found.dlbench.format if found.dlbench else 1)
         for entry in found.benchmarks:
             if not 0 < entry.interval[0] < math.inf:

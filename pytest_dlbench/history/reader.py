@@ -7,14 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec import DecodeError
-
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import FORMAT_VERSION, Figure, Result, Run, Source, from_json
+from pytest_dlbench.history.run_file import FORMAT_VERSION
+from pytest_dlbench.records import Figure, Result, Run, Source, from_json
 
 LARGEST_FILE = 500_000_000
 _RUNS_TO_LEARN_FROM = 30
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, DecodeError)
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 T = TypeVar("T")
 

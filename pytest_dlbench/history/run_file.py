@@ -11,7 +11,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pytest_dlbench.records import FORMAT_VERSION, Source
+from pytest_dlbench.records import Source
+
+FORMAT_VERSION = 1
 
 
 def top_level(source: Source) -> dict[str, Any]:

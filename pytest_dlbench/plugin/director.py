@@ -7,39 +7,28 @@ from dataclasses import asdict, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, comparisons, launch, options
-from pytest_dlbench.plugin.comparisons import SideBySide, Stored
-from pytest_dlbench.plugin.marker import Support
+from pytest_dlbench.plugin import bridge, comparisons, launch, options, replay
+from pytest_dlbench.plugin.gate import Gate
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.records import Figure, Result, Verdict
-from pytest_dlbench.regression import suite
-from pytest_dlbench.report import verdicts as text
-from pytest_dlbench.settings import Limits
+from pytest_dlbench.records import Result
 from pytest_dlbench.workers.arena import Arena, Seat
 from pytest_dlbench.workers.campaign import Campaign, Track
 from pytest_dlbench.workers.merging import merge
 from pytest_dlbench.workers.ranks.start import Formation
 from pytest_dlbench.workers.sides import Side
 
-_GATE = "dlbench::gate"
-
 
 class Director:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._comparison: SideBySide | Stored | None = None
-        self._verdicts: dict[str, Verdict] = {}
-        self._objection: str | None = None
         self._deselected: set[str] = set()
-        self._old_tests: dict[str, None] = {}
-        self._suite_size, self._share_a_card = 0, False
-        self._ran: set[str] = set()
+        self._gate: Gate | None = None
+        self._share_a_card = False
         self._progress = Progress(config, "dlbench")
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
@@ -59,11 +48,13 @@ class Director:
         # TensorFlow and JAX never hand a card's memory back, short of ending their process.
         self._share_a_card = len(on_gpus) > 1
         remotes = [item for item in session.items if self._needs_worker(item)]
-        used, self._suite_size = {i.stash[PLACE].cell.framework for i in remotes}, len(remotes)
+        used = {item.stash[PLACE].cell.framework for item in remotes}
         with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
             scratch = Path(folder).resolve()
             try:
-                self._comparison = comparisons.choose(self._config, scratch, used)
+                if comparison := comparisons.choose(self._config, scratch, used):
+                    self._gate = Gate(self._config, comparison, len(remotes))
+                    self._config.pluginmanager.register(self._gate)
                 for stretch in self._stretches(session.items):
                     local = [item for item in stretch if not self._needs_worker(item)]
                     for item, following in zip(local, [*local[1:], None], strict=False):
@@ -75,8 +66,8 @@ class Director:
                 raise pytest.UsageError(f"dlbench: {error}") from None
             finally:
                 self._progress.clear()
-        if self._comparison:
-            self._close_gate(session, self._comparison)
+        if self._gate:
+            self._gate.close(session, self._deselected)
         return True
 
     @property
@@ -118,19 +109,16 @@ class Director:
     def _run_remote(
         self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
     ) -> None:
-        comparison = self._comparison
-        new = comparison.new if comparison else Side("the working tree", scratch)
+        gate = self._gate
+        new, old = gate.sides if gate else (Side("the working tree", scratch), None)
         processes = options.processes(self._config) or 1
 
         def is_settled(track: Track) -> bool:
-            limits = self._limits(items[track.nodeid])
-            decided = not comparison or comparison.is_settled(track, limits, self._suite_size)
+            decided = not gate or gate.is_settled(items[track.nodeid], track)
             return decided and len(track.new) >= processes
 
         # In a gate, a contender is held against its own past instead.
-        entrants = (
-            [] if comparison else [i for i in items.values() if i.stash[PLACE].support.contest]
-        )
+        entrants = [] if gate else [i for i in items.values() if i.stash[PLACE].support.contest]
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         for station in dict.fromkeys(map(_station, others.values())):
             threads, formation, framework = station
@@ -142,10 +130,11 @@ class Director:
                     launch.worker, *given, {"dl_framework": [framework]} if framework else {}
                 )
             )
-            campaign = Campaign(start, new, comparison.old if comparison else None, self._progress)
+            campaign = Campaign(start, new, old, self._progress)
             nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
             self._follow(session, items, campaign.run(nodeids, is_settled))
-            self._old_tests |= dict.fromkeys(campaign.old_tests)
+            if gate:
+                gate.old_tests |= dict.fromkeys(campaign.old_tests)
         arena = Arena(
             partial(launch.contender, self._config, self._progress, scratch), self._progress
         )
@@ -173,130 +162,28 @@ class Director:
             contests.setdefault(name, {})[nodeid] = Seat(cell.framework, cell.mode, _threads(item))
         return contests
 
-    def _limits(self, item: pytest.Item) -> Limits:
-        support = item.stash[PLACE].support if PLACE in item.stash else Support()
-        option = self._config.getoption
-        return Limits(
-            support.max_slowdown or option("dl_max_slowdown"),
-            support.max_memory_growth or option("dl_max_memory_growth"),
-        )
-
     def _report(self, item: pytest.Item, track: Track) -> None:
-        self._ran.add(track.nodeid)
         if track.failure:
-            self._log(
-                item.nodeid, item.location, _failed(item.nodeid, item.location, track.failure)
-            )
-            return
-        revive = partial(self._config.hook.pytest_report_from_serializable, config=self._config)
-        reports = [revive(data=data) for data in track.reports]
-        for report in reports:
-            if isinstance(report.longrepr, list):  # A skip's tuple, after its trip through JSON.
-                report.longrepr = tuple(report.longrepr)
-            report.location = item.location
+            reports = replay.failed(item.nodeid, item.location, track.failure)
+            reports[-1].dlbench = {"result": None, "failure": None}
+        else:
+            reports = replay.revived(item, track.reports)
+        if self._gate and not any(report.skipped for report in reports):
+            self._gate.ran.add(track.nodeid)
         if track.new and all(report.passed for report in reports):
             result, payload = merge(track.new), reports[-1].dlbench
-            if self._comparison:
-                verdict = self._comparison.verdict(track, self._limits(item), self._suite_size)
-                self._verdicts[track.nodeid], result = verdict, replace(result, verdict=verdict)
-                if suite.fails(verdict, self._config.getoption("dl_strict")):
+            if self._gate:
+                verdict, failure = self._gate.judge(item, track)
+                result = replace(result, verdict=verdict)
+                if failure:
                     call = next(report for report in reversed(reports) if report.when == "call")
-                    call.outcome, call.longrepr = (
-                        "failed",
-                        text.failure(verdict, self._comparison.baseline),
-                    )
-                    payload["regressed"] = True
+                    call.outcome, call.longrepr, payload["regressed"] = "failed", failure, True
             payload["result"] = asdict(result)
-        elif any(report.skipped for report in reports):
-            self._ran.discard(track.nodeid)
-        self._log(item.nodeid, item.location, reports)
+        replay.log(self._config, item.nodeid, item.location, reports)
 
     def judge(self, item: pytest.Item, measure: Callable[[], Result]) -> tuple[Result, str | None]:
         """For a test that cannot take turns. Returns its result, and why it fails the gate."""
-        self._ran.add(str(item.nodeid))
-        comparison, track = self._comparison, Track(str(item.nodeid), new=[measure()])
-        if comparison is None:
-            return track.new[0], None
-        numbers = comparison if isinstance(comparison, Stored) else comparison.stored
-        verdict = Verdict("not comparable", reason="it can only be compared with a saved baseline")
-        if numbers:
-            limits, size = self._limits(item), len(item.session.items)
-            while not numbers.is_settled(track, limits, size):
-                track.new.append(measure())
-            verdict = numbers.verdict(track, limits, size)
-        self._verdicts[track.nodeid] = verdict
-        fails = suite.fails(verdict, self._config.getoption("dl_strict"))
-        result = min(track.new, key=lambda result: Figure.of(result).seconds)
-        failure = text.failure(verdict, comparison.baseline) if fails else None
-        return replace(result, verdict=verdict), failure
-
-    def _log(self, nodeid: Any, location: Any, reports: Sequence[pytest.TestReport]) -> None:
-        hook = self._config.hook
-        hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
-        for report in reports:
-            hook.pytest_runtest_logreport(report=report)
-        hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
-
-    def _close_gate(self, session: pytest.Session, comparison: SideBySide | Stored) -> None:
-        old_tests = comparison.run.figures if isinstance(comparison, Stored) else self._old_tests
-        for nodeid in old_tests:
-            if nodeid not in self._ran and self._would_be_selected(nodeid, session):
-                self._verdicts[nodeid] = Verdict(
-                    "missing", reason="the baseline has it, and this run does not"
-                )
-        for item in session.items:
-            plain = {"benchmark", "dlbench"} & set(getattr(item, "fixturenames", ())) == {
-                "benchmark"
-            }
-            if plain and str(item.nodeid) not in self._ran:
-                reason = "it uses the benchmark fixture, and only dlbench's tests are gated"
-                self._verdicts[str(item.nodeid)] = Verdict("not comparable", reason=reason)
-        missing = [
-            nodeid for nodeid, verdict in self._verdicts.items() if verdict.outcome == "missing"
-        ]
-        self._objection = suite.objection(self._verdicts)
-        if missing and self._config.getoption("dl_strict") and not self._objection:
-            self._objection = f"The gate is strict, and {missing[0]} is missing."
-        if self._objection:
-            # As a failed test, so that JUnit XML and whatever reads it are red too.
-            location = ("dlbench", None, "gate")
-            session.testscollected += 1
-            self._log(_GATE, location, _failed(_GATE, location, self._objection))
-
-    def _would_be_selected(self, nodeid: str, session: pytest.Session) -> bool:
-        """Whether the command line covers a test that did not run."""
-        if nodeid in self._deselected:
-            return False
-        if isinstance(self._comparison, SideBySide):
-            # The baseline was collected with the same arguments, but skips are not missing on it.
-            skipped_here = any(
-                str(i.nodeid) == nodeid and i.stash[PLACE].obstacle
-                for i in session.items
-                if PLACE in i.stash
-            )
-            if skipped_here:
-                return False
-        file, _, name = nodeid.partition("::")
-        for argument in self._config.args:
-            path, _, part = argument.partition("::")
-            covered = (self._config.invocation_params.dir / path).resolve()
-            if (self._config.rootpath / file).resolve().is_relative_to(covered) and name.startswith(
-                part
-            ):
-                return True
-        return False
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self._comparison or not (self._verdicts or self._objection):
-            return
-        heading = self._comparison.heading
-        terminalreporter.section("dlbench gate")
-        for line in text.terminal(self._verdicts, heading, self._objection):
-            terminalreporter.write_line(line)
-        if file := self._config.getoption("dl_markdown"):
-            with (self._config.invocation_params.dir / file).open("a", encoding="utf-8") as out:
-                out.write(text.markdown(self._verdicts, heading, self._objection))
+        return self._gate.judge_alone(item, measure) if self._gate else (measure(), None)
 
 
 def _threads(item: pytest.Item) -> int | None:
@@ -312,17 +199,6 @@ def _station(item: pytest.Item) -> tuple[int | None, Formation | None, str | Non
         item.stash[PLACE].formation,
         None if cell.device == "cpu" else cell.framework,
     )
-
-
-def _failed(nodeid: Any, location: Any, message: str) -> list[pytest.TestReport]:
-    report = partial(pytest.TestReport, nodeid, location, {})
-    last = report(
-        "passed",
-        None,
-        "teardown",
-        dlbench={"result": None, "failure": None} if nodeid != _GATE else None,
-    )
-    return [report("passed", None, "setup"), report("failed", message, "call"), last]
 
 
 def _stop_if_asked(session: pytest.Session) -> None:

@@ -3,14 +3,13 @@
 In one process, each framework's idle threads would spin through the others' samples.
 """
 
-import json
 import random
 import statistics
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Result
+from pytest_dlbench.records import Identity, Result
 from pytest_dlbench.timing import disturbance, ranking
 from pytest_dlbench.workers.campaign import Track
 from pytest_dlbench.workers.channel import Message
@@ -154,7 +153,10 @@ def _inequality(results: list[Result]) -> str | None:
         "model": {result.identity.model for result in results},
         "parameters": {result.parameters for result in results},
         "FLOPs": {result.flops for result in results},
-        "input shapes": {tuple(map(_sizes, r.identity.inputs.values())) for r in results},
+        # In no order, since each framework has its own.
+        "input shapes": {
+            str(list(map(sorted, Identity.shapes(r.identity.inputs)))) for r in results
+        },
         "recipe": {str(result.identity.recipe) for result in results},
         "threads": {result.timing.conditions.threads for result in results if result.timing},
     }
@@ -163,8 +165,3 @@ def _inequality(results: list[Result]) -> str | None:
         what, found = differing[0]
         return f"the contenders differ in {what} ({', '.join(sorted(map(str, found)))})"
     return None
-
-
-def _sizes(described: str) -> tuple[int, ...]:
-    """In no order, since each framework has its own."""
-    return tuple(sorted(json.loads("[" + described.partition("[")[2].partition("]")[0] + "]")))

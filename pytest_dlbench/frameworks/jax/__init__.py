@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 from jax._src import xla_bridge
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.frameworks.jax import autograd, layers, modules, optimizers, tensors, training
 from pytest_dlbench.frameworks.jax.modules import Module
@@ -60,12 +60,9 @@ class JaxAdapter:
         return None if device == "cpu" else str(self.native_device(device).device_kind)
 
     def lacks(self, device: str, precision: str) -> str | None:
-        if device == "cpu":
-            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
-        capability = float(self.native_device(device).compute_capability)
-        if precision in ("tf32", "bf16", "autocast") and capability < 8:
-            return f"{precision} needs compute capability 8.0, and {device} is older"
-        return None
+        return lacking(
+            device, precision, lambda: float(self.native_device(device).compute_capability)
+        )
 
     @contextmanager
     def configured(self, cell: Cell, threads: int | None) -> Iterator[None]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 # Keras comes second, so that a missing TensorFlow is reported under its own name.
 import keras  # isort: skip
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
@@ -83,12 +83,9 @@ class TensorFlowAdapter:
         return None if device == "cpu" else str(self._details(device)["device_name"])
 
     def lacks(self, device: str, precision: str) -> str | None:
-        if device == "cpu":
-            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
-        capability = self._details(device).get("compute_capability", (0, 0))
-        if precision in ("tf32", "bf16", "autocast") and capability < (8, 0):
-            return f"{precision} needs compute capability 8.0, and {device} is older"
-        return None
+        return lacking(
+            device, precision, lambda: self._details(device).get("compute_capability", (0, 0))[0]
+        )
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         return nullcontext()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer
+from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.torch import (
     autograd,
@@ -75,12 +75,11 @@ class TorchAdapter:
         return None if device == "cpu" else torch.cuda.get_device_name(self.native_device(device))
 
     def lacks(self, device: str, precision: str) -> str | None:
-        if device == "cpu":
-            return "tf32 exists on NVIDIA GPUs only" if precision == "tf32" else None
-        capability = torch.cuda.get_device_capability(self.native_device(device))
-        if precision in ("tf32", "bf16", "autocast") and capability < (8, 0):
-            return f"{precision} needs compute capability 8.0, and {device} is older"
-        return None
+        return lacking(
+            device,
+            precision,
+            lambda: torch.cuda.get_device_capability(self.native_device(device))[0],
+        )
 
     def threads(self) -> int:
         return torch.get_num_threads()

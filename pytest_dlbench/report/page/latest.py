@@ -1,6 +1,5 @@
 """Views of each benchmark's last result, on one device."""
 
-import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
@@ -220,8 +219,7 @@ def _batch(result: Result) -> int:
 def _sample(result: Result) -> Hashable:
     """The shapes without the batch, in any layout. Calls that differ in more are no sweep."""
     one, batch = result.identity, _batch(result)
-    described = (*one.inputs.values(), *one.outputs.values())
-    shapes = (json.loads(text[text.index("[") : text.index("]") + 1]) for text in described)
+    shapes = Identity.shapes(one.inputs) + Identity.shapes(one.outputs)
     return tuple(tuple(sorted(shape[shape[:1] == [batch] :])) for shape in shapes)
 
 

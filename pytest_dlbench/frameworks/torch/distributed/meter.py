@@ -8,22 +8,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_dlbench.communication import Communicator, Reading
+from pytest_dlbench.communication import Communicator, Reading, all_but_own
 from pytest_dlbench.frameworks.torch.distributed.hooks import Bound
-
-
-def _all_but_own(ranks: int) -> float:
-    return (ranks - 1) / ranks
-
 
 # Which argument of a process group's method is sent, and how many times a rank sends it on average.
 _METHODS: dict[str, tuple[int, Callable[[int], float]]] = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), (0, lambda n: 2 * (n - 1) / n)),
     **dict.fromkeys(("allgather", "all_gather_single", "_allgather_base"), (1, lambda n: n - 1)),
-    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single"), (1, _all_but_own)),
-    **dict.fromkeys(("_reduce_scatter_base", "gather"), (1, _all_but_own)),
-    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), (1, _all_but_own)),
-    **dict.fromkeys(("broadcast", "reduce"), (0, _all_but_own)),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single"), (1, all_but_own)),
+    **dict.fromkeys(("_reduce_scatter_base", "gather"), (1, all_but_own)),
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), (1, all_but_own)),
+    **dict.fromkeys(("broadcast", "reduce"), (0, all_but_own)),
     "send": (0, lambda n: 1),
 }
 

@@ -1,0 +1,50 @@
+"""What a benchmark leaves behind. Times are seconds and sizes are bytes."""
+
+from pytest_dlbench.records.checks import Check, Failure
+from pytest_dlbench.records.comparisons import Standing, Verdict
+from pytest_dlbench.records.distributed import Compression, Distributed, Scaling
+from pytest_dlbench.records.results import Figure, Identity, Result, Run, Source
+from pytest_dlbench.records.reviving import from_json
+from pytest_dlbench.records.timing import (
+    Conditions,
+    Estimate,
+    LayerTime,
+    Measurement,
+    Rival,
+    Roofline,
+    Sustained,
+    Telemetry,
+    Timing,
+)
+from pytest_dlbench.records.training import Curve, Epoch, LabelBias, Progression, Reported, Training
+
+__all__ = [
+    "Check",
+    "Compression",
+    "Conditions",
+    "Curve",
+    "Distributed",
+    "Epoch",
+    "Estimate",
+    "Failure",
+    "Figure",
+    "Identity",
+    "LabelBias",
+    "LayerTime",
+    "Measurement",
+    "Progression",
+    "Reported",
+    "Result",
+    "Rival",
+    "Roofline",
+    "Run",
+    "Scaling",
+    "Source",
+    "Standing",
+    "Sustained",
+    "Telemetry",
+    "Timing",
+    "Training",
+    "Verdict",
+    "from_json",
+]

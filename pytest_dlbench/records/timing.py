@@ -1,0 +1,134 @@
+"""How long a call took, and under what conditions."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its interval, which is at 95% unless it belongs to a verdict."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def margin(self) -> float:
+        """The longer arm of the interval, as a fraction of the value."""
+        return max(self.high - self.value, self.value - self.low) / self.value
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One process's samples, each in seconds per call.
+
+    Attributes:
+        throttled: The samples that were dropped for a slowed card. None where that is not known.
+        slowed: The card was slowed for so long that such samples had to be kept.
+    """
+
+    samples: list[float]
+    calls_per_sample: int
+    warmup_calls: int
+    steady: bool
+    dropped: int
+    disturbed: bool | None
+    stopped_by: str
+    throttled: int | None = None
+    slowed: bool = False
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another implementation, timed in alternation. `speedup` is its time over ours."""
+
+    name: str
+    median: Estimate
+    speedup: Estimate
+    samples: list[float]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What two numbers must share to be comparable."""
+
+    device_name: str
+    threads: int
+    timer: str
+    allocator: str
+    hosts: int = 1
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """What NVML read of a card while it worked: means, but the most memory and heat.
+
+    Utilisations are fractions, clocks hertz, temperatures degrees Celsius and power watts.
+    """
+
+    uuid: str | None
+    utilization: float | None
+    memory_utilization: float | None
+    memory_used: int | None
+    clock: float | None
+    memory_clock: float | None
+    usual_clock: float | None
+    temperature: float | None
+    power: float | None
+    power_limit: float | None
+    throttle_reasons: list[str] | None
+    other_processes: int | None
+    missing: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sustained:
+    """A long run with no pause. `slowdown` is how much longer a call took at its end."""
+
+    seconds: float
+    medians: list[float]
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """A result's `share` of whichever measured ceiling it is nearer to."""
+
+    flops_ceiling: float | None
+    bandwidth_ceiling: float | None
+    share: float
+    bound: str
+    impossible: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long it took. A field that is None has its reason in `missing`."""
+
+    median: Estimate
+    first_call: float
+    measurements: list[Measurement]
+    conditions: Conditions
+    items_per_second: float | None
+    flops_per_second: float | None
+    bytes_per_second: float | None
+    peak_memory: int | None
+    rival: Rival | None
+    missing: dict[str, str]
+    percentiles: dict[str, float] | None = None
+    host: float | None = None
+    telemetry: Telemetry | None = None
+    energy: float | None = None
+    sustained: Sustained | None = None
+
+    @property
+    def samples(self) -> list[float]:
+        return [sample for measurement in self.measurements for sample in measurement.samples]
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """The time of one part of a model, less that of the parts inside it."""
+
+    name: str
+    kind: str
+    seconds: float
