@@ -112,7 +112,7 @@ def run_file(project):
         for entry, seconds in zip(document["benchmarks"], times, strict=True):
             timing = entry["extra_info"]["dlbench"]["timing"]
             timing["median"] = {"value": seconds, "low": seconds * 0.99, "high": seconds * 1.01}
-            timing["measurements"][0]["samples"] = [seconds] * 5
+            timing["measurements"][0] |= {"samples": [seconds] * 5, "disturbed": False}
             timing["conditions"]["device_name"] = cpu
             if timing["sustained"]:
                 timing["sustained"]["slowdown"] = 0.0
@@ -145,6 +145,21 @@ def test_qualification(run_file, capsys):
         assert said.startswith("NOT QUALIFIED" if status else "QUALIFIED")
         assert text in said
         assert "cpu: one | two" in said
+
+
+def test_a_busy_machine_is_neither_failed_nor_trusted(run_file, capsys):
+    def busy(result):
+        result["timing"]["measurements"][0]["disturbed"] = True
+
+    quiet, slow = run_file("quiet.json", [1] * 5), run_file("busy.json", [2.5] * 5, busy)
+    for files in (quiet, slow), (slow, quiet):
+        capsys.readouterr()
+        assert cli.main(["qualify", *files]) == 1
+        assert capsys.readouterr().out.startswith("INCONCLUSIVE\n  Other processes")
+    cli.main(["compare", quiet, slow])
+    assert "5 inconclusive" in capsys.readouterr().out
+    cli.main(["compare", quiet, run_file("far.json", [10] * 5, busy)])
+    assert "5 slower" in capsys.readouterr().out
 
 
 def test_a_card_that_lags_its_like_is_named(project):

@@ -35,4 +35,4 @@ def run(options: argparse.Namespace) -> int:
         raise DlbenchError("That is one file twice. Give a run from each machine.")
     found = qualify(reader.read(options.trusted), reader.read(options.new), limit)
     print(*verdicts.qualification(found, None if options.all else 12), sep="\n")
-    return int(bool(found.objections))
+    return int(bool(found.objections or found.doubts))

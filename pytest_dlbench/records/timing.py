@@ -121,6 +121,11 @@ class Timing:
     sustained: Sustained | None = None
 
     @property
+    def disturbed(self) -> bool:
+        """No process had the machine to itself."""
+        return all(measurement.disturbed for measurement in self.measurements)
+
+    @property
     def samples(self) -> list[float]:
         return [sample for measurement in self.measurements for sample in measurement.samples]
 

@@ -12,18 +12,22 @@ from pytest_dlbench.settings import Limits
 
 # For a device's benchmarks taken together, which is far steadier than any one of them.
 LIMIT = 0.15
+# Up to this share of disturbed results hardly moves that.
+_FEW = 0.1
 _GPU = re.compile(r"(?<=-)cuda\d+(?=-)")
 
 
 @dataclass(frozen=True)
 class Qualification:
     """Attributes:
-    objections: Why it is not qualified. With none, it is.
+    objections: Why it is not qualified.
+    doubts: What would be objections, had other processes not been running.
     overall: By device, the geometric mean of its times over the trusted ones.
     differences: What differs between the set-ups, with the trusted value first.
     """
 
     objections: list[str]
+    doubts: list[str]
     verdicts: dict[str, Verdict]
     overall: dict[str, float]
     differences: dict[str, tuple[str, str]]
@@ -53,7 +57,8 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
         for name in trusted.figures.keys() - new.figures.keys()
     }
     verdicts |= dict.fromkeys(new.failed, Verdict("missing", reason="it failed its check"))
-    logs, objections = defaultdict(list), []
+    logs, objections, doubts = defaultdict(list), list[str](), list[str]()
+    unsure = dict.fromkeys(("trusted", "new"), 0)
     # One benchmark alone is noisy, so it has to be far out.
     each = Limits(max(limit, math.expm1(3 * stored.UNKNOWN_DRIFT)))
     for name, figure in new.figures.items():
@@ -67,13 +72,19 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
         if found.ratio:
             device = figure.result.identity.device if figure.result else "cpu"
             logs[device].append(math.log(found.ratio.value))
-        objections += _fading(name, old, figure, limit)
+        unsure["trusted"] += _is_disturbed(old)
+        unsure["new"] += _is_disturbed(figure)
+        (doubts if _is_disturbed(figure) else objections).extend(_fading(name, old, figure, limit))
+        if found.reason == stored.DISTURBED:
+            doubts.append(f"{name.partition('::')[2]} is far slower")
     overall = {device: math.exp(statistics.fmean(own)) for device, own in sorted(logs.items())}
-    objections += [
+    busy = [run for run, count in unsure.items() if count > _FEW * len(new.figures)]
+    doubts += [f"{unsure[run]} of the {run} machine's results may be too long" for run in busy]
+    (doubts if "new" in busy else objections).extend(
         f"{device} takes {ratio - 1:.0%} longer overall, and the limit is {limit:.0%}"
         for device, ratio in overall.items()
         if ratio > 1 + limit
-    ]
+    )
     for outcome, text in {
         "slower": "far slower",
         "missing": "failed or missing",
@@ -85,7 +96,11 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
     before, after = _setup(trusted), _setup(new)
     keys = (key for key in {**before, **after} if before.get(key) != after.get(key))
     differences = {key: (before.get(key, "none"), after.get(key, "none")) for key in keys}
-    return Qualification(objections, verdicts, overall, differences)
+    return Qualification(objections, doubts, verdicts, overall, differences)
+
+
+def _is_disturbed(figure: Figure) -> bool:
+    return bool(figure.timing and figure.timing.disturbed)
 
 
 def _fading(name: str, old: Figure, new: Figure, limit: float) -> list[str]:

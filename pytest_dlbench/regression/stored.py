@@ -7,6 +7,7 @@ samples. It is learned from the history, and taken to be large until there is on
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from pytest_dlbench.records import Figure, Run, Verdict
@@ -19,6 +20,9 @@ MOST_PROCESSES = 5
 # Standard deviations of the log ratio of two runs: without a history, and the least with one.
 UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
 _WEIGHT_OF_UNKNOWN = 4
+DISTURBED = "other processes held up nearly every sample"
+# As much as sharing a core with two others can explain.
+_MOST_DISTURBANCE = 3
 _NORMAL = statistics.NormalDist()
 
 
@@ -61,7 +65,11 @@ def verdict(
         limit,
         [figure.seconds / before for figure in new],
     )
-    return verdicts.annotated(found, [old], new, limits.memory)
+    found = verdicts.annotated(found, [old], new, limits.memory)
+    disturbed = all(figure.timing and figure.timing.disturbed for figure in new)
+    if found.outcome == "slower" and disturbed and after < _MOST_DISTURBANCE * before:
+        return replace(found, outcome="inconclusive", reason=DISTURBED)
+    return found
 
 
 def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[str, Verdict]:

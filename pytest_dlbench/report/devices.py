@@ -24,7 +24,7 @@ def remarks(result: Result, timing: Timing) -> list[str]:
         )
         found.append(", ".join(filter(None, (cache, f"host {units.seconds(timing.host)} a call"))))
     if any(measurement.slowed for measurement in timing.measurements):
-        found.append("the card was throttled throughout, so this is too slow")
+        found.append("the card was throttled throughout, so this time is too long")
     elif dropped := sum(measurement.throttled or 0 for measurement in timing.measurements):
         found.append(f"throttled samples dropped: {dropped}")
     if card and card.other_processes:

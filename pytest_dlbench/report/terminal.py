@@ -23,9 +23,9 @@ _SPARE = ("stop", "bytes/s", "first")
 _STOPS = {"precision": "target", "time": "budget", "turns": "turns"}
 _LEGEND = (
     "stop: sampling ended on the precision target, or on the time budget. "
-    "first: the first call, which the median leaves out. "
-    "roof: the share of the device's measured ceiling."
+    "first: the first call, which the median leaves out."
 )
+_ROOF = " roof: the share of the device's measured ceiling."
 
 
 def summary(
@@ -41,7 +41,7 @@ def summary(
     counts = [f"{len(results) - unchecked} checked{' and timed' if timed else ''}"]
     counts += [f"{unchecked} {'' if timing_off else 'timed but '}UNCHECKED"] if unchecked else []
     counts += [f"{failed} failed, with no time kept"] if failed else []
-    sentences = [_LEGEND] if timed else []
+    sentences = [_LEGEND + _ROOF * any(result.roofline for _, result, _ in timed)] if timed else []
     sentences += devices.laggards(results)
     sentences += distributed.caveats([result for _, result in results])
     sentences += [f"{count} skipped: {reason}." for reason, count in skipped.items()]
@@ -163,7 +163,7 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
     if (floats := {name for name in returned if name[:2] in ("fp", "bf")}) and dtype not in floats:
         remarks.append(f"returns {', '.join(sorted(floats))}")
     if any(measurement.disturbed for measurement in timing.measurements):
-        remarks.append("other processes held up nearly every sample, so this is too slow")
+        remarks.append("other processes held up nearly every sample, so this time is too long")
     if not all(measurement.steady for measurement in timing.measurements):
         remarks.append("the time was still drifting")
     if (mean := statistics.fmean(timing.samples)) > 1.5 * timing.median.value:

@@ -102,8 +102,15 @@ def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
 
 def qualification(found: Qualification, most: int | None) -> list[str]:
     """One verdict, the `most` worst rows, and what differs between the set-ups."""
-    lines = ["NOT QUALIFIED" if found.objections else "QUALIFIED"]
+    lines = [
+        "NOT QUALIFIED" if found.objections else "INCONCLUSIVE" if found.doubts else "QUALIFIED"
+    ]
     lines += [f"  {_printable(objection)}." for objection in found.objections]
+    if found.doubts:
+        lines.append(
+            "  Other processes were running. Stop them, or add --dl-processes 3, and run again:"
+        )
+        lines += [f"    {_printable(doubt)}." for doubt in found.doubts]
     lines += [
         f"  {device}: {ratio:.2f} times the trusted machine's time, overall."
         for device, ratio in found.overall.items()
