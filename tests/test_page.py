@@ -107,7 +107,7 @@ def test_it_opens_on_what_changed_worst_first(history, opened, capsys):
     rows = [row.split("\t") for row in page.locator("tr:visible").all_inner_texts()[1:]]
     assert [(size, kind, name.split("\n")[0]) for size, kind, name, *_ in rows] == [
         ("+100%", "slower", HOSTILE),
-        ("+22%", "creeping", "creeps"),
+        ("+23%", "creeping", "creeps"),
         ("+10%", "slower", "=1+1"),
         ("-30%", "faster", "faster"),
     ]
@@ -152,6 +152,28 @@ def test_every_view_of_a_real_run_draws_with_units_on_its_axes(project, opened):
         assert chart.locator(".role-mark path").count()
 
 
+def test_what_is_left_of_a_slowdown_and_where_it_may_have_come_from(tmp_path, opened):
+    (folder := tmp_path / "runs").mkdir()
+    for run in range(30):
+        times = {"partly": [1, 2, 1.3][run // 10], "undone": [1, 4, 1][run // 10]}
+        plain(folder, run, times | ({} if 5 <= run < 20 else {"gap": 1 + 0.2 * (run > 9)}))
+    plain(folder, 31, {"absurd": 1e308})
+    rows = [row.split("\t") for row in opened(folder).locator("tr:visible").all_inner_texts()[1:4]]
+    assert [(size, kind, when) for size, kind, _, when, _ in rows] == [
+        ("+30%", "slower, partly undone", "at c000010"),
+        ("+20%", "slower", "after c000004, by c000020"),
+        ("4.0×", "slower, since undone", "at c000010"),
+    ]
+
+
+def test_a_matrix_of_releases_has_a_line_for_each_and_a_copy_is_no_run(tmp_path):
+    for run in range(12):
+        plain(tmp_path, run, {"it": 1 + run % 2}, python=f"3.1{run % 2}")
+    shutil.copy(tmp_path / "Alpha999.json", tmp_path / "copy.json")
+    found = {s.variant: [p.seconds for p in s.points] for s in series.load([tmp_path]).series}
+    assert found == {"Python 3.10": [1] * 6, "Python 3.11": [2] * 6}
+
+
 def test_the_table(history, tmp_path):
     file = tmp_path / "out.csv"
     assert cli.main(["report", str(history), "--csv", str(file)]) == 0
@@ -173,6 +195,7 @@ def test_the_picture(history, tmp_path, capsys):
 
 def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
     project.run(REAL, "-k", "sin and fp32")
+    assert len(series.load([project.path / ".benchmarks", project.path / "out.json"]).runs) == 1
     [document], folder = project.history, project.path / "many"
     folder.mkdir()
     for name, committed, threads in ("a", 3, 1), ("b", 1, 1), ("c", 2, 8):
@@ -180,6 +203,7 @@ def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
         document["benchmarks"][0]["extra_info"]["dlbench"]["timing"]["conditions"]["threads"] = (
             threads
         )
+        document["datetime"] = f"2026-02-0{4 - committed}T00:00:00+00:00"
         (folder / f"{name}.json").write_text(json.dumps(document, indent=committed))
     found = {s.variant: [p.run.path.stem for p in s.points] for s in series.load([folder]).series}
     assert found == {"threads 1": ["b", "a"], "threads 8": ["c"]}

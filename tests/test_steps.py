@@ -1,11 +1,9 @@
-"""Steps and creep in a series, and the search for a commit."""
+"""Steps and creep in a series."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pytest_dlbench.regression import bisection, steps
+from pytest_dlbench.regression import steps
 
 NOISE = np.random.default_rng(0).lognormal(0, 0.015, 60)
 RUNS = np.arange(60)
@@ -15,7 +13,7 @@ def test_steps_are_placed_and_sized():
     found = steps.find(NOISE * np.where(RUNS >= 20, 1.1, 1) * np.where(RUNS >= 45, 0.5, 1))
     assert [step.at for step in found.steps] == [20, 45]
     assert [step.ratio for step in found.steps] == pytest.approx([1.1, 0.5], rel=0.02)
-    assert (found.creep, found.last) == (None, None)
+    assert (found.creep, found.recent) == (None, None)
 
 
 @pytest.mark.parametrize("slow", [[], [30], [30, 31], [0, 1], [57, 58]])
@@ -26,12 +24,15 @@ def test_slow_runs_are_no_step(slow):
 def test_creep_is_flagged_though_no_step_passes_the_limit():
     for times in NOISE * 1.003**RUNS, NOISE * 1.03 ** (RUNS // 10):
         found = steps.find(times)
-        assert (found.steps, found.creep) == ([], pytest.approx(1.18, abs=0.03))
+        assert (found.steps, found.creep.ratio) == ([], pytest.approx(1.18, abs=0.03))
 
 
 def test_the_newest_run_is_shown_and_not_called_a_step():
-    assert steps.find([*NOISE, 1.3]) == steps.Changes([], last=pytest.approx(1.3, rel=0.02))
-    assert [steps.find(times).last for times in ([1], [1, 1.2], [1, 2])] == [None, None, 2]
+    for newest in [1.3], [1.3, 1.3]:
+        expected = steps.Step(60, pytest.approx(1.3, rel=0.02))
+        assert steps.find([*NOISE, *newest]) == steps.Changes([], recent=expected)
+    found = [steps.find(times).recent for times in ([1], [1, 1.2], [1, 2], 1.01**RUNS)]
+    assert found == [None, None, steps.Step(1, 2), None]
 
 
 def test_a_series_with_no_noise_at_all():
@@ -39,16 +40,13 @@ def test_a_series_with_no_noise_at_all():
     assert steps.find([1.0] * 5 + [2.0] * 5).steps == [steps.Step(5, 2.0)]
 
 
-@settings(derandomize=True, database=None, max_examples=60)
-@given(first=st.integers(1, 16), broken=st.sets(st.integers(1, 15), max_size=4))
-def test_bisection_ends_on_the_first_slow_commit_or_on_all_that_may_be(first, broken):
-    asked = []
+@pytest.mark.parametrize("start", [0, 25, 49])
+def test_a_ramp_between_two_levels_is_reported_whole(start):
+    found = steps.find(NOISE * 1.027 ** np.clip(RUNS - start, 0, 10))
+    ratios = [change.ratio for change in (*found.steps, found.creep) if change]
+    assert np.prod(ratios) == pytest.approx(1.3, abs=0.06)
 
-    def ratio_at(commit):
-        asked.append(commit)
-        return None if commit in broken else 1.12 if commit >= first else 1.03
 
-    found = bisection.search(range(17), 1.15, ratio_at)
-    assert first in found
-    assert set(found[:-1]) <= broken
-    assert len(set(asked)) == len(asked) <= 4 + 2 * len(broken)
+def test_two_fast_runs_at_either_end_hide_no_step():
+    for runs, at in ([1] * 15 + [2] * 13 + [1] * 2, 15), ([1] * 2 + [2] * 28, 2):
+        assert steps.find(NOISE[:30] * runs).steps == [steps.Step(at, pytest.approx(2, rel=0.03))]

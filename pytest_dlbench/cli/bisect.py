@@ -6,6 +6,7 @@ found the commit, and with 1 if not.
 
 import argparse
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import git, reader
 from pytest_dlbench.records import Verdict
-from pytest_dlbench.regression import bisection
+from pytest_dlbench.regression import bisection, steps
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _verdicts(old: str, new: str, arguments: Sequence[str]) -> tuple[dict[str, Verdict], str]:
-    """Of each benchmark that both timed, and what pytest said."""
+    """Of each benchmark that both timed, and why any other has none."""
     with tempfile.TemporaryDirectory(prefix="dlbench-") as folder:
         own = [f"--dl-against={old}", f"--dl-at={new}", f"--dl-storage={folder}", "-q", "--tb=line"]
         command = [
@@ -37,15 +38,25 @@ def _verdicts(old: str, new: str, arguments: Sequence[str]) -> tuple[dict[str, V
             "-o",
             f"cache_dir={folder}/cache",
         ]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        found = {
+        wide = os.environ | {"COLUMNS": "400"}  # Or pytest cuts its reasons short.
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=wide)
+        every = {
             name: figure.result.verdict
             for file in Path(folder).glob("*.json")
             for name, figure in reader.read(file).figures.items()
-            if figure.result and figure.result.verdict and figure.result.verdict.ratio
+            if figure.result and figure.result.verdict
         }
-    said = "\n".join(f"{done.stdout}\n{done.stderr}".strip().splitlines()[-15:])
-    return found, said
+    return {name: v for name, v in every.items() if v.ratio}, _why(every, done)
+
+
+def _why(verdicts: dict[str, Verdict], done: subprocess.CompletedProcess[str]) -> str:
+    lines = f"{done.stdout}\n{done.stderr}".strip().splitlines()
+    absent = "the older commit has no such test. If it was renamed, bisect on each side of that"
+    reasons = [f"{name}: {v.reason or absent}" for name, v in verdicts.items() if not v.ratio]
+    nothing = "no test matches these arguments, or all that do are skipped"
+    failed = (line for line in lines if line.startswith(("FAILED", "ERROR")))
+    reasons += [nothing if line.startswith("FAILED dlbench::gate") else line for line in failed]
+    return reasons[0] if reasons else "\n".join(lines[-5:])
 
 
 def _ratio(verdict: Verdict) -> float:
@@ -70,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
     )
     ends, said = _verdicts(good, bad, options.rest)
     if not ends:
-        raise DlbenchError(f"No benchmark could be timed at both ends:\n{said}")
+        raise DlbenchError(f"No benchmark could be timed at both ends: {said}")
     slower = [name for name, verdict in ends.items() if verdict.outcome == "slower"]
     name = max(slower or ends, key=lambda name: _ratio(ends[name]))
     print(f"{name}: {_shown(ends[name])}, {ends[name].outcome}.", flush=True)
@@ -88,11 +99,9 @@ def run(options: argparse.Namespace) -> int:
     alone.append(f"--dl-max-slowdown={100 * (math.sqrt(whole) - 1):.3f}%")
 
     def ratio_at(commit: str) -> float | None:
-        verdict = _verdicts(good, commit, alone)[0].get(name)
-        print(
-            f"  {git.summary(repository, commit)}: {_shown(verdict) if verdict else 'no time'}",
-            flush=True,
-        )
+        found, why = _verdicts(good, commit, alone)
+        shown = _shown(verdict) if (verdict := found.get(name)) else f"no time ({why})"
+        print(f"  {git.summary(repository, commit)}: {shown}", flush=True)
         return _ratio(verdict) if verdict else None
 
     suspects = bisection.search(commits, whole, ratio_at)
@@ -105,8 +114,12 @@ def run(options: argparse.Namespace) -> int:
             f"No one commit explains it. Half of the slowdown is reached at:{listed}\n{alone_it}."
         )
         return 1
-    verdict = (
-        "It is one of these, since some gave no time" if suspects[1:] else "The first slow commit"
-    )
+    partly = own.ratio.high * (1 + steps.LIMIT) < whole
+    verdict = "One of several slow commits" if partly else "The first slow commit"
+    verdict = "It is one of these, since some gave no time" if suspects[1:] else verdict
     print(f"{verdict}:{listed}\nAgainst the commit before: {_shown(own)}.")
+    if partly:
+        print(
+            f"That is a part of the {whole - 1:+.0%}. For the rest, bisect before it and after it."
+        )
     return int(bool(suspects[1:]))

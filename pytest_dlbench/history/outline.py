@@ -14,6 +14,7 @@ from pytest_dlbench.history import reader
 from pytest_dlbench.history.run_file import finite
 
 NULL = Raw(b"null")
+_SHORTEST, _LONGEST = 1e-15, 1e9
 
 
 class Interval(Struct):
@@ -76,7 +77,7 @@ class Entry(Struct):
 class Top(Struct):
     format: int = 1
     source: dict[str, Any] = {}
-    failures: list[dict[str, Any]] = []
+    failures: list[dict[str, Any]] | None = None
 
 
 class Outline(Struct):
@@ -105,8 +106,9 @@ def read(path: Path) -> Outline:
         found = _decoded(content)
         reader.require_format(path, found.dlbench.format if found.dlbench else 1)
         for entry in found.benchmarks:
-            if not 0 < entry.interval[0] < math.inf:
-                raise ValueError(f"the median of {entry.fullname} is {entry.interval[0]!r}")
+            median, low, high = entry.interval
+            if not (median > _SHORTEST and max(median, abs(low or 0), abs(high or 0)) < _LONGEST):
+                raise ValueError(f"{entry.fullname} has no possible time: {median!r} s")
         return found
 
     return reader.parsed(path, parse)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ MOST_FILES = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """One run. `committed` is its commit's time, if that is known."""
+    """One run. `order` is when its commit was made and written, or else when it ran."""
 
     path: Path
     when: float
     commit: str | None
     dirty: bool
-    committed: float | None
+    branch: str | None
+    order: tuple[float, float]
 
 
 class Point(NamedTuple):
@@ -130,6 +132,7 @@ def load(paths: Sequence[Path]) -> History:
     runs, damaged, failed = list[Origin](), list[str](), list[Failed]()
     every: dict[tuple[str, str, str], list[Point]] = {}
     shared: dict[Any, Any] = {}
+    taken: dict[object, list[tuple[float, bool]]] = {}
     for path in files(paths):
         try:
             found = outline.read(path)
@@ -138,19 +141,27 @@ def load(paths: Sequence[Path]) -> History:
         except DlbenchError as error:
             damaged.append(str(error))
             continue
+        # A copy of a file, or what --benchmark-json wrote of a run in the history, is no new run.
+        stored = bool(found.dlbench and found.dlbench.failures is not None)
+        alike = taken.setdefault(
+            (run.commit, host, hash(tuple((n, p[1:4]) for n, _, p in points))), []
+        )
+        if points and any(when == run.when or kept != stored for when, kept in alike):
+            continue
+        alike.append((run.when, stored))
         runs.append(run)
         failed += failures
         for name, setting, point in points:
             every.setdefault((name, host, setting), []).append(point)
-    by_commit = all(run.committed is not None for run in runs)
-    runs.sort(key=lambda run: (run.committed if by_commit else 0, run.when))
+    runs.sort(key=lambda run: (run.order, run.when))
     place = {run: index for index, run in enumerate(runs)}
     series = []
     for (name, host, text), own in every.items():
         setting = json.loads(text)
         card = setting.pop("device_name", host)
         hardware = host if card in host else f"{card} in {host}"
-        series.append(Series(name, hardware, setting, sorted(own, key=lambda p: place[p.run])))
+        for lane, points in _lanes(sorted(own, key=lambda point: place[point.run])).items():
+            series.append(Series(name, hardware, setting | dict(lane), points))
     _tell_apart(series)
     damaged += _complete(series)
     newest = {(f.name, f.hardware): f for f in sorted(failed, key=lambda f: place[f.run])}
@@ -164,7 +175,7 @@ def load(paths: Sequence[Path]) -> History:
 def _taken(found: outline.Outline, run: Origin, host: str, shared: dict[Any, Any]) -> Any:
     failures = [
         Failed(str(one.pop("fullname")), host, run, from_json(Failure, one))
-        for one in (found.dlbench.failures if found.dlbench else ())
+        for one in (found.dlbench and found.dlbench.failures) or ()
     ]
     return list(_points(found, run, shared)), failures
 
@@ -175,9 +186,28 @@ def _origin(path: Path, found: outline.Outline) -> Origin:
     known = commit not in (None, "unversioned", "unknown")
     dirty = bool(source.get("dirty") if source.get("commit") else info.get("dirty"))
     when = outline.moment(found.datetime) or path.stat().st_mtime
-    return Origin(
-        path, when, str(commit) if known else None, dirty, outline.moment(info.get("time"))
-    )
+    made, written = (outline.moment(info.get(key)) or when for key in ("time", "author_time"))
+    # A rebase makes many commits in one second.
+    order = made, written if info.get("author_time") else made
+    branch = str(info["branch"]) if known and info.get("branch") else None
+    branch = None if branch in ("(detached head)", "(unknown)") else branch
+    return Origin(path, when, str(commit) if known else None, dirty, branch, order)
+
+
+def _lanes(points: Sequence[Point]) -> dict[tuple[tuple[str, str], ...], list[Point]]:
+    """A library that goes back and forth is a CI matrix, in which each release has its own line."""
+    names = []
+    for name in sorted({name for point in points for name in point.versions}):
+        turns = [release for release, _ in groupby(point.versions.get(name) for point in points)]
+        names += [name] if len(turns) - len(set(turns)) >= 3 else []
+    lanes: dict[tuple[tuple[str, str], ...], list[Point]] = {}
+    for point in points:
+        lanes.setdefault(tuple((n, point.versions.get(n, "")) for n in names), []).append(point)
+    return lanes
+
+
+def _shown(value: object) -> str:
+    return ", ".join(map(str, value.values())) if isinstance(value, dict) else str(value)
 
 
 def _tell_apart(series: Sequence[Series]) -> None:
@@ -187,7 +217,9 @@ def _tell_apart(series: Sequence[Series]) -> None:
     for group in (group for group in namesakes.values() if group[1:]):
         keys = Counter((key, str(value)) for one in group for key, value in one.setting.items())
         for one in group:
-            own = (f"{k} {v}" for k, v in one.setting.items() if keys[k, str(v)] < len(group))
+            own = (
+                f"{k} {_shown(v)}" for k, v in one.setting.items() if keys[k, str(v)] < len(group)
+            )
             one.variant = ", ".join(own)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ _SHORTEST = 3
 _LEAST_NOISE = 0.002
 # In standard errors. A series' best split by chance is about three.
 _SURELY = 4.0
-_CREEP_WINDOWS = (30, 100, 300, 10**9)
+# Creep may begin or end this many runs before the newest, or at even places over them all.
+_RECENT = (4, 7, 10, 15, 22, 30, 45, 70, 100, 150)
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,24 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Rise:
+    """From the point `start` to the point `end`, the time grew by `ratio`."""
+
+    start: int
+    end: int
+    ratio: float
+
+
+@dataclass(frozen=True)
 class Changes:
     """Attributes:
-    creep: The ratio that it has gained since `creep_from`, beyond its steps.
-    last: The last point over the level before it, if it is far out and too new to be a step.
+    creep: What it has gained little by little, beyond its steps, and has kept.
+    recent: The last point or two, if they are far above their level and too new to be a step.
     """
 
     steps: list[Step]
-    creep: float | None = None
-    creep_from: int = 0
-    last: float | None = None
+    creep: Rise | None = None
+    recent: Step | None = None
 
 
 def _spread(values: Array) -> float:
@@ -48,8 +57,12 @@ def _spread(values: Array) -> float:
 
 def _without_spikes(logs: Array, noise: float) -> Array:
     """A running median follows a step, and not a lone slow run."""
-    usual = ndimage.median_filter(logs, 2 * _SHORTEST - 1, mode="mirror")
-    return np.where(np.abs(logs - usual) > 3 * noise, usual, logs)
+    usual = ndimage.median_filter(logs, 2 * _SHORTEST - 1, mode="nearest")
+    limit, edge = np.full(len(logs), 3 * noise), _SHORTEST - 1
+    usual[:edge], usual[-edge:] = usual[edge], usual[-edge - 1]
+    # At the ends it lags behind a slope.
+    limit[:edge] = limit[-edge:] = _far(noise)
+    return np.where(np.abs(logs - usual) > limit, usual, logs)
 
 
 def _residuals(logs: Array, edges: Sequence[int]) -> Array:
@@ -105,7 +118,7 @@ def _placed(logs: Array, edges: Sequence[int], noise: float) -> int:
 def find(seconds: Sequence[float]) -> Changes:
     logs = np.log(np.asarray(seconds, float))
     if len(logs) < 2 * _SHORTEST:
-        return Changes([], last=_far_out(logs, 0, None))
+        return Changes([], recent=_far_out(logs, 0, None))
     import ruptures
 
     noise = max(_spread(np.diff(logs)) / math.sqrt(2), _LEAST_NOISE)
@@ -122,13 +135,41 @@ def find(seconds: Sequence[float]) -> Changes:
         del edges[1 + int(np.argmin(sure))]
     for index in range(1, len(edges) - 1):
         edges[index] = _placed(logs, edges[index - 1 : index + 2], noise)
-    steps = [
-        Step(at, _height(clean, a, at, b))
-        for a, at, b in zip(edges, edges[1:], edges[2:], strict=False)
-    ]
+    steps, creep, misfit = _explained(clean, edges, noise)
     for step in steps:
-        clean[step.at :] -= math.log(step.ratio)
-    return Changes(steps, *_creep(clean), _far_out(logs, edges[-2], noise))
+        # A short, steep slope is cut into steps that miss a part of it.
+        fewer = [edge for edge in edges if edge != step.at]
+        others, slope, left = _explained(clean, fewer, noise)
+        if slope and slope.start < step.at <= slope.end and left < misfit - (_SURELY * noise) ** 2:
+            edges, steps, creep, misfit = fewer, others, slope, left
+    early = _early_step(logs[: edges[1]], noise) if not creep or creep.start else []
+    return Changes(early + steps, creep, _far_out(logs, edges[-2], noise))
+
+
+def _explained(
+    logs: Array, edges: Sequence[int], noise: float
+) -> tuple[list[Step], Rise | None, float]:
+    """The steps at these edges, any creep beyond them, and the squares that are left."""
+    steps = [
+        Step(edges[at + 1], _height(logs, *edges[at : at + 3])) for at in range(len(edges) - 2)
+    ]
+    level = logs.copy()
+    for step in steps:
+        level[step.at :] -= math.log(step.ratio)
+    return steps, *_creep(level, noise)
+
+
+def _far(noise: float) -> float:
+    return max(4 * noise, 2 * math.log1p(LIMIT))
+
+
+def _early_step(logs: Array, noise: float) -> list[Step]:
+    """Nothing makes two runs fast by chance, so the first two can be a level."""
+    short = _SHORTEST - 1
+    first, later = logs[:short], logs[short : short + 5]
+    if len(later) < _SHORTEST or later.min() - first.max() < _far(noise):
+        return []
+    return [Step(short, math.exp(np.median(later) - first.mean()))]
 
 
 def _height(logs: Array, start: int, at: int, end: int) -> float:
@@ -136,26 +177,31 @@ def _height(logs: Array, start: int, at: int, end: int) -> float:
     return math.exp(logs[at : min(at + 20, end)].mean() - logs[max(at - 20, start) : at].mean())
 
 
-def _creep(logs: Array) -> tuple[float | None, int]:
-    """The most that it has risen steadily up to now, over the last runs or over them all."""
-    found: tuple[float | None, int] = None, 0
-    for length in {min(window, len(logs)) for window in _CREEP_WINDOWS if len(logs) >= 10}:
-        part, x = logs[-length:], np.arange(length)
-        slope, offset = np.polyfit(x, part, 1)
-        error = _error_of_means(part - slope * x - offset, length - 2) / math.sqrt(x.var() * length)
-        ends = max(length // 6, _SHORTEST)
-        risen = min(
-            float(slope) * (length - 1), 1.2 * float(part[-ends:].mean() - part[:ends].mean())
-        )
-        if slope > 3.5 * error and math.exp(risen) > max(1 + LIMIT, found[0] or 0):
-            found = math.exp(risen), len(logs) - length
-    return found
+def _creep(logs: Array, noise: float) -> tuple[Rise | None, float]:
+    """The best fit of a level, a steady slope and another level, and the squares that are left."""
+    if (count := len(logs)) < 10:
+        return None, 0.0
+    places = {*np.linspace(0, count - 1, 14).round().astype(int), *(count - 1 - n for n in _RECENT)}
+    spans = [(a, b) for a, b in combinations(sorted(places), 2) if a >= 0 and b - a > _SHORTEST]
+    starts, ends = np.array(spans).T[:, :, None]
+    shapes = np.clip((np.arange(count) - starts) / (ends - starts), 0, 1)
+    shapes -= shapes.mean(1, keepdims=True)
+    lengths = np.linalg.norm(shapes, axis=1)
+    scores = shapes @ logs / lengths
+    # Of those that fit about as well, the longest.
+    fitting = scores**2 >= (scores**2).max() - 4 * noise**2
+    best = int(((ends - starts)[:, 0] * fitting).argmax())
+    height = float(scores[best] / lengths[best])
+    left = logs - logs.mean() - height * shapes[best]
+    sure = height > math.log1p(LIMIT) and scores[best] > _SURELY * _error_of_means(left, count - 4)
+    rise = Rise(int(spans[best][0]), int(spans[best][1]), math.exp(height))
+    return rise if sure else None, float(left @ left)
 
 
-def _far_out(logs: Array, start: int, noise: float | None) -> float | None:
+def _far_out(logs: Array, start: int, noise: float | None) -> Step | None:
     """With too few runs to know the noise, only a change that none would explain."""
-    if not len(level := logs[start:-1]):
-        return None
-    change = float(logs[-1] - np.median(level[-20:]))
-    least = max(4 * noise, 2 * math.log1p(LIMIT)) if noise else math.log(1.5)
-    return math.exp(change) if change > least else None
+    for at in range(max(len(logs) - _SHORTEST + 1, start + 1), len(logs)):
+        changes = logs[at:] - np.median(logs[start:at][-5:])
+        if changes.min() > (_far(noise) if noise else math.log(1.5)):
+            return Step(at, math.exp(changes.mean()))
+    return None

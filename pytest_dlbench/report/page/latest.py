@@ -288,8 +288,8 @@ def error_maps(failed: Iterable[Failed]) -> Iterator[Chart]:
         }
         infinite = {"condition": {"test": "!isValid(datum.error)", "value": RED}}
         x, y = (
-            label("column", "last axis (first index)", axis={"labelAngle": 0}),
-            label("row", "other axes (first index)"),
+            label("column", "column (index)", axis={"labelAngle": 0}),
+            label("row", "row (index)"),
         )
         cells = mark("rect", invalid=None)
         spec = charts.spec(

@@ -27,8 +27,8 @@ def _views(history: History, found: Found, trending: list[Series]) -> list[View]
     timed = latest.timed(current)
     every = {
         "Trends": (
-            "The median and its 95% interval in each run. A solid line is a step, and a dashed "
-            "one a new library or driver.",
+            "The median and its 95% interval in each run. An upright line is a step, or if "
+            "it is grey, a new library or driver. A sloping one is creep.",
             (trends.chart(series, found[series], places) for series in trending),
         ),
         "Side by side": (
@@ -71,7 +71,7 @@ def html(history: History, found: Found) -> str:
     trending = [series for series in history.series if series.points[1:]]
     changes = list(trends.failures(history))
     for position, series in enumerate(trending):
-        changes += trends.changes(series, found[series], position)
+        changes += trends.changes(series, found[series], position, history.runs)
     first, last = (
         trends.date(how(history.runs, key=lambda run: run.when))[:10] for how in (min, max)
     )
@@ -120,7 +120,7 @@ def table(history: History, found: Found) -> str:
         for at, point in enumerate(series.points):
             if (key := id(point.versions)) not in texts:
                 texts[key] = as_text(", ".join(map(" ".join, point.versions.items())))
-            creep = changes.creep if at == len(series.points) - 1 else None
+            creep = changes.creep.ratio if changes.creep and at == changes.creep.end else None
             figures = (
                 *point[1:4],
                 *point.rates,

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from itertools import pairwise
 
 from pytest_dlbench.history.series import History, Origin, Series
-from pytest_dlbench.regression.steps import Changes
+from pytest_dlbench.regression.steps import LIMIT, Changes
 from pytest_dlbench.report import units
 from pytest_dlbench.report.page import charts
 from pytest_dlbench.report.page.charts import BLUE, GREEN, GREY, RED, Chart, Spec, mark, rounded
@@ -142,60 +142,80 @@ def _marks(series: Series, found: Changes, times: Sequence[float], y: Spec) -> I
             True,
             strokeWidth=2,
         )
-    if found.creep:
-        # Its slope, drawn through the middle of the last level.
-        first, last = max([found.creep_from, *(step.at for step in found.steps)]), len(times) - 1
-        rise = math.log(found.creep) * (last - first) / (last - found.creep_from) / 2
-        middle = statistics.median(times[first:])
+    if recent := found.recent:
+        yield from noted(recent.at - 0.5, f"{_percent(recent.ratio)}?", RED, True, opacity=0.5)
+    if creep := found.creep:
+        # Its slope, drawn through the longest part of it that has no step.
+        inside = (step.at for step in found.steps if creep.start < step.at <= creep.end)
+        first, after = max(
+            pairwise([creep.start, *inside, creep.end + 1]), key=lambda p: p[1] - p[0]
+        )
+        rise = math.log(creep.ratio) * (after - 1 - first) / (creep.end - creep.start) / 2
+        middle = statistics.median(times[first:after])
         ends = [
-            {"at": at, "time": middle * math.exp(s * rise)} for at, s in ((first, -1), (last, 1))
+            {"at": at, "time": middle * math.exp(s * rise)}
+            for at, s in ((first, -1), (after - 1, 1))
         ]
         yield {"data": {"values": ends}} | mark(
             "line", {"y": y}, color=RED, strokeDash=[6, 3], clip=True, tooltip=None
         )
-        words = {"y": y, "text": {"value": f"creep {_percent(found.creep)}"}}
+        words = {"y": y, "text": {"value": f"creep {_percent(creep.ratio)}"}}
         yield {"data": {"values": ends[1:]}} | mark(
             "text", words, align="right", dy=-22, fontWeight="bold", tooltip=None
         )
 
 
-def changes(series: Series, found: Changes, position: int) -> Iterator[Change]:
-    """Worst first is: what is slower now, what has since been undone, and what got faster."""
-    points, changed = series.points, upgrades(series)
-    now = statistics.median(point.seconds for point in points[-3:])
+def _when(series: Series, at: int, runs: Sequence[Origin]) -> str:
+    """`runs` are all of the history's, with those that left this benchmark out."""
+    before, after = (point.run for point in series.points[at - 1 : at + 1])
+    between = {run.commit for run in runs[runs.index(before) : runs.index(after)]}
+    text = f"at {commit(after)}"
+    if between - {before.commit, after.commit, None}:
+        text = f"after {commit(before)}, by {commit(after)}"
+    elif after.commit and after.commit == before.commit and not (after.dirty or before.dirty):
+        text += ", with no change of commit"
+    if after.branch and after.branch != before.branch:
+        text += f", on {after.branch}"
+    return text + (f", with {new}" if (new := upgrades(series).get(at)) else "")
+
+
+def changes(
+    series: Series, found: Changes, position: int, runs: Sequence[Origin]
+) -> Iterator[Change]:
+    """Worst first is: what is slower now, what is unsure or undone, and what got faster."""
+    points, note = series.points, charts.where(series)
+    if points[-1].run.commit != runs[-1].commit:
+        note += f" · last run at {commit(points[-1].run)}"
+
+    def level(start: int, end: int | None) -> float:
+        return statistics.median(point.seconds for point in points[max(start, 0) : end])
 
     def row(kind: str, ratio: float, when: str, before: float, tier: int) -> Change:
         times = f"{units.seconds(before, 3)} → {units.seconds(before * ratio, 3)}"
-        note, rank = charts.where(series), (tier, -abs(math.log(ratio)))
-        return Change(
-            kind, _percent(ratio), charts.short(series.name), note, when, times, position, rank
-        )
+        name, rank = charts.short(series.name), (tier, -abs(math.log(ratio)))
+        return Change(kind, _percent(ratio), name, note, when, times, position, rank)
 
-    for step, start in zip(found.steps, (0, *(step.at for step in found.steps)), strict=False):
-        before = statistics.median(p.seconds for p in points[max(step.at - 20, start) : step.at])
-        when = f"at {commit(points[step.at].run)}"
-        when += f", with {changed[step.at]}" if step.at in changed else ""
-        undone = now < before * math.sqrt(step.ratio)
-        kind, tier = (
-            ("faster", 3)
-            if step.ratio < 1
-            else ("slower, since undone", 2)
-            if undone
-            else ("slower", 1)
-        )
-        yield row(kind, step.ratio, when, before, tier)
-    if found.creep:
-        first = commit(points[found.creep_from].run)
-        when = f"over {len(points) - found.creep_from} runs, from {first}"
-        yield row("creeping", found.creep, when, now / found.creep, 1)
-    if found.last:
-        yield row(
-            "last run only",
-            found.last,
-            f"at {commit(points[-1].run)}",
-            points[-1].seconds / found.last,
-            2,
-        )
+    edges = [0, *(step.at for step in found.steps)]
+    for step, start in zip(found.steps, edges, strict=False):
+        before, when = level(max(step.at - 20, start), step.at), _when(series, step.at, runs)
+        left = level(max(len(points) - 5, edges[-1]), None) / before
+        if step.ratio < 1:
+            yield row("faster", step.ratio, when, before, 3)
+        elif not any(later.at > step.at and later.ratio < 1 for later in found.steps):
+            yield row("slower", step.ratio, when, before, 1)
+        elif left < 1 + LIMIT:
+            yield row("slower, since undone", step.ratio, when, before, 2)
+        else:
+            yield row("slower, partly undone", min(left, step.ratio), when, before, 1)
+    if creep := found.creep:
+        when = f"over {creep.end - creep.start + 1} runs, from {commit(points[creep.start].run)}"
+        yield row("creeping", creep.ratio, when, level(creep.start - 2, creep.start + 2), 1)
+    if recent := found.recent:
+        kind = "last two runs" if points[recent.at + 1 :] else "last run only"
+        if series.result and series.result.timing and series.result.timing.disturbed:
+            kind += ", disturbed"
+        before = level(recent.at, None) / recent.ratio
+        yield row(kind, recent.ratio, _when(series, recent.at, runs), before, 2)
 
 
 def failures(history: History) -> Iterator[Change]:
