@@ -1,10 +1,13 @@
 """The scorecard's catalogue on one seed. `python -m experiments.scorecard` runs twenty."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from experiments.catalogue import torch_correct, torch_faults
+from experiments.catalogue.parts import custom
 from pytest_dlbench.checks import search
 
 FAULTS, CORRECT = list(torch_faults.fault), list(torch_correct.correct)
@@ -42,4 +45,26 @@ def test_a_fault_is_caught_without_a_reference(entry):
 @each(CORRECT)
 @pytest.mark.parametrize("with_reference", [True, False], ids=["reference", "alone"])
 def test_correct_code_passes(entry, with_reference):
+    if "epsilon_that_depends" in entry.name and not with_reference and _has_a_bf16_epsilon():
+        pytest.skip("this torch's RMSNorm is another function in bf16 than in float64")
     assert entry.failure(seed=0, with_reference=with_reference) is None
+
+
+def _has_a_bf16_epsilon():
+    return torch.nn.functional.rms_norm(torch.full([1], 0.01, dtype=torch.bfloat16), [1]) < 0.5
+
+
+@pytest.mark.parametrize("seed", [11, 14, 18, 19])
+def test_the_rounding_of_cancelling_terms_is_allowed_and_no_more(seed):
+    [entry] = [entry for entry in CORRECT if "batch_norm_of_two_samples" in entry.name]
+    torch.manual_seed(seed)
+    assert entry.failure(seed, with_reference=False) is None
+
+    def faulty():
+        made = entry.make()
+        wrong = lambda upstream, x: upstream * (1.002 if x.dtype == torch.float32 else 1)  # noqa: E731
+        made.fn[0].register_forward_hook(lambda _, x, y: custom(torch.clone, wrong)(y))
+        return made
+
+    torch.manual_seed(seed)
+    assert "off by 0.2%" in replace(entry, make=faulty).failure(seed, with_reference=False)

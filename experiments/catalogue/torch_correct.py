@@ -163,6 +163,18 @@ def batch_norm_after_a_bias() -> Op:
 
 
 @correct("statistics")
+def batch_norm_of_two_samples() -> Op:
+    """Each is nearly 1 or -1 whatever it was, so the gradient is what is left when terms cancel."""
+
+    def block():
+        return nn.Sequential(
+            nn.Linear(1024, 100), nn.BatchNorm1d(100), nn.ReLU(), nn.Linear(100, 9)
+        )
+
+    return op(block(), block(), Input(Dim("batch", 2, min=2), 1024))
+
+
+@correct("statistics")
 def statistics_as_arguments() -> Op:
     def norm(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True)

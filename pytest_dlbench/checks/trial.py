@@ -26,6 +26,8 @@ Tensors = dict[str, Array]
 _REFERENCE_MARGIN = 4
 # A nudge is two thirds of one rounding, and unfused code rounds several intermediate results.
 _NUDGE_MARGIN = 12
+# The noise, in epsilons, that nudges find at a condition number of about ten.
+_SENSITIVE = 32
 _LARGE_VALUES_FLOOR = 0.1
 # In a sum of terms of one sign, or of equal ones, rounding errors pile up instead of cancelling.
 _COHERENT = {examples.OFFSET: 2, examples.NEGATIVE: 2, examples.TIES: 4, examples.WHOLE: 4}
@@ -224,7 +226,13 @@ class Trial:
     def _cancelled(self) -> list[str]:
         """Tensors that may be small beside the terms that they are made from."""
         exact = self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64"
-        return [name for name in self.truth if exact and self.is_ill_conditioned(name)]
+        # fp32's floor is so many epsilons that it hides a condition number of up to 700.
+        sensitive = _SENSITIVE * FORMATS[self.precision].epsilon
+        return [
+            name
+            for name in self.truth
+            if exact and (self.is_ill_conditioned(name) or self._noise[name].l2 > sensitive)
+        ]
 
     def _rounding_of_terms(self) -> Tensors:
         """Where terms cancel, the float64 result is their rounding error. Scale that up."""
