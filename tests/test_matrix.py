@@ -149,7 +149,8 @@ def test_a_broken_framework_is_an_error_not_a_skip(project):
     result.stdout.fnmatch_lines(["tensorflow cannot be imported*libfoo.so is missing*"])
 
 
-def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester):
+def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     pytester.makepyfile("""
         import sys
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from pytest_dlbench import compressors
 from pytest_dlbench.distributed.compressor_check import _on_an_edge
@@ -49,6 +50,7 @@ def verdict(dlbench):
 
 
 def test_every_scheme_follows_its_definition(project):
+    without_fsdp = 0 if hasattr(torch.cpu.Stream, "record_event") else 2
     project.run(
         TRAINING
         + """
@@ -67,7 +69,7 @@ def test_it(dlbench, scheme, clip):
     assert "the ranks against" in check.against
 """,
         "--dl-check-only",
-    ).assert_outcomes(passed=16)
+    ).assert_outcomes(passed=16 - without_fsdp, skipped=without_fsdp)
 
 
 def test_only_ties_excuse_a_compressor():

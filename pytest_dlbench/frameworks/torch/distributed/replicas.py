@@ -242,6 +242,9 @@ def prepare(
 ) -> Maker:
     if isinstance(scheme, schemes.AsyncParameterServer) and device != "cpu":
         raise CannotRun("NCCL cannot receive from whichever rank is ready")
+    on_cpus = isinstance(scheme, schemes.Fsdp) and device == "cpu"
+    if on_cpus and not hasattr(torch.cpu.Stream, "record_event"):
+        raise CannotRun(f"FSDP2 in torch {torch.__version__} needs a GPU")
 
     def make(
         scheme: schemes.Scheme, build: Callable[[], Any], recipe: Recipe, example: Batch
