@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from pytest_dlbench.records import Estimate, Figure, Verdict
+from pytest_dlbench.regression import memory
 
 # The chance that an unchanged suite has any benchmark called slower, however many it has.
 SUITE_FALSE_ALARMS = 0.01
-# Resident memory is not exact below this.
-_MEMORY_SLACK = 1_000_000
 
 
 def decide(
@@ -67,19 +66,5 @@ def annotated(
 ) -> Verdict:
     """With what else a reader has to know. Each side has a figure for each process."""
     unchecked = any(side[0].result and side[0].result.check is None for side in (old, new))
-    memory = _memory_growth(old, new, memory_limit)
-    return replace(verdict, reason="UNCHECKED" if unchecked else None, memory=memory)
-
-
-def _memory_growth(old: Sequence[Figure], new: Sequence[Figure], limit: float | None) -> str | None:
-    """Describes it if every new process passed the limit over every old one."""
-    before = [figure.timing.peak_memory or 0 for figure in old if figure.timing]
-    after = [figure.timing.peak_memory or 0 for figure in new if figure.timing]
-    if limit is None or not after or not any(before):
-        return None
-    if min(after) <= max(before) * (1 + limit) + _MEMORY_SLACK:
-        return None
-    return (
-        f"peak memory grew from {max(before) / 1e6:.1f} MB to {min(after) / 1e6:.1f} MB, "
-        f"and the limit is {100 * limit:g}%"
-    )
+    growth = memory.growth(old, new, memory_limit)
+    return replace(verdict, reason="UNCHECKED" if unchecked else None, memory=growth)
