@@ -1,5 +1,6 @@
 import json
 import random
+import signal
 import sys
 from textwrap import dedent
 
@@ -74,6 +75,14 @@ class Project:
     @property
     def history(self):
         return [self.read(path) for path in sorted(self.path.glob(".benchmarks/dlbench/*.json"))]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_reaches_children():
+    """A shell starts a background job with SIGINT ignored, and every child would inherit that."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(autouse=True)
