@@ -5,9 +5,8 @@ from multiprocessing import get_context
 import pytest
 
 from pytest_dlbench import cli
-from pytest_dlbench.history import reader, run_file
+from pytest_dlbench.history import reader
 from pytest_dlbench.history.run_file import RunFile
-from pytest_dlbench.records import Source
 
 
 def plain(medians, cpu=None):
@@ -62,9 +61,9 @@ def test_names_stay_text_in_markdown(compare):
         ('{"benchmarks": [', "is damaged"),
         ("", "is damaged"),
         ("[]", "is damaged"),
-        ({"benchmarks": [{"fullname": "a"}]}, "it has no 'stats'"),
+        ({"benchmarks": [{"fullname": "a"}]}, "missing required field `stats`"),
         (plain({"a": None}), "is damaged"),
-        (plain({"a": 0}), "the median of a is 0"),
+        (plain({"a": 0}), "a has no possible time: 0 s"),
         ({**plain({"a": 1.0}), "dlbench": {"format": 99}}, "Upgrade pytest-dlbench"),
     ],
 )
@@ -76,28 +75,12 @@ def test_a_file_that_cannot_be_used_is_named(compare, content, cause):
 
 
 def write_run(folder, name):
-    file = RunFile(folder, {}, Source(None, False))
+    file = RunFile(folder, {}, {})
     for index in range(30):
-        file.add({"fullname": f"{name}{index}", "stats": {"median": 1.0}})
+        file.add("benchmarks", {"fullname": f"{name}{index}", "stats": {"median": 1.0}})
 
 
 def test_two_writers_keep_two_whole_files(tmp_path):
     with ProcessPoolExecutor(2, get_context("fork")) as pool:
         list(pool.map(write_run, [tmp_path] * 2, "ab"))
     assert [len(run.figures) for run in reader.recent(tmp_path)] == [30, 30]
-
-
-def test_a_kill_during_a_write_leaves_the_earlier_results(tmp_path, monkeypatch):
-    file = RunFile(tmp_path, {}, Source(None, False))
-    file.add({"fullname": "first", "stats": {"median": 1.0}})
-
-    def write_half_and_die(path, text, encoding):
-        path.write_bytes(text[:20].encode())
-        run_file.os.kill(run_file.os.getpid(), 9)
-
-    monkeypatch.setattr(run_file.Path, "write_text", write_half_and_die)
-    writer = get_context("fork").Process(target=file.add, args=[{"fullname": "second"}])
-    writer.start()
-    writer.join()
-    assert writer.exitcode == -9
-    assert [list(run.figures) for run in reader.recent(tmp_path)] == [["first"]]

@@ -273,7 +273,7 @@ def test_a_killed_run_keeps_what_had_finished(project):
 
 
 def test_results_that_cannot_be_saved_fail_the_run_and_are_still_shown(project):
-    (project.path / "taken").touch()
+    project.pytester.makeconftest("def pytest_runtest_setup(): open('taken', 'w').close()")
     result = project.run(FORWARD + GOOD, "--dl-storage=taken")
     assert result.ret != 0
     result.stdout.fnmatch_lines(["test_good", "The results could not be saved*"])

@@ -1,13 +1,19 @@
 """Compares the stored numbers of two runs.
 
-It exits with 1 if B is slower, or if nothing could be decided, and with 4 if a file cannot be read.
+It exits with 1 if B is slower, has a test that failed or lost its time, or nothing could be
+decided, and with 4 if a file cannot be read.
 """
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.records import Verdict
 from pytest_dlbench.settings import STORAGE, Limits, fraction
+
+if TYPE_CHECKING:
+    from pytest_dlbench.history.reader import SavedRun
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +46,14 @@ def run(options: argparse.Namespace) -> int:
         raise DlbenchError(f"{error}.") from None
     old, new = (baselines.load(options.storage, name) for name in (options.old, options.new))
     verdicts = stored.between(old, new, list(reader.recent(options.storage)), limits)
+    lost = _lost(old, new)
+    verdicts |= {name: Verdict("missing", reason=reason) for name, reason in lost.items()}
     objection = suite.objection(verdicts)
+    if lost:
+        objection = (
+            f"The comparison fails. Tests that failed or lost their time in {options.new}: "
+            f"{len(lost)}. The first is {next(iter(lost))!r}."
+        )
     heading = (
         f"{options.new} against {options.old}, from stored numbers. "
         "The 95% bounds include the drift between runs."
@@ -50,4 +63,17 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(*text.terminal(verdicts, heading, objection), sep="\n")
     failed = objection or any(suite.fails(verdict, options.strict) for verdict in verdicts.values())
-    return 1 if failed or new.failed else 0
+    return 1 if failed else 0
+
+
+def _lost(old: "SavedRun", new: "SavedRun") -> dict[str, str]:
+    """Why each test has no time in `new`, unless it was deleted, deselected or marked to skip."""
+    lost = dict(new.broken)
+    for name in old.figures:
+        if name in new.figures or name in lost:
+            continue
+        if name in new.not_timed:
+            lost[name] = new.not_timed[name]
+        elif not new.finished:
+            lost[name] = "the run was killed or stopped before its last test"
+    return lost

@@ -4,7 +4,6 @@ A damaged file is named, and the rest are shown.
 """
 
 import argparse
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,21 +39,25 @@ def _require_usable(options: argparse.Namespace, outputs: list[Path], inputs: li
 
 
 def run(options: argparse.Namespace) -> int:
-    if not all(map(find_spec, ("msgspec", "ruptures", "vl_convert"))):
+    if not all(map(find_spec, ("ruptures", "vl_convert"))):
         raise DlbenchError(
             'A report needs the extra `report`: pip install "pytest-dlbench[report]"'
         )
-    from pytest_dlbench.history import series
+    from pytest_dlbench.history import disk, reader, series
     from pytest_dlbench.regression import steps
     from pytest_dlbench.report.page import outputs
 
     paths = options.paths or [Path(STORAGE)]
-    _require_usable(options, [p for p in (options.html, options.csv, options.image) if p], paths)
+    given = {"--html": options.html, "--csv": options.csv, "--image": options.image}
+    _require_usable(options, [path for path in given.values() if path], paths)
+    flags = {path: flag for flag, path in given.items() if path}
+    for path, flag in flags.items():
+        disk.require_file(path, flag, makes_folder=True)
     if not options.paths and not paths[0].exists():
         raise DlbenchError(f"There is no {STORAGE} here. Run some benchmarks, or name their files.")
     history = series.load(paths)
     for text in history.damaged:
-        print(f"dlbench: left out: {text}", file=sys.stderr)
+        reader.print_left_out(text)
     if not (history.series or history.failed):
         raise DlbenchError(f"There is no benchmark to show in {', '.join(map(str, paths))}.")
     found = {one: steps.find([point.seconds for point in one.points]) for one in history.series}
@@ -69,10 +72,8 @@ def run(options: argparse.Namespace) -> int:
         # Without the mark, a spreadsheet takes UTF-8 for its own code page.
         made[options.csv] = outputs.table(history, found).encode("utf-8-sig", "replace")
     for path, content in made.items():
-        try:
+        with disk.writing(path, flags[path]):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        except OSError as error:
-            raise DlbenchError(f"{path} cannot be written: {error.strerror}.") from None
         print(f"Wrote {path}")
     return 0

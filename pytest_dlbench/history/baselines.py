@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import reader
-from pytest_dlbench.records import Run
 
 
 def path(storage: Path, name: str) -> Path:
@@ -17,7 +16,7 @@ def path(storage: Path, name: str) -> Path:
     return storage / "baselines" / f"{name}.json"
 
 
-def load(storage: Path, name: str) -> Run:
+def load(storage: Path, name: str) -> reader.SavedRun:
     """By its name, or as the path of any run file."""
     if name.lower().endswith(".json") or Path(name).is_file():
         return reader.read(Path(name))
@@ -36,5 +35,8 @@ def save(run_file: Path, storage: Path, name: str) -> None:
     file = path(storage, name)
     file.parent.mkdir(exist_ok=True)
     partial = file.with_name(f".{secrets.token_hex(8)}.partial")
-    shutil.copyfile(run_file, partial)
-    os.replace(partial, file)
+    try:
+        shutil.copyfile(run_file, partial)
+        os.replace(partial, file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -14,7 +14,6 @@ from pytest_dlbench.history import reader
 from pytest_dlbench.history.run_file import finite
 
 NULL = Raw(b"null")
-_SHORTEST, _LONGEST = 1e-15, 1e9
 
 
 class Interval(Struct):
@@ -78,6 +77,7 @@ class Top(Struct):
     format: int = 1
     source: dict[str, Any] = {}
     failures: list[dict[str, Any]] | None = None
+    copy: bool = False
 
 
 class Outline(Struct):
@@ -107,8 +107,8 @@ def read(path: Path) -> Outline:
         reader.require_format(path, found.dlbench.format if found.dlbench else 1)
         for entry in found.benchmarks:
             median, low, high = entry.interval
-            if not (median > _SHORTEST and max(median, abs(low or 0), abs(high or 0)) < _LONGEST):
-                raise ValueError(f"{entry.fullname} has no possible time: {median!r} s")
+            reader.require_time(entry.fullname, median)
+            reader.require_time(entry.fullname, max(median, abs(low or 0), abs(high or 0)))
         return found
 
     return reader.parsed(path, parse)

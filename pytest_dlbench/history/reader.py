@@ -1,24 +1,43 @@
 """Reads run files: ours, and plain pytest-benchmark ones of any age."""
 
 import json
-import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.history import layout
 from pytest_dlbench.history.run_file import FORMAT_VERSION
-from pytest_dlbench.records import Figure, Result, Run, Source, from_json
+from pytest_dlbench.records import Figure, Run, from_json
 
 LARGEST_FILE = 500_000_000
 _RUNS_TO_LEARN_FROM = 30
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_SHORTEST, _LONGEST = 1e-15, 1e9
 
 T = TypeVar("T")
 
 
-def read(path: Path) -> Run:
+@dataclass(frozen=True)
+class SavedRun(Run):
+    """A run, with what its file says of the tests that have no time.
+
+    Attributes:
+        broken: Why each test failed, whether in its check or otherwise.
+        not_timed: Why a test that ran, and did not fail, gave no time.
+        finished: False if it was killed or stopped before its last test.
+        matrix_options: The options that decided which tests were made.
+    """
+
+    broken: dict[str, str] = field(default_factory=dict)
+    not_timed: dict[str, str] = field(default_factory=dict)
+    finished: bool = True
+    matrix_options: dict[str, Any] = field(default_factory=dict)
+
+
+def read(path: Path) -> SavedRun:
     return parsed(path, lambda content: _run(path, json.loads(content)))
 
 
@@ -55,46 +74,61 @@ def require_format(path: Path, number: object) -> None:
         )
 
 
-def recent(storage: Path) -> Iterator[Run]:
-    """The latest runs, oldest first. One that cannot be read only teaches nothing."""
+def require_time(name: str, seconds: float) -> None:
+    if not _SHORTEST < seconds < _LONGEST:
+        raise ValueError(f"{name} has no possible time: {seconds:g} s")
+
+
+def print_left_out(damage: str) -> None:
+    print(f"dlbench: left out: {damage}", file=sys.stderr)
+
+
+def recent(storage: Path, on_damage: Callable[[str], None] = print_left_out) -> Iterator[Run]:
+    """The latest runs, oldest first. For one that cannot be read, `on_damage` is told why."""
     for path in sorted(storage.glob("*.json"))[-_RUNS_TO_LEARN_FROM:]:
-        with suppress(DlbenchError):
+        try:
             yield read(path)
+        except DlbenchError as error:
+            on_damage(str(error))
 
 
-def _run(path: Path, document: Any) -> Run:
-    ours = document.get("dlbench") or {}
-    require_format(path, ours.get("format", FORMAT_VERSION))
-    machine = document.get("machine_info") or {}
-    cpu = machine.get("cpu") or {}
-    hardware = cpu.get("brand_raw") or cpu.get("brand")
-    figures = {entry["fullname"]: _figure(entry, hardware) for entry in document["benchmarks"]}
-    if len(figures) != len(document["benchmarks"]):
+def _run(path: Path, content: Any) -> SavedRun:
+    # First, since a later format need not have this one's fields.
+    require_format(path, (content.get("dlbench") or {}).get("format", FORMAT_VERSION))
+    document = from_json(layout.Document, content)
+    ours, machine = document.dlbench, document.machine_info
+    hardware = machine.cpu.brand_raw or machine.cpu.brand
+    figures = {entry.fullname: _figure(entry, hardware) for entry in document.benchmarks}
+    if len(figures) != len(document.benchmarks):
         raise ValueError("it lists a benchmark twice")
-    source = from_json(Source, ours["source"]) if "source" in ours else Source(None, False)
-    system = " ".join(str(machine[key]) for key in ("system", "release") if machine.get(key))
-    facts = {"cpu": hardware, "cores": cpu.get("count"), "system": system}
-    facts |= {"Python": machine.get("python_version")}
-    return Run(
+    system = " ".join(filter(None, (machine.system, machine.release)))
+    facts = {"cpu": hardware, "cores": machine.cpu.count, "system": system}
+    facts |= {"Python": machine.python_version}
+    broken = {one.fullname: f"it failed: {one.reason}" for one in ours.untimed if one.failed}
+    for failure in ours.failures:
+        broken[failure.fullname] = f"it failed its check: {failure.first_line}"
+    not_timed = [*ours.out_of_memory, *(one for one in ours.untimed if not one.failed)]
+    return SavedRun(
         str(path),
         figures,
-        source,
-        machine.get("python_version"),
-        tuple(failure["fullname"] for failure in ours.get("failures", ())),
-        {name: str(value) for name, value in facts.items() if value},
+        ours.source,
+        machine.python_version,
+        failed=tuple(failure.fullname for failure in ours.failures),
+        machine={name: str(value) for name, value in facts.items() if value},
+        broken=broken,
+        not_timed={one.fullname: one.reason for one in not_timed},
+        finished=ours.finished,
+        matrix_options=ours.matrix_options,
     )
 
 
-def _figure(entry: Any, hardware: str | None) -> Figure:
-    info = (entry.get("extra_info") or {}).get("dlbench")
-    figure = (
-        Figure.of(from_json(Result, info)) if info else Figure(entry["stats"]["median"], hardware)
-    )
-    if type(figure.seconds) not in (int, float) or not 0 < figure.seconds < math.inf:
-        raise ValueError(f"the median of {entry['fullname']} is {figure.seconds!r}")
-    for measurement in figure.timing.measurements if figure.timing else ():
-        if len(measurement.samples) < 2 or min(measurement.samples) <= 0:
-            raise ValueError(f"{entry['fullname']} lacks samples, or has one that is no time")
-    if figure.timing and not figure.timing.measurements:
-        raise ValueError(f"{entry['fullname']} has no measurements")
+def _figure(entry: layout.Entry, hardware: str | None) -> Figure:
+    result = entry.extra_info.dlbench
+    figure = Figure.of(result) if result else Figure(entry.stats.median, hardware)
+    require_time(entry.fullname, figure.seconds)
+    if timing := figure.timing:
+        if not timing.measurements or any(len(one.samples) < 2 for one in timing.measurements):
+            raise ValueError(f"{entry.fullname} lacks samples")
+        for sample in timing.samples:
+            require_time(entry.fullname, sample)
     return figure

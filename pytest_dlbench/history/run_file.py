@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,16 +10,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pytest_dlbench.history.growing import GrowingFile, GrowingText
 from pytest_dlbench.records import Source
 
 FORMAT_VERSION = 1
+# Under the top-level key `dlbench`, for tests that have no entry among the benchmarks.
+UNTIMED_LISTS = ("failures", "untimed", "verdicts", "out_of_memory")
 
 
-def top_level(source: Source) -> dict[str, Any]:
+def top_level(source: Source, matrix_options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
         "version": version("pytest-dlbench"),
         "source": asdict(source),
+        "matrix_options": dict(matrix_options),
     }
 
 
@@ -33,37 +36,34 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _dumps(value: Any) -> str:
+def _dumps(value: Any) -> bytes:
     # A test's parameters can be any object.
-    return json.dumps(finite(value), default=repr, skipkeys=True)
+    return json.dumps(finite(value), default=repr, skipkeys=True).encode()
 
 
 class RunFile:
-    def __init__(self, folder: Path, header: Mapping[str, Any], source: Source) -> None:
+    def __init__(self, folder: Path, header: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+        """`ours` is what `top_level` gives."""
         # The random part keeps two runs that start in the same second apart.
         now = datetime.now(timezone.utc)
         self.path = folder / f"{now:%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}.json"
-        self._header = dict(header)
-        self._top_level = top_level(source)
-        self._entries: list[str] = []
-        self._untimed: dict[str, list[Mapping[str, Any]]] = {"failures": [], "out_of_memory": []}
+        untimed: dict[str, Any] = {name: [] for name in UNTIMED_LISTS}
+        empty = {**header, "benchmarks": [], "dlbench": {**ours, **untimed, "finished": False}}
+        self._text = GrowingText(_dumps(empty) + b"\n", ("benchmarks", *UNTIMED_LISTS))
+        self._file = GrowingFile(self.path)
 
-    def add(
-        self,
-        entry: Mapping[str, Any] | None = None,
-        failure: Mapping[str, Any] | None = None,
-        out_of_memory: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._entries += [_dumps(entry)] if entry else []
-        self._untimed["failures"] += [failure] if failure else []
-        self._untimed["out_of_memory"] += [out_of_memory] if out_of_memory else []
-        rest = _dumps({**self._header, "dlbench": {**self._top_level, **self._untimed}})
-        # Entries are serialised once each, or a long run would spend its time doing that again.
-        entries = ",\n".join(self._entries)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(".partial")
-        partial.write_text(f'{{"benchmarks": [\n{entries}\n], {rest[1:]}\n', encoding="utf-8")
-        os.replace(partial, self.path)
+    def add(self, name: str, item: Mapping[str, Any]) -> None:
+        """`name` is "benchmarks", or one of `UNTIMED_LISTS`."""
+        self._file.update(self._text.content, self._text.append(name, _dumps(item)))
+
+    def close(self, finished: bool) -> None:
+        """A run has `finished` if it came to the end of its tests."""
+        try:
+            if finished:
+                changed = self._text.replace_last(b"false", b"true")
+                self._file.update(self._text.content, changed)
+        finally:
+            self._file.close()
 
     def shown_from(self, folder: Path) -> Path:
         return self.path.relative_to(folder) if self.path.is_relative_to(folder) else self.path

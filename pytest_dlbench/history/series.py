@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import outline, reader
-from pytest_dlbench.records import Failure, Result, from_json
+from pytest_dlbench.records import Conditions, Failure, Identity, Result, from_json
 
 MOST_FILES = 20_000
+_SETTING_FIELDS = {known.name for known in (*fields(Identity), *fields(Conditions))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +107,8 @@ def _host(machine: dict[str, Any]) -> str:
 def _setting(identity: bytes, conditions: bytes) -> str:
     """The same however it was spaced, and whichever fields were added since."""
     merged = {**json.loads(identity), **(json.loads(conditions) or {})}
-    return json.dumps(
-        {key: value for key, value in merged.items() if value is not None}, sort_keys=True
-    )
+    known = {key: merged[key] for key in _SETTING_FIELDS if merged.get(key) is not None}
+    return json.dumps(known, sort_keys=True)
 
 
 def _points(
@@ -142,7 +142,9 @@ def load(paths: Sequence[Path]) -> History:
             damaged.append(str(error))
             continue
         # A copy of a file, or what --benchmark-json wrote of a run in the history, is no new run.
-        stored = bool(found.dlbench and found.dlbench.failures is not None)
+        stored = bool(
+            found.dlbench and found.dlbench.failures is not None and not found.dlbench.copy
+        )
         alike = taken.setdefault(
             (run.commit, host, hash(tuple((n, p[1:4]) for n, _, p in points))), []
         )

@@ -1,8 +1,9 @@
 """The only module that knows pytest-benchmark's internals. Its contract is test_bridge.py."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,6 +84,26 @@ def write_nothing(config: pytest.Config) -> None:
     """For every rank but the first."""
     session = _session(config)
     session.json, session.save, session.autosave = None, None, False
+
+
+def json_path(config: pytest.Config) -> Path | None:
+    """Where --benchmark-json will write. Older releases have opened it already, and give None."""
+    given = _session(config).json
+    return given if isinstance(given, Path) else None
+
+
+def on_failed_save(config: pytest.Config, report: Callable[[OSError], None]) -> None:
+    """An error in writing its files would end pytest with a traceback, before any summary."""
+    session = _session(config)
+    save = session.handle_saving
+
+    def guarded() -> None:
+        try:
+            save()
+        except OSError as error:
+            report(error)
+
+    session.handle_saving = guarded
 
 
 def header(config: pytest.Config) -> dict[str, Any]:

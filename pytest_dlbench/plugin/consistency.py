@@ -1,11 +1,11 @@
-"""Refuses gate options that contradict one another, or that would silently do nothing."""
+"""Refuses options that contradict one another, would silently do nothing, or cannot be met."""
 
 import os
 
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import baselines
+from pytest_dlbench.history import baselines, disk
 from pytest_dlbench.plugin import bridge, options
 
 
@@ -15,6 +15,25 @@ def require(config: pytest.Config) -> None:
             raise DlbenchError(problem)
         if (name := config.getoption("dl_save")) is not None:
             baselines.path(options.storage(config), name)
+    except DlbenchError as error:
+        raise pytest.UsageError(f"dlbench: {error}") from None
+
+
+def require_outputs(config: pytest.Config) -> None:
+    """Before the first benchmark, so that a path which cannot be written costs nothing."""
+    try:
+        if file := config.getoption("dl_markdown"):
+            disk.require_file(config.invocation_params.dir / file, "--dl-markdown")
+        if bridge.timing_is_off(config):
+            return
+        disk.require_folder(options.storage(config), "--dl-storage")
+        if name := config.getoption("dl_save"):
+            folder = baselines.path(options.storage(config), name).parent
+            disk.require_folder(folder, "--dl-storage")
+        if config.getoption("dl_trace"):
+            disk.require_folder(options.folder(config, "dl_trace"), "--dl-trace")
+        if file := bridge.json_path(config):
+            disk.require_file(file, "--benchmark-json")
     except DlbenchError as error:
         raise pytest.UsageError(f"dlbench: {error}") from None
 

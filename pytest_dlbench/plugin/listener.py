@@ -9,15 +9,15 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import baselines, git
-from pytest_dlbench.history.run_file import RunFile, finite, top_level
-from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.history import baselines, disk, git
+from pytest_dlbench.history.run_file import UNTIMED_LISTS, RunFile, finite, top_level
+from pytest_dlbench.plugin import bridge, consistency, inventory, options
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.records import Figure, Result, Source, from_json
 from pytest_dlbench.report import terminal
 
 _SKIP_PREFIX = "Skipped: dlbench: "
+_LONGEST_REASON = 300
 
 
 @dataclass
@@ -38,20 +38,48 @@ NOTE = pytest.StashKey[Note]()
 class Listener:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._outcomes: dict[str, set[str]] = {}
+        self._reports: dict[str, list[pytest.TestReport]] = {}
+        self._benchmarks: set[str] = set()
+        self._waiting: set[str] = set()
         self._unfinished: str | None = None
         self._results: list[tuple[str, Result]] = []
+        self._timed: set[str] = set()
+        self._untimed: dict[str, list[dict[str, Any]]] = {name: [] for name in UNTIMED_LISTS}
         self._failed = 0
-        self._out_of_memory: list[dict[str, str]] = []
-        self._deselected: set[str] = set()
         self._skipped: Counter[str] = Counter()
         self._file: RunFile | None = None
         self._write_error: OSError | None = None
+        self._json_error: OSError | None = None
         self._baseline_note: str | None = None
+        self._inventory = inventory.Inventory(config)
+        if config.getoption("dl_save"):
+            config.pluginmanager.register(self._inventory)
 
     @cached_property
     def _source(self) -> Source:
         return git.source(self._config.rootpath, options.storage(self._config))
+
+    @property
+    def _top_level(self) -> dict[str, Any]:
+        return top_level(self._source, inventory.matrix_options(self._config))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        bridge.on_failed_save(self._config, self._note_json_error)
+        items = [item for item in session.items if "benchmark" in getattr(item, "fixturenames", ())]
+        self._benchmarks = {str(item.nodeid) for item in items}
+        self._waiting = set(self._benchmarks)
+        if ERRAND in self._config.stash or self._config.option.collectonly:
+            return
+        if options.gates(self._config) or not all(i.get_closest_marker("skip") for i in items):
+            consistency.require_outputs(self._config)
+        if self._config.option.continue_on_collection_errors:
+            # This plugin may have been registered after the file that could not be imported.
+            reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+            for report in reporter.stats.get("error", ()):
+                self._keep_untimed(str(report.nodeid), "failed", _reason(report))
+
+    def _note_json_error(self, error: OSError) -> None:
+        self._json_error = error
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -75,47 +103,69 @@ class Listener:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if ERRAND in self._config.stash:
             return  # The parent keeps the results.
+        nodeid = str(report.nodeid)
         if report.when == "setup":  # Also when a test is run again.
-            self._outcomes[report.nodeid] = set()
-        self._outcomes.setdefault(report.nodeid, set()).add(report.outcome)
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-        if report.skipped and reason.startswith(_SKIP_PREFIX):
-            self._skipped[reason.removeprefix(_SKIP_PREFIX)] += 1
+            self._reports[nodeid] = []
+        self._reports.setdefault(nodeid, []).append(report)
+        if reason := _skipped_by_dlbench(report):
+            self._skipped[reason] += 1
         if report.when == "teardown":
-            outcomes = self._outcomes.pop(report.nodeid)
-            if payload := getattr(report, "dlbench", None):
-                self._finish(report.nodeid, outcomes, payload)
+            self._waiting.discard(nodeid)
+            self._finish(nodeid, self._reports.pop(nodeid), getattr(report, "dlbench", None) or {})
 
-    def _finish(self, nodeid: str, outcomes: set[str], payload: dict[str, Any]) -> None:
+    def _finish(
+        self, nodeid: str, reports: Sequence[pytest.TestReport], payload: dict[str, Any]
+    ) -> None:
+        if verdict := payload.get("verdict"):
+            self._keep("verdicts", {"fullname": nodeid, "verdict": verdict})
+        passed = all(report.passed for report in reports)
         # A test that failed only the gate has a number that is right, and belongs in the history.
-        if (outcomes == {"passed"} or payload.get("regressed")) and payload["result"]:
-            result = from_json(Result, payload["result"])
-            self._results.append((payload["group"], result))
-            if result.conditions:
-                described = payload["entry"]
-                described["group"] = described["group"] or payload["group"]
-                described["extra_info"]["dlbench"] = payload["result"]
-                timing = result.timing
-                samples = timing.samples if timing else [Figure.of(result).seconds]
-                calls = timing.measurements[0].calls_per_sample if timing else 1
-                self._write(entry=bridge.publish(self._config, described, samples, calls))
-            return
-        self._failed += "failed" in outcomes
+        if payload.get("result") and (passed or payload.get("regressed")):
+            self._keep_result(nodeid, payload)
+        elif failed := [report for report in reports if report.failed]:
+            self._failed += bool(payload)
+            if payload.get("failure"):
+                self._keep("failures", {"fullname": nodeid, **payload["failure"]})
+            elif payload or nodeid in self._benchmarks:
+                self._keep_untimed(nodeid, "failed", _reason(failed[0]))
+        elif reason := payload.get("out_of_memory"):
+            self._keep("out_of_memory", {"fullname": nodeid, "reason": reason})
+        elif "entry" in payload:
+            if passed and any(report.when == "call" for report in reports):
+                self._keep_untimed(nodeid, "passed", "it returned before it was timed")
+            elif reason := next(filter(None, map(_skipped_by_dlbench, reports)), None):
+                self._keep_untimed(nodeid, "skipped", reason)
+            elif not bridge.timing_is_off(self._config):
+                bridge.withhold(self._config)
+
+    def _keep_result(self, nodeid: str, payload: dict[str, Any]) -> None:
+        result = from_json(Result, payload["result"])
+        self._results.append((payload["group"], result))
+        if result.conditions:
+            described = payload["entry"]
+            described["group"] = described["group"] or payload["group"]
+            described["extra_info"]["dlbench"] = payload["result"]
+            timing = result.timing
+            samples = timing.samples if timing else [Figure.of(result).seconds]
+            calls = timing.measurements[0].calls_per_sample if timing else 1
+            self._timed.add(nodeid)
+            self._write("benchmarks", bridge.publish(self._config, described, samples, calls))
+
+    def _keep_untimed(self, nodeid: str, outcome: str, reason: str) -> None:
+        self._keep("untimed", {"fullname": nodeid, "outcome": outcome, "reason": reason})
+
+    def _keep(self, name: str, item: dict[str, Any]) -> None:
+        self._untimed[name].append(item)
         if not bridge.timing_is_off(self._config):
             bridge.withhold(self._config)
-            if payload["failure"] and "failed" in outcomes:
-                self._write(failure={"fullname": nodeid, **payload["failure"]})
-        if reason := payload.get("out_of_memory"):
-            self._out_of_memory.append({"fullname": nodeid, "reason": reason})
-            if not bridge.timing_is_off(self._config):
-                self._write(out_of_memory=self._out_of_memory[-1])
+            self._write(name, item)
 
-    def _write(self, **addition: dict[str, Any]) -> None:
+    def _write(self, name: str, item: dict[str, Any]) -> None:
         if self._file is None:
             folder = options.storage(self._config)
-            self._file = RunFile(folder, bridge.header(self._config), self._source)
+            self._file = RunFile(folder, bridge.header(self._config), self._top_level)
         try:
-            self._file.add(**addition)
+            self._file.add(name, item)
             self._write_error = None
         except OSError as error:
             self._write_error = error
@@ -133,34 +183,45 @@ class Listener:
 
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
         output_json["benchmarks"] = finite(output_json["benchmarks"])
-        output_json["dlbench"] = top_level(self._source) | {"out_of_memory": self._out_of_memory}
+        ending = {"finished": not self._waiting, "copy": True}
+        output_json["dlbench"] = finite(self._top_level | self._untimed | ending)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        try:
+            if self._file:
+                self._file.close(finished=not self._waiting)
+        except OSError as error:
+            self._write_error = error
         name = self._config.getoption("dl_save")
         saved = not name or ERRAND in self._config.stash or self._save(name, session)
-        if (self._write_error or not saved) and session.exitstatus == pytest.ExitCode.OK:
+        lost = self._write_error or self._json_error or not saved
+        if lost and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def _save(self, name: str, session: pytest.Session) -> bool:
         if self._config.option.collectonly:
             return True
-        if session.exitstatus != pytest.ExitCode.OK or self._write_error:
+        storage = options.storage(self._config)
+        if self._write_error:
+            self._baseline_note = f"Baseline {name} was not saved either."
+        elif session.exitstatus != pytest.ExitCode.OK:
             self._baseline_note = (
                 f"Baseline {name} was not saved, because this run did not pass. To accept a "
                 "slowdown, use --dl-save without a comparison."
             )
-        elif self._file is None:
+        elif self._file is None or not self._timed:
             self._baseline_note = f"Baseline {name} was not saved, because nothing was timed."
-        elif left_out := self._left_out(name, session):
+        elif left_out := self._inventory.left_out(name, self._timed):
             self._baseline_note = (
                 f"Baseline {name} was not replaced, because it has tests that this run did not "
-                f"select, such as {left_out[0]}. Run them all, or use another name."
+                f"time, such as {left_out[0]}. Run them all, or use another name. To drop them, "
+                f"delete {baselines.path(storage, name)} first."
             )
         else:
             try:
-                baselines.save(self._file.path, options.storage(self._config), name)
+                baselines.save(self._file.path, storage, name)
             except OSError as error:
-                self._baseline_note = f"Baseline {name} was not saved: {error}"
+                self._baseline_note = f"Baseline {name} was not saved: {disk.cause(error)}."
                 return False
             self._baseline_note = f"Saved as baseline {name}."
             if self._source.commit is None or self._source.dirty:
@@ -171,44 +232,39 @@ class Listener:
             return True
         return False
 
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected |= {str(item.nodeid) for item in items}
-
-    def _left_out(self, name: str, session: pytest.Session) -> list[str]:
-        """The baseline's tests that still exist. Once dropped, they would pass any gate as new."""
-        try:
-            old = baselines.load(options.storage(self._config), name).figures
-        except DlbenchError:
-            return []
-        ran = {str(item.nodeid) for item in session.items}
-        named = any("::" in argument for argument in self._config.args)
-        whole = set() if named else {nodeid.partition("::")[0] for nodeid in ran | self._deselected}
-        return [
-            nodeid
-            for nodeid in old.keys() - ran
-            if nodeid in self._deselected
-            or (
-                (file := nodeid.partition("::")[0]) not in whole
-                and (self._config.rootpath / file).exists()
-            )
-        ]
-
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        notes = self._skipped, self._out_of_memory, self._unfinished, self._baseline_note
-        if not (self._results or self._failed or any(notes)):
+        out_of_memory = self._untimed["out_of_memory"]
+        notes = self._skipped, out_of_memory, self._unfinished, self._baseline_note
+        errors = self._write_error, self._json_error
+        if not (self._results or self._failed or self._file or any(notes) or any(errors)):
             return
-        too_large = [entry["fullname"].partition("::")[2] for entry in self._out_of_memory]
+        too_large = [entry["fullname"].partition("::")[2] for entry in out_of_memory]
         timing_off = bridge.timing_is_off(self._config)
         lines = terminal.summary(self._results, self._failed, self._skipped, timing_off, too_large)
         if exitstatus == pytest.ExitCode.INTERRUPTED and self._unfinished:
             lines.append(f"Interrupted, and not timed: {self._unfinished}")
             lines.append("Results that had finished are kept.")
         if self._write_error:
-            lines.append(f"The results could not be saved: {self._write_error}")
+            lines.append(f"The results could not be saved: {disk.cause(self._write_error)}.")
             lines.append("Choose another folder with --dl-storage.")
         elif self._file:
             lines.append(f"Saved in {self._file.shown_from(self._config.invocation_params.dir)}")
+        if self._json_error:
+            cause = disk.cause(self._json_error)
+            lines.append(f"The file of --benchmark-json or -save could not be written: {cause}.")
         lines += textwrap.wrap(self._baseline_note or "", terminal.WIDTH)
         terminalreporter.section("dlbench")
         for line in lines:
             terminalreporter.write_line(line)
+
+
+def _skipped_by_dlbench(report: pytest.TestReport) -> str | None:
+    """The reason, if it was."""
+    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    return reason.removeprefix(_SKIP_PREFIX) if reason.startswith(_SKIP_PREFIX) else None
+
+
+def _reason(failed: pytest.TestReport | pytest.CollectReport) -> str:
+    crash = getattr(failed.longrepr, "reprcrash", None)
+    text: str = crash.message if crash else failed.longreprtext
+    return text.strip().partition("\n")[0][:_LONGEST_REASON]

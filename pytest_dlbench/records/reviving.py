@@ -1,27 +1,20 @@
 """Records from the JSON that they were saved as."""
 
-import dataclasses
-import types
-import typing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 def from_json(kind: type[T], data: Any) -> T:
-    """The inverse of `dataclasses.asdict`, for any record."""
-    return typing.cast(T, _revive(kind, data))
+    """The inverse of `dataclasses.asdict`, for any record.
 
+    Unknown fields are ignored. A wrong type raises a `ValueError` that says where it is.
+    """
+    import msgspec  # Here, since every pytest run imports the records.
 
-def _revive(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
-    if dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _revive(hints[name], value) for name, value in data.items()})  # type: ignore[operator]
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return _revive(arguments[0], data)
-    if origin is list:
-        return [_revive(arguments[0], item) for item in data]
-    return data
+    # A record that never left this process may still hold NumPy's scalars.
+    plain = msgspec.to_builtins(data, enc_hook=lambda scalar: scalar.item())
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None

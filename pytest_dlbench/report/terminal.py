@@ -3,6 +3,7 @@
 import io
 import statistics
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rich.console import Console
@@ -59,8 +60,9 @@ def _table(timed: Sequence[tuple[str, Result, Timing]]) -> list[str]:
     if not timed:
         return []
     groups = list(dict.fromkeys(group for group, _, _ in timed))
+    places = {group: place for place, group in enumerate(groups)}
     # Within a layer and a phase, the frameworks of one precision are neighbours.
-    ordered = sorted(timed, key=lambda row: (groups.index(row[0]), *_order(row[1])))
+    ordered = sorted(timed, key=lambda row: (places[row[0]], *_order(row[1])))
     rows = [_cells(result, timing) for _, result, timing in ordered]
     header, *rendered = _render(rows)
     names = _shortened(groups)
@@ -110,8 +112,9 @@ def _order(result: Result) -> tuple[int, str, bool, str]:
 def _shortened(groups: Sequence[str]) -> dict[str, str]:
     """Without the file's name, unless that is what tells two tests apart."""
     short = [group.partition("::")[2] for group in groups]
+    counts = Counter(short)
     return {
-        group: name if short.count(name) == 1 else group
+        group: name if counts[name] == 1 else group
         for group, name in zip(groups, short, strict=True)
     }
 
