@@ -293,3 +293,21 @@ def test_ranks_in_different_collectives_are_all_shown():
     stack = ['  File "torch/distributed/distributed_c10d.py", line 1, in f\n    work.wait()\n']
     text = blame.stuck([], {0: stack, 1: stack}, "5 s")
     assert text.startswith("ranks 0 and 1 all waited for 5 s, in collectives that do not match.")
+
+
+@pytest.mark.parametrize(
+    ("framework", "ranks"), [("torch", 3), ("torch", 5), pytest.param("numpy", 5, marks=needs_mpi)]
+)
+def test_the_engines_own_sum_at_two_levels(project, framework, ranks):
+    source = f"""
+@pytest.mark.dlbench(ranks={ranks}, frameworks="{framework}")
+def test_levels(dl_ranks):
+    from pytest_dlbench.algorithms import Spec
+
+    link = dl_ranks.communicator
+    for spec in ("nccl/nccl", "nccl/nccl#4", "xring/nccl#2", "nccl/rechd#7"):
+        x = np.arange(5.0) * (link.rank + 1)
+        Spec(spec)(link, torch.from_numpy(x) if link.name == "gloo" else x, range(link.size))
+        assert x.tolist() == [n * sum(range(link.size + 1)) for n in range(5)]
+"""
+    project.run(RANKS + source, "--dl-timeout=30").assert_outcomes(passed=1)

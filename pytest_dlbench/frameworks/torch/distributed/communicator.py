@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,20 @@ def _join(site: Site) -> None:
     dist.init_process_group(backend, store=store, rank=site.rank, world_size=site.size)
 
 
+@cache
+def _subgroup(world: Any, engine: str, members: tuple[int, ...]) -> Any:
+    """Only its members call this, so `dist.new_group` cannot make it.
+
+    That names a group by how many this process has made. Members that have been in different
+    numbers of groups would each wait for the others under another name.
+    """
+    store = dist.PrefixStore(
+        f"dlbench-{engine}-{members}", dist.distributed_c10d._get_default_store()
+    )
+    kind: Any = dist.ProcessGroupGloo if engine == "gloo" else dist.ProcessGroupNCCL
+    return kind(store, members.index(world.rank()), len(members))
+
+
 class Communicator:
     """An empty tensor never reaches the engine, since gloo can hang on one."""
 
@@ -74,7 +89,6 @@ class Communicator:
         if not dist.is_initialized():
             _join(site)
         self.native = dist.group.WORLD
-        self._groups: dict[tuple[int, ...], Any] = {}
         self._token = torch.zeros(1, device=self._device)
         # NCCL wants every rank in a group's first call.
         self.barrier()
@@ -87,13 +101,12 @@ class Communicator:
         self._token.item()
 
     def allreduce(self, x: Tensor, members: Sequence[int] | None = None) -> None:
-        if x.numel() and (members is None or members[1:]):
-            dist.all_reduce(x, group=members and self._group(tuple(members)))
-
-    def _group(self, members: tuple[int, ...]) -> Any:
-        if members not in self._groups:
-            self._groups[members] = dist.new_group(list(members), use_local_synchronization=True)
-        return self._groups[members]
+        if not x.numel():
+            return
+        if members is None:
+            dist.all_reduce(x)
+        elif len(members) > 1:
+            _subgroup(self.native, self.name, tuple(sorted(members))).allreduce([x]).wait()
 
     def broadcast(self, x: Tensor, root: int) -> None:
         if x.numel():
