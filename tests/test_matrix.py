@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 PLAIN = "def test_op(dlbench):\n    dlbench(torch.sin, X)\n"
@@ -164,3 +166,25 @@ def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatc
     assert len(result.outlines) == 2
     assert not result.errlines
     assert not (pytester.path / ".benchmarks" / "dlbench").exists()
+
+
+@pytest.mark.parametrize(
+    ("marker", "option", "what"),
+    [
+        ("contest=True", "-q", "A contest"),
+        ("threads=[1, 2]", "-q", "A thread sweep"),
+        ("", "--dl-threads=1,2", "A thread sweep"),
+    ],
+)
+def test_what_needs_workers_is_refused_off_posix(project, monkeypatch, marker, option, what):
+    monkeypatch.setattr("pytest_dlbench.plugin.consistency.os", SimpleNamespace(name="nt"))
+    source = f"""
+        @pytest.mark.dlbench(phases="forward", {marker})
+        def test_a(dlbench):
+            dlbench(torch.sin, X, check=False)
+    """
+    outcome = project.run(source, option)
+    assert outcome.ret == 1
+    assert "passed" not in outcome.parseoutcomes()
+    outcome.stdout.fnmatch_lines([f"{what} runs in worker processes, which need a POSIX system*"])
+    assert project.run(None, option, "--dl-check-only").ret == 0

@@ -57,3 +57,17 @@ def _problem(config: pytest.Config) -> str | None:
     if options.uses_workers(config) and os.name != "posix":
         return "Worker processes need a POSIX system. On Windows, use WSL, or `dlbench compare`."
     return None
+
+
+def worker_obstacle(config: pytest.Config, contest: bool, threads: bool) -> DlbenchError | None:
+    """Why a contender, or a test for one count of threads, cannot be timed on this system."""
+    if os.name == "posix" or bridge.timing_is_off(config) or not (contest or threads):
+        return None
+    if contest:
+        what, instead = "A contest", "leave out contest=True"
+    else:
+        what, instead = "A thread sweep", "give --dl-threads one count, and the marker no threads="
+    return DlbenchError(
+        f"{what} runs in worker processes, which need a POSIX system. "
+        f"On Windows, use WSL, or {instead}."
+    )

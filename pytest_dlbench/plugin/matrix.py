@@ -11,7 +11,7 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
-from pytest_dlbench.plugin import marker, options
+from pytest_dlbench.plugin import consistency, marker, options
 from pytest_dlbench.plugin.cells import Cells, matches
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.marker import ALL, Support
@@ -163,6 +163,9 @@ class Matrix:
                     if formation is None:
                         return False
                     obstacle = self._formations.obstacle(formation)
+                if not (obstacle or formation) and "dlbench" in node.fixturenames:
+                    swept = params.get("dl_threads") is not None
+                    obstacle = consistency.worker_obstacle(self._config, support.contest, swept)
                 node.stash[PLACE] = Place(
                     cell, support, obstacle, name, data and data.name, formation
                 )
