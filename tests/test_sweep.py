@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pytest_dlbench import cli
 from pytest_dlbench.sweep import csv_file, protocol
 
 SHIM = Path(__file__).parents[1] / "examples/tools/pytorch/pytorchbm.py"
@@ -101,7 +102,8 @@ def test_a_bad_file_runs_nothing_and_a_dry_run_writes_nothing(folder, dlbench):
     outcome.stdout.fnmatch_lines(
         ["line 3: test_good_fcn5*_t2", "*test_torch*", "*torch is Torch7*"]
     )
-    assert outcome.ret == 0
+    assert outcome.ret == 1
+    assert dlbench("sweep", "a.config", "--dry-run", "-k", "good").ret == 0
     assert not (folder / "dlbench-logs").exists()
 
 
@@ -169,3 +171,39 @@ def test_the_conformance_test_asserts(folder, dlbench):
         script.write_text(GOOD.replace(old, new))
         outcome = dlbench("conform", script, "-k", "fcn5 or unknown")
         assert (outcome.ret, message in outcome.stdout.str()) == (1, True)
+
+
+def test_a_tool_that_cannot_be_right_fails_its_row(project, folder, dlbench):
+    (folder / "tools/good/each").write_text("600")
+    write(folder, "good")
+    assert dlbench("sweep", "runs.csv").ret == 1
+    [row] = summary(folder / "dlbench-logs/summary.csv")
+    assert (row["status"], row["training_speed"], row["accuracy"]) == ("failed", "", "")
+    assert "-t is longer than the tool ran" in row["reason"]
+    assert project.history[0]["benchmarks"] == []
+
+
+def test_the_count_of_a_multi_node_row_is_over_all_hosts(folder, dlbench):
+    (folder / "hosts").write_text("one\ntwo\nthree\n")
+    config = "tools: good\nhost_file: hosts\n{{\nfc;fcn5;0,1;{};8;2;96;0.1\n}}"
+    (folder / "a.config").write_text(config.format(6))
+    assert dlbench("sweep", "a.config").ret == 0
+    [row] = summary(folder / "dlbench-logs/summary.csv")
+    assert (row["device_id"], row["device_count"]) == ("0;1", "6")
+    assert float(row["training_speed"]) == pytest.approx(1e-4 / 6, rel=1e-5)
+    log = next(log for log in folder.glob("dlbench-logs/*/*.log") if ".own" not in log.name)
+    assert "-devId 0,1 " in log.read_text()
+    assert "-gpuCount 6 -hostFile" in log.read_text()
+    (folder / "a.config").write_text(config.format(4))
+    outcome = dlbench("sweep", "a.config")
+    assert (outcome.ret, "which is 6 on all the hosts" in outcome.stderr.str()) == (4, True)
+
+
+@pytest.mark.parametrize("flag", ["-log_dir", "-test_summary_file"])
+def test_an_output_is_tried_before_any_row(folder, capsys, flag):
+    write(folder, "good")
+    assert cli.main(["sweep", "runs.csv", flag, "runs.csv/below"]) == 4
+    assert (
+        f"a file stands where it needs a folder. Mend that, or give {flag}"
+        in capsys.readouterr().err
+    )

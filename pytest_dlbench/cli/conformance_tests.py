@@ -1,8 +1,6 @@
 """Tests of an external tool against the protocol. `dlbench conform` runs them."""
 
-import math
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -32,18 +30,13 @@ def test_a_run(
         said = tool.run(replace(job, devices=devices), log).reported
     except DlbenchError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+    # The run has refused what cannot be true. A tool that conforms also leaves nothing out.
     assert said is not None
     assert said.seconds is not None, "-t has to give the total time"
-    assert said.seconds <= said.elapsed, "-t is longer than the tool ran"
-    batches = job.epochs * math.ceil(job.epoch_size / job.batch / len(devices))
-    assert said.seconds_per_batch * batches <= 1.1 * said.seconds, "-a is not a batch's seconds"
     numbers = [epoch.epoch for epoch in said.epochs]
-    assert len(numbers) == job.epochs, "-I needs one entry for each epoch"
-    assert numbers[0] in (0, 1), "epochs start at 0 or 1"
-    assert all(b == a + 1 for a, b in pairwise(numbers)), "epochs are numbered in order"
-    assert all(e.loss is not None and e.loss >= 0 for e in said.epochs), "every epoch has a loss"
-    if job.kind != "rnn":  # Its accuracy may be a perplexity.
-        assert all(0 <= (e.accuracy or 0) <= 100 for e in said.epochs), "that is no accuracy"
+    whole = [list(range(first, first + job.epochs)) for first in (0, 1)]
+    assert numbers in whole, "-I needs one entry for each epoch, numbered from 0 or 1"
+    assert all(epoch.loss is not None for epoch in said.epochs), "every epoch has a loss"
 
 
 def test_an_unknown_network_gets_no_time(pytestconfig: pytest.Config, tmp_path: Path) -> None:

@@ -1,7 +1,7 @@
 """Runs the rows of a GpuDLBenchmark CSV or a dlbench .config as tests.
 
-Other arguments go to pytest, as -k and --dl-compare do. It exits with 1 if a row fails, and with 4
-if the file is not valid.
+Other arguments go to pytest, as -k and --dl-compare do. It exits with 1 if a row fails, or would in
+a dry run, and with 4 if the file is not valid.
 """
 
 import argparse
@@ -87,6 +87,7 @@ def script(text: str) -> Path:
 
 def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     from pytest_dlbench import datasets
+    from pytest_dlbench.history import disk
     from pytest_dlbench.sweep import files
 
     rest = list(options.rest)
@@ -99,12 +100,15 @@ def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     if options.tools and not Path(options.tools).is_dir():
         raise DlbenchError(f"--tools {options.tools}: there is no such folder.")
     file, logs = file.resolve(), Path(options.log_dir).expanduser().absolute()
+    summary = Path(options.summary or logs / "summary.csv").expanduser().absolute()
+    disk.require_folder(logs, "-log_dir")
+    disk.require_file(summary, "-test_summary_file", makes_folder=True)
     # dlbench keeps its files in configs/, beside tools/.
     usual = [Path("tools"), file.parent / "tools", file.parent.parent / "tools"]
     pairs = (text.partition("=") for text in options.tool)
     settings = {
         "logs": str(logs),
-        "summary": str(Path(options.summary or logs / "summary.csv").expanduser().absolute()),
+        "summary": str(summary),
         "data": [_absolute(text) for text in options.data],
         "folders": [str(p.absolute()) for p in ([Path(options.tools)] if options.tools else usual)],
         "scripts": {name.lower(): str(script(path)) for name, _, path in pairs},

@@ -38,7 +38,10 @@ def _job(options: argparse.Namespace) -> Any:
             raise DlbenchError(f"-{flag}: {error}.") from None
 
     devices = take("devId", rows.devices)
-    if rows.CPU not in devices:
+    host_file = take("hostFile", lambda text: None if text.lower() == "none" else Path(text))
+    # With hosts it may count all of theirs, which is checked when the sweep is read.
+    total = take("gpuCount", rows.whole(1)) if host_file and rows.CPU not in devices else None
+    if rows.CPU not in devices and not host_file:
         take("gpuCount", lambda text: rows.require_count(devices, rows.whole(1)(text)))
     return rows.Job(
         take("netType", rows.kind, ""),
@@ -49,12 +52,13 @@ def _job(options: argparse.Namespace) -> Any:
         take("numEpochs", rows.whole(1)),
         take("epochSize", rows.whole(1, also=-1)),
         take("lr", rows.rate),
-        take("hostFile", lambda text: None if text.lower() == "none" else Path(text)),
+        host_file,
+        total,
     )
 
 
 def _config(tool: str, job: Any) -> str:
-    count = job.threads if job.on_cpu and job.threads else len(job.devices)
+    count = job.threads if job.on_cpu and job.threads else job.device_count
     row = [job.kind or "cnn", job.network, ",".join(map(str, job.devices)), count, job.batch]
     row += [job.epochs, job.epoch_size, job.learning_rate]
     host_file = job.host_file.absolute() if job.host_file else None
@@ -64,11 +68,14 @@ def _config(tool: str, job: Any) -> str:
 
 def run(options: argparse.Namespace) -> int:
     """As a sweep of one row, which leaves nothing behind but the log."""
+    from pytest_dlbench.history import disk
     from pytest_dlbench.records import Result, from_json
     from pytest_dlbench.sweep import protocol
 
     job, results = _job(options), []
     _ = job.model
+    if options.log:
+        disk.require_file(Path(options.log), "-log")
 
     class Catcher:
         def pytest_runtest_logreport(self, report: Any) -> None:
@@ -88,10 +95,7 @@ def run(options: argparse.Namespace) -> int:
         logged = "".join(log.read_text("utf-8") for log in Path(folder).glob("*/*.log"))
     if not status and results and results[0].training:
         print(protocol.line_of(results[0].training))
-    try:
-        if options.log:
-            with open(options.log, "a", encoding="utf-8") as log:
-                log.write(logged)
-    except OSError as error:
-        raise DlbenchError(f"-log {options.log} cannot be written: {error.strerror}.") from None
+    if options.log:
+        with disk.writing(options.log, "-log"), open(options.log, "a", encoding="utf-8") as log:
+            log.write(logged)
     return status

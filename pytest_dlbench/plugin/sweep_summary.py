@@ -9,7 +9,9 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.history import disk
 from pytest_dlbench.plugin import bridge
+from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.records import Result, from_json
 from pytest_dlbench.report import training
 from pytest_dlbench.sweep.rows import Row
@@ -66,9 +68,11 @@ class Recorder:
         if self._config.option.collectonly or not items:
             return
         try:
-            self._logs.mkdir(parents=True, exist_ok=True)
-            self._summary.open()
-        except (DlbenchError, OSError) as error:
+            with disk.writing(self._logs, "-log_dir"):
+                self._logs.mkdir(parents=True, exist_ok=True)
+            with disk.writing(self._summary.path, "-test_summary_file"):
+                self._summary.open()
+        except DlbenchError as error:
             raise pytest.UsageError(f"dlbench: {error}") from None
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
@@ -76,9 +80,9 @@ class Recorder:
             self._done
         )
         for item in items if self._dry_run else ():
-            entry = item.stash[ENTRY]
-            lines.append(f"line {entry.row.line}: {item.name}")
-            lines += [f"    would fail: {entry.reason}"] if entry.reason else []
+            lines.append(f"line {item.stash[ENTRY].row.line}: {item.name}")
+            if reason := _obstacle(item):
+                lines.append(f"    would fail: {reason}")
         return lines
 
     def new_log(self, item: pytest.Item) -> Path:
@@ -91,7 +95,11 @@ class Recorder:
             return
         self._reports.append(report)
         if report.when == "teardown":
-            self._finish(self._items[report.nodeid], self._reports)
+            item = self._items[report.nodeid]
+            try:
+                self._finish(item, self._reports)
+            except DlbenchError as error:
+                item.session.shouldstop = f"dlbench: {error}"
             self._reports = []
 
     def _finish(self, item: pytest.Item, reports: list[pytest.TestReport]) -> None:
@@ -107,24 +115,27 @@ class Recorder:
             self._skipped += bad.skipped
         else:
             status = "ok" if result and result.check else "unchecked"
+        reason = text.strip().partition("\n")[0][:400]
+        with disk.writing(self._summary.path, "-test_summary_file"):
+            self._summary.add(
+                entry.row,
+                result,
+                status=status,
+                data=entry.data,
+                reason=reason,
+                test=item.name,
+                source=entry.source,
+            )
+        self._written += 1
         if entry.data or entry.reason:  # An external tool has written its own.
             curve = training.table(result.training) if result and result.training else []
             lines = [item.name, status, text, *curve, reports[-1].capstdout, reports[-1].capstderr]
-            self.new_log(item).write_text("\n".join(filter(None, lines)) + "\n", encoding="utf-8")
-        reason = text.strip().partition("\n")[0][:400]
-        self._summary.add(
-            entry.row,
-            result,
-            status=status,
-            data=entry.data,
-            reason=reason,
-            test=item.name,
-            source=entry.source,
-        )
-        self._written += 1
+            with disk.writing(log := self.new_log(item), "-log_dir"):
+                log.write_text("\n".join(filter(None, lines)) + "\n", encoding="utf-8")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._skipped and session.exitstatus == pytest.ExitCode.OK:
+        would_fail = self._dry_run and any(map(_obstacle, session.items))
+        if (self._skipped or would_fail) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._done and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK
@@ -137,3 +148,9 @@ class Recorder:
         terminalreporter.write_line(f"Summary: {self._summary.path}\nLogs: {self._logs}")
         if left := len(self._items) - self._written:
             terminalreporter.write_line(f"Rows that did not finish: {left}. Add --resume to go on.")
+
+
+def _obstacle(item: pytest.Item) -> str | None:
+    """Why a row cannot run, where that is known beforehand."""
+    place = item.stash.get(PLACE, None)
+    return item.stash[ENTRY].reason or (str(place.obstacle) if place and place.obstacle else None)

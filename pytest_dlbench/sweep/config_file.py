@@ -94,14 +94,30 @@ def _job(
     if given is None:
         return None
     kind, network, devices, count, *rest = given.values()
-    threads = cpu_count or 0
+    threads, total = cpu_count or 0, None
     if devices == (CPU,):
         # Older files count the one CPU here, and give its threads in cpu_count.
         threads = cpu_count if count == 1 and cpu_count is not None else count
     else:
         try:
-            rows.require_count(devices, count)
-        except ValueError as error:
+            total = _devices_on_all_hosts(devices, count, host_file)
+        except (ValueError, DlbenchError) as error:
             problems.add(line, cells["device count"][0], str(error))
-    batch, epochs, epoch_size, learning_rate = rest
-    return Job(kind, network, devices, threads, batch, epochs, epoch_size, learning_rate, host_file)
+    batch, epochs, epoch_size, rate = rest
+    return Job(kind, network, devices, threads, batch, epochs, epoch_size, rate, host_file, total)
+
+
+def _devices_on_all_hosts(devices: Sequence[int], count: int, host_file: Path | None) -> int | None:
+    """dlbench's multi-node files list one host's ids, and count the devices of all the hosts."""
+    if host_file is None or count == len(devices):
+        rows.require_count(devices, count)
+        return None
+    if not host_file.is_file():
+        return None  # That is a problem of its own line.
+    total = len(hosts.read(host_file, len(devices)))
+    if count != total:
+        raise ValueError(
+            f"it is {count}, and the device ids name {len(devices)}, "
+            f"which is {total} on all the hosts of {host_file.name}"
+        )
+    return total

@@ -21,7 +21,7 @@ class Line:
 
 def flags(job: Job, log: str, cores: int) -> list[str]:
     """`cores` is what a thread count of 0 stands for."""
-    count = ("-cpuCount", job.threads or cores) if job.on_cpu else ("-gpuCount", len(job.devices))
+    count = ("-cpuCount", job.threads or cores) if job.on_cpu else ("-gpuCount", job.device_count)
     pairs = [
         ("-log", log),
         ("-batchSize", job.batch),

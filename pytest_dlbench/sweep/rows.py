@@ -29,6 +29,7 @@ class Job:
         threads: 0 for all the cores.
         batch: For each device.
         epoch_size: -1 for the whole data set.
+        devices_on_all_hosts: Where the file gives that count. `devices` are one host's.
     """
 
     kind: str
@@ -40,6 +41,11 @@ class Job:
     epoch_size: int
     learning_rate: float
     host_file: Path | None = None
+    devices_on_all_hosts: int | None = None
+
+    @property
+    def device_count(self) -> int:
+        return self.devices_on_all_hosts or len(self.devices)
 
     @property
     def on_cpu(self) -> bool:

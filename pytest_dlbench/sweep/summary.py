@@ -52,20 +52,18 @@ class Summary:
         return {key for key, row in rows if row["sweep"] == self.sweep and row["status"] in DONE}
 
     def open(self) -> None:
-        """Before the first run, so that a path which cannot be written costs nothing."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            held = self.path.read_bytes() if self.path.exists() else b""
-            with self.path.open("a", newline="", encoding="utf-8") as file:
-                file.write(
-                    "" if held.endswith(b"\n") else "\n" if held else f"{','.join(COLUMNS)}\n"
-                )
-        except OSError as error:
-            raise DlbenchError(f"The summary {self.path} cannot be written: {error}.") from None
+        """Gives it its headings, or ends a row that a crash cut short."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        held = self.path.read_bytes() if self.path.exists() else b""
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            if not held:
+                file.write(f"{','.join(COLUMNS)}\n")
+            elif not held.endswith(b"\n"):
+                file.write("\n")
 
     def add(self, row: Row, result: Result | None, **own: str | None) -> None:
         job = row.job
-        count = result.distributed.ranks if result and result.distributed else len(job.devices)
+        count = result.distributed.ranks if result and result.distributed else job.device_count
         measured, ids = _measured(result, count), ";".join(map(str, dict.fromkeys(job.devices)))
         synthetic = own["data"] == "synthetic" if own["data"] else row.synthetic
         given = [row.tool, job.kind, job.network, ids, count]

@@ -1,4 +1,4 @@
-"""Finds an external tool, runs it, and takes its word."""
+"""Finds an external tool, runs it, and takes its word where that can be true."""
 
 import os
 import secrets
@@ -14,10 +14,11 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError, NotInstalled
+from pytest_dlbench.history import disk
 from pytest_dlbench.records import Conditions, Identity, Reported, Result
 from pytest_dlbench.runner.stopwatch import cpu_name
 from pytest_dlbench.settings import usable_cores
-from pytest_dlbench.sweep import protocol
+from pytest_dlbench.sweep import plausibility, protocol
 from pytest_dlbench.sweep.rows import OURS, Job
 from pytest_dlbench.workers.family import Family
 
@@ -54,7 +55,8 @@ class Tool:
 
     def run(self, job: Job, log: Path) -> Result:
         """Its output goes to `log`, and a log of its own is moved beside that."""
-        status, elapsed = self.start(job, log)
+        with disk.writing(log, "-log_dir"):
+            status, elapsed = self.start(job, log)
         try:
             if status is None:
                 raise ValueError(f"it did not end in {self.time_limit:g} s (--time-limit)")
@@ -63,6 +65,7 @@ class Tool:
                 last = next((line.strip() for line in reversed(output) if line.strip()), "")
                 raise ValueError(f"it exited with status {status}. {last[:200]}".strip(". "))
             line = protocol.find(output)
+            plausibility.require(line, job, elapsed)
         except ValueError as error:
             raise DlbenchError(f"{self.name} gave no time: {error}. Its log is {log}") from None
         device = "cpu" if job.on_cpu else "+".join(f"cuda{index}" for index in job.devices)
