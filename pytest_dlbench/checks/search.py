@@ -14,6 +14,7 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
+from pytest_dlbench.checks import nesting
 from pytest_dlbench.checks.examples import PLAIN, Example
 from pytest_dlbench.inputs import Dim
 
@@ -38,6 +39,7 @@ def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothes
 
 
 @lru_cache(maxsize=64)
+@nesting.apart()
 def draws(count: int, seed: int) -> tuple[int, ...]:
     """`count` numbers below 16.
 
@@ -59,6 +61,7 @@ def draws(count: int, seed: int) -> tuple[int, ...]:
     return tuple(nibbles + list(draws(count - 64, seed + 1)) if count > 64 else nibbles)
 
 
+@nesting.apart()
 def shrink(
     dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
 ) -> tuple[Example, T]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from pytest_dlbench.frameworks.torch import inference
+
 
 class TorchTape:
     def __init__(
@@ -16,7 +18,7 @@ class TorchTape:
     ) -> None:
         _load()
         self._sources, self._nested = [source.requires_grad_() for source in sources], nested
-        with torch.enable_grad():
+        with torch.enable_grad(), inference.recordable():
             self.outputs = run(sources)
         self.tracked = {name for name, y in self.outputs.items() if getattr(y, "requires_grad", 0)}
 

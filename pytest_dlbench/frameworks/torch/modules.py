@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from pytest_dlbench.adapter import Array, Part, Variable, Watch
-from pytest_dlbench.frameworks.torch import tensors
+from pytest_dlbench.frameworks.torch import inference, tensors
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
@@ -25,6 +25,7 @@ class TorchVariable:
         self._original = tensor.data
         self._gradient = tensor.grad if tensor.requires_grad else None
         self._buffers: dict[str, torch.Tensor] = {}
+        self._aside: torch.Tensor | None = None
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -33,6 +34,8 @@ class TorchVariable:
         return self._tensor if current is None else current
 
     def load(self, array: Array, dtype: str, device: str) -> None:
+        if self._tensor.is_inference():
+            self._aside = inference.made_ordinary(self._tensor)
         if dtype not in self._buffers:
             self._buffers[dtype] = torch.empty_like(
                 self._original,
@@ -43,6 +46,9 @@ class TorchVariable:
         tensors.refill(self._tensor, array)
 
     def restore(self) -> None:
+        if self._aside is not None:
+            inference.swap(self._tensor, self._aside)
+            self._aside = None
         self._install(self._original)
         self._tensor.grad = self._gradient
         self._buffers.clear()

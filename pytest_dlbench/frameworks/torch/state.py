@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_dlbench.frameworks.torch import tensors
+from pytest_dlbench.frameworks.torch import inference, tensors
 from pytest_dlbench.settings import Cell
 
 # Newer torch can lower fp32 through each of these. Parents come before their children.
@@ -40,7 +40,7 @@ def configured(cell: Cell, threads: int | None) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(_tf32(cell.precision == "tf32"))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(inference.left())
         if "torch._dynamo" in sys.modules:
             # Otherwise earlier tests decide what is timed: a compiled function turns to generic
             # kernels at its second shape, and silently runs eagerly after its eighth variant.
@@ -72,15 +72,19 @@ def _tf32(allowed: bool) -> Iterator[None]:
             backend = attrgetter(path)(torch)
             undo.append(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
             backends.append(backend)
+    # torch's test helpers freeze the flags, except for code that puts them back, as this does.
+    unfrozen = torch.backends.__allow_nonbracketed_mutation
     try:
-        for backend in backends:
-            backend.fp32_precision = "none"
-        torch.set_float32_matmul_precision("high" if allowed else "highest")
-        torch.backends.cudnn.allow_tf32 = allowed
+        with unfrozen():
+            for backend in backends:
+                backend.fp32_precision = "none"
+            torch.set_float32_matmul_precision("high" if allowed else "highest")
+            torch.backends.cudnn.allow_tf32 = allowed
         yield
     finally:
-        for step in undo:
-            step()
+        with unfrozen():
+            for step in undo:
+                step()
 
 
 def seed(seed: int) -> None:

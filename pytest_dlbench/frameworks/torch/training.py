@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pytest_dlbench.adapter import Stepper
-from pytest_dlbench.frameworks.torch import optimizers, tensors
+from pytest_dlbench.frameworks.torch import inference, optimizers, tensors
 from pytest_dlbench.optimizers import Recipe
 
 _compiled: list[bool] = []
@@ -60,7 +60,7 @@ def trainer(
     optimizer = optimizers.optimizer(recipe.optimizer, trainable, "eager")
 
     def step(labels: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        with torch.enable_grad():
+        with torch.enable_grad(), inference.recordable():
             value = loss(model(*args, **kwargs), labels)
         torch.autograd.backward(value, inputs=trainable)
         if recipe.clip:
