@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from experiments.catalogue.entry import Entry, Op
-from pytest_dlbench import Dim, Input
+from pytest_dlbench import Dim, Input, frameworks
 from pytest_dlbench.checks import search, tree
 
 OURS = ("dlbench", "no reference")
@@ -66,7 +66,7 @@ def _tensors(made: Op, dtype: Any, small: bool) -> tuple[Any, list[Any]]:
 def _outputs(fn: Any, arguments: Any, floats: list[Any], given: Any) -> tuple[Any, ...]:
     stand_ins = {id(old): new.clone() for old, new in zip(floats, given, strict=True)}
     args, kwargs = tree.replace(arguments, lambda _, leaf: stand_ins.get(id(leaf), leaf))
-    return tuple(leaf for _, leaf in tree.leaves(fn(*args, **kwargs)))
+    return tuple(leaf.value for leaf in tree.leaves(frameworks.load("torch"), fn(*args, **kwargs)))
 
 
 def _gradcheck(made: Op, precision: str, fast: bool) -> None:

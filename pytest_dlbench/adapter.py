@@ -33,8 +33,26 @@ class TensorInfo:
     wants_gradient: bool
 
 
+@dataclass(frozen=True)
+class Pytree:
+    """One level of a container that a framework knows how to take apart.
+
+    Attributes:
+        children: By the step that leads to each, such as "[0]" or ".weight".
+        rebuild: Makes a new container around other children. For a NumPy reference they are arrays.
+        trainable: Its floating-point tensors are weights, although they do not say so themselves.
+    """
+
+    children: Mapping[str, Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+    trainable: bool = False
+
+
 class Variable(Protocol):
-    """A parameter or buffer that belongs to the user's code, on loan to dlbench."""
+    """A parameter or buffer that belongs to the user's code, on loan to dlbench.
+
+    It may also have a `constraint`: a function that its tensor goes through after each update.
+    """
 
     @property
     def key(self) -> int:
@@ -68,7 +86,11 @@ Watch = Callable[[Part, bool, Any], Any]
 
 
 class Modules(Protocol):
-    """The modules or layers that a callable runs, on loan to dlbench."""
+    """The modules or layers that a callable runs, on loan to dlbench.
+
+    They may also have `with_added_loss(loss)`, which after a call adds their own terms to the
+    training loss. None stands for no loss, in its argument and in its result.
+    """
 
     @property
     def variables(self) -> Mapping[str, Variable]: ...
@@ -149,7 +171,8 @@ def lacking(device: str, precision: str, capability: Callable[[], float]) -> str
 class Adapter(Hashable, Protocol):
     """One framework. Registered in the entry-point group `dlbench.frameworks`.
 
-    It may also have `kernel_timer` and `copier`, as torch's does.
+    It may also have `kernel_timer` and `copier`, as torch's does, and `open_pytree`, which takes
+    any value and gives a `Pytree` or None.
 
     Attributes:
         modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.
@@ -263,7 +286,10 @@ class Adapter(Hashable, Protocol):
         recipe: Recipe,
         mode: str,
     ) -> Stepper:
-        """Its step takes labels and then `fn`'s arguments, and returns `loss(result, labels)`."""
+        """Its step takes labels and then `fn`'s arguments, and returns `loss(result, labels)`.
+
+        Where variables have constraints, it also gets `constraints=`, with one or None for each.
+        """
 
     def parameter(self, array: Array, dtype: str, device: str) -> Tensor:
         """A new trainable variable."""

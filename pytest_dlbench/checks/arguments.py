@@ -1,15 +1,21 @@
 """The arguments of the call under test, with a slot for every tensor."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter, Array
-from pytest_dlbench.checks import tree
+from pytest_dlbench.checks import tree, writes
+from pytest_dlbench.checks.faults import summary
+from pytest_dlbench.checks.snapshot import Snapshot
+from pytest_dlbench.checks.template import Place, Template
+from pytest_dlbench.checks.tree import Leaf
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import INTEGER_DTYPES, Dim, Input
 
 UPSTREAM = "upstream gradient"
+
+_VARIED_DTYPES = (*FLOATS, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
 
 Sizes = Mapping[str, int]
 
@@ -21,6 +27,7 @@ class Slot:
     Attributes:
         dtype: None if it follows the precision.
         flagged: Whether the user asked for its gradient.
+        in_object: Whether it lies inside an ordinary object or a pytree.
     """
 
     name: str
@@ -30,6 +37,7 @@ class Slot:
     spec: Input | None = None
     given: Array | None = field(default=None, repr=False)
     strides: tuple[int, ...] | None = None
+    in_object: bool = False
 
     @property
     def floating(self) -> bool:
@@ -44,6 +52,15 @@ class Slot:
 
 
 class Arguments:
+    """The user's objects are never handed to a call that is known to change them.
+
+    Attributes:
+        constants: What is no tensor, through every level of containers, and modules anywhere.
+        inplace: The tensors that the user has declared to be overwritten.
+        changed: The arguments, such as "input 1", whose objects some call has changed.
+        copied: Further tensors that a call gets copies of, since autograd would refuse its write.
+    """
+
     def __init__(
         self,
         adapter: Adapter,
@@ -52,13 +69,22 @@ class Arguments:
         inplace: bool | Collection[int | str] = False,
     ) -> None:
         self._adapter = adapter
-        self._given: dict[int, Slot] = {}
+        self._given: dict[int, tuple[Any, str]] = {}
         self.slots: list[Slot] = []
         self.constants: dict[str, Any] = {}
-        self._args = [self._take(f"input {index}", arg) for index, arg in enumerate(args)]
-        self._kwargs = {key: self._take(f"input {key}", arg) for key, arg in kwargs.items()}
+        self.changed: set[str] = set()
+        self.copied: set[str] = set()
+        self._count, self._keywords = len(args), list(kwargs)
+        keys: list[int | str] = [*range(len(args)), *kwargs]
+        self._names = [f"input {key}" for key in keys]
+        named = dict(zip(self._names, (*args, *kwargs.values()), strict=True))
+        self._template = Template(adapter, named, self._take)
         self.dims = self._collect_dims()
-        self.inplace = self._declared(inplace, [*range(len(args)), *kwargs])
+        declared = _declared(inplace, keys)
+        self._declared = {f"input {key}" for key in declared}
+        self.inplace = {slot.name for slot in self.slots if self.is_declared(slot.name)}
+        if "upstream" in declared:
+            self.inplace.add(UPSTREAM)
 
     @property
     def timed_sizes(self) -> dict[str, int]:
@@ -74,16 +100,69 @@ class Arguments:
     def unflagged(self) -> list[str]:
         return [s.name for s in self.slots if s.floating and not s.spec and not s.flagged]
 
+    @property
+    def overwritten(self) -> set[str]:
+        """The tensors that stand for the objects which calls change, so each needs a new `fill`.
+
+        An object with no tensor of its own, such as an empty cache, is stood for by all of them.
+        """
+        own = {slot.name for slot in self.slots if self.owner(slot.name) in self.changed}
+        return own or {slot.name for slot in self.slots if self.changed}
+
+    def note_overwritten(self, names: Collection[str]) -> None:
+        """An object whose tensor is overwritten has changed, as if that had been replaced."""
+        owners = ((self.owner(name), name) for name in names)
+        self.changed |= {owner for owner, name in owners if owner and owner != name}
+
+    def owner(self, path: str) -> str | None:
+        """The argument that a path leads into: "input 1" for "input 1.keys[0]"."""
+        inside = (n for n in self._names if path == n or path.startswith((f"{n}[", f"{n}.")))
+        return next(inside, None)
+
+    def is_declared(self, path: str) -> bool:
+        return self.owner(path) in self._declared
+
     def fill(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        def put(_: str, leaf: Any) -> Any:
-            return tensors[leaf.name] if isinstance(leaf, Slot) else leaf
+        """With new objects around the tensors, and in place of those that calls change."""
+        return self._split(self._template.build(tensors.__getitem__))
 
-        return tree.replace(self._args, put), tree.replace(self._kwargs, put)
+    def _split(self, filled: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        return filled[: self._count], dict(zip(self._keywords, filled[self._count :], strict=True))
 
-    def _take(self, name: str, argument: Any) -> Any:
-        return tree.replace(argument, self._slot_for, name)
+    def call(
+        self, fn: Callable[..., Any], tensors: Mapping[str, Any], wanted: Collection[str] = ()
+    ) -> tuple[list[Leaf], dict[str, Any]]:
+        """What `fn` returns, and what it writes into objects. The user's own are then put back."""
+        adapter, template = self._adapter, self._template
+        filled = template.build(tensors.__getitem__)
+        snapshots = [Snapshot([argument], self._is_leaf) for argument in filled]
+        after: dict[int, list[Leaf]] = {}
+        try:
+            args, kwargs = self._split(filled)
+            returned = tree.outputs(adapter, fn(*args, **kwargs))
+        finally:
+            asked = {self.owner(name.removesuffix(writes.AFTERWARDS)) for name in wanted}
+            changes = [snapshot.changed() for snapshot in snapshots]
+            for index, name in enumerate(self._names):
+                if changes[index] or name in asked:
+                    after[index] = list(tree.leaves(adapter, filled[index], name))
+            for name, snapshot, changed in zip(self._names, snapshots, changes, strict=True):
+                if changed:
+                    self.changed.add(name)
+                    template.note_changed(changed)
+                    snapshot.restore(template.is_original)
+        written: dict[str, Any] = {}
+        as_given = template.build(tensors.__getitem__) if after else []
+        for index, leaves in after.items():
+            before = tree.leaves(adapter, as_given[index], self._names[index])
+            written |= writes.found(adapter, before, leaves, wanted)
+        return returned, written
 
-    def _slot_for(self, name: str, value: Any) -> Any:
+    def _is_leaf(self, value: object) -> bool:
+        return self._adapter.is_tensor(value) or self._adapter.is_module(value)
+
+    def _take(self, place: Place, value: Any) -> str | None:
+        adapter, name = self._adapter, place.name
         if isinstance(value, Dim):
             raise DlbenchError(
                 f"{name} is a bare Dim. Wrap it as Input({value.name.upper()}) for a tensor, "
@@ -91,27 +170,45 @@ class Arguments:
             )
         if isinstance(value, Input):
             dtype = value.dtype or ("bool" if value.mask else None if value.floating else "int64")
-            self.slots.append(Slot(name, value.dims, dtype, value.floating and value.grad, value))
-            return self.slots[-1]
-        if not self._adapter.is_tensor(value):
-            self.constants[name] = value
-            return value
+            flagged = value.floating and value.grad
+            self.slots.append(
+                Slot(name, value.dims, dtype, flagged, value, in_object=place.in_object)
+            )
+            return name
+        is_module = adapter.is_module(value)
+        # Where tensors are immutable, none can stand in for a variable that its object assigns to.
+        is_borrowed = place.in_object and is_module and self._is_immutable(value)
+        if not adapter.is_tensor(value) or is_borrowed:
+            if is_module or not place.is_private:
+                self.constants[name] = value
+            return None
         if id(value) not in self._given:
-            self._given[id(value)] = self._given_slot(name, value)
-            self.slots.append(self._given[id(value)])
-        return self._given[id(value)]
+            # The tensor is kept, or the id of one that a pytree has just made could come again.
+            self._given[id(value)] = value, name
+            self.slots.append(self._given_slot(place, value))
+        return self._given[id(value)][1]
 
-    def _given_slot(self, name: str, tensor: Any) -> Slot:
-        info = self._adapter.describe(tensor)
-        if info.dtype not in (*FLOATS, *INTEGER_DTYPES, "bool"):
+    def _is_immutable(self, value: Any) -> bool:
+        return self._adapter.is_tensor(value) and self._adapter.copy(value) is value
+
+    def _given_slot(self, place: Place, tensor: Any) -> Slot:
+        advice = "Close over it, or pass real tensors and build it inside the function."
+        try:
+            info, array = self._adapter.describe(tensor), self._adapter.to_numpy(tensor)
+        except (RuntimeError, TypeError) as error:
             raise DlbenchError(
-                f"{name} is a {info.dtype} tensor, which dlbench cannot vary. Close over it, or "
-                "pass real tensors and build it inside the function."
+                f"{place.name} is a tensor that dlbench cannot read ({summary(error)}). {advice}"
+            ) from error
+        # In an object, one of another dtype is a table of constants, and keeps its dtype.
+        if info.dtype not in _VARIED_DTYPES and (info.wants_gradient or not place.in_object):
+            raise DlbenchError(
+                f"{place.name} is a {info.dtype} tensor, which dlbench cannot vary. {advice}"
             )
         dtype = None if info.dtype in FLOATS else info.dtype
-        array = self._adapter.to_numpy(tensor)
-        flagged = info.wants_gradient and dtype is None
-        return Slot(name, info.shape, dtype, flagged, given=array, strides=info.strides)
+        flagged = (info.wants_gradient or place.trainable) and dtype is None
+        return Slot(
+            place.name, info.shape, dtype, flagged, None, array, info.strides, place.in_object
+        )
 
     def _collect_dims(self) -> tuple[Dim, ...]:
         dims: dict[str, Dim] = {}
@@ -124,20 +221,13 @@ class Arguments:
                     )
         return tuple(dims.values())
 
-    def _declared(self, inplace: bool | Collection[int | str], known: list[int | str]) -> set[str]:
-        choices = [*known, "upstream"]
-        if isinstance(inplace, bool):
-            inplace = choices if inplace else []
-        elif isinstance(inplace, int | str):
-            inplace = [inplace]
-        names = {UPSTREAM} if "upstream" in inplace else set()
-        for key in inplace:
-            if key not in choices:
-                raise unknown("argument in inplace=", key, map(str, choices))
-            names |= {
-                slot.name
-                for slot in self.slots
-                if slot.name == f"input {key}"
-                or slot.name.startswith((f"input {key}[", f"input {key}."))
-            }
-        return names
+
+def _declared(inplace: bool | Collection[int | str], known: list[int | str]) -> list[int | str]:
+    choices = [*known, "upstream"]
+    if isinstance(inplace, bool):
+        return choices if inplace else []
+    keys: list[int | str] = [inplace] if isinstance(inplace, int | str) else list(inplace)
+    for key in keys:
+        if key not in choices:
+            raise unknown("argument in inplace=", key, map(str, choices))
+    return keys

@@ -25,6 +25,7 @@ class Case:
     varied: The variables that drawn examples give other values.
     tolerance: The relative error that the user allows, whatever the precision.
     loudness: The scale of upstream gradients.
+    is_rival: Whether it is a rival with nothing but the kernel for a reference.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Case:
         fn: Callable[..., Any],
         arguments: Arguments,
         tolerance: float,
+        is_rival: bool = False,
     ) -> None:
         self.adapter, self.cell, self.arguments = adapter, cell, arguments
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
@@ -41,6 +43,7 @@ class Case:
         self.trainable: list[str] = []
         self.varied: set[str] = set()
         self.tolerance, self.loudness = tolerance, 1.0
+        self.is_rival = is_rival
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._loans = ExitStack()
@@ -65,6 +68,19 @@ class Case:
     @property
     def parameters(self) -> int:
         return sum(self.initial[name].size for name in self.trainable)
+
+    @property
+    def differentiated(self) -> tuple[str, ...]:
+        """What a backward pass is timed for. Beside parameters, an object's tensors are state."""
+        slots = self.arguments.slots
+        state = {slot.name for slot in slots if slot.in_object and not slot.flagged}
+        arguments = (
+            n for n in self.arguments.differentiated if not (self.trainable and n in state)
+        )
+        return (*arguments, *self.trainable)
+
+    def is_statistic(self, name: str) -> bool:
+        return name.startswith("buffer ") and self.initial[name].dtype.kind == "f"
 
     def adopt(self, found: Mapping[str, Any]) -> None:
         """Count these modules and parameters as the kernel's own."""

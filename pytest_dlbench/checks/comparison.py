@@ -7,10 +7,12 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, kinks
 from pytest_dlbench.checks.arguments import UPSTREAM
+from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.request import Outcome
+from pytest_dlbench.checks.request import Outcome, Values
 from pytest_dlbench.checks.trial import Tensors, Trial
+from pytest_dlbench.checks.writes import AFTERWARDS, is_write
 
 # An error within this many times the tolerance has to show again with other values.
 _MARGINAL = 4
@@ -19,8 +21,12 @@ _MARGINAL = 4
 def compare(trial: Trial, outcome: Outcome) -> float:
     """Raises `Fault` or `Discard`. Otherwise returns the largest relative L2 error."""
     _require_untouched(trial, outcome)
-    _require_same_shapes(trial, outcome)
-    got = _comparable(trial, trial.tensors(outcome))
+    got, truth = (
+        {name: array for name, array in tensors.items() if not _is_scratch(trial, name)}
+        for tensors in (trial.tensors(outcome), trial.truth)
+    )
+    _require_same_shapes(trial, outcome, got)
+    got = _comparable(trial, got | unwritten(trial.case, trial.values, got, truth))
     suspects = {name: array for name, array in got.items() if trial.excess(name, array) > 1}
     for name, array in list(suspects.items()):
         if not np.isfinite(trial.defined(name, array)).all():
@@ -51,18 +57,29 @@ def compare(trial: Trial, outcome: Outcome) -> float:
 
 
 def _require_untouched(trial: Trial, outcome: Outcome) -> None:
+    """What the kernel alone writes, it has to declare."""
     arguments = trial.case.arguments
-    given = {slot.name for slot in arguments.slots if slot.spec is None}
-    for name, after in outcome.changed.items():
+    generated = {slot.name for slot in arguments.slots if slot.spec and not slot.in_object}
+    stored = {
+        name.removesuffix(AFTERWARDS): array
+        for name, array in outcome.outputs.items()
+        if is_write(name) and name not in trial.truth
+    }
+    for name, after in (outcome.changed | stored).items():
+        owner = arguments.owner(name)
+        is_given = owner is not None and name not in generated
         is_state = name.startswith("buffer ") or (
-            name in trial.outcome.changed and (trial.oracle.has_reference or name in given)
+            name + AFTERWARDS in trial.truth and (trial.oracle.has_reference or is_given)
         )
-        declared = name in arguments.inplace or (name in trial.case.trainable and arguments.inplace)
-        if is_state or declared:
+        is_count = owner is not None and name not in trial.values and _is_whole_number(after)
+        declared = name in arguments.inplace or arguments.is_declared(name)
+        if is_state or is_count or declared or (name in trial.case.trainable and arguments.inplace):
             continue
-        key = "upstream" if name == UPSTREAM else name.removeprefix("input ").split("[")[0]
+        key = "upstream" if name == UPSTREAM else (owner or "").removeprefix("input ")
         how = "True" if name in trial.case.trainable else f"[{key if key.isdigit() else repr(key)}]"
         before = trial.values.get(name)
+        if before is not None and before.shape != after.shape:
+            before = None
         raise Fault(
             f"{name} was overwritten",
             "the call changed it",
@@ -72,18 +89,55 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
         )
 
 
-def _require_same_shapes(trial: Trial, outcome: Outcome) -> None:
-    expected = trial.outcome.outputs
-    if outcome.outputs.keys() != expected.keys():
-        raise Fault(
-            "the outputs do not match",
-            f"got {len(outcome.outputs)} tensors, expected {len(expected)}",
-            advice="Make the reference return the same tensors, in the same order.",
-        )
-    for name, array in trial.tensors(outcome).items():
+def _is_whole_number(array: Array) -> bool:
+    return not array.shape and array.dtype.kind == "i"
+
+
+def unwritten(case: Case, values: Values, got: Tensors, truth: Tensors) -> Tensors:
+    """What the truth writes and the kernel does not, with the values that the kernel left there.
+
+    Raises `Fault` if it left none.
+    """
+    slots = {slot.name: slot for slot in case.arguments.slots}
+    returned = [array for name, array in truth.items() if name.startswith("output")]
+    left = {}
+    for name in filter(is_write, truth.keys() - got.keys()):
+        path = name.removesuffix(AFTERWARDS)
+        slot = slots.get(path)
+        if slot and not slot.in_object:
+            # A reference may work in its argument's memory, as an in-place activation does.
+            is_scratch = slot.spec is not None and path not in case.arguments.inplace
+            if is_scratch or any(np.array_equal(array, truth[name]) for array in returned):
+                continue
+        if path in case.trainable:
+            continue
+        if path not in values or values[path].shape != truth[name].shape:
+            detail = "the reference changes it, and the call does not"
+            raise Fault(f"{path} was not written", detail, tensor=name)
+        left[name] = values[path]
+    return left
+
+
+def _require_same_shapes(trial: Trial, outcome: Outcome, got: Tensors) -> None:
+    ours, theirs = (
+        [name for name in side.outputs if not is_write(name)] for side in (outcome, trial.outcome)
+    )
+    if set(ours) != set(theirs):
+        detail = f"got {len(ours)} tensors, expected {len(theirs)}"
+        if odd := [name for name in ours if name in outcome.in_objects and name not in theirs]:
+            detail += f", counting those inside objects, such as {odd[0]}"
+        advice = "Make the reference return the same tensors, in the same order."
+        raise Fault("the outputs do not match", detail, advice=advice)
+    for name, array in got.items():
         if name in trial.truth and array.shape != trial.truth[name].shape:
             detail = f"got {list(array.shape)}, expected {list(trial.truth[name].shape)}"
             raise Fault(f"{name} has the wrong shape", detail, tensor=name)
+
+
+def _is_scratch(trial: Trial, name: str) -> bool:
+    """A rival is held to the kernel, and need not leave what that leaves in its scratch space."""
+    case, path = trial.case, name.removesuffix(AFTERWARDS)
+    return case.is_rival and name not in trial.outcome.outputs and case.arguments.is_declared(path)
 
 
 def _comparable(trial: Trial, got: Tensors) -> Tensors:

@@ -36,13 +36,19 @@ _ELEMENT_BUDGET = 2**16
 
 @dataclass(frozen=True)
 class Example:
-    """Enough to fill every tensor. `layouts` names the tensors that leave their timed layout."""
+    """Enough to fill every tensor.
+
+    Attributes:
+        layouts: The tensors that leave their timed layout.
+        evaluation: Its backward pass runs in evaluation mode.
+    """
 
     sizes: Sizes
     seed: int
     regime: str = PLAIN
     layouts: dict[str, str] = field(default_factory=dict)
     timed_values: bool = False
+    evaluation: bool = False
 
     @property
     def only_tries_a_shape(self) -> bool:
@@ -141,6 +147,8 @@ def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:
 def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, str]]:
     """One tensor at a time: refusing one tensor's layout could hide misreading another's."""
     for slot in arguments.slots:
+        if slot.in_object and not slot.spec:
+            continue  # Its object made it, and may rely on how it is laid out.
         shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
         if slot.layout != "contiguous" or slot.strides:
             yield {slot.name: "contiguous"}

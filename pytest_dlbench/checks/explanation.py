@@ -32,6 +32,7 @@ def _explain(fault: Fault, example: Example, precision: str, seed: int, when: st
         precision,
         *(f"{name} {layout}" for name, layout in example.layouts.items()),
         *([example.regime] if example.regime != examples.PLAIN else []),
+        *(["evaluation mode"] if example.evaluation else []),
         *([when] if when else []),
     ]
     place = f"at {sizes or 'the timed shape'} ({', '.join(circumstances)})"

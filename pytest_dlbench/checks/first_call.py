@@ -21,6 +21,8 @@ class FirstCalls:
     outcomes: By phase.
     sources: What the check differentiates. It includes given tensors that have a gradient
         although the user did not ask for it; `timed_sources` does not.
+    in_objects: The outputs that were found in ordinary objects, returned or given.
+    in_evaluation: Once it is known, what can be differentiated in evaluation mode.
     precision: The coarsest that the call is meant to involve, which sets the tolerance.
     """
 
@@ -29,6 +31,7 @@ class FirstCalls:
         self.phases = [phase for phase in ("forward", "backward") if phase in phases]
         self.sources = self.timed_sources = self._required()
         self.seeded = True
+        self.in_evaluation: Request | None = None
         self._names: tuple[str, ...] = ()
         self._constant: frozenset[str] = frozenset()
         self.outcomes = {phase: self._call(phase) for phase in self.phases}
@@ -39,6 +42,9 @@ class FirstCalls:
         self._names = tuple(last.outputs)
         self.infos = last.infos
         self.overwritten = {name for o in self.outcomes.values() for name in o.changed}
+        case.arguments.note_overwritten(self.overwritten | case.arguments.inplace)
+        self.overwritten |= case.arguments.overwritten
+        self.in_objects = last.in_objects
         for outcome in self.outcomes.values():
             _require_true_label(
                 case, outcome, output_dtype or ("bf16" if case.kernel.mixed else None)
@@ -52,10 +58,10 @@ class FirstCalls:
 
     def request(self, example: Example, phase: str) -> Request:
         backward = phase == "backward"
-        return Request(
+        request = Request(
             example,
             self._case.cell.dtype,
-            training=backward,
+            training=backward and not example.evaluation,
             record=backward,
             sources=self.sources if backward else (),
             outputs=self._names,
@@ -63,9 +69,13 @@ class FirstCalls:
             seeded=self.seeded,
             loudness=self._case.loudness,
         )
+        if example.evaluation and self.in_evaluation:
+            reach = self.in_evaluation
+            return replace(request, sources=reach.sources, constant=reach.constant)
+        return request
 
     def _required(self) -> tuple[str, ...]:
-        return (*self._case.arguments.differentiated, *self._case.trainable)
+        return self._case.differentiated
 
     def _call(self, phase: str) -> Outcome:
         case = self._case
@@ -139,7 +149,9 @@ def _require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) 
             f"The test is labelled {cell.device}, but the call returned tensors on "
             f"{', '.join(sorted(devices))}. Leave the device to dlbench, or use dl_device.native."
         )
-    floats = [info for info in outcome.infos.values() if info.dtype in FLOATS]
+    # An object may keep a table or a statistic in any dtype.
+    infos = [info for name, info in outcome.infos.items() if name not in outcome.in_objects]
+    floats = [info for info in infos or outcome.infos.values() if info.dtype in FLOATS]
     follows = [s.shape(case.timed.sizes) for s in case.arguments.slots if s.dtype is None]
     follows += [array.shape for array in case.initial.values() if array.dtype.kind == "f"]
     if not follows and cell.dtype != "fp32" and all(info.dtype != cell.dtype for info in floats):

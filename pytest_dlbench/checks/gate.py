@@ -80,6 +80,7 @@ class Gate:
             if drawn:
                 self._check_reused_buffers()
                 self._check_two_live_calls()
+                self._check_evaluation_mode(plan)
             self._check_distributions()
             if order > 1:
                 self._check_second_order(plan)
@@ -180,7 +181,8 @@ class Gate:
         try:
             outcome = self.case.kernel.run(values, replace(request, meanwhile=between))
             # Running statistics have rightly moved twice.
-            compare(judge.trial(values, request, "backward"), replace(outcome, changed={}))
+            trial = judge.trial(values, request, "backward")
+            compare(trial, replace(outcome, changed=trial.outcome.changed))
         except Fault as fault:
             # Unless the example fails by itself too, in which case the plan has dealt with it.
             if judge.passes(judge.probe) and (fault.must_repeat or not fault.doubtful):
@@ -191,6 +193,19 @@ class Gate:
             if is_out_of_memory(self.case.adapter, error):
                 raise
             self._ledger.refused.append("a second call before the backward pass")
+
+    def _check_evaluation_mode(self, plan: list[Example]) -> None:
+        if not (self.case.has_modes and self.first.has_backward):
+            return
+        self._ledger.notes += self._judge.calibrate_evaluation()
+        if self.first.in_evaluation is None:
+            return
+        chosen = plan[:1]
+        if self._judge.modes_differ():
+            chosen += [e for e in plan if e.regime in (examples.OFFSET, examples.NEGATIVE)]
+            chosen += [*plan[1:3], replace(self.case.timed, timed_values=False)]
+        for example in chosen:
+            self._check_drawn(replace(example, evaluation=True))
 
     def recheck_untimed(self, phase: str) -> None:
         """What a timed phase gets after its timing: other values at the timed shape."""

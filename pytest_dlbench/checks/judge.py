@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from pytest_dlbench.checks import examples, kinks, randomness
+import numpy as np
+
+from pytest_dlbench.checks import evaluation, examples, kinks, randomness
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import compare
 from pytest_dlbench.checks.differences import Differences
@@ -20,6 +23,7 @@ from pytest_dlbench.checks.trial import Trial
 
 _RETRIALS = 4
 _SECOND = "second order"
+_EVALUATION = "evaluation mode"
 _SHAPE_ADVICE = (
     "If it does not take this size, say so with Dim(min=, multiple_of=), "
     "or give a fixed dimension as a plain int."
@@ -58,18 +62,22 @@ class Judge:
         self.reference = best.outputs if best.has_reference else None
         self.oracles = {phase: self._allow_for_randomness(phase, best) for phase in first.phases}
         first.seeded = bool(self.random) or case.adapter.seeds_cheaply
+        self._best = best
         case.varied = self._oracles.followed
+        if not best.has_reference:
+            # Running statistics of zero and one would hide an evaluation mode that ignores them.
+            case.varied |= {name for name in first.overwritten if case.is_statistic(name)}
 
     def values(self, example: Example) -> Values:
         return self.case.values(example, self.seed)
 
     def trial(self, values: Values, request: Request, phase: str) -> Trial:
-        usual = {
-            name: sizes
-            for (of, name), sizes in self.usual.items()
-            if of == (phase if request.order == 1 else _SECOND)
-        }
+        kind = _SECOND if request.order > 1 else phase
         oracle = self.oracles[phase]
+        if request.example.evaluation:
+            # Which side draws the kernel's random numbers depends on the mode.
+            kind, oracle = _EVALUATION, self.oracles["forward"]
+        usual = {name: sizes for (of, name), sizes in self.usual.items() if of == kind}
         if request.order > 1 and oracle.slopes:
             oracle = Oracle(oracle.gradients, oracle.gradients, oracle.gradients, None, False)
         # The truth is computed as training computes it, to expose a no-grad path that differs.
@@ -132,7 +140,7 @@ class Judge:
         measure_power: bool,
     ) -> Finding:
         values, finding = self.values(example), Finding()
-        phases = self.first.phases if order == 1 else ["backward"]
+        phases = self.first.phases if order == 1 and not example.evaluation else ["backward"]
         requests = {p: replace(self.first.request(example, p), order=order) for p in phases}
         # The kernel goes first, or a buffer that it never writes could hold the reference's answer.
         outcomes = outcomes or {p: self._run(values, requests[p], p) for p in phases}
@@ -155,6 +163,8 @@ class Judge:
                 raise
             failure = error
         example, oracle = request.example, self.oracles[phase]
+        if example.evaluation:
+            raise Refusal("a backward pass in evaluation mode")
         if oracle.has_reference:
             trial = self.trial(values, request, phase)  # Discards if the reference raises too.
             if example.regime != examples.PLAIN and not trial.rounded and request.order == 1:
@@ -238,6 +248,44 @@ class Judge:
         with suppress(Discard):
             sizes = self.trial(self.values(self.probe), request, "backward").sizes
             self.usual |= {(_SECOND, name): (size, size) for name, size in sizes.items()}
+
+    def calibrate_evaluation(self) -> list[str]:
+        """Sets `first.in_evaluation` if there are gradients to check. Returns notes on the rest."""
+        case, first = self.case, self.first
+        probe = replace(self.probe, evaluation=True)
+        values, asked = self.values(probe), first.request(probe, "backward")
+        request = evaluation.narrowed(case.adapter, partial(case.kernel.run, values), asked)
+        if not request.sources:
+            return evaluation.notes(asked, request)
+        if "forward" not in self.oracles:
+            self.oracles["forward"] = self._allow_for_randomness("forward", self._best)
+            first.seeded |= bool(self.random)
+            self.random.discard("forward")
+            if self.reference and not self._forward_agrees(values):
+                return ["the reference does not describe evaluation mode"]
+        truth = partial(self.oracles["forward"].evaluate, values)
+        request = evaluation.narrowed(case.adapter, truth, request)
+        if request.sources:
+            first.in_evaluation = request
+            sizes = self.trial(values, request, "backward").sizes
+            self.usual |= {(_EVALUATION, name): (size, size) for name, size in sizes.items()}
+        return evaluation.notes(asked, request)
+
+    def _forward_agrees(self, values: Values) -> bool:
+        """A test that declares only `backward` may have a reference for training mode alone."""
+        request = self.first.request(self.probe, "forward")
+        try:
+            compare(self.trial(values, request, "forward"), self._run(values, request, "forward"))
+        except (Fault, Discard):
+            return False
+        return True
+
+    def modes_differ(self) -> bool:
+        """Whether evaluation mode changes any bit of the probe's outputs or gradients."""
+        values, probes = self.values(self.probe), (self.probe, replace(self.probe, evaluation=True))
+        requests = [self.first.request(probe, "backward") for probe in probes]
+        one, other = (r.tensors(self.case.kernel.run(values, r)) for r in requests)
+        return one.keys() != other.keys() or any(not np.array_equal(one[n], other[n]) for n in one)
 
     def note_timed(self, finding: Finding) -> None:
         for key, size in finding.sizes.items():

@@ -15,6 +15,7 @@ class Ledger:
     judged: list[tuple[Example, Finding]] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     discards: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def tried(self) -> list[Example]:
@@ -30,7 +31,8 @@ class Ledger:
     def record(self, judge: Judge, order: int, seconds: float) -> Check:
         first, (source, power) = judge.first, self.bluntest()
         constant = first.request(judge.probe, "backward").constant
-        notes = [f"{name} has no gradient" for name in sorted(constant)]
+        notes = [f"{name} has no gradient" for name in sorted(constant - first.in_objects)]
+        notes += self.notes
         if judge.case.tolerance:
             notes.append(f"tolerance raised to {percent(judge.case.tolerance)}")
         if judge.random:

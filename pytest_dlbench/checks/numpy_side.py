@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import tree
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.request import Outcome, Request, Values
-from pytest_dlbench.checks.side import as_array, is_numeric
+from pytest_dlbench.checks.side import as_array, sorted_out
+from pytest_dlbench.checks.writes import AFTERWARDS
+
+_NUMERIC = np.ndarray | np.generic | float | int
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,29 @@ class NumPySide:
 
     def run(self, values: Values, request: Request) -> Outcome:
         arrays = {slot.name: self._copy(values[slot.name]) for slot in self.arguments.slots}
-        args, kwargs = self.arguments.fill(arrays)
         extras: dict[str, Any] = {"training": request.training} if self.takes_mode else {}
         if self.parameters is not None:
             extras["parameters"] = {
                 theirs: self._copy(values[ours]) for theirs, ours in self.parameters.items()
             }
         np.random.seed(request.example.seed % 2**32)
-        result = self.fn(*args, **kwargs, **extras)
-        found = {f"output{path}": as_array(x) for path, x in tree.leaves(result) if is_numeric(x)}
-        if not found:
-            found = {f"{n} afterwards": a for n, a in arrays.items() if n in self.arguments.inplace}
-        return Outcome(outputs=request.named(found))
+        fn = partial(self.fn, **extras)
+        returned, written = self.arguments.call(fn, arrays, request.outputs)
+        # NumPy code often works in its arguments' memory, and means nothing by it.
+        overwritten = {
+            slot.name + AFTERWARDS: arrays[slot.name]
+            for slot in self.arguments.slots
+            if slot.in_object or slot.name in self.arguments.inplace
+        }
+        found = {leaf.path: leaf.value for leaf in returned} | overwritten | written
+        found = {name: as_array(x) for name, x in found.items() if isinstance(x, _NUMERIC)}
+        given = {
+            slot.name: self._copy(values[slot.name])
+            for slot in self.arguments.slots
+            if slot.name + AFTERWARDS in found
+        }
+        outputs, changed = sorted_out(request.named(found), written, self.arguments, given, request)
+        return Outcome(outputs=outputs, changed=changed)
 
     def _copy(self, array: Array) -> Array:
         # NumPy has no bf16. float32 has the same range, which is all that it is consulted for.

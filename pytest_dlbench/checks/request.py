@@ -1,5 +1,6 @@
 """What an implementation is asked to compute, and what comes of it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,8 +12,11 @@ from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.writes import AFTERWARDS, is_write
 
 Values = Mapping[str, Array]
+
+ADDED_LOSS = "the loss that its layers add"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Request:
         seeded: Seed the framework before the call.
         meanwhile: Values for a second call, made before the first one's results are read.
         loudness: Scales the random upstream gradient.
-        state_only: Look for changes in buffers alone, which spares a copy of every weight.
+        state_only: Look for no changes in parameters, which spares a copy of every weight.
+        added_loss: Give what the layers add to the training loss as one more output.
     """
 
     example: Example
@@ -45,6 +50,7 @@ class Request:
     meanwhile: Values | None = None
     loudness: float = 1.0
     state_only: bool = False
+    added_loss: bool = False
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -65,16 +71,29 @@ class Request:
     def tensors(self, outcome: "Outcome") -> dict[str, Array]:
         """All that was computed, under the names that messages use."""
         gradients = {self.gradient_name(name): g for name, g in outcome.gradients.items()}
-        state = {f"{name} afterwards": array for name, array in outcome.changed.items()}
-        return {**outcome.outputs, **gradients, **state}
+        state = {name + AFTERWARDS: array for name, array in outcome.changed.items()}
+        # A slot can be overwritten and then replaced. What replaced it is an output, and counts.
+        return {**outcome.outputs, **gradients, **state} | outcome.outputs
 
     def gradient_name(self, source: str) -> str:
         return f"{'second-order ' * (self.order - 1)}gradient of {source}"
 
     def named(self, found: Mapping[str, Any]) -> dict[str, Any]:
-        if set(found) == set(self.outputs) or len(found) != len(self.outputs):
+        """Returned values are matched to the kernel's by their paths, or else by their order."""
+        ours = [name for name in self.outputs if not is_write(name)]
+        theirs = [name for name in found if not is_write(name)]
+        if set(ours) == set(theirs) or len(ours) != len(theirs):
             return dict(found)
-        return dict(zip(self.outputs, found.values(), strict=True))
+        by_path = {_as_attributes(name): name for name in theirs}
+        if by_path.keys() == set(map(_as_attributes, ours)) and len(by_path) == len(ours):
+            theirs = [by_path[_as_attributes(name)] for name in ours]
+        returned = {name: found[other] for name, other in zip(ours, theirs, strict=True)}
+        return returned | {name: value for name, value in found.items() if is_write(name)}
+
+
+def _as_attributes(path: str) -> str:
+    """A dict's "['keys']" is an object's ".keys"."""
+    return re.sub(r"\['(\w+)'\]", r".\1", path)
 
 
 @dataclass
@@ -82,6 +101,7 @@ class Outcome:
     """Attributes:
     gradients: By source. One that the backward pass did not reach is zero, and in `missing`.
     changed: Arguments and variables that the call left with other values, and those values.
+    in_objects: The outputs that were found in ordinary objects, returned or given.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -90,6 +110,7 @@ class Outcome:
     changed: dict[str, Array] = field(default_factory=dict)
     infos: dict[str, TensorInfo] = field(default_factory=dict)
     tracked: set[str] = field(default_factory=set)
+    in_objects: set[str] = field(default_factory=set)
     strangers: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
 

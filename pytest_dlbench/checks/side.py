@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +24,8 @@ from pytest_dlbench.checks import layouts, tree
 from pytest_dlbench.checks.arguments import UPSTREAM, Arguments
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.request import ADDED_LOSS, Outcome, Request, Values
+from pytest_dlbench.checks.writes import AFTERWARDS, is_write
 
 T = TypeVar("T")
 
@@ -64,15 +65,26 @@ class Side:
     compiled: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
     def run(self, values: Values, request: Request) -> Outcome:
-        with self.context(request.example):
-            return self.execute(self.stage(values, request.example), request)
+        arguments = self.arguments
+        changed = set(arguments.changed)
+        try:
+            with self.context(request.example):
+                return self.execute(self.stage(values, request.example), request)
+        except Exception as error:
+            # Either cause is known only once a call has shown it, and copies remove both.
+            inside = {slot.name for slot in arguments.slots if slot.in_object}
+            if "in-place" in str(error) and not inside <= arguments.copied:
+                arguments.copied |= inside  # Autograd refuses a write to what it differentiates.
+            elif arguments.changed == changed:  # If not, an object was put back while still in use.
+                raise
+        return self.run(values, request)
 
     def context(self, example: Example) -> AbstractContextManager[None]:
         """Only the timed call may compile."""
         timed = self.under_test and example.sizes == self.arguments.timed_sizes
-        return (
-            nullcontext() if timed and not example.layouts else self.adapter.exploring(self.dtype)
-        )
+        if timed and not (example.layouts or example.evaluation):
+            return nullcontext()
+        return self.adapter.exploring(self.dtype)
 
     def stage(self, values: Values, example: Example) -> Staged:
         tensors = {}
@@ -127,20 +139,47 @@ class Side:
         every = [*tensors.items(), *((name, variable.tensor) for name, variable in self.variables)]
         return [(name, tensor) for name, tensor in every if name in request.sources]
 
-    def forward(self, fn: Callable[..., Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Call `fn` on its own copies of what it may overwrite, and name what it returns."""
-        inplace = self.arguments.inplace
-        own = {name: self.adapter.copy(t) if name in inplace else t for name, t in tensors.items()}
-        args, kwargs = self.arguments.fill(own)
-        found = self.named(fn(*args, **kwargs))
-        return found or {f"{name} afterwards": own[name] for name in own if name in inplace}
+    def forward(
+        self,
+        fn: Callable[..., Any],
+        tensors: Mapping[str, Tensor],
+        wanted: Collection[str] = (),
+        in_objects: set[str] | None = None,
+    ) -> dict[str, Any]:
+        """Call `fn` on its own copies of what it may overwrite. Name what it returns and writes.
+
+        Args:
+            wanted: Places in the arguments to report whether or not it writes to them.
+            in_objects: Receives the names of what was found in ordinary objects.
+        """
+        arguments, own = self.arguments, dict(tensors)
+        for slot in arguments.slots:
+            may_write = slot.name in arguments.copied or (slot.in_object and not self.under_test)
+            if may_write or slot.name in arguments.inplace:
+                own[slot.name] = self.adapter.copy(tensors[slot.name])
+        returned, written = arguments.call(fn, own, wanted)
+        if in_objects is not None:
+            in_objects.update(written, (leaf.path for leaf in returned if leaf.in_object))
+        copies = {
+            name + AFTERWARDS: tensor
+            for name, tensor in own.items()
+            if tensor is not tensors[name] or (name in arguments.inplace and not returned)
+        }
+        found = {leaf.path: leaf.value for leaf in returned} | copies | written
+        return {name: self._as_real(value) for name, value in found.items()}
 
     def named(self, result: Any) -> dict[str, Any]:
-        return {
-            f"output{path}": self.adapter.as_real(leaf) if self.adapter.is_tensor(leaf) else leaf
-            for path, leaf in tree.leaves(result)
-            if self.adapter.is_tensor(leaf) or is_numeric(leaf)
-        }
+        return {leaf.path: self._as_real(leaf.value) for leaf in tree.outputs(self.adapter, result)}
+
+    def with_added_loss(self, loss: Tensor | None) -> Tensor | None:
+        """After a call, `loss` plus what the layers add to it, such as Keras's regularizers."""
+        for modules in self.modules:
+            if hasattr(modules, "with_added_loss"):
+                loss = modules.with_added_loss(loss)
+        return loss
+
+    def _as_real(self, value: Any) -> Any:
+        return self.adapter.as_real(value) if self.adapter.is_tensor(value) else value
 
     def record(
         self,
@@ -165,7 +204,10 @@ class Side:
         def compute(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
             if request.order > 1:
                 return self._first_order(fn, tensors, request)
-            return request.named(self.forward(fn, tensors))
+            found = request.named(self.forward(fn, tensors, request.outputs, outcome.in_objects))
+            if request.added_loss and (added := self.with_added_loss(None)) is not None:
+                found[ADDED_LOSS] = added
+            return found
 
         if request.record:
             record = partial(self.record, compute, staged.tensors, request)
@@ -180,11 +222,19 @@ class Side:
         else:
             with adapter.no_gradients():
                 found = self._timed(outcome, "forward", request, partial(compute, staged.tensors))
-        tensors = {name: leaf for name, leaf in found.items() if adapter.is_tensor(leaf)}
-        outcome.infos = {name: adapter.describe(tensor) for name, tensor in tensors.items()}
-        outcome.outputs = {
-            name: adapter.to_numpy(leaf) if name in tensors else as_array(leaf)
+        arrays = {
+            name: adapter.to_numpy(leaf) if adapter.is_tensor(leaf) else as_array(leaf)
             for name, leaf in found.items()
+        }
+        replaced = outcome.in_objects - {name for name in found if type(found[name]) is int}
+        outcome.outputs, outcome.changed = sorted_out(
+            arrays, replaced, self.arguments, staged.values, request
+        )
+        outcome.tracked = outcome.tracked & outcome.outputs.keys()
+        outcome.infos = {
+            name: adapter.describe(found[name])
+            for name in outcome.outputs
+            if adapter.is_tensor(found[name])
         }
         if request.sources:
             self._backward(tape, staged, request, outcome)
@@ -252,7 +302,12 @@ class Side:
         self, fn: Callable[..., Any], tensors: Mapping[str, Tensor], request: Request
     ) -> dict[str, Tensor]:
         adapter, sources = self.adapter, self.sources(tensors, request)
-        tape = self.record(lambda t: request.named(self.forward(fn, t)), tensors, request, True)
+
+        def compute(traced: Mapping[str, Tensor]) -> dict[str, Any]:
+            found = request.named(self.forward(fn, traced, request.outputs))
+            return {n: y for n, y in found.items() if n in request.outputs or not is_write(n)}
+
+        tape = self.record(compute, tensors, request, True)
         # An upstream gradient that depends on the output, as a loss's does, so that the
         # backward pass is differentiated with respect to that argument too.
         upstream = {}
@@ -271,20 +326,53 @@ class Side:
     def _note_changes(self, staged: Staged, request: Request, outcome: Outcome) -> None:
         held = [*staged.tensors.items(), *((name, v.tensor) for name, v in self.variables)]
         for name, tensor in held:
-            if request.state_only and not name.startswith("buffer "):
+            if request.state_only and name.startswith("parameter "):
                 continue
             if name in staged.values and (self.under_test or name not in request.sources):
-                now, before = self.adapter.to_numpy(tensor), staged.values[name]
-                if before.dtype.itemsize > now.dtype.itemsize:
-                    continue  # Nudged values, which this dtype rounded on the way in.
-                if not (np.array_equal(now, before) or np.array_equal(now, before, equal_nan=True)):
-                    outcome.changed[name] = now
+                now = self.adapter.to_numpy(tensor)
+                if _differs(now, staged.values[name]):
+                    outcome.changed.setdefault(name, now)
 
 
-def is_numeric(leaf: object) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind in "fiubc"
-    return isinstance(leaf, float | int)
+def sorted_out(
+    arrays: Mapping[str, Array],
+    replaced: Collection[str],
+    arguments: Arguments,
+    values: Values,
+    request: Request,
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """A call's outputs, which gradients flow back from, and the other changes that it made.
+
+    A tensor that the kernel puts into an object is an output. One in an argument that is declared
+    to be overwritten may be scratch, so that is an output only if nothing is returned.
+
+    Args:
+        replaced: The tensors that the call put into objects, as against overwriting them.
+    """
+    returns_nothing = all(map(is_write, arrays))
+    outputs, changed = {}, {}
+    for name, array in arrays.items():
+        path = name.removesuffix(AFTERWARDS)
+        if request.outputs:
+            is_output = name in request.outputs
+        elif arguments.is_declared(path):
+            is_output = returns_nothing
+        else:
+            is_output = name in replaced
+        if is_output or not is_write(name):
+            outputs[name] = array
+        elif path not in values or _differs(array, values[path]):
+            changed[path] = array
+    return outputs, changed
+
+
+def _differs(now: Array, before: Array) -> bool:
+    if before.dtype.kind == "c":
+        before = as_array(before)
+        now = as_array(now)
+    if now.shape == before.shape and now.dtype.kind == "f" and before.itemsize > now.itemsize:
+        return False  # Nudged values, which this dtype rounded on the way in.
+    return not (np.array_equal(now, before) or np.array_equal(now, before, equal_nan=True))
 
 
 def as_array(leaf: Any) -> Array:

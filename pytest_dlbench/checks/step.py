@@ -19,10 +19,12 @@ from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
 from pytest_dlbench.checks.model.agreement import Agreement, Tensors, require_close
 from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
-from pytest_dlbench.checks.request import Values
+from pytest_dlbench.checks.request import ADDED_LOSS, Values
 from pytest_dlbench.checks.side import Side
+from pytest_dlbench.checks.writes import is_write
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd, placed
 
@@ -33,7 +35,8 @@ class Step:
     """Makes the first step. Every method raises `CheckFailed` if the step is wrong.
 
     The loss is summed over the outputs. A scalar is its own loss, a tensor with several columns is
-    taken for logits, against drawn labels, and any other gives its mean square.
+    taken for logits, against drawn labels, and any other gives its mean square. A Keras
+    model's regularizers and added losses are part of it, and its constraints follow the update.
     """
 
     def __init__(self, case: Case, first: FirstCalls, recipe: Recipe, seed: int) -> None:
@@ -41,16 +44,29 @@ class Step:
             raise CannotRun("it has no parameters with a gradient, so there is nothing to train")
         self.case, self.recipe, self._seed, self._precision = case, recipe, seed, first.precision
         self._values = case.values(case.timed)
+        request = first.request(case.timed, "backward")
         self._request = replace(
-            first.request(case.timed, "backward"), sources=tuple(case.trainable), state_only=True
+            request,
+            sources=tuple(case.trainable),
+            constant=request.constant | _outside_the_loss(first, request.constant),
+            state_only=True,
+            added_loss=True,
         )
+        self._overwritten = first.overwritten | case.arguments.inplace
         self.labels = {
             name: _labels(name, info.shape)
             for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
+        if not self.labels:
+            raise CannotRun("it returns no tensor with a gradient, so there is no loss to train on")
         self._shapes = {name: info.shape for name, info in first.infos.items()}
         self._loss = np.zeros(())
+        self._constraints: dict[str, Callable[[Tensor], Tensor]] = {
+            name: constraint
+            for name, variable in case.kernel.variables
+            if name in case.trainable and (constraint := getattr(variable, "constraint", None))
+        }
         self.tensors = case.kernel.stage(self._values, case.timed).tensors
         with self._judging():
             self.trainer, self.run = self._bind(case.kernel, recipe)
@@ -88,19 +104,30 @@ class Step:
 
         def loss(result: Any, labels: Mapping[str, Tensor | None]) -> Tensor:
             found = side.named(result)
-            terms = (
+            terms = [
                 adapter.loss(found[name], drawn) if len(found[name].shape) else found[name]
                 for name, drawn in labels.items()
-            )
-            return reduce(add, terms)
+            ]
+            return side.with_added_loss(reduce(add, terms))
 
         trainable = [v.tensor for name, v in side.variables if name in case.trainable]
         state = [v.tensor for name, v in side.variables if name not in case.trainable]
         mode = case.cell.mode or "eager"
         tensors = self.tensors if side.under_test else side.stage(self._values, case.timed).tensors
-        args, kwargs = case.arguments.fill(tensors)
-        trainer = adapter.trainer(fn, loss, trainable, state, recipe, mode)
-        return trainer, partial(trainer.step, labels, *args, **kwargs)
+        constraints = [self._constraints.get(n) for n, _ in side.variables if n in case.trainable]
+        options: dict[str, Any] = {"constraints": constraints} if self._constraints else {}
+        trainer = adapter.trainer(fn, loss, trainable, state, recipe, mode, **options)
+        overwritten = self._overwritten & tensors.keys()
+        if not overwritten:
+            args, kwargs = case.arguments.fill(tensors)
+            return trainer, partial(trainer.step, labels, *args, **kwargs)
+
+        def on_copies() -> Tensor:
+            copies = {name: adapter.copy(tensors[name]) for name in overwritten}
+            args, kwargs = case.arguments.fill(tensors | copies)
+            return trainer.step(labels, *args, **kwargs)
+
+        return trainer, on_copies
 
     def rewind(self) -> None:
         """Put the first weights back. Many steps on one batch would end in zeros or infinities."""
@@ -113,6 +140,8 @@ class Step:
         two together have to lower the loss by as much as the rule would.
         """
         case, recipe = self.case, self.recipe
+        with self._judging():
+            self._verify_added_loss()
         if isinstance(recipe.optimizer, Sgd) and not recipe.reference:
             self._verify_with_sgd(recipe, self.run)
             return
@@ -125,6 +154,37 @@ class Step:
         self._verify_with_sgd(stand_in, run)
         with self._judging():
             self._verify_descent()
+
+    def _verify_added_loss(self) -> None:
+        """It is no output, so the gate has not seen its gradient."""
+        case, passes = self.case, Passes(self.case)
+        if not any(hasattr(modules, "with_added_loss") for modules in case.kernel.modules):
+            return
+        forward = replace(self._request, sources=(), record=False)
+        outputs = passes.run(passes.narrow, self._values, forward).outputs
+        if ADDED_LOSS not in outputs:
+            return
+        # Weights of zero would hide a regularizer's factor, and sit on the kink of an L1.
+        given = {
+            name: values.varied(array, self._seed, name) if name in case.trainable else array
+            for name, array in self._values.items()
+        }
+        alone = replace(self._request, constant=frozenset(outputs) - {ADDED_LOSS}, drawn={})
+        try:
+            slopes = Slopes(passes, given, alone)
+        except Fault:
+            return  # It refuses float64, and the gate has done without finite differences too.
+        try:
+            slopes.verify()
+        except Fault as fault:
+            raise Fault(f"the gradient of {ADDED_LOSS} is wrong", fault.detail) from None
+
+    def _constrained(self, name: str, weights: Array, dtype: str) -> Array:
+        if name not in self._constraints:
+            return weights
+        adapter = self.case.adapter
+        tensor = adapter.tensor(weights, dtype, self.case.cell.device)
+        return adapter.to_numpy(self._constraints[name](tensor))
 
     def _verify_descent(self) -> None:
         case, rule = self.case, self.recipe.rule
@@ -140,6 +200,7 @@ class Step:
             moved = rounded(
                 rule(start.astype(float), gradient.astype(float), state), case.cell.dtype
             )
+            moved = self._constrained(name, moved, case.cell.dtype)
             expected += float(np.vdot(gradient, moved - start))
             fall += float(np.vdot(gradient, got[f"update of {name}"]))
         allowed = max(_DESCENT, 16 * FORMATS[self._precision].floor)
@@ -203,7 +264,8 @@ class Step:
         )
         outputs = passes.run(side, given, replace(request, sources=())).outputs
         total = 0.0
-        for name, drawn in labels.items():
+        added = {ADDED_LOSS: None} if ADDED_LOSS in outputs else {}
+        for name, drawn in {**labels, **added}.items():
             loss, request.drawn[name, outputs[name].shape] = _loss(outputs[name], drawn)
             total += loss
         return total, passes.run(side, given, request).gradients
@@ -222,7 +284,7 @@ class Step:
         found: dict[str, Array] = {"loss": np.array(total)}
         for name in list(gradients):
             start, moved = self._values[name], gradients.pop(name)
-            moved = rounded(start - rate * moved, side.dtype)
+            moved = self._constrained(name, rounded(start - rate * moved, side.dtype), side.dtype)
             found[f"update of {name}"] = moved - start
         return found
 
@@ -231,6 +293,14 @@ def clipping(gradients: Iterable[Array], clip: float | None) -> float:
     """The factor that limits their norm."""
     norm = math.sqrt(sum(tolerance.rms(g) ** 2 * g.size for g in gradients)) if clip else 0.0
     return clip / norm if clip and norm > clip else 1.0
+
+
+def _outside_the_loss(first: FirstCalls, constant: frozenset[str]) -> set[str]:
+    """Beside logits, what a model leaves in objects is its state, such as a cache."""
+    floats = {name for name, info in first.infos.items() if info.dtype in FLOATS} - constant
+    if floats - first.in_objects:
+        return first.in_objects
+    return {name for name in floats if is_write(name)}
 
 
 def _labels(name: str, shape: Shape) -> Array | None:

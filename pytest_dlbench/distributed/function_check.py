@@ -82,7 +82,9 @@ class FunctionCheck:
     def forward(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A function that returns no tensor has left its result in its first."""
         args, kwargs = self.arguments.fill(tensors)
-        leaves = [leaf for _, leaf in tree.leaves(self._call.fn(*args, **kwargs))]
+        leaves = [
+            leaf.value for leaf in tree.outputs(self._adapter, self._call.fn(*args, **kwargs))
+        ]
         found = [leaf for leaf in leaves if self._adapter.is_tensor(leaf)]
         return _named(found or [next(iter(tensors.values()))])
 
@@ -194,7 +196,8 @@ class FunctionCheck:
         args, kwargs = self.arguments.fill({name: a.copy() for name, a in stacked.items()})
         if "rank" in inspect.signature(reference).parameters:
             kwargs = {**kwargs, "rank": rank}
-        return _named([np.asarray(leaf) for _, leaf in tree.leaves(reference(*args, **kwargs))])
+        leaves = tree.outputs(self._adapter, reference(*args, **kwargs))
+        return _named([np.asarray(leaf.value) for leaf in leaves])
 
     def _compare_outputs(self, got: Arrays, truth: Arrays) -> None:
         if got.keys() != truth.keys():

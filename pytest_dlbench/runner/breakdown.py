@@ -54,5 +54,5 @@ def _once(case: Case) -> dict[Part | None, float]:
     data = [slot.name for slot in case.arguments.slots if slot.floating]
     if request.sources:
         request = replace(request, sources=tuple(dict.fromkeys([*data, *request.sources])))
-    passes.run(passes.narrow, case.values(case.timed), request, Taps(adapter, forward, backward))
+    passes.run(passes.narrow, case.values(case.timed), request, Taps(case, forward, backward))
     return seconds

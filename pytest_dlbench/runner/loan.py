@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks import nesting
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.oracle import is_out_of_memory
@@ -32,7 +33,7 @@ def clear_for(adapter: Adapter, model: str) -> None:
 @contextmanager
 def process(adapter: Adapter, cell: Cell, threads: int | None) -> Iterator[None]:
     try:
-        with own_random_state(), adapter.configured(cell, threads):
+        with nesting.off_the_deadline(), own_random_state(), adapter.configured(cell, threads):
             yield
     except Exception as error:
         if not is_out_of_memory(adapter, error):
@@ -55,4 +56,5 @@ def case(adapter: Adapter, cell: Cell, call: Call, fn: Callable[..., Any]) -> cl
     arguments = Arguments(adapter, call.args, call.kwargs, call.inplace)
     room.require_for_arguments(arguments, call.check)
     tolerance = fraction(call.tolerance) if call.tolerance else 0.0
-    return closing(Case(adapter, cell, fn, arguments, tolerance))
+    is_rival = fn is call.rival and call.reference is None
+    return closing(Case(adapter, cell, fn, arguments, tolerance, is_rival))

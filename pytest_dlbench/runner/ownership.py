@@ -14,8 +14,8 @@ def imported() -> list[Adapter]:
 
 def owner(call: Call) -> Adapter:
     loaded = imported()
-    arguments = [leaf for _, leaf in tree.leaves([call.args, call.kwargs])]
     for adapter in loaded:
+        arguments = (leaf.value for leaf in tree.leaves(adapter, [call.args, call.kwargs]))
         if discovery.find_modules(adapter, call.fn, {}) or any(map(adapter.is_tensor, arguments)):
             return adapter
     for adapter in loaded:

@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import count, product
 from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.checks import tolerance, values
+from pytest_dlbench.checks import evaluation, tolerance, values
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.comparison import unwritten
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, percent, summary
@@ -68,6 +70,8 @@ class ModelGate:
         self._passes = Passes(case)
         self._is_zoo = isinstance(reference, NumPyCode)
         self._reference, followed = self._take(reference)
+        self._followed = followed if self._reference else set(case.initial)
+        self._trained_state: set[str] = set()
         # Initial ones and zeros hide a missing factor, or stop every gradient.
         drawn = (
             name for name in followed.intersection(case.trainable) if case.initial[name].size > 1
@@ -121,46 +125,107 @@ class ModelGate:
             for phase in self._phases:
                 progress(f"checking the {phase} pass of each layer")
                 self._check_layers(phase)
+            # The zoo's networks are made of layers that the `layers` level checks in both modes.
+            if "backward" in self._phases and self.case.has_modes and not self._is_zoo:
+                progress("checking the backward pass in evaluation mode")
+                self._check_evaluation_mode()
         return self._record()
 
-    def _check_in_float64(self, example: Example, phase: str) -> None:
-        case, passes = self.case, self._passes
-        # Not rounded to the precision, which would make ties.
+    def _unrounded(self, example: Example, varied: Collection[str]) -> Values:
+        """Rounding to the precision would make ties."""
+        case = self.case
         given = {slot.name: values.argument(slot, example, "fp32") for slot in case.arguments.slots}
         for name, array in case.initial.items():
-            given[name] = values.varied(array, self._seed, name) if name in case.varied else array
-        request = passes.request(example, phase)
+            given[name] = values.varied(array, self._seed, name) if name in varied else array
+        return given
+
+    def _check_evaluation_mode(self) -> None:
+        """On the small example: the gradients in float64, and each layer's at the precision."""
+        case, passes = self.case, self._passes
+        example = replace(self._survey.example, evaluation=True)
+        # Running statistics of zero and one would hide an evaluation mode that ignores them.
+        statistics = set(filter(case.is_statistic, self._trained_state)) & self._followed
+        given = self._unrounded(example, case.varied | statistics)
+        asked = passes.request(example, "backward")
+        request = evaluation.narrowed(
+            case.adapter, partial(passes.run, passes.narrow, given), asked
+        )
+        if request.sources and isinstance(self._reference, Side):
+            request = evaluation.narrowed(
+                case.adapter, partial(self._reference.run, given), request
+            )
+        self._notes += evaluation.notes(asked, request)
+        if not request.sources:
+            return
+        with self._judging(example):
+            if "forward" not in self._phases and not self._agrees_with_reference(given, example):
+                self._notes.append("the reference does not describe evaluation mode")
+                return
+            try:
+                self._compare_in_float64(given, request)
+                self._sound_layers(request)
+            except Discard as discard:
+                # Untrained statistics can overflow a network that is sound in training mode.
+                self._notes.append(f"in evaluation mode, {discard}")
+
+    def _agrees_with_reference(self, given: Values, example: Example) -> bool:
+        """A test that declares only `backward` may have a reference for training mode alone."""
+        try:
+            self._compare_in_float64(given, self._passes.request(example, "forward"))
+        except (Fault, Discard):
+            return False
+        return True
+
+    def _check_in_float64(self, example: Example, phase: str) -> None:
+        given = self._unrounded(example, self.case.varied)
+        powers = self._compare_in_float64(given, self._passes.request(example, phase))
+        self._note_power(powers, "in float64")
+
+    def _compare_in_float64(self, given: Values, request: Request) -> Collection[float]:
+        """Returns the smallest error in each gradient that would have shown."""
+        passes = self._passes
         self._examples += 1
         if isinstance(self._reference, Side) or not request.sources:
             # A reference in the model's framework defines the gradients too.
             if self._reference:
-                got = request.tensors(passes.run(passes.wide, given, request))
+                outcome = passes.run(passes.wide, given, request)
+                named = replace(request, outputs=tuple(outcome.outputs))
                 try:
-                    self._require_reference(got, given, request)
+                    self._require_reference(request.tensors(outcome), given, named, True)
                 except Fault:
                     if request.sources:  # These can name the layer.
                         Slopes(passes, given, request).verify()
                     raise
-                self._power.append(FORMATS["fp64"].floor)
-            return
+                self._trained_state |= set(outcome.changed)
+                return [FORMATS["fp64"].floor]
+            return []
         slopes = Slopes(passes, given, request)
         if self._reference:
             self._require_reference(slopes.outputs, given, replace(request, sources=()))
-        self._note_power(slopes.verify().values(), "in float64")
+        self._trained_state |= slopes.changed
+        return slopes.verify().values()
 
-    def _require_reference(self, got: Tensors, given: Values, request: Request) -> None:
+    def _require_reference(
+        self, got: Tensors, given: Values, request: Request, compares_state: bool = False
+    ) -> None:
         opaque = self.case.adapter.opaque
         if self._reference is None:
             raise Discard("it has no reference, and no wider precision to be compared with")
-        request = replace(request, outputs=tuple(n for n in got if n.startswith("output")))
+        returned = tuple(name for name in got if name.startswith("output"))
+        request = replace(request, outputs=request.outputs or returned)
         try:
             truth = request.tensors(self._reference.run(given, request))
         except Exception as error:
             if is_out_of_memory(self.case.adapter, error):
                 raise
             raise Discard(f"the reference raised {summary(error)}") from error
-        if not truth.keys() >= set(request.outputs):
+        if not truth.keys() >= set(returned):
             raise Discard("the reference does not return the same tensors")
+        for name in set(request.outputs) - truth.keys():
+            detail = "the call writes it, and the reference does not"
+            raise Fault(f"{name} is wrong", detail, tensor=name)
+        if compares_state:
+            got = {**got, **unwritten(self.case, given, dict(got), truth)}
         floor = (
             FORMATS[self.first.precision].floor * _WHOLE_GRAPH if opaque else FORMATS["fp64"].floor
         )
@@ -169,27 +234,31 @@ class ModelGate:
         self._examples += opaque
 
     def _check_layers(self, phase: str) -> None:
+        with self._judging(self._recorded):
+            layers, given, request = self._sound_layers(self._passes.request(self._recorded, phase))
+            self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
+            tapped = request.tensors(layers.outcome)
+            del layers
+            self._agreement(given, request).require(tapped)
+
+    def _sound_layers(self, first: Request) -> tuple[Layerwise, Values, Request]:
         """A marginal fault counts if other values show it again, in the same tensor."""
         seen: set[str | None] = set()
-        for attempt in range(3):
-            example = replace(self._recorded, seed=self._recorded.seed + 7919 * attempt)
-            with self._judging(example):
-                given = self.case.values(example, self._seed)
-                request = self._passes.request(example, phase)
-                layers = Layerwise(self._passes, given, request, self.first.precision)
-                faults = layers.faults(record="backward" in self._phases)
-                for fault in faults:
-                    if not fault.doubtful or fault.tensor in seen or attempt == 2:
-                        raise fault
-                seen |= {fault.tensor for fault in faults}
-                if not faults:
-                    self._examples += 1
-                    self._error = max(self._error, layers.error)
-                    self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
-                    tapped = request.tensors(layers.outcome)
-                    del layers
-                    self._agreement(given, request).require(tapped)
-                    return
+        for attempt in count():
+            example = replace(first.example, seed=first.example.seed + 7919 * attempt)
+            given = self.case.values(example, self._seed)
+            request = replace(first, example=example, drawn={})
+            layers = Layerwise(self._passes, given, request, self.first.precision)
+            faults = layers.faults(record="backward" in self._phases)
+            if not faults:
+                break
+            for fault in faults:
+                if not fault.doubtful or fault.tensor in seen or attempt == 2:
+                    raise fault
+            seen |= {fault.tensor for fault in faults}
+        self._examples += 1
+        self._error = max(self._error, layers.error)
+        return layers, given, request
 
     def _note_power(self, powers: Collection[float], where: str) -> None:
         sharp = [power for power in powers if power < _BLUNT]

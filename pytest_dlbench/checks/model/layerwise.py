@@ -71,7 +71,7 @@ class Layerwise:
         self._largest = 1
         self.power: dict[_Place, float] = {}
         self.error = 0.0
-        taps = Taps(self._adapter, self._keeper(False), self._keeper(True))
+        taps = Taps(passes.case, self._keeper(False), self._keeper(True))
         self.outcome = passes.run(passes.narrow, given, request, taps)
         self._record |= {(p.key, p.backward): a for p, a in self._ends(self.outcome).items()}
 
@@ -131,7 +131,7 @@ class Layerwise:
 
             return follow
 
-        taps = Taps(self._adapter, follower(False), follower(True))
+        taps = Taps(self._passes.case, follower(False), follower(True))
         outcome = self._passes.run(self._passes.wide, self._values, request, taps)
         for place, truth in self._ends(outcome).items():
             see(place, truth)

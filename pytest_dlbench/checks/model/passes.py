@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Adapter, Part, Tensor, Watch
+from pytest_dlbench.adapter import FLOATS, Part, Tensor, Watch
 from pytest_dlbench.checks import tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
@@ -41,8 +41,9 @@ Handler = Callable[[Point, Tensor], Tensor]
 class Taps:
     """A `Watch` that puts each floating-point tensor, and its gradient, through a handler."""
 
-    def __init__(self, adapter: Adapter, on_value: Handler, on_gradient: Handler) -> None:
-        self._adapter, self._on_value, self._on_gradient = adapter, on_value, on_gradient
+    def __init__(self, case: Case, on_value: Handler, on_gradient: Handler) -> None:
+        self._adapter, self._on_value, self._on_gradient = case.adapter, on_value, on_gradient
+        self._is_given_state = bool(case.arguments.changed or case.arguments.copied)
         self._stack: list[Part | None] = [None]
         self._count = 0
 
@@ -63,7 +64,11 @@ class Taps:
 
         if entering:
             self._stack.append(part)
-        return tree.replace(held, tap)
+        if not self._is_given_state:
+            return tree.replace(held, tap)
+        # A layer has to write into the very cache that the model was given, and not into a copy.
+        keywords = held[-1] if entering and held and type(held[-1]) is dict else None
+        return tree.replace(held, tap, lambda part: isinstance(part, tuple) or part is keywords)
 
 
 def untouched(_: Point, tensor: Tensor) -> Tensor:
@@ -91,9 +96,9 @@ class Passes:
         return Request(
             example,
             case.cell.dtype,
-            training=backward,
+            training=backward and not example.evaluation,
             record=backward,
-            sources=(*case.arguments.differentiated, *case.trainable) if backward else (),
+            sources=case.differentiated if backward else (),
             loudness=case.loudness,
             state_only=True,
         )

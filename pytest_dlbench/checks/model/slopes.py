@@ -59,8 +59,8 @@ class Slopes:
     def __init__(self, passes: Passes, given: Values, request: Request) -> None:
         self._passes, self._values, self._request = passes, given, request
         outcome = passes.run(passes.wide, given, request)
-        self.outputs = outcome.outputs
-        self._tracked = [name for name in outcome.outputs if name in outcome.tracked]
+        self.outputs, self.changed = outcome.outputs, set(outcome.changed)
+        self._tracked = [n for n in outcome.outputs if n in outcome.tracked - request.constant]
         self._direction: dict[str, Array] = {}
         self._predicted: dict[str, float] = {}
         self._share = self._aim(outcome.gradients)
@@ -172,9 +172,9 @@ class Slopes:
                     flows[point] += sign * _dot(gradients[point], array) / (2 * step)
                 return adapter.copy(tensor)
 
-            return Taps(adapter, weigh, untouched)
+            return Taps(passes.case, weigh, untouched)
 
-        taps = Taps(adapter, lambda _, tensor: adapter.copy(tensor), keep)
+        taps = Taps(passes.case, lambda _, tensor: adapter.copy(tensor), keep)
         passes.run(passes.wide, self._values, self._request, taps)
         total = self._slope(step, (weigher(1), weigher(-1)))
         handed_on: dict[Part | None, float] = defaultdict(float, {None: total})

@@ -62,12 +62,14 @@ def take(case: Case, seed: int) -> Survey | None:
     }
     passes, count = Passes(case), 0
 
-    def watch(part: Part, entering: bool, held: Any) -> Any:
+    def add(_: str, leaf: Any) -> Any:
         nonlocal count
-        for _, leaf in () if entering else tree.leaves(held):
-            if case.adapter.is_tensor(leaf):
-                count += math.prod(case.adapter.describe(leaf).shape)
-        return held
+        if case.adapter.is_tensor(leaf):
+            count += math.prod(case.adapter.describe(leaf).shape)
+        return leaf
+
+    def watch(part: Part, entering: bool, held: Any) -> Any:
+        return held if entering else tree.replace(held, add)
 
     options = [small | rest, timed | small, timed]
     for sizes in (sizes for index, sizes in enumerate(options) if sizes not in options[:index]):

@@ -12,7 +12,15 @@ from jax._src import xla_bridge
 
 from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
 from pytest_dlbench.errors import CannotRun, DlbenchError
-from pytest_dlbench.frameworks.jax import autograd, layers, modules, optimizers, tensors, training
+from pytest_dlbench.frameworks.jax import (
+    autograd,
+    layers,
+    modules,
+    optimizers,
+    pytrees,
+    tensors,
+    training,
+)
 from pytest_dlbench.frameworks.jax.modules import Module
 from pytest_dlbench.settings import Cell, usable_cores
 
@@ -35,6 +43,7 @@ class JaxAdapter:
     refill = staticmethod(tensors.refill)
     as_real = staticmethod(tensors.as_real)
     to_numpy = staticmethod(tensors.to_numpy)
+    open_pytree = staticmethod(pytrees.open_pytree)
     record = staticmethod(autograd.JaxTape)
     tap = staticmethod(autograd.tap)
     autocast = staticmethod(training.autocast)

@@ -55,6 +55,9 @@ class NumPyAdapter:
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
+    def is_module(self, value: object) -> bool:
+        return False
+
     def describe(self, tensor: Array) -> TensorInfo:
         dtype = tensor.dtype.name.replace("float", "fp")
         return TensorInfo(tensor.shape, dtype, "cpu", tensor.nbytes, None, False)

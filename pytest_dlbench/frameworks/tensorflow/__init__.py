@@ -20,6 +20,7 @@ from pytest_dlbench.frameworks.tensorflow import (
     networks,
     optimizers,
     profiling,
+    pytrees,
     state,
     stock,
     tensors,
@@ -46,6 +47,7 @@ class TensorFlowAdapter:
     refill = staticmethod(tensors.refill)
     as_real = staticmethod(tensors.as_real)
     to_numpy = staticmethod(tensors.to_numpy)
+    open_pytree = staticmethod(pytrees.open_pytree)
     configured = staticmethod(state.configured)
     seed = staticmethod(state.seed)
     record = staticmethod(autograd.TensorFlowTape)

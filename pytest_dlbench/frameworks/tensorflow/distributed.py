@@ -120,6 +120,11 @@ class _Replicas:
                 self._model(example[0])
             kept = [v for v in self._model.variables if v.name != "seed_generator_state"]
             self._weights = [v.value for v in kept if v.trainable]
+            if any(v.constraint is not None for v in kept if v.trainable):
+                raise DlbenchError(
+                    "The model has weight constraints, and a scheme's check takes each update to "
+                    "be linear in the gradients. Remove them, or train it in one process."
+                )
             self._state = [v.value for v in kept if not v.trainable]
             self._speeds = [tf.Variable(tf.zeros(w.shape)) for w in self._weights]
         self._traced = tf.function(self._distributed, autograph=False)
@@ -134,6 +139,7 @@ class _Replicas:
         sgd, replica = self._recipe.optimizer, tf.distribute.get_replica_context()
         with tf.GradientTape() as tape:
             loss = training.loss(self._model(x, training=True), labels)
+            loss = training.with_added_loss(loss, [self._model])
         gradients = tape.gradient(loss, self._weights, unconnected_gradients="zero")
         gradients = replica.all_reduce("MEAN", [*map(tf.convert_to_tensor, gradients)])
         if self._recipe.clip:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from pytest_dlbench.adapter import Array, Part, Variable, Watch
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.frameworks.tensorflow import tensors
+from pytest_dlbench.frameworks.tensorflow import tensors, training
 
 
 class PlainVariable:
@@ -46,6 +46,7 @@ class KerasVariable:
         self._original = self._own.numpy()
         # Freezing a layer leaves the tf.Variable inside as it was.
         self.key, self.trainable = id(self._own), bool(variable.trainable)
+        self.constraint = variable.constraint
         # A tf.function keeps the variables that it was traced with, so the stand-ins have to
         # live as long as the layer does.
         info = tensors.describe(self._own)
@@ -107,6 +108,12 @@ class KerasModules:
         ]
         self.variables = dict(self._named.values())
         self.has_modes = bool(self._layers)
+        roots = [root for root in found.values() if isinstance(root, keras.Layer)]
+        inner = {id(layer) for root in roots for layer in root._flatten_layers(include_self=False)}
+        self._outermost = [root for root in roots if id(root) not in inner]
+        self._losses = [
+            (layer, list(layer._losses), set(layer._loss_ids)) for layer in self._layers
+        ]
         # A recurrent layer's cell runs inside a loop, which a GPU fuses.
         cells = {
             id(c)
@@ -146,6 +153,9 @@ class KerasModules:
         for symbol, _ in self._inputs:
             symbol._dtype = native
 
+    def with_added_loss(self, loss: Any) -> Any:
+        return training.with_added_loss(loss, self._outermost)
+
     @contextmanager
     def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
         def around(call: Any, part: Part) -> Any:
@@ -173,6 +183,10 @@ class KerasModules:
     def restore(self) -> None:
         for state in self._random_states:
             state.restore()
+        for layer, losses, ids in self._losses:
+            layer._losses[:] = losses
+            layer._loss_ids.clear()
+            layer._loss_ids.update(ids)
         for layer, policy in self._policies:
             layer.dtype_policy = policy
         for symbol, dtype in self._inputs:

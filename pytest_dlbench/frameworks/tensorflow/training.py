@@ -18,6 +18,17 @@ def loss(output: Any, labels: Any) -> Any:
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, wide))
 
 
+def with_added_loss(loss: Any, layers: Sequence[Any]) -> Any:
+    """`loss`, which may be None, plus their regularizers and what their last call has added."""
+    terms = [tf.reduce_sum(term) for layer in layers for term in layer.losses]
+    if not terms:
+        return loss
+    if loss is not None:
+        terms.append(loss)
+    wide = tf.float64 if any(term.dtype == tf.float64 for term in terms) else tf.float32
+    return tf.add_n([tf.cast(term, wide) for term in terms])
+
+
 def trainer(
     fn: Callable[..., Any],
     loss: Callable[[Any, Any], Any],
@@ -25,6 +36,7 @@ def trainer(
     state: Sequence[Any],
     recipe: Recipe,
     mode: str,
+    constraints: Sequence[Callable[[Any], Any] | None] = (),
 ) -> Stepper:
     variables = list(trainable)
     optimizer = optimizers.optimizer(recipe.optimizer, variables, "eager")
@@ -38,6 +50,9 @@ def trainer(
                 [*map(tf.convert_to_tensor, gradients)], recipe.clip
             )
         optimizer.step(gradients)
+        for variable, constraint in zip(variables, constraints, strict=False):
+            if constraint is not None:
+                variable.assign(constraint(tf.convert_to_tensor(variable)))
         return value
 
     return replace(optimizer, step=graphs.compiled(step, mode, ()))

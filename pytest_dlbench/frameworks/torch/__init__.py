@@ -16,6 +16,7 @@ from pytest_dlbench.frameworks.torch import (
     networks,
     optimizers,
     profiling,
+    pytrees,
     state,
     stock,
     tensors,
@@ -42,6 +43,7 @@ class TorchAdapter:
     copy = staticmethod(tensors.copy)
     as_real = staticmethod(tensors.as_real)
     to_numpy = staticmethod(tensors.to_numpy)
+    open_pytree = staticmethod(pytrees.open_pytree)
     configured = staticmethod(state.configured)
     exploring = staticmethod(state.exploring)
     seed = staticmethod(state.seed)

@@ -1,0 +1,35 @@
+"""The backward pass in evaluation mode, which frozen layers and fine-tuning use.
+
+Correct code need not have one: cuDNN's recurrent layers raise, and a fused path may record nothing.
+So whichever gradients it does give are checked, and the rest are named in a note.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.checks.request import Outcome, Request
+
+NO_BACKWARD = "no backward pass in evaluation mode"
+
+
+def narrowed(adapter: Adapter, run: Callable[[Request], Outcome], request: Request) -> Request:
+    """`request`, with only the sources that get a gradient. None may be left."""
+    try:
+        outcome = run(request)
+    except Exception as error:
+        if is_out_of_memory(adapter, error):
+            raise
+        return replace(request, sources=())
+    sources = tuple(name for name in request.sources if name not in outcome.missing)
+    untracked = outcome.outputs.keys() - outcome.tracked if outcome.tracked else set()
+    return replace(request, sources=sources, constant=request.constant | untracked)
+
+
+def notes(asked: Request, given: Request) -> list[str]:
+    if not given.sources:
+        return [NO_BACKWARD]
+    if lacking := len(asked.sources) - len(given.sources):
+        return [f"{lacking} of {len(asked.sources)} gradients are absent in evaluation mode"]
+    return []

@@ -1,0 +1,55 @@
+"""What a call leaves in the objects that it is given."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks import tree
+from pytest_dlbench.checks.tree import Leaf
+
+AFTERWARDS = " afterwards"
+
+
+def is_write(name: str) -> bool:
+    """Whether a name stands for what an argument or a variable holds after the call."""
+    return name.endswith(AFTERWARDS)
+
+
+def found(
+    adapter: Adapter, before: Iterable[Leaf], after: Iterable[Leaf], wanted: Collection[str]
+) -> dict[str, Any]:
+    """The tensors and counts that one argument holds after a call and did not hold before.
+
+    A tensor that is `wanted` is given even if it was there before, and one that has been taken out
+    is given as an empty array.
+    """
+
+    def is_tensor(value: object) -> bool:
+        return adapter.is_tensor(value) or tree.is_array(value)
+
+    old = {leaf.path: leaf.value for leaf in before}
+    new = {leaf.path: leaf.value for leaf in after}
+    # Beside tensors, a whole number is a length or a position. Elsewhere it is a statistic.
+    has_tensors = any(map(is_tensor, (*old.values(), *new.values())))
+    written = {}
+    for path, value in new.items():
+        if is_tensor(value):
+            if not _is_same(value, old.get(path)) or path + AFTERWARDS in wanted:
+                written[path] = value
+        elif type(value) is int and has_tensors and not _is_same(value, old.get(path)):
+            written[path] = value
+        else:
+            advice = "Keep them in a list, a dict or an ordinary object."
+            tree.require_no_hidden_tensor(adapter, path, value, advice, functions=False)
+    for path, value in old.items():
+        if is_tensor(value) and path not in written and not is_tensor(new.get(path)):
+            written[path] = np.zeros(0, np.float32)
+    return {path + AFTERWARDS: value for path, value in written.items()}
+
+
+def _is_same(value: Any, before: Any) -> bool:
+    if type(value) in (int, np.ndarray) and type(before) is type(value):
+        return value is before or np.array_equal(value, before)
+    return value is before

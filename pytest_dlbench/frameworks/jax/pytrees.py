@@ -1,0 +1,38 @@
+"""Opens what JAX registers as a pytree."""
+
+import sys
+from typing import Any
+
+import jax
+
+from pytest_dlbench.adapter import Pytree
+
+# The classes whose arrays these libraries train.
+_WEIGHTS = {"flax.nnx": "Param", "equinox": "Module"}
+
+
+def open_pytree(value: Any) -> Pytree | None:
+    if isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return Pytree({}, lambda _: value) if is_key else None
+    asked: list[object] = []
+
+    def is_child(part: object) -> bool:
+        asked.append(part)
+        return len(asked) > 1
+
+    keyed, structure = jax.tree_util.tree_flatten_with_path(value, is_child)
+    if structure.node_data() is None:
+        return None
+    children = {_step(path, index): child for index, (path, child) in enumerate(keyed)}
+    return Pytree(children, structure.unflatten, _holds_weights(value))
+
+
+def _step(path: Any, index: int) -> str:
+    is_nameless = isinstance(path[0], jax.tree_util.FlattenedIndexKey)
+    return f"[{index}]" if is_nameless else jax.tree_util.keystr(path)
+
+
+def _holds_weights(value: object) -> bool:
+    classes = (getattr(sys.modules.get(library), name, ()) for library, name in _WEIGHTS.items())
+    return isinstance(value, tuple(classes))
