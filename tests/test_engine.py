@@ -1,13 +1,14 @@
 import gc
 import itertools
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, estimates
+from pytest_dlbench.timing import disturbance, estimates, retention, value_cache
 from pytest_dlbench.timing.engine import Engine, Workload
+from pytest_dlbench.workers import turns
 
 
 class Machine:
@@ -48,12 +49,21 @@ class Machine:
 
         return Workload(batch, **options)
 
-    def measure(self, *workloads, watched=True, **settings):
+    def engine(self, watched=True, idle=None, **settings):
         def watch():
             return self if watched else None
 
-        engine = Engine(self, TimingSettings(**settings), clock=lambda: self.now, watch=watch)
-        return engine.measure(workloads)
+        hooks = {"clock": lambda: self.now, "watch": watch, "idle": idle}
+        return Engine(self, TimingSettings(**settings), **hooks)
+
+    def measure(self, *workloads, **options):
+        return self.engine(**options).measure(workloads)
+
+    def away(self):
+        return nullcontext()
+
+    def idle(self, seconds):
+        self.now += seconds
 
 
 def median(measurement):
@@ -170,3 +180,176 @@ def test_the_interval_covers_the_true_median(memory):
 def test_there_is_no_watch_where_the_system_has_no_schedstat(monkeypatch, tmp_path):
     monkeypatch.setattr(disturbance, "_TASKS", str(tmp_path))
     assert disturbance.watch() is None
+
+
+def stalling(seconds, every):
+    """A stall that adds 40% to the mean."""
+    return lambda call: seconds * (1 + 0.4 * every * (call % every == 7))
+
+
+@pytest.mark.parametrize("every", [10, 23, 50])
+@pytest.mark.parametrize("seconds", [2e-5, 1.5e-4, 1e-3, 4e-2])
+@pytest.mark.parametrize("max_calls", [4, 1000])
+def test_a_stall_is_named_and_is_in_the_median(seconds, every, max_calls):
+    machine = Machine(overhead=1e-8)
+    workload = machine.workload(stalling(seconds, every), max_calls=max_calls)
+    [measurement] = machine.measure(workload, idle=machine.idle)
+    assert median(measurement) == pytest.approx(1.4 * seconds, rel=0.002)
+    assert (measurement.stall.every, measurement.stall.regular) == (every, True)
+    assert measurement.stall.share == pytest.approx(0.4, rel=0.002)
+
+
+def test_a_stall_with_no_fixed_period_is_in_the_median_too():
+    machine, rng = Machine(), random.Random(1)
+    workload = machine.workload(lambda _: 1e-3 + 8e-3 * (rng.random() < 1 / 20))
+    [measurement] = machine.measure(workload, idle=machine.idle)
+    assert not measurement.stall.regular
+    assert median(measurement) == pytest.approx(1.4e-3, rel=0.1)
+
+
+def test_single_calls_stay_single_and_their_stall_is_recorded():
+    machine = Machine()
+    workload = machine.workload(stalling(1e-3, 10), singly=True)
+    [measurement] = machine.measure(workload, idle=machine.idle)
+    assert (measurement.calls_per_sample, measurement.stall.every) == (1, 10)
+
+
+def test_waits_for_a_core_are_no_stall():
+    machine = Machine(contended=True)
+
+    def cost(call):
+        wait = 0.04 * (call % 10 == 0)
+        machine.wait += wait
+        return 0.01 + wait
+
+    [measurement] = machine.measure(machine.workload(cost), idle=machine.idle)
+    assert measurement.stall is None
+    assert median(measurement) == pytest.approx(0.01, rel=0.001)
+
+
+def test_hiccups_that_hold_up_any_code_are_no_stall():
+    machine, cost, steps = Machine(), stalling(1e-3, 10), itertools.count()
+    workload = machine.workload(lambda _: cost(next(steps)))
+    [measurement] = machine.measure(workload, idle=lambda _: machine.idle(cost(next(steps))))
+    assert measurement.stall is None
+
+
+@pytest.mark.parametrize(("seconds", "period"), [(1e-2, 50), (3.0, 1), (1e-5, 200)])
+def test_a_measurement_says_how_many_calls_it_saw_in_a_row(seconds, period):
+    machine = Machine(overhead=0)
+    [measurement] = machine.measure(machine.workload(lambda _: seconds), idle=machine.idle)
+    assert measurement.longest_period == pytest.approx(period, rel=0.01)
+    sampled = len(measurement.samples) * measurement.calls_per_sample
+    assert measurement.calls_in_a_row == max(sampled, 50 if seconds < 0.1 else 0)
+
+
+def blocks_of(cost):
+    """What a worker sends in its turns."""
+    machine, blocks = Machine(), []
+
+    def next_turn(block):
+        blocks.append(block)
+        return len(blocks) <= 24
+
+    engine = machine.engine(idle=machine.idle, max_time=0.4)
+    measurement = engine.take_turns(machine.workload(cost), next_turn)
+    assert measurement.calls_in_a_row >= 50
+    return iter(blocks[1:]).__next__
+
+
+@pytest.mark.parametrize("every", [10, 50])
+@pytest.mark.parametrize("seconds", [5e-5, 3e-3, 5e-2])
+def test_in_turns_a_new_stall_counts_and_a_shared_one_cancels(seconds, every):
+    stalls, rng = stalling(seconds, every), random.Random(0)
+    new = turns.ratio(blocks_of(stalls), blocks_of(lambda _: seconds), rng)
+    shared = turns.ratio(blocks_of(stalls), blocks_of(lambda call: stalls(call + 3)), rng)
+    assert (new, shared) == pytest.approx((1.4, 1.0), rel=0.005)
+
+
+def test_one_spike_or_spikes_among_waits_do_not_make_a_pair_wild():
+    steady, rng = [(0.001, 0.0)] * 3, random.Random(0)
+    once = itertools.chain([[(0.002, 0.0), (0.002, 0.0), (0.9, 0.0)]], [[(0.002, 0.0)] * 3] * 30)
+    assert turns.ratio(once.__next__, lambda: steady, rng) == pytest.approx(2)
+    crowded = [(0.002, 0.3), (0.002, 0.3), (0.1, 0.5)]
+    assert turns.ratio(lambda: crowded, lambda: steady, rng) == pytest.approx(2)
+
+
+def rise(machine, cost):
+    engine, workload = machine.engine(idle=machine.idle), machine.workload(cost)
+    return engine.rise_with_use(workload, *engine.measure([workload]))
+
+
+@pytest.mark.parametrize("calls_to_double", [100, 3000])
+def test_a_time_that_rises_with_use_is_told(calls_to_double):
+    rng = random.Random(0)
+    found = rise(Machine(), lambda call: 1e-3 * (1 + call / calls_to_double) * rng.gauss(1, 0.01))
+    assert found > 1.3
+
+
+@pytest.mark.parametrize(
+    "drift",
+    [
+        lambda now: 1 + now / 2,
+        lambda now: 1 + (now > 0.3) + (now > 0.6),
+        lambda now: 2 ** (now % 2),
+    ],
+    ids=["ramp", "steps", "sawtooth"],
+)
+def test_a_time_that_rises_with_the_clock_is_the_machines(drift):
+    machine = Machine()
+    assert rise(machine, lambda _: 1e-3 * drift(machine.now)) is None
+
+
+def test_a_machine_that_wanders_is_never_taken_for_growth():
+    for seed in range(60):
+        rng = random.Random(seed)
+        walk = itertools.accumulate(rng.gauss(0, 0.02) for _ in itertools.count())
+        speeds, machine = list(itertools.islice(walk, 3000)), Machine()
+        assert rise(machine, lambda _, m=machine, s=speeds: 4e-3 * 2 ** s[int(m.now * 200)]) is None
+
+
+@pytest.mark.parametrize(
+    ("hit", "miss", "size", "cached"),
+    [
+        (1e-5, 5e-3, 32, True),
+        (1e-3, 1.5e-3, 10**6, True),
+        (2e-6, 1e-4, 10**7, True),
+        (1e-3, 1.15e-3, 32, False),
+        (1e-4, 2e-4, 10**7, False),
+    ],
+    ids=["whole", "partial", "of a copy", "depends on values", "cold data"],
+)
+def test_a_cache_is_told_from_cold_data_and_from_noise(hit, miss, size, cached):
+    machine = Machine()
+    seen = machine.workload(lambda call: hit + 0.004 * (call == 1))
+    unseen = machine.workload(lambda call: miss + 0.004 * (call < 2))
+    assert value_cache.is_quicker_when_seen(seen, unseen, machine, size) is cached
+
+
+def test_clearing_a_long_call_of_caching_takes_three_calls():
+    machine = Machine(overhead=0)
+    workload = machine.workload(lambda _: 1.0)
+    assert not value_cache.is_quicker_when_seen(workload, workload, machine, 10**9)
+    assert machine.now == 3
+
+
+@pytest.mark.parametrize(
+    ("held", "kept"),
+    [
+        (lambda calls: 4000 * calls, 4000),
+        (lambda calls: 400_000 * (calls // 10), 40_000),
+        (lambda calls: 40_000 * min(calls, 512), 0),
+        (lambda calls: 40_000 * (calls % 300), 0),
+        (lambda calls: 32 * calls, 0),
+    ],
+    ids=["leak", "every tenth call", "bounded cache", "flushed buffer", "log"],
+)
+def test_only_memory_that_goes_on_growing_is_retained(held, kept):
+    calls = []
+
+    def gauge(run):
+        before = held(len(calls))
+        run()
+        return held(len(calls)) - before
+
+    assert retention.per_call(lambda: calls.extend(range(50)), 50, gauge, lambda: 0.0) == kept

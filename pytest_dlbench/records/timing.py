@@ -18,12 +18,28 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Stall:
+    """One call in `every` takes `seconds` longer, which adds `share` to the time of a call.
+
+    Unless it is `regular`, `every` is an average.
+    """
+
+    every: int
+    seconds: float
+    share: float
+    regular: bool
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One process's samples, each in seconds per call.
 
     Attributes:
         throttled: The samples that were dropped for a slowed card. None where that is not known.
         slowed: The card was slowed for so long that such samples had to be kept.
+        calls_in_a_row: The most calls that were timed with no other process's turn between them.
+        longest_period: A stall that comes at least once in this many calls cannot have been missed.
+        stall: The one that was found, if any.
     """
 
     samples: list[float]
@@ -35,6 +51,9 @@ class Measurement:
     stopped_by: str
     throttled: int | None = None
     slowed: bool = False
+    calls_in_a_row: int | None = None
+    longest_period: int | None = None
+    stall: Stall | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,7 @@ class Rival:
     median: Estimate
     speedup: Estimate
     samples: list[float]
+    caches_values: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +122,12 @@ class Roofline:
 
 @dataclass(frozen=True)
 class Timing:
-    """How long it took. A field that is None has its reason in `missing`."""
+    """How long it took. A field that is None has its reason in `missing`.
+
+    Attributes:
+        caches_values: It is quicker on values that it has seen, so it was timed on new ones.
+        retained_memory: The bytes of the host's memory that each call keeps for good.
+    """
 
     median: Estimate
     first_call: float
@@ -119,6 +144,9 @@ class Timing:
     telemetry: Telemetry | None = None
     energy: float | None = None
     sustained: Sustained | None = None
+    caches_values: bool | None = None
+    retained_memory: int | None = None
+    retained_device_memory: int | None = None
 
     @property
     def disturbed(self) -> bool:

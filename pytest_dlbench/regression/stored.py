@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from pytest_dlbench.records import Figure, Run, Verdict
+from pytest_dlbench.records import Figure, Measurement, Run, Verdict
 from pytest_dlbench.regression import verdicts
 from pytest_dlbench.settings import Limits
 
@@ -23,23 +23,59 @@ _WEIGHT_OF_UNKNOWN = 4
 DISTURBED = "other processes held up nearly every sample"
 # As much as sharing a core with two others can explain.
 _MOST_DISTURBANCE = 3
+# A stall's share of a call does not drift with the machine, so it gets a tighter limit. Half of
+# 40%, because a call of microseconds that is timed alone shows only about two thirds of its share.
+_STALL_LIMIT = 0.2
 _NORMAL = statistics.NormalDist()
 
 
-def _fastest(figures: Sequence[Figure]) -> tuple[float, float]:
-    """The fastest process's median and its relative standard error. Noise mostly adds time."""
+def _measurements(figures: Sequence[Figure]) -> list[Measurement]:
+    return [one for figure in figures if figure.timing for one in figure.timing.measurements]
+
+
+def _readings(figures: Sequence[Figure], stalls: bool = False) -> list[tuple[float, float]]:
+    """Each process's time and its relative standard error, the fastest first.
+
+    With `stalls`, a process whose median would leave them out counts with its mean.
+    """
     found = [(figure.seconds, 0.0) for figure in figures if figure.timing is None]
-    for timing in filter(None, (figure.timing for figure in figures)):
-        for samples in (measurement.samples for measurement in timing.measurements):
-            low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-            found.append((median, 0.93 * (high - low) / median / math.sqrt(len(samples))))
-    return min(found)
+    for one in _measurements(figures):
+        low, median, high = statistics.quantiles(one.samples, n=4, method="inclusive")
+        error = 0.93 * (high - low) / median / math.sqrt(len(one.samples))
+        in_median = one.stall is not None and one.calls_per_sample >= one.stall.every
+        seconds = statistics.fmean(one.samples) if stalls and not in_median else median
+        found.append((seconds, error))
+    return sorted(found)
+
+
+def _stall_share(measurement: Measurement) -> float:
+    if measurement.longest_period is None:
+        # An earlier release did not look for stalls, so its samples have to tell.
+        samples = measurement.samples
+        return max(statistics.fmean(samples) / statistics.median(samples) - 1, 0.0)
+    return measurement.stall.share if measurement.stall else 0.0
+
+
+def _added_by_stalls(old: Figure, new: Sequence[Figure]) -> float:
+    """The share of a call that stalls add in the usual new process, beyond the usual old one's."""
+    before = [_stall_share(one) for one in _measurements([old])]
+    after = [one.stall.share if one.stall else 0.0 for one in _measurements(new)]
+    if not before or not after:
+        return 0.0
+    return (1 + statistics.median_low(after)) / (1 + statistics.median_high(before)) - 1
+
+
+def needs_another_process(found: Verdict, processes: int) -> bool:
+    """A bad reading is tried again, and a good one after it has to be seen twice."""
+    if processes >= MOST_PROCESSES:
+        return False
+    return found.regressed or found.outcome == "inconclusive" or processes == 2
 
 
 def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
     """From the steps between one benchmark's successive runs under the same conditions."""
     past = [run.figures[name] for run in history if name in run.figures]
-    times = [_fastest([run])[0] for run in past if verdicts.incomparable(run, figure) is None]
+    times = [_readings([run])[0][0] for run in past if verdicts.incomparable(run, figure) is None]
     steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
     # A real change is one large step, and must not teach that anything goes.
     ceiling = 3 * statistics.median([UNKNOWN_DRIFT / 2, UNKNOWN_DRIFT / 2, *steps])
@@ -53,7 +89,12 @@ def verdict(
     """`new` has one figure for each process, or one for them all."""
     if refused := verdicts.incomparable(old, new[0]):
         return refused
-    (before, after), within = zip(_fastest([old]), _fastest(new), strict=True)
+    stalls = any(one.stall for one in _measurements([old, *new]))
+    theirs, ours = _readings([old], stalls), _readings(new, stalls)
+    # Noise mostly adds time, so the fast processes count. But one lucky process must not clear
+    # code that two others found slow.
+    counted = ours[1] if len(ours) > 2 else ours[0]
+    (before, after), within = zip(theirs[0], counted, strict=True)
     spread = math.hypot(drift, *(min(part, drift) for part in within))
     # Unless a limit was asked for, it is the tightest that this drift lets a run decide.
     limit = limits.time or math.ceil(100 * math.expm1(3 * drift)) / 100
@@ -66,6 +107,10 @@ def verdict(
         [figure.seconds / before for figure in new],
     )
     found = verdicts.annotated(found, [old], new, limits.memory)
+    added, stall_limit = _added_by_stalls(old, new), max(limits.time or 0, _STALL_LIMIT)
+    if found.outcome != "slower" and min(added, after / before - 1) > stall_limit:
+        reason = f"new stalls add {added:.0%} to a call, which no drift explains"
+        return replace(found, outcome="slower", limit=stall_limit, reason=reason)
     disturbed = all(figure.timing and figure.timing.disturbed for figure in new)
     if found.outcome == "slower" and disturbed and after < _MOST_DISTURBANCE * before:
         return replace(found, outcome="inconclusive", reason=DISTURBED)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_dlbench.records import LayerTime, Result, Timing
+from pytest_dlbench.regression import memory
 from pytest_dlbench.report import contests, devices, distributed, training, units
 from pytest_dlbench.settings import PHASES
 
@@ -26,6 +27,7 @@ _LEGEND = (
     "stop: sampling ended on the precision target, or on the time budget. "
     "first: the first call, which the median leaves out."
 )
+_CACHES = "is quicker on values that it has seen, so it was timed on new ones"
 _ROOF = " roof: the share of the device's measured ceiling."
 
 
@@ -169,6 +171,7 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
         remarks.append("other processes held up nearly every sample, so this time is too long")
     if not all(measurement.steady for measurement in timing.measurements):
         remarks.append("the time was still drifting")
+    remarks += _on_repetition(timing)
     if (mean := statistics.fmean(timing.samples)) > 1.5 * timing.median.value:
         remarks.append(
             f"some calls are far slower than the median: the mean is {units.seconds(mean)}"
@@ -190,4 +193,25 @@ def _remarks(result: Result, timing: Timing) -> list[str]:
         remarks.append(
             f"speed-up {units.ratio(rival.speedup)} over {rival.name}, which takes {theirs}"
         )
+        if rival.caches_values:
+            remarks.append(f"{rival.name} {_CACHES}")
+    return remarks
+
+
+def _on_repetition(timing: Timing) -> list[str]:
+    """What shows only in many calls: a cache, a stall or a leak."""
+    remarks = [f"it {_CACHES}"] if timing.caches_values else []
+    for measurement in timing.measurements:
+        if stall := measurement.stall:
+            about = "" if stall.regular else "about "
+            included = "includes" if measurement.calls_per_sample >= stall.every else "leaves out"
+            remarks.append(
+                f"one call in {about}{stall.every} stalls for {units.seconds(stall.seconds)}, "
+                f"which adds {stall.share:.0%} to the mean; the median {included} that"
+            )
+            break
+    retained = {"": timing.retained_memory, " on the device": timing.retained_device_memory}
+    for where, size in retained.items():
+        if size and size > memory.LEAK_SLACK:
+            remarks.append(f"each call keeps {units.size(size)}{where} for good")
     return remarks

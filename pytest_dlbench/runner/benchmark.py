@@ -23,6 +23,7 @@ from pytest_dlbench.runner import breakdown, ceilings, from_zoo, identity, loan,
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Gates, Passed, is_model
 from pytest_dlbench.runner.models import Model
+from pytest_dlbench.runner.repetition import Repetition
 from pytest_dlbench.runner.stopwatch import Stopwatch, cache_for
 from pytest_dlbench.runner.workloads import Timed, TimedStep
 from pytest_dlbench.settings import Cell, TimingSettings
@@ -207,7 +208,8 @@ class Benchmark:
         watch = replace(self.stopwatch, kernel_cache=cache if alone else None)
         rival_name = getattr(call.rival, "__name__", type(call.rival).__name__)
         timed = [one.timed for one in ready]
-        timing = watch.take(timed, first_call, amounts, rival_name, call.percentiles)
+        repetitions = list(map(Repetition, timed, ("this code", "the rival")))
+        timing = watch.take(timed, first_call, amounts, rival_name, call.percentiles, repetitions)
         trace = None
         if self.trace:
             with ready[0].timed.workload().batch(1) as run:

@@ -14,10 +14,12 @@ from pytest_dlbench.adapter import Adapter, Timer
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.records import Conditions, Estimate, Measurement, Rival, Timing
+from pytest_dlbench.runner.leaks import LeakSearch
+from pytest_dlbench.runner.repetition import Repetition
 from pytest_dlbench.settings import Cell, TimingSettings
-from pytest_dlbench.timing import allocator, disturbance, estimates
+from pytest_dlbench.timing import allocator, disturbance, estimates, memory
 from pytest_dlbench.timing.endurance import Endurance
-from pytest_dlbench.timing.engine import Engine, NextTurn, Workload
+from pytest_dlbench.timing.engine import Engine, NextTurn, Workload, spin
 
 # How much longer a race may go on while its interval straddles `min_speedup`.
 _OVERTIME = 4
@@ -52,12 +54,14 @@ class Pace:
     clock: Callable[[], float] = time.perf_counter
     watch: Callable[[], disturbance.Watch | None] = disturbance.watch
     is_throttled: Callable[[], bool | None] = lambda: None
+    idle: Callable[[float], None] | None = None
 
     def engine(self, settings: TimingSettings, progress: Callable[[str], None]) -> Engine:
         hooks: dict[str, Any] = {
             "clock": self.clock,
             "watch": self.watch,
             "is_throttled": self.is_throttled,
+            "idle": self.idle,
         }
         return Engine(self.timer, settings, progress=progress, **hooks)
 
@@ -99,20 +103,29 @@ class Stopwatch:
         work: Mapping[str, float | None],
         rival_name: str = "",
         percentiles: bool = False,
+        repetitions: Sequence[Repetition] = (),
     ) -> Timing:
+        """`repetitions` go with `timed`, where that is a user's callable."""
         adapter, threads = self.adapter, self.adapter.threads()
         monitor = Monitor(self.card) if self.card else None
-        pace = self.pace or Pace(adapter.timer(self.cell.device))
+        pace = self.pace or Pace(adapter.timer(self.cell.device), idle=spin)
         if monitor and not self.pace:
             pace = replace(pace, is_throttled=monitor.is_throttled)
         progress = monitor.along(self.progress) if monitor else self.progress
         peak_memory, plain = timed[0].peak_memory(), timed[0].workload()
         workloads, settings = [self._on_device(one.workload()) for one in timed], self.settings
         if percentiles:
-            workloads = [replace(workload, max_calls=1) for workload in workloads]
+            # In a gate it matters more that a stall is in the time than that calls are single.
+            singly = self.next_turn is None
+            workloads = [replace(workload, max_calls=1, singly=singly) for workload in workloads]
             least = max(settings.min_samples, estimates.FOR_PERCENTILES)
             settings = replace(settings, min_samples=least)
-        own, race = self._sample(workloads, settings, partial(pace.engine, progress=progress))
+        engine_for, memory_before = partial(pace.engine, progress=progress), memory.in_use()
+        own, race = self._sample(workloads, settings, engine_for)
+        measured = zip(repetitions, workloads, [own, *race[1:]], strict=False)
+        for repetition, workload, measurement in measured:
+            rise = partial(engine_for(settings).rise_with_use, workload, measurement)
+            repetition.require_steady_state(rise)
         if adapter.threads() != threads:
             raise DlbenchError(
                 f"The thread count went from {threads} to {adapter.threads()} during timing. "
@@ -127,6 +140,8 @@ class Stopwatch:
         if race[1:]:
             theirs = race[1].samples
             rival = Rival(rival_name, estimates.median(theirs), _speedup(race), theirs)
+            if repetitions:
+                rival = replace(rival, caches_values=repetitions[1].caches_values)
         conditions = Conditions(
             device_name=adapter.device_name(self.cell.device) or cpu_name(),
             threads=threads,
@@ -142,16 +157,21 @@ class Stopwatch:
             peak_memory=peak_memory or None,
             rival=rival,
             missing={},
-            percentiles=estimates.percentiles(own.samples) if percentiles else None,
+            percentiles=estimates.percentiles([own]) if percentiles else None,
         )
         if not self.pace:
+            leaks = LeakSearch(adapter, self.cell.device, plain, progress)
+            timing = leaks.added_to(timing, memory.growth_since(memory_before))
             timing = self._endured(
                 timing, Endurance(plain, pace.timer, median.value, progress), monitor
             )
         timing = replace(timing, telemetry=monitor.record() if monitor else None)
-        return replace(
-            timing, missing=self._reasons(timing, peak_memory, percentiles) | timing.missing
-        )
+        if repetitions:
+            timing = replace(timing, caches_values=repetitions[0].caches_values)
+        missing = self._reasons(timing, peak_memory, percentiles) | timing.missing
+        if repetitions and timing.caches_values is None:
+            missing["caches_values"] = repetitions[0].reason
+        return replace(timing, missing=missing)
 
     def _on_device(self, workload: Workload) -> Workload:
         """With a timer of its own, which has seen how it launches its work."""
@@ -206,6 +226,9 @@ class Stopwatch:
             if peak_memory is None
             else "less than a page",
             "percentiles": "too few calls" if percentiles else "percentiles= was not given",
+            "caches_values": elsewhere if self.pace else "it is for a function or a model",
+            "retained_memory": elsewhere,
+            "retained_device_memory": elsewhere if self.pace or not self.card else unseen,
             "host": elsewhere,
             "telemetry": elsewhere,
             "energy": elsewhere if self.settings.energy else "--dl-energy was not given",

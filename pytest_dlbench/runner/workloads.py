@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -9,7 +10,9 @@ from pytest_dlbench.adapter import FLOATS, Adapter
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.checks.side import Staged
 from pytest_dlbench.checks.step import Step
+from pytest_dlbench.runner.unseen import Unseen
 from pytest_dlbench.timing import memory
 from pytest_dlbench.timing.engine import Workload
 
@@ -22,9 +25,11 @@ _BATCH_STEPS = 8
 
 
 class Timed:
-    """One phase of the kernel, on the timed values."""
+    """One phase of the kernel, on the timed values, or on `unseen` ones once that is set."""
 
     def __init__(self, case: Case, first: FirstCalls, phase: str) -> None:
+        self.case = case
+        self.unseen: Unseen | None = None
         self._adapter, self._kernel, self._device = case.adapter, case.kernel, case.cell.device
         self._arguments, self._backward = case.arguments, phase == "backward"
         self._request = first.timed_request(case.timed, phase)
@@ -44,11 +49,15 @@ class Timed:
         self._fn = self._kernel.load(self.staged.values, self._request)
 
     def workload(self) -> Workload:
-        if not (self._backward or self._overwritten & self.staged.tensors.keys()):
+        return self.workload_on(self.unseen)
+
+    def workload_on(self, unseen: Unseen | None) -> Workload:
+        if not (unseen or self._backward or self._overwritten & self.staged.tensors.keys()):
             return Workload(self._repeated)
         each = self._held_bytes() + sum(info.nbytes for info in self._outputs.values())
         calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
-        return Workload(self._backward_passes if self._backward else self._on_copies, calls)
+        batch = self._backward_passes if self._backward else self._on_copies
+        return Workload(lambda count: batch(_for_each_call(self.staged, unseen, count)), calls)
 
     def peak_memory(self) -> int | None:
         """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
@@ -79,7 +88,7 @@ class Timed:
             yield run if kwargs else run_positional
 
     @contextmanager
-    def _on_copies(self, calls: int) -> Iterator[Callable[[], object]]:
+    def _on_copies(self, calls: list[Staged]) -> Iterator[Callable[[], object]]:
         fn = self._fn
 
         def run() -> object:
@@ -88,9 +97,7 @@ class Timed:
             return result
 
         with self._adapter.no_gradients():
-            prepared = [
-                self._arguments.fill(self._fresh(self.staged.tensors)) for _ in range(calls)
-            ]
+            prepared = [self._arguments.fill(self._fresh(staged.tensors)) for staged in calls]
             yield run
 
     def _fresh(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,16 +108,16 @@ class Timed:
         }
 
     @contextmanager
-    def _backward_passes(self, calls: int) -> Iterator[Callable[[], object]]:
+    def _backward_passes(self, calls: list[Staged]) -> Iterator[Callable[[], object]]:
         """Each gets a forward pass of its own: a graph may free or reuse what it saved."""
         adapter, kernel, prepared = self._adapter, self._kernel, []
 
         def compute(tensors: Mapping[str, Any]) -> dict[str, Any]:
             return kernel.forward(self._fn, self._fresh(tensors))
 
-        for _ in range(calls):
-            tape = kernel.record(compute, self.staged.tensors, self._request)
-            upstream = {name: self.staged.upstream[name] for name in self._outputs}
+        for staged in calls:
+            tape = kernel.record(compute, staged.tensors, self._request)
+            upstream = {name: staged.upstream[name] for name in self._outputs}
             if UPSTREAM in self._overwritten:
                 upstream = {name: adapter.copy(tensor) for name, tensor in upstream.items()}
             prepared.append((tape.gradients, upstream))
@@ -127,17 +134,22 @@ class TimedStep:
     """The `train` phase."""
 
     def __init__(self, step: Step) -> None:
-        self._step, self._case = step, step.case
+        self._step, self.case = step, step.case
+        self.staged = Staged(self.case.values(self.case.timed), step.tensors)
+        self.unseen: Unseen | None = None
 
     def load(self) -> None:
         self._step.rewind()
 
     def workload(self) -> Workload:
-        return Workload(self._steps, _BATCH_STEPS)
+        return self.workload_on(self.unseen)
+
+    def workload_on(self, unseen: Unseen | None) -> Workload:
+        return Workload(partial(self._steps_on, unseen) if unseen else self._steps, _BATCH_STEPS)
 
     def peak_memory(self) -> int | None:
         """Arguments, variables and the optimizer's state, plus the most that a step adds."""
-        case, adapter = self._case, self._case.adapter
+        case, adapter = self.case, self.case.adapter
         variables = (variable.tensor for _, variable in case.kernel.variables)
         every = (*variables, *self._step.trainer.state(), *self._step.tensors.values())
         held = sum(adapter.describe(tensor).nbytes for tensor in every)
@@ -156,6 +168,27 @@ class TimedStep:
 
         self._step.rewind()
         yield run
+
+    @contextmanager
+    def _steps_on(self, unseen: Unseen, calls: int) -> Iterator[Callable[[], object]]:
+        adapter, step = self.case.adapter, self._step.trainer.step
+        labels = {
+            name: None if drawn is None else adapter.tensor(drawn, "int64", self.case.cell.device)
+            for name, drawn in self._step.labels.items()
+        }
+        prepared = [self.case.arguments.fill(staged.tensors) for staged in unseen.take(calls)]
+
+        def run() -> object:
+            for args, kwargs in prepared:
+                loss = step(labels, *args, **kwargs)
+            return loss
+
+        self._step.rewind()
+        yield run
+
+
+def _for_each_call(staged: Staged, unseen: Unseen | None, calls: int) -> list[Staged]:
+    return unseen.take(calls) if unseen else [staged] * calls
 
 
 def peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:

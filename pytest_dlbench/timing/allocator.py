@@ -12,6 +12,13 @@ from functools import cache
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
+class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
 @cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -28,6 +35,16 @@ def trim() -> None:
     """Hand back what is free, so that resident memory means memory in use."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def allocated() -> int | None:
+    """The bytes that have been asked for and not freed. None without glibc 2.33 or later."""
+    read = getattr(_glibc(), "mallinfo2", None)
+    if read is None:
+        return None
+    read.restype = _HeapInfo
+    info = read()
+    return int(info.uordblks + info.hblkhd)
 
 
 def is_pinned() -> bool:

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from pytest_dlbench.adapter import Timer
-from pytest_dlbench.records import Measurement
+from pytest_dlbench.records import Measurement, Stall
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, estimates
+from pytest_dlbench.timing import disturbance, estimates, slowing, stalls
 
 _TIMER_SHARE = 0.005
 # Shares of the time budget. A flat start may be a plateau, so neither stage ends at once.
@@ -24,6 +24,9 @@ _DRIFT = 1.15
 _RESTARTS = 2
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
+# Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
+# That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
+_STRETCH_SECONDS, _STRETCH_BUDGETS = 5.0, 12.5
 
 # Samples: seconds per call, and the share of each that was spent waiting for a core.
 Block = list[tuple[float, float]]
@@ -36,11 +39,31 @@ class Workload:
     batch: Given a number of calls, sets them up untimed and yields a function that makes them.
     max_calls: For calls that each need their own memory.
     timer: Its own, in place of the engine's.
+    singly: Each sample has to be one call, even if that leaves a stall out of the median.
     """
 
     batch: Callable[[int], AbstractContextManager[Callable[[], object]]]
     max_calls: int = sys.maxsize
     timer: Timer | None = None
+    singly: bool = False
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What came before a workload's samples.
+
+    Attributes:
+        made: The calls of the warm-up and the stretch.
+        stretch: The calls that were timed one by one in search of a stall.
+    """
+
+    calls_per_sample: int
+    made: int
+    stretch: int
+    stall: Stall | None
+
+    def longest_period(self, calls_per_sample: int) -> int:
+        return max(calls_per_sample, stalls.LONGEST_PERIOD if self.stretch else 1)
 
 
 @dataclass(frozen=True)
@@ -55,6 +78,10 @@ class _Taken:
 
 
 class Engine:
+    """`idle` keeps a core busy for so many seconds. Without it, the code's stalls and drift cannot
+    be told from the machine's, and are not looked for.
+    """
+
     def __init__(
         self,
         timer: Timer,
@@ -64,7 +91,9 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
         watch: Callable[[], disturbance.Watch | None] = disturbance.watch,
         is_throttled: Callable[[], bool | None] = lambda: None,
+        idle: Callable[[float], None] | None = None,
     ) -> None:
+        self._idle = idle
         self._is_throttled = is_throttled
         self._throttled: int | None = None
         self._slowed = False
@@ -75,14 +104,16 @@ class Engine:
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
         """Sample k of every workload comes from the same round, so that they can be paired."""
         with undisturbed_interpreter():
-            batches, warmups = zip(*map(self._warm_up, workloads), strict=True)
+            starts = [self._start(workload) for workload in workloads]
+            batches = tuple(start.calls_per_sample for start in starts)
             early_rounds = 0
             for restarts_left in range(_RESTARTS, -1, -1):
                 taken = self._collect(workloads, batches)
                 trends = [estimates.trend(samples) for samples in taken.series]
                 early_rounds += taken.early
                 medians = map(statistics.median, taken.series)
-                wanted = tuple(map(self._batch_for, workloads, medians, batches))
+                found = [start.stall for start in starts]
+                wanted = tuple(map(self._batch_for, workloads, medians, batches, found))
                 outgrown = any(new > 3 * old for new, old in zip(wanted, batches, strict=True))
                 if not restarts_left or not (outgrown or min(trends) <= 1 / _DRIFT):
                     break
@@ -93,23 +124,27 @@ class Engine:
             Measurement(
                 samples=samples,
                 calls_per_sample=calls,
-                warmup_calls=warmup + early_rounds * calls,
+                warmup_calls=start.made + early_rounds * calls,
                 steady=1 / _DRIFT < trend < _DRIFT,
                 dropped=taken.dropped,
                 disturbed=taken.disturbed,
                 stopped_by=taken.stopped_by,
                 throttled=self._throttled,
                 slowed=self._slowed,
+                calls_in_a_row=max(start.stretch, (len(samples) + taken.dropped) * calls),
+                longest_period=start.longest_period(calls),
+                stall=start.stall,
             )
-            for samples, calls, warmup, trend in zip(
-                taken.series, batches, warmups, trends, strict=True
+            for samples, calls, start, trend in zip(
+                taken.series, batches, starts, trends, strict=True
             )
         ]
 
     def take_turns(self, workload: Workload, next_turn: NextTurn) -> Measurement:
         """Sample a short block each time `next_turn`, which is given the last block, says so."""
         with undisturbed_interpreter():
-            calls, warmup = self._warm_up(workload)
+            begun = self._start(workload)
+            calls, in_a_row = begun.calls_per_sample, begun.stretch
             self._watch = self._new_watch()
             block: Block = []
             taken: Block = []
@@ -125,9 +160,12 @@ class Engine:
                         continue
                     block.append(sample)
                     # If others held up the whole warm-up, its batches are far too small.
-                    if (wanted := self._batch_for(workload, block[-1][0], calls)) > 3 * calls:
+                    wanted = self._batch_for(workload, block[-1][0], calls, begun.stall)
+                    if wanted > 3 * calls:
                         calls, block = wanted, []
+                in_a_row = max(in_a_row, len(block) * calls)
                 # The other side has had the caches, and this side's threads have been asleep.
+                # No stall goes with that sample, since each of the others holds as many.
                 block = block[1:] or block
                 taken += block
         waits = [wait for _, wait in taken]
@@ -140,14 +178,52 @@ class Engine:
         return Measurement(
             samples,
             calls,
-            warmup,
+            begun.made,
             steady,
             len(taken) - len(kept),
             disturbed,
             "turns",
             self._throttled,
             self._slowed,
+            in_a_row,
+            begun.longest_period(calls),
+            begun.stall,
         )
+
+    def rise_with_use(self, workload: Workload, measurement: Measurement) -> float | None:
+        """How many times slower it has become, if every call makes the next one slower."""
+        if self._idle is None:
+            return None
+        calls = measurement.calls_per_sample
+
+        def sample() -> float:
+            self._progress("watching a time that rises")
+            return self._sample(workload, calls)[0]
+
+        with undisturbed_interpreter():
+            return slowing.rise_with_use(measurement.samples, calls, sample, self._idle)
+
+    def _start(self, workload: Workload) -> _Start:
+        calls, made, seconds = self._warm_up(workload)
+        allowed = min(_STRETCH_SECONDS, _STRETCH_BUDGETS * self._settings.max_time)
+        if self._idle and made == 1 and seconds < allowed:
+            # The one call of the warm-up may have been a stall.
+            made, seconds = 2, min(seconds, self._sample(workload, 1)[0])
+        if self._idle is None or seconds * stalls.LONGEST_PERIOD > allowed:
+            return _Start(calls, made, 0, None)
+        self._watch = self._new_watch()
+        rest = partial(self._idle, seconds)
+        resting = Workload(lambda _: nullcontext(rest))
+
+        def one(of: Workload) -> tuple[float, float]:
+            self._progress("looking for stalls")
+            return self._sample(of, 1)
+
+        stall, stretch = stalls.search(partial(one, workload), partial(one, resting), seconds)
+        self._watch = None
+        if stall and not workload.singly:
+            calls = stalls.calls_per_sample(stall, calls)
+        return _Start(calls, made + stretch, stretch, stall)
 
     def _drops(self, patient: bool) -> bool:
         """Whether the last sample goes, because the card was held back."""
@@ -160,11 +236,14 @@ class Engine:
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""
         gc.collect(0)  # Or cyclic garbage would pile up for as long as the collector is off.
-        with workload.batch(calls) as run:
-            if self._watch:
-                self._watch.waited()
-            seconds = max((workload.timer or self._timer)(run), 1e-9)
-            waited = self._watch.waited() if self._watch else 0.0
+        seconds = waited = 0.0
+        # A stall's period may be more calls than can be set up at once.
+        for made in range(0, calls, workload.max_calls):
+            with workload.batch(min(calls - made, workload.max_calls)) as run:
+                if self._watch:
+                    self._watch.waited()
+                seconds += max((workload.timer or self._timer)(run), 1e-9)
+                waited += self._watch.waited() if self._watch else 0.0
         return seconds / calls, waited / seconds
 
     @cached_property
@@ -172,13 +251,18 @@ class Engine:
         overhead = min(self._timer(lambda: None) for _ in range(5))
         return max(self._settings.shortest_sample, overhead / _TIMER_SHARE)
 
-    def _batch_for(self, workload: Workload, seconds: float, calls: int) -> int:
+    def _batch_for(
+        self, workload: Workload, seconds: float, calls: int, stall: Stall | None = None
+    ) -> int:
         """`calls`, unless a call that takes this long needs a much larger batch."""
         wanted = min(math.ceil(self._shortest_sample / seconds), workload.max_calls)
-        return min(wanted, 100 * calls) if wanted > 1.5 * calls else calls
+        if workload.singly or wanted <= 1.5 * calls:
+            return calls
+        wanted = min(wanted, 100 * calls)
+        return stalls.calls_per_sample(stall, wanted) if stall else wanted
 
-    def _warm_up(self, workload: Workload) -> tuple[int, int]:
-        """Returns the calls per sample, and the calls that it made."""
+    def _warm_up(self, workload: Workload) -> tuple[int, int, float]:
+        """Returns the calls per sample, the calls that it made, and the seconds for one."""
         budget, start = self._settings.max_time, self._clock()
         calls, made = 1, 0
         times: list[float] = []
@@ -196,7 +280,7 @@ class Engine:
                 > 0.98 * statistics.median(times[-2 * third : -third])
             )
             if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
-                return calls, made
+                return calls, made, statistics.median_low(times[-max(third, 3) :])
 
     def _collect(self, workloads: Sequence[Workload], batches: Sequence[int]) -> _Taken:
         settings, start = self._settings, self._clock()
@@ -235,6 +319,13 @@ class Engine:
         return len(series[0]) >= _SAMPLES_FOR_PRECISION and all(
             estimates.median(samples).margin <= self._settings.target for samples in series
         )
+
+
+def spin(seconds: float) -> None:
+    """Unlike a sleep, this leaves the machine as busy as a call does."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
 
 
 @contextmanager

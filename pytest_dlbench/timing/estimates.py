@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
-from pytest_dlbench.records import Estimate
+from pytest_dlbench.records import Estimate, Measurement
 
 _BLOCKS = 8
 FOR_PERCENTILES = 100
@@ -28,7 +28,9 @@ def median(samples: Sequence[float]) -> Estimate:
     return Estimate(centre, float(low), float(high))
 
 
-def percentiles(calls: Sequence[float]) -> dict[str, float] | None:
+def percentiles(measurements: Sequence[Measurement]) -> dict[str, float] | None:
+    """Of the samples that are single calls."""
+    calls = [s for one in measurements if one.calls_per_sample == 1 for s in one.samples]
     if len(calls) < FOR_PERCENTILES:
         return None
     return {f"p{rank}": float(np.percentile(calls, rank)) for rank in (50, 90, 99)}

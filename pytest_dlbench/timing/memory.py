@@ -39,6 +39,27 @@ def growth(run: Callable[[], object]) -> int:
     return max(0, int(max(readings) - before))
 
 
+def in_use() -> tuple[int, int]:
+    """Two counts that each miss something, so a leak shows in at least one.
+
+    The allocator's is exact, but leaves out what Python and others map for themselves. Resident
+    memory has that, but not pages that were never written.
+    """
+    allocator.trim()
+    return allocator.allocated() or 0, int(psutil.Process().memory_info().rss)
+
+
+def growth_since(before: tuple[int, int]) -> int:
+    return max(now - then for now, then in zip(in_use(), before, strict=True))
+
+
+def kept(run: Callable[[], object]) -> int:
+    """The bytes that are still in use after `run`."""
+    before = in_use()
+    run()
+    return growth_since(before)
+
+
 def available() -> int:
     """Bytes that this process can still take, within its container's limit if it has one."""
     free = int(psutil.virtual_memory().available)

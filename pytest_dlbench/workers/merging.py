@@ -1,7 +1,7 @@
 """Results of one benchmark from several processes."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pytest_dlbench.records import Result
@@ -18,16 +18,22 @@ def merge(results: Sequence[Result]) -> Result:
     def rescaled(rate: float | None) -> float | None:
         return rate and rate * one.median.value / median.value
 
-    peaks = [timing.peak_memory for timing in timings if timing.peak_memory]
-    samples = [sample for timing in timings for sample in timing.samples]
+    def usual(sizes: Iterable[int | None]) -> int | None:
+        known = [size for size in sizes if size is not None]
+        return statistics.median_low(known) if known else None
+
+    measurements = [measurement for timing in timings for measurement in timing.measurements]
     timing = replace(
         one,
         median=median,
-        measurements=[m for timing in timings for m in timing.measurements],
+        measurements=measurements,
         items_per_second=rescaled(one.items_per_second),
         flops_per_second=rescaled(one.flops_per_second),
         bytes_per_second=rescaled(one.bytes_per_second),
-        peak_memory=statistics.median_low(peaks) if peaks else None,
-        percentiles=one.percentiles and estimates.percentiles(samples),
+        peak_memory=usual(timing.peak_memory for timing in timings),
+        retained_memory=usual(timing.retained_memory for timing in timings),
+        retained_device_memory=usual(timing.retained_device_memory for timing in timings),
+        caches_values=any(timing.caches_values for timing in timings) or one.caches_values,
+        percentiles=one.percentiles and estimates.percentiles(measurements),
     )
     return replace(first, timing=timing)

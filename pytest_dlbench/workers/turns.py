@@ -3,8 +3,8 @@
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 from pytest_dlbench.timing import disturbance
 from pytest_dlbench.timing.engine import Block
@@ -17,9 +17,15 @@ _STANDARD_ERROR = 0.008
 _SPIKES = math.log(1.5)
 
 
-def ratio(new: Callable[[], Block], old: Callable[[], Block], rng: random.Random) -> float:
+def ratio(
+    new: Callable[[], Block],
+    old: Callable[[], Block],
+    rng: random.Random,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     """The new side's time over the old's: the median over rounds that nothing disturbed."""
     rounds: list[tuple[Block, Block]] = []
+    start = clock()
     while True:
         if rng.random() < 0.5:
             ours, theirs = new(), old()
@@ -27,13 +33,13 @@ def ratio(new: Callable[[], Block], old: Callable[[], Block], rng: random.Random
             theirs, ours = old(), new()
         rounds.append((ours, theirs))
         spent = sum(seconds for pair in rounds for block in pair for seconds, _ in block)
-        slow = len(rounds) >= _FEWEST_ROUNDS and spent >= _ENOUGH_SECONDS
+        # A sample that spans the period of a stall is many calls, which its time does not tell.
+        enough = spent >= _ENOUGH_SECONDS or clock() - start >= 2 * _ENOUGH_SECONDS
+        slow = len(rounds) >= _FEWEST_ROUNDS and enough
         if slow or len(rounds) >= _LEAST_ROUNDS:
             logs = _log_ratios(rounds)
             if slow or len(rounds) >= _MOST_ROUNDS or _is_precise(logs):
-                typical, overall = statistics.median(logs), _log_ratio_of_means(rounds)
-                # A median cannot see a call that is very slow once in a while.
-                return math.exp(overall if abs(overall - typical) > _SPIKES else typical)
+                return math.exp(_with_rare_spikes(statistics.median(logs), rounds))
 
 
 def _clean(blocks: Sequence[Block]) -> dict[int, list[float]]:
@@ -46,11 +52,22 @@ def _clean(blocks: Sequence[Block]) -> dict[int, list[float]]:
     return clean
 
 
-def _log_ratio_of_means(rounds: Sequence[tuple[Block, Block]]) -> float:
+def _with_rare_spikes(typical: float, rounds: Sequence[tuple[Block, Block]]) -> float:
+    """The log ratio of means, if one side has very slow calls that are too rare for its samples.
+
+    One spike may be the machine's, and so may any that come while threads wait for a core.
+    """
+    sides = [[sample for block in side for sample in block] for side in zip(*rounds, strict=True)]
+    if any(disturbance.is_usual([wait for _, wait in side]) for side in sides):
+        return typical
     new, old = (
-        statistics.fmean(chain(*_clean(side).values())) for side in zip(*rounds, strict=True)
+        sorted(seconds for seconds, wait in side if wait <= disturbance.TOLERATED_WAIT)
+        for side in sides
     )
-    return math.log(new / old)
+    without_the_worst = math.log(statistics.fmean(new[:-1]) / statistics.fmean(old[:-1]))
+    if abs(without_the_worst - typical) <= _SPIKES:
+        return typical
+    return math.log(statistics.fmean(new) / statistics.fmean(old))
 
 
 def _log_ratios(rounds: Sequence[tuple[Block, Block]]) -> list[float]:

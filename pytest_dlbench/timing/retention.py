@@ -1,0 +1,45 @@
+"""How much memory a call keeps for good."""
+
+import gc
+import time
+from collections.abc import Callable
+
+# Given a function that makes calls, the bytes that are still held after it. None if unknown.
+Gauge = Callable[[Callable[[], None]], int | None]
+
+# Reading the memory takes some too, and resident memory moves by a few pages.
+_RESOLUTION = 16_384
+# A cache or a pool stops growing, and a leak does not. Growth counts once it has gone on for
+# more calls than the usual cache has entries, or for as long as time and memory allow.
+_MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 1024, 2.0, 2**28
+_LEAST_WINDOWS = 3
+
+
+def per_call(
+    window: Callable[[], None],
+    calls: int,
+    gauge: Gauge,
+    clock: Callable[[], float] = time.perf_counter,
+) -> int | None:
+    """The bytes that each call keeps, or 0 if they stop adding up. `window` makes `calls` calls."""
+    start, windows, total = clock(), 0, 0
+    while windows < _LEAST_WINDOWS or not (
+        windows * calls >= _MOST_CALLS or clock() - start > _MOST_SECONDS or total > _MOST_BYTES
+    ):
+        grown = gauge(window)
+        if grown is None:
+            return None
+        if grown < _RESOLUTION:
+            return 0
+        windows, total = windows + 1, total + grown
+
+    def window_without_garbage() -> None:
+        window()
+        gc.collect()
+
+    # Garbage is not kept for good. A full collection is slow, so it comes last.
+    gc.collect()
+    grown = gauge(window_without_garbage)
+    if grown is None:
+        return None
+    return 0 if grown < _RESOLUTION else min(grown, total // windows) // calls

@@ -1,0 +1,97 @@
+"""Finds a stall that comes back every so many calls, which a median of short samples leaves out."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pytest_dlbench.records import Stall
+
+# Any stretch of this many calls holds a stall that comes at least this often.
+LONGEST_PERIOD = 50
+# Four hiccups of the machine are not evenly spaced by chance, but three can be.
+_CYCLES = 4
+# Under the usual limit of 5%, so that a stall which only one side of a gate finds cannot pass it.
+_LEAST_SHARE = 0.04
+# Stalls with no fixed period look like hiccups, so they have to be many, long and costly.
+_IRREGULAR_COUNT, _IRREGULAR_SECONDS, _IRREGULAR_SHARE = 6, 0.001, 0.2
+_IRREGULAR_CALLS = _IRREGULAR_COUNT * LONGEST_PERIOD
+# A sample with this many such stalls on average has a median within a tenth of their mean.
+_IRREGULAR_PER_SAMPLE = 4
+
+# Makes one call. Returns its seconds, and the share of them that was spent waiting for a core.
+Call = Callable[[], tuple[float, float]]
+
+
+def search(call: Call, idle: Call, batched: float) -> tuple[Stall | None, int]:
+    """Times calls one by one. Returns their stall if they have one, and how many it made.
+
+    `idle` keeps a core busy for about as long as a call, and so shows the machine's own hiccups.
+    `batched` is the time of a call in a batch, which is shorter if the call takes microseconds.
+    """
+    taken: list[tuple[float, float]] = []
+    while True:
+        taken += [call() for _ in range(LONGEST_PERIOD)]
+        usual, delays = _delays(taken)
+        usual = min(usual, batched)
+        regular, irregular = _regular(delays, usual), _irregular(delays, usual)
+        if regular and len(taken) >= _CYCLES * LONGEST_PERIOD:
+            stall = regular
+            break
+        if not regular and not irregular:
+            return None, len(taken)
+        if not regular and irregular and len(taken) >= _IRREGULAR_CALLS:
+            if np.count_nonzero(delays >= _IRREGULAR_SECONDS) < _IRREGULAR_COUNT:
+                return None, len(taken)
+            stall = irregular
+            break
+    _, hiccups = _delays([idle() for _ in range(2 * LONGEST_PERIOD)])
+    if _without_the_longest(hiccups).mean() > stall.share * usual / 4:
+        return None, len(taken)
+    return stall, len(taken)
+
+
+def calls_per_sample(stall: Stall, calls: int) -> int:
+    """About `calls` or more, so that every sample holds as many stalls as the next."""
+    least = 1 if stall.regular else _IRREGULAR_PER_SAMPLE
+    return stall.every * max(round(calls / stall.every), least)
+
+
+def _delays(taken: Sequence[tuple[float, float]]) -> tuple[float, np.ndarray]:
+    """The usual time, and what each call added to it. That is 0 unless it took twice as long."""
+    fastest = min(seconds for seconds, _ in taken)
+    # The waits of several threads can add up to more than the call took.
+    own = [max(seconds * (1 - waited), fastest) for seconds, waited in taken]
+    usual = statistics.median_low(own)
+    added = np.asarray(own) - usual
+    return usual, np.where(added > usual, added, 0.0)
+
+
+def _regular(delays: np.ndarray, usual: float) -> Stall | None:
+    """The period that explains the most delay."""
+    found = []
+    for period in range(2, LONGEST_PERIOD + 1):
+        cycles = len(delays) // period
+        by_place = np.sort(delays[: cycles * period].reshape(cycles, period), axis=0)
+        # One stall in five may have been lost with the waits of several threads.
+        recurring = by_place[(cycles - 1) // 4] > 0
+        seconds = float(by_place[(cycles - 1) // 2][recurring].sum())
+        found.append(Stall(period, seconds, seconds / period / usual, regular=True))
+    most = max(stall.share for stall in found)
+    if most < _LEAST_SHARE:
+        return None
+    # A multiple of the period explains as much, and by chance a little more.
+    return next(stall for stall in found if stall.share >= 0.75 * most)
+
+
+def _irregular(delays: np.ndarray, usual: float) -> Stall | None:
+    long = np.where(delays >= _IRREGULAR_SECONDS, delays, 0.0)
+    if not long.any():
+        return None
+    seconds, every = float(np.median(long[long > 0])), round(len(long) / np.count_nonzero(long))
+    share = seconds / every / usual
+    return Stall(every, seconds, share, regular=False) if share >= _IRREGULAR_SHARE else None
+
+
+def _without_the_longest(delays: np.ndarray) -> np.ndarray:
+    return np.sort(delays)[:-1]
