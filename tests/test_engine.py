@@ -227,6 +227,15 @@ def test_waits_for_a_core_are_no_stall():
     assert median(measurement) == pytest.approx(0.01, rel=0.001)
 
 
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.3])
+def test_short_delays_at_random_are_no_stall(rate):
+    for seed in range(20):
+        machine, rng = Machine(), random.Random(seed)
+        workload = machine.workload(lambda _, rng=rng: 1e-4 + 6e-4 * (rng.random() < rate))
+        [measurement] = machine.measure(workload, idle=machine.idle, max_time=0.02)
+        assert measurement.stall is None
+
+
 def test_hiccups_that_hold_up_any_code_are_no_stall():
     machine, cost, steps = Machine(), stalling(1e-3, 10), itertools.count()
     workload = machine.workload(lambda _: cost(next(steps)))

@@ -1,7 +1,7 @@
 """Arguments that the code under test has not seen, for code that remembers its answers.
 
-They stay close to the timed values. Floats keep their signs, zeros and order, and indices reach the
-same rows, so that plain code takes the same branches and finds the same data warm.
+They stay close to the timed values. Floats keep their signs, zeros, order and peak, and indices
+reach the same rows, so that plain code takes the same branches and finds the same data warm.
 """
 
 from dataclasses import replace
@@ -90,7 +90,7 @@ class Unseen:
             centre = values.clipped(np.zeros((), array.dtype), spec, dtype)
             if centre:
                 return values.clipped(centre + self._scaled(array - centre, dtype), spec, dtype)
-            return self._scaled(array, dtype)
+            return _with_same_peak(self._scaled(array, dtype), array)
         if spec and array.size <= _FEW_INDICES:
             example = replace(self._case.timed, seed=int(self._rng.integers(2**32)))
             return values.argument(slot, example, dtype)
@@ -117,3 +117,11 @@ class Unseen:
         moved = self._rng.choice(order, min(len(order), _MOVED), replace=False)
         order[moved] = self._rng.permutation(moved)
         return np.asarray(array.take(order, axis))
+
+
+def _with_same_peak(scaled: Array, array: Array) -> Array:
+    """Some code picks its scale, or its number of steps, by the largest magnitude."""
+    if np.count_nonzero(array.flat[:_SCALED_APART]) > 1:  # Or nothing else might have changed.
+        peak = int(np.argmax(np.abs(array)))
+        scaled.flat[peak] = array.flat[peak]
+    return scaled

@@ -4,13 +4,18 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.special import bdtrc
 
 from pytest_dlbench.records import Stall
 
 # Any stretch of this many calls holds a stall that comes at least this often.
 LONGEST_PERIOD = 50
 # Four hiccups of the machine are not evenly spaced by chance, but three can be.
-_CYCLES = 4
+_LEAST_CALLS = 4 * LONGEST_PERIOD
+# Among many hiccups it takes more, until chance explains them this seldom, or the search gives up.
+_CHANCE, _MOST_CALLS = 1e-4, 20 * LONGEST_PERIOD
+# A call that is timed alone varies by this many seconds, however short it is.
+_JITTER = 5e-6
 # Under the usual limit of 5%, so that a stall which only one side of a gate finds cannot pass it.
 _LEAST_SHARE = 0.04
 # Stalls with no fixed period look like hiccups, so they have to be many, long and costly.
@@ -30,23 +35,23 @@ def search(call: Call, idle: Call, batched: float) -> tuple[Stall | None, int]:
     `batched` is the time of a call in a batch, which is shorter if the call takes microseconds.
     """
     taken: list[tuple[float, float]] = []
-    while True:
+    stall = None
+    while stall is None:
         taken += [call() for _ in range(LONGEST_PERIOD)]
         usual, delays = _delays(taken)
         usual = min(usual, batched)
         regular, irregular = _regular(delays, usual), _irregular(delays, usual)
-        if regular and len(taken) >= _CYCLES * LONGEST_PERIOD:
+        if regular and _is_beyond_chance(regular, delays):
             stall = regular
-            break
-        if not regular and not irregular:
-            return None, len(taken)
-        if not regular and irregular and len(taken) >= _IRREGULAR_CALLS:
+        elif irregular and not regular and len(taken) >= _IRREGULAR_CALLS:
             if np.count_nonzero(delays >= _IRREGULAR_SECONDS) < _IRREGULAR_COUNT:
                 return None, len(taken)
             stall = irregular
-            break
+        elif not (regular or irregular) or len(taken) >= _MOST_CALLS:
+            return None, len(taken)
     _, hiccups = _delays([idle() for _ in range(2 * LONGEST_PERIOD)])
-    if _without_the_longest(hiccups).mean() > stall.share * usual / 4:
+    # The machine's if, leaving out the longest one, they come to a quarter as much with no call.
+    if np.sort(hiccups)[:-1].mean() > stall.share * usual / 4:
         return None, len(taken)
     return stall, len(taken)
 
@@ -64,7 +69,7 @@ def _delays(taken: Sequence[tuple[float, float]]) -> tuple[float, np.ndarray]:
     own = [max(seconds * (1 - waited), fastest) for seconds, waited in taken]
     usual = statistics.median_low(own)
     added = np.asarray(own) - usual
-    return usual, np.where(added > usual, added, 0.0)
+    return usual, np.where(added > max(usual, _JITTER), added, 0.0)
 
 
 def _regular(delays: np.ndarray, usual: float) -> Stall | None:
@@ -73,8 +78,7 @@ def _regular(delays: np.ndarray, usual: float) -> Stall | None:
     for period in range(2, LONGEST_PERIOD + 1):
         cycles = len(delays) // period
         by_place = np.sort(delays[: cycles * period].reshape(cycles, period), axis=0)
-        # One stall in five may have been lost with the waits of several threads.
-        recurring = by_place[(cycles - 1) // 4] > 0
+        recurring = by_place[_may_be_lost(cycles)] > 0
         seconds = float(by_place[(cycles - 1) // 2][recurring].sum())
         found.append(Stall(period, seconds, seconds / period / usual, regular=True))
     most = max(stall.share for stall in found)
@@ -84,6 +88,21 @@ def _regular(delays: np.ndarray, usual: float) -> Stall | None:
     return next(stall for stall in found if stall.share >= 0.75 * most)
 
 
+def _may_be_lost(cycles: int) -> int:
+    """One stall in five may go when the waits of several threads are taken off its call."""
+    return cycles // 5
+
+
+def _is_beyond_chance(stall: Stall, delays: np.ndarray) -> bool:
+    """Whether the other delays are too few to line up so, at any period and in any place."""
+    if len(delays) < _LEAST_CALLS:
+        return False
+    cycles = len(delays) // stall.every
+    others = max(int(np.count_nonzero(delays)) - cycles, 0) / len(delays)
+    places = LONGEST_PERIOD * (LONGEST_PERIOD + 1) / 2
+    return bool(places * bdtrc(cycles - _may_be_lost(cycles) - 1, cycles, others) < _CHANCE)
+
+
 def _irregular(delays: np.ndarray, usual: float) -> Stall | None:
     long = np.where(delays >= _IRREGULAR_SECONDS, delays, 0.0)
     if not long.any():
@@ -91,7 +110,3 @@ def _irregular(delays: np.ndarray, usual: float) -> Stall | None:
     seconds, every = float(np.median(long[long > 0])), round(len(long) / np.count_nonzero(long))
     share = seconds / every / usual
     return Stall(every, seconds, share, regular=False) if share >= _IRREGULAR_SHARE else None
-
-
-def _without_the_longest(delays: np.ndarray) -> np.ndarray:
-    return np.sort(delays)[:-1]
