@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pytest_dlbench import cli
-from pytest_dlbench.history import disk, reader
+from pytest_dlbench.history import disk, reader, series
 from pytest_dlbench.history.run_file import UNTIMED_LISTS, RunFile
 
 LISTS = ("benchmarks", *UNTIMED_LISTS)
@@ -192,3 +192,61 @@ def test_a_full_disk_is_called_that(project, capsys):
     pytest.importorskip("vl_convert")
     assert cli.main(["report", "--csv", "/dev/full"]) == 4
     assert "the disk is full" in capsys.readouterr().err
+
+
+def test_a_machine_does_not_qualify_on_what_neither_run_timed(project, capsys):
+    def qualify(trusted, new):
+        for name, body in (("trusted.json", trusted), ("new.json", new)):
+            project.run(TWO.format(setup="pass", body=body), f"--benchmark-json={name}")
+        capsys.readouterr()
+        status = cli.main(["qualify", "trusted.json", "new.json", "--max-slowdown=10000%"])
+        return status, capsys.readouterr().out
+
+    status, text = qualify("1 / 0", "1 / 0")
+    assert (status, "ZeroDivisionError" in text) == (1, True)
+    status, text = qualify("raise KeyboardInterrupt", TIMED)
+    assert (status, "stopped before its last test" in text) == (1, True)
+
+
+@pytest.fixture
+def edited(project):
+    """Writes a real run to the history again, changed at a path below its result."""
+    project.run(TWO.format(setup="pass", body=TIMED))
+    text = (project.path / "out.json").read_text()
+
+    def edit(path, value):
+        document = json.loads(text)
+        place = document["benchmarks"][0]["extra_info"]["dlbench"]
+        for key in path[:-1]:
+            place = place[key]
+        place[path[-1]] = value
+        file = project.path / ".benchmarks/dlbench/edited.json"
+        file.write_text(json.dumps(document | {"datetime": "2100-01-01", "later": 1}))
+        return file
+
+    return edit
+
+
+def test_an_unknown_field_is_ignored_at_any_depth(project, edited):
+    whole = reader.read(project.path / "out.json").figures
+    for path in ([], ["identity"], ["timing", "conditions"], ["timing", "measurements", 0]):
+        file = edited([*path, "later"], {"a": [1]})
+        assert reader.read(file).figures == whole
+        history = series.load([file, project.path / "out.json"])
+        assert ([len(one.points) for one in history.series], history.damaged) == ([2, 2], [])
+
+
+def test_a_damaged_file_is_named_and_passed_over(project, edited, capsys):
+    for path, value in (
+        (["identity"], None),
+        (["timing", "median", "value"], "fast"),
+        (["timing", "conditions", "device_name"], 7),
+        (["timing", "measurements", 0, "samples", 1], None),
+        (["timing", "measurements"], {}),
+    ):
+        file = edited(path, value)
+        assert cli.main(["compare", "out.json", "out.json"]) == 0
+        assert "left out: .benchmarks/dlbench/edited.json is damaged" in capsys.readouterr().err
+        assert cli.main(["compare", "out.json", str(file)]) == 4
+        [damage] = series.load([file]).damaged
+        assert "edited.json is damaged" in damage

@@ -108,6 +108,8 @@ def _setting(identity: bytes, conditions: bytes) -> str:
     """The same however it was spaced, and whichever fields were added since."""
     merged = {**json.loads(identity), **(json.loads(conditions) or {})}
     known = {key: merged[key] for key in _SETTING_FIELDS if merged.get(key) is not None}
+    if not isinstance(known.get("device_name", ""), str):
+        raise ValueError("a device's name is not text")
     return json.dumps(known, sort_keys=True)
 
 
@@ -225,6 +227,21 @@ def _tell_apart(series: Sequence[Series]) -> None:
             one.variant = ", ".join(own)
 
 
+def _drawable(result: Result) -> Result:
+    """Raises `ValueError` for what has the right types, and yet no run can have written."""
+    ranks = result.distributed
+    twin = ranks.compression.twin if ranks and ranks.compression else None
+    if any(training and not training.curves for training in (result.training, twin)):
+        raise ValueError("a training run has no curve")
+    for matrix in (ranks.latency_matrix, ranks.bandwidth_matrix) if ranks else ():
+        if matrix is not None and not any(map(any, matrix)):
+            raise ValueError("a matrix of ranks is empty")
+    if result.timing and result.timing.items_per_second:
+        Identity.shapes(result.identity.inputs)
+        Identity.shapes(result.identity.outputs)
+    return result
+
+
 def _complete(series: Sequence[Series]) -> list[str]:
     """Reads each series' last file whole. Returns what was damaged in them."""
     wanted: dict[Path, dict[str, Series]] = {}
@@ -235,8 +252,8 @@ def _complete(series: Sequence[Series]) -> list[str]:
         for entry in json.loads(content)["benchmarks"]:
             if one := wanted[path].get(entry["fullname"]):
                 ours = (entry.get("extra_info") or {}).get("dlbench")
-                one.result = from_json(Result, ours) if ours else None
-                one.group = entry.get("group") and str(entry["group"])
+                one.result = _drawable(from_json(Result, ours)) if ours else None
+                one.group = str(entry["group"]) if entry.get("group") else None
                 one.samples = [float(s) for s in entry["stats"].get("data") or () if s and s > 0]
 
     damaged = []

@@ -173,9 +173,9 @@ def rooflines(every: Sequence[Timed]) -> Iterator[Chart]:
             size=70,
             opacity=0.9,
         )
-        if placed := [row for row in rows if row["intensity"]]:
+        streams = [roof.bandwidth_ceiling for roof in roofs if roof.bandwidth_ceiling]
+        if streams and (placed := [row for row in rows if row["intensity"]]):
             peak = max(roof.flops_ceiling or 0 for roof in roofs)
-            streams = [roof.bandwidth_ceiling for roof in roofs if roof.bandwidth_ceiling]
             reach = [row["intensity"] for row in placed]
             roof_rows = [
                 {"intensity": at, "rate": min(peak, at * stream), "roof": name}
