@@ -302,3 +302,11 @@ def test_a_models_rival_has_to_compute_the_same_from_the_same_weights():
     rival[3].glue = torch.tanh
     with pytest.raises(CheckFailed, match="The rival does not compute the same thing"):
         benchmark.run(Call(ours, [IMAGES], rival=rival))
+
+
+def test_a_model_s_integer_outputs_are_compared_with_the_reference():
+    body = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(7)))
+    options = {"reference": lambda x: body(x).argmax(-1), "gradients": False, "seed": 0}
+    check(lambda x: body(x).max(-1).indices, Input(Dim("batch", 8), 6), **options)
+    with pytest.raises(CheckFailed, match=r"output is wrong .* elements differ"):
+        check(lambda x: body(x).argmin(-1), Input(Dim("batch", 8), 6), **options)

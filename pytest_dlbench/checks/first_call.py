@@ -13,6 +13,7 @@ from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.request import Outcome, Request
+from pytest_dlbench.checks.writes import AFTERWARDS
 from pytest_dlbench.errors import CannotRun, DlbenchError
 
 
@@ -91,6 +92,9 @@ class FirstCalls:
             self.sources = self.timed_sources = self._required()
             outcome = self.outcomes["backward"] = self._call("backward")
             self.seconds |= {"backward": outcome.seconds["backward"]} if outcome.tracked else {}
+        self._constant = self._state(outcome)
+        if self._constant & outcome.tracked:
+            outcome = self.outcomes["backward"] = self._call("backward")
         extra = [name for name in case.arguments.unflagged if name not in self.sources]
         if extra:
             self.sources = (*self.timed_sources, *extra)
@@ -103,7 +107,21 @@ class FirstCalls:
                 self.sources = (*self.timed_sources, *kept)
                 outcome = self.outcomes["backward"] = self._call("backward")
         if outcome.tracked:
-            self._constant = frozenset(outcome.outputs) - outcome.tracked
+            self._constant |= frozenset(outcome.outputs) - outcome.tracked
+
+    def _state(self, outcome: Outcome) -> frozenset[str]:
+        """Outputs in objects whose gradient leads only to earlier state, as a running mean's does.
+
+        Such code stops the gradient on purpose, which finite differences would call a fault.
+        """
+        if not outcome.tracked - outcome.in_objects:
+            return frozenset()
+        renewed = {
+            name + AFTERWARDS for name in self._case.arguments.unflagged if name in self.sources
+        }
+        return frozenset(
+            outcome.outputs.keys() & ((outcome.in_objects - outcome.tracked) | renewed)
+        )
 
     def timed_request(self, example: Example, phase: str) -> Request:
         request = self.request(example, phase)

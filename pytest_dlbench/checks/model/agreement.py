@@ -54,18 +54,25 @@ class Agreement:
             if array.dtype.kind == "f" and not math.isfinite(tolerance.rms(array)):
                 raise Discard(f"{name} is not finite in {self._precision}")
         mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
-        if mismatch is None:
+        if mismatch is None and _first_miscount(got, self._eager) is None:
             return
         outputs = {n: a for n, a in self._eager.items() if n.startswith(_OUTPUTS)}
         try:
-            self._require_within_noise(got, mismatch)
-        except Fault:
-            if mismatch.tensor in outputs and self._is_random(outputs):
+            if mismatch:
+                self._require_within_noise(got, mismatch)
+            else:
+                # Rounding may rightly change an integer, such as the best class. Float64 does not.
+                require_same_integers(
+                    self._widened(), self._expected(self._passes.wide, 0), "in float64 "
+                )
+        except Fault as fault:
+            if (mismatch or fault).tensor in outputs and self._is_random(outputs):
                 raise Discard("compiled, it draws other random numbers than eagerly") from None
             raise
 
     def _is_random(self, outputs: Tensors) -> bool:
-        return bool(first_fault(self._expected(self._passes.narrow, 1), outputs, self._close))
+        again = self._expected(self._passes.narrow, 1)
+        return bool(first_fault(again, outputs, self._close) or _first_miscount(again, outputs))
 
     def _require_within_noise(self, got: Tensors, mismatch: Fault) -> None:
         try:
@@ -158,6 +165,23 @@ def first_fault(
                 evidence=lambda: (array, truth),  # noqa: B023
             )
     return None
+
+
+def _first_miscount(got: Tensors, truth: Tensors, when: str = "") -> Fault | None:
+    for name, array in truth.items():
+        if array.dtype.kind != "f" and name in got and not np.array_equal(got[name], array):
+            wrong = (
+                int(np.sum(got[name] != array)) if got[name].shape == array.shape else array.size
+            )
+            return Fault(
+                f"{name} is wrong", f"{when}{wrong} of {array.size} elements differ", tensor=name
+            )
+    return None
+
+
+def require_same_integers(got: Tensors, truth: Tensors, when: str) -> None:
+    if fault := _first_miscount(got, truth, when):
+        raise fault
 
 
 def require_close(got: Tensors, truth: Tensors, floor: float, when: str = "") -> None:

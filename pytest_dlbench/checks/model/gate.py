@@ -231,6 +231,8 @@ class ModelGate:
         )
         when = "against the reference " + ("" if opaque else "in float64, ")
         agreement.require_close(got, truth, max(floor, self.case.tolerance), when)
+        if not opaque:
+            agreement.require_same_integers(got, truth, when)
         self._examples += opaque
 
     def _check_layers(self, phase: str) -> None:

@@ -106,7 +106,7 @@ class JaxAdapter:
         return "dtype" if lacking else None
 
     def is_tensor(self, value: object) -> bool:
-        # A random key is passed as it is.
+        # A random key is no tensor: `open_pytree` deals with it.
         return isinstance(value, jax.Array) and not jax.dtypes.issubdtype(
             value.dtype, jax.dtypes.prng_key
         )

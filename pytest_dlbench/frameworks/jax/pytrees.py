@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 from pytest_dlbench.adapter import Pytree
 
@@ -14,7 +15,7 @@ _WEIGHTS = {"flax.nnx": "Param", "equinox": "Module"}
 def open_pytree(value: Any) -> Pytree | None:
     if isinstance(value, jax.Array):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return Pytree({}, lambda _: value) if is_key else None
+        return Pytree({}, lambda _: _reseeded(value)) if is_key else None
     asked: list[object] = []
 
     def is_child(part: object) -> bool:
@@ -26,6 +27,15 @@ def open_pytree(value: Any) -> Pytree | None:
         return None
     children = {_step(path, index): child for index, (path, child) in enumerate(keyed)}
     return Pytree(children, structure.unflatten, _holds_weights(value))
+
+
+def _reseeded(key: Any) -> Any:
+    """Mixed with a draw from NumPy's generator, which the check seeds for every side.
+
+    One key gives other numbers in float64, so the check has to see that the code is random.
+    """
+    data = jax.random.key_data(key) ^ np.uint32(np.random.randint(2**31))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
 def _step(path: Any, index: int) -> str:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from pytest_dlbench.frameworks.torch import state
+
 
 def products(run: Callable[[], object]) -> list[int] | None:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils.flop_counter import FlopCounterMode
+    from torch.utils.flop_counter import flop_registry
 
     found: list[int] = []
 
@@ -19,23 +21,23 @@ def products(run: Callable[[], object]) -> list[int] | None:
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            before = counter.get_total_flops()
             result = func(*args, **(kwargs or {}))
-            found.append(counter.get_total_flops() - before)
+            # torch's own counter also tracks modules, and fails on one given a view of a weight.
+            if formula := flop_registry.get(func.overloadpacket):
+                found.append(formula(*args, **(kwargs or {}), out_val=result))
             return result
 
     with ExitStack() as stack:
         # The counter does not see into fused attention and recurrent kernels.
         for backend in (torch.backends.mkldnn, torch.backends.cudnn):
-            stack.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False  # type: ignore[attr-defined]
+            stack.callback(state.set_flag, backend, "enabled", backend.enabled)
+            state.set_flag(backend, "enabled", False)
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
-        counter = stack.enter_context(FlopCounterMode(display=False))
         stack.enter_context(Each())  # type: ignore[no-untyped-call]
         run()
     return [flops for flops in found if flops]

@@ -1,6 +1,6 @@
-"""Opens what torch registers as a pytree, and its sparse tensors, sequences and generators."""
+"""Opens what torch registers as a pytree, its generators, and tensors that are not plain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ _INDICES = {
 
 def open_pytree(value: Any) -> Pytree | None:
     if isinstance(value, torch.Tensor):
-        return _sparse(value) if value.is_sparse or value.layout in _INDICES else None
+        return _unusual_tensor(value)
     if isinstance(value, torch.Generator):
         return Pytree({}, lambda _: _reseeded(value))
     if isinstance(value, PackedSequence):
@@ -48,6 +48,49 @@ def _packed(parts: Sequence[Any]) -> PackedSequence:
     if isinstance(batch_sizes, torch.Tensor):
         batch_sizes = batch_sizes.cpu()  # torch reads them on the host, whatever the device.
     return PackedSequence._make([data, batch_sizes, *order])
+
+
+def _unusual_tensor(tensor: torch.Tensor) -> Pytree | None:
+    """A plain copy of any of these would run other code than the user's."""
+    if tensor.is_sparse or tensor.layout in _INDICES:
+        return _sparse(tensor)
+    if tensor.layout == torch.jagged:
+        return _jagged(tensor)
+    if tensor.is_mkldnn:
+        return _converted(tensor.to_dense(), torch.Tensor.to_mkldnn)
+    kind: Any = type(tensor)
+    is_plain = kind in (torch.Tensor, torch.nn.Parameter)
+    if is_plain or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+
+    def as_subclass(plain: torch.Tensor) -> Any:
+        made = plain.as_subclass(kind)
+        vars(made).update(vars(tensor))
+        return made
+
+    return _converted(tensor.as_subclass(torch.Tensor), as_subclass)
+
+
+def _converted(plain: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> Pytree:
+    def rebuild(parts: Sequence[Any]) -> Any:
+        return parts[0] if isinstance(parts[0], np.ndarray) else convert(parts[0])
+
+    return Pytree({"": plain}, rebuild)
+
+
+def _jagged(tensor: Any) -> Pytree:
+    children = {
+        ".values": tensor.values(),
+        ".offsets": tensor.offsets(),
+        ".lengths": tensor.lengths(),
+    }
+
+    def rebuild(parts: Sequence[Any]) -> Any:
+        values, offsets, lengths = (None if p is None else torch.as_tensor(p) for p in parts)
+        assert values is not None
+        return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, tensor._ragged_idx)
+
+    return Pytree(children, rebuild)
 
 
 def _sparse(tensor: torch.Tensor) -> Pytree:

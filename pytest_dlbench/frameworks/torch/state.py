@@ -65,26 +65,28 @@ def _tf32(allowed: bool) -> Iterator[None]:
         )
     with suppress(RuntimeError):
         cudnn = torch.backends.cudnn
-        undo.append(partial(setattr, cudnn, "allow_tf32", cudnn.allow_tf32))
+        undo.append(partial(set_flag, cudnn, "allow_tf32", cudnn.allow_tf32))
     backends = []
     for path in _FP32_BACKENDS:
         with suppress(AttributeError):
             backend = attrgetter(path)(torch)
-            undo.append(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+            undo.append(partial(set_flag, backend, "fp32_precision", backend.fp32_precision))
             backends.append(backend)
-    # torch's test helpers freeze the flags, except for code that puts them back, as this does.
-    unfrozen = torch.backends.__allow_nonbracketed_mutation
     try:
-        with unfrozen():
-            for backend in backends:
-                backend.fp32_precision = "none"
-            torch.set_float32_matmul_precision("high" if allowed else "highest")
-            torch.backends.cudnn.allow_tf32 = allowed
+        for backend in backends:
+            set_flag(backend, "fp32_precision", "none")
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+        set_flag(torch.backends.cudnn, "allow_tf32", allowed)
         yield
     finally:
-        with unfrozen():
-            for step in undo:
-                step()
+        for step in undo:
+            step()
+
+
+def set_flag(backend: Any, name: str, value: object) -> None:
+    """torch's test helpers freeze the flags against code that, unlike this, leaves them changed."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        setattr(backend, name, value)
 
 
 def seed(seed: int) -> None:

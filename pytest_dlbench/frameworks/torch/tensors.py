@@ -68,7 +68,9 @@ def copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided:
+    if tensor.layout == torch.jagged:
+        tensor = tensor.values()
+    elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
