@@ -285,7 +285,8 @@ def test_one_spike_or_spikes_among_waits_do_not_make_a_pair_wild():
 
 def rise(machine, cost):
     engine, workload = machine.engine(idle=machine.idle), machine.workload(cost)
-    return engine.rise_with_use(workload, *engine.measure([workload]))
+    engine.measure([workload])
+    return engine.rise_with_use(workload)
 
 
 @pytest.mark.parametrize("calls_to_double", [100, 3000])
@@ -313,7 +314,7 @@ def test_a_machine_that_wanders_is_never_taken_for_growth():
     for seed in range(60):
         rng = random.Random(seed)
         walk = itertools.accumulate(rng.gauss(0, 0.02) for _ in itertools.count())
-        speeds, machine = list(itertools.islice(walk, 3000)), Machine()
+        speeds, machine = list(itertools.islice(walk, 6000)), Machine()
         assert rise(machine, lambda _, m=machine, s=speeds: 4e-3 * 2 ** s[int(m.now * 200)]) is None
 
 

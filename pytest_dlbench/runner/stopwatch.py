@@ -120,12 +120,11 @@ class Stopwatch:
             workloads = [replace(workload, max_calls=1, singly=singly) for workload in workloads]
             least = max(settings.min_samples, estimates.FOR_PERCENTILES)
             settings = replace(settings, min_samples=least)
-        engine_for, memory_before = partial(pace.engine, progress=progress), memory.in_use()
-        own, race = self._sample(workloads, settings, engine_for)
-        measured = zip(repetitions, workloads, [own, *race[1:]], strict=False)
-        for repetition, workload, measurement in measured:
-            rise = partial(engine_for(settings).rise_with_use, workload, measurement)
-            repetition.require_steady_state(rise)
+        engine_for = partial(pace.engine, progress=progress)
+        engine, memory_before = engine_for(settings), memory.in_use()
+        own, race = self._sample(engine, workloads, settings, engine_for)
+        for repetition, workload in zip(repetitions, workloads, strict=False):
+            repetition.require_steady_state(partial(engine.rise_with_use, workload))
         if adapter.threads() != threads:
             raise DlbenchError(
                 f"The thread count went from {threads} to {adapter.threads()} during timing. "
@@ -186,12 +185,13 @@ class Stopwatch:
 
     def _sample(
         self,
+        engine: Engine,
         workloads: Sequence[Workload],
         settings: TimingSettings,
         engine_for: Callable[..., Engine],
     ) -> tuple[Measurement, list[Measurement]]:
         """The result's own measurement, and those that were taken in alternation with a rival."""
-        engine, least = engine_for(settings), self.min_speedup
+        least = self.min_speedup
         race = engine.measure(workloads) if workloads[1:] or not self.next_turn else []
         if least and (speedup := _speedup(race)).low < least <= speedup.high:
             longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)

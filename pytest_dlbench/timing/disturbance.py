@@ -73,6 +73,14 @@ def _usage() -> tuple[float, float, float, float]:
     return time.perf_counter(), time.process_time(), busy, sum(times.idle for times in cores)
 
 
+def without_waits(seconds: float, waited: float) -> float:
+    """Roughly what a sample would have taken alone. `waited` is a share of `seconds`.
+
+    The waits of several threads can add up to more than the sample took, so a tenth is left.
+    """
+    return seconds * max(1 - waited, 0.1)
+
+
 def is_usual(waits: Sequence[float]) -> bool:
     """Whether most samples waited."""
     return statistics.median(waits) > TOLERATED_WAIT

@@ -33,7 +33,7 @@ Block = list[tuple[float, float]]
 NextTurn = Callable[[Block], bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     """Attributes:
     batch: Given a number of calls, sets them up untimed and yields a function that makes them.
@@ -94,6 +94,8 @@ class Engine:
         idle: Callable[[float], None] | None = None,
     ) -> None:
         self._idle = idle
+        # Every sample of each workload: its calls, and the seconds for one, less waits.
+        self._history: dict[Workload, list[tuple[int, float]]] = {}
         self._is_throttled = is_throttled
         self._throttled: int | None = None
         self._slowed = False
@@ -190,20 +192,24 @@ class Engine:
             begun.stall,
         )
 
-    def rise_with_use(self, workload: Workload, measurement: Measurement) -> float | None:
-        """How many times slower it has become, if every call makes the next one slower."""
+    def rise_with_use(self, workload: Workload) -> float | None:
+        """After sampling: how many times slower it has become, if each call slows the next."""
         if self._idle is None:
             return None
-        calls = measurement.calls_per_sample
+        # Samples that were dropped count here, since their calls added to the state too.
+        history = self._history[workload]
+        calls = history[-1][0]
+        samples = [seconds for count, seconds in history if count == calls]
 
         def sample() -> float:
             self._progress("watching a time that rises")
-            return self._sample(workload, calls)[0]
+            return disturbance.without_waits(*self._sample(workload, calls))
 
         with undisturbed_interpreter():
-            return slowing.rise_with_use(measurement.samples, calls, sample, self._idle)
+            return slowing.rise_with_use(samples, calls, sample, self._idle)
 
     def _start(self, workload: Workload) -> _Start:
+        self._watch = self._new_watch()
         calls, made, seconds = self._warm_up(workload)
         allowed = min(_STRETCH_SECONDS, _STRETCH_BUDGETS * self._settings.max_time)
         if self._idle and made == 1 and seconds < allowed:
@@ -211,7 +217,6 @@ class Engine:
             made, seconds = 2, min(seconds, self._sample(workload, 1)[0])
         if self._idle is None or seconds * stalls.LONGEST_PERIOD > allowed:
             return _Start(calls, made, 0, None)
-        self._watch = self._new_watch()
         rest = partial(self._idle, seconds)
         resting = Workload(lambda _: nullcontext(rest))
 
@@ -220,7 +225,6 @@ class Engine:
             return self._sample(of, 1)
 
         stall, stretch = stalls.search(partial(one, workload), partial(one, resting), seconds)
-        self._watch = None
         if stall and not workload.singly:
             calls = stalls.calls_per_sample(stall, calls)
         return _Start(calls, made + stretch, stretch, stall)
@@ -244,7 +248,9 @@ class Engine:
                     self._watch.waited()
                 seconds += max((workload.timer or self._timer)(run), 1e-9)
                 waited += self._watch.waited() if self._watch else 0.0
-        return seconds / calls, waited / seconds
+        sample = seconds / calls, waited / seconds
+        self._history.setdefault(workload, []).append((calls, disturbance.without_waits(*sample)))
+        return sample
 
     @cached_property
     def _shortest_sample(self) -> float:

@@ -3,25 +3,23 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 
 # Less than this over a whole measurement is inside a gate's usual limit.
 _SUSPECT_RISE = 1.05
 # Each round makes calls for long enough to expect this rise, if that takes only so many seconds.
-_RISE_PER_ROUND, _LONGEST_ROUND = 0.1, 0.25
-# Reading the time takes calls too. They are this share of a round's, so they add little.
-_READING_SHARE = 1 / 8
-_FEWEST_SAMPLES = 4
-# Noise wins a round one time in three at most, and so eight of ten about one time in 300. It
-# also puts ten readings this nearly in order about one time in 500.
-_WINS, _LOSSES, _IN_ORDER = 8, 2, 0.85
-_LEAST_RISE_PER_ROUND, _LEAST_RISE = 1.005, 1.1
-
-
-def is_suspect(samples: Sequence[float]) -> bool:
-    """Whether each third of the samples is slower than the one before."""
-    first, middle, last = _thirds(samples)
-    return first < middle < last and last > _SUSPECT_RISE * first
+_RISE_PER_ROUND, _LONGEST_ROUND, _FEWEST_SAMPLES = 0.15, 0.3, 4
+# A round wins if it is this much slower than the one before. Noise wins one time in three, so it
+# gets this far ahead, before it falls this far behind, about one time in 200.
+_WINNING_RISE, _AHEAD, _BEHIND, _MOST_ROUNDS = 1.01, 7, 2, 20
+# The share of all pairs of rounds in which the later one has to be the slower.
+_IN_ORDER = 0.85
+# Rests are slow, so they begin at this score, which most false leads never reach.
+_RESTS_FROM = 2
+# From a round's first quarter to its last, the time rises by 3/4 of a round's worth. From there
+# to the next round's first quarter it rises by 1/4 if calls cause it, and with a rest of two
+# rounds, by 9/4 if the clock does. The ratios are 1/3 and 3, and the line between them is at 1.
+_REST = 2
 
 
 def rise_with_use(
@@ -32,43 +30,45 @@ def rise_with_use(
 ) -> float | None:
     """How many times slower a call became, if it is the calls that slow it and not the clock.
 
-    Rounds of calls alternate with equally long rests. A machine drifts in both alike.
-    `sample` takes one more like `samples`, of `calls` calls, and `idle` keeps a core busy.
+    If `samples` end slower than they began, rounds of further ones alternate with rests.
+    `sample` takes one more, of `calls` calls, and `idle` keeps a core busy.
     """
-    if not is_suspect(samples):
-        return None
-    first, _, last = _thirds(samples)
-    rise_per_sample = (1 - first / last) / (len(samples) * 2 / 3)
-    count = min(_RISE_PER_ROUND / rise_per_sample, _LONGEST_ROUND / (last * calls))
-    count = max(math.ceil(count), _FEWEST_SAMPLES)
-
-    def reading() -> float:
-        return min(sample() for _ in range(math.ceil(count * _READING_SHARE)))
-
-    before, wins, losses = reading(), 0, 0
-    readings = [before]
-    while wins < _WINS:
-        busy = calls * sum(sample() for _ in range(count))
-        after = reading()
-        readings.append(after)
-        rise, won = after / before, False
-        before = after
-        if rise > _LEAST_RISE_PER_ROUND:
-            idle(busy)
-            before = reading()
-            # What rose with heat falls in a rest, and what rose with the clock goes on rising.
-            won = abs(math.log(before / after)) < 0.7 * math.log(rise)
-        wins, losses = wins + won, losses + (not won)
-        if losses > _LOSSES or (losses == _LOSSES and not wins):
-            return None
-    in_order = statistics.fmean(early < late for early, late in combinations(readings, 2))
-    if in_order < _IN_ORDER or readings[-1] < _LEAST_RISE * readings[0]:
-        return None
-    return readings[-1] / first
-
-
-def _thirds(samples: Sequence[float]) -> tuple[float, float, float]:
     third = max(len(samples) // 3, 1)
-    middle = samples[third:-third] or samples
-    first, last = samples[:third], samples[-third:]
-    return statistics.median(first), statistics.median(middle), statistics.median(last)
+    first, last = _level(samples[:third]), _level(samples[-third:])
+    if last <= _SUSPECT_RISE * first:
+        return None
+    added_per_sample = (last - first) / (len(samples) - third)
+    levels, score = [last], 0
+    after_rests: list[list[float]] = []
+    while score < _AHEAD:
+        wanted = _RISE_PER_ROUND * levels[-1] / added_per_sample
+        count = math.ceil(min(wanted, _LONGEST_ROUND / (levels[-1] * calls)))
+        taken = [sample() for _ in range(max(count, _FEWEST_SAMPLES))]
+        levels.append(_level(taken))
+        score += 1 if levels[-1] > _WINNING_RISE * levels[-2] else -1
+        if score <= -_BEHIND or len(levels) > _MOST_ROUNDS or levels[-1] <= _SUSPECT_RISE * first:
+            return None
+        if after_rests or score >= _RESTS_FROM:
+            after_rests.append(taken)
+            if score < _AHEAD:
+                idle(_REST * calls * sum(taken))
+    in_order = statistics.fmean(early < late for early, late in combinations(levels, 2))
+    if in_order < _IN_ORDER or not _rises_in_calls_alone(after_rests):
+        return None
+    return levels[-1] / first
+
+
+def _rises_in_calls_alone(rounds: Sequence[Sequence[float]]) -> bool:
+    """`rounds` have a rest between each two."""
+    ends = []
+    for taken in rounds:
+        quarter = len(taken) // 4
+        ends.append((_level(taken[:quarter]), _level(taken[-quarter:])))
+    in_calls = statistics.median(end - start for start, end in ends)
+    in_rests = statistics.median(start - end for (_, end), (start, _) in pairwise(ends))
+    return in_calls > max(in_rests, 0)
+
+
+def _level(samples: Sequence[float]) -> float:
+    """The lower quartile, since noise adds time."""
+    return sorted(samples)[len(samples) // 4]

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import bdtrc
 
 from pytest_dlbench.records import Stall
+from pytest_dlbench.timing import disturbance
 
 # Any stretch of this many calls holds a stall that comes at least this often.
 LONGEST_PERIOD = 50
@@ -65,8 +66,7 @@ def calls_per_sample(stall: Stall, calls: int) -> int:
 def _delays(taken: Sequence[tuple[float, float]]) -> tuple[float, np.ndarray]:
     """The usual time, and what each call added to it. That is 0 unless it took twice as long."""
     fastest = min(seconds for seconds, _ in taken)
-    # The waits of several threads can add up to more than the call took.
-    own = [max(seconds * (1 - waited), fastest) for seconds, waited in taken]
+    own = [max(disturbance.without_waits(*one), fastest) for one in taken]
     usual = statistics.median_low(own)
     added = np.asarray(own) - usual
     return usual, np.where(added > max(usual, _JITTER), added, 0.0)
