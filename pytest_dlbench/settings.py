@@ -11,6 +11,8 @@ PASSES = ("forward", "backward")
 PHASES = (*PASSES, "train")
 CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
+# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
+WARMUP_IN_TURNS = 0.4
 
 
 @dataclass(frozen=True)

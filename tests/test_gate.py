@@ -6,13 +6,10 @@ import subprocess
 import sys
 import time
 from textwrap import dedent
-from types import ModuleType
 from xml.etree import ElementTree
 
 import psutil
 import pytest
-
-from pytest_dlbench.workers.origin import Origin
 
 SUITE = """
     import pytest
@@ -60,7 +57,10 @@ class Repository:
     @property
     def outcomes(self):
         results = self.project.results.items()
-        return {name.partition("[")[0]: result["verdict"]["outcome"] for name, result in results}
+        found = {name: result["verdict"] for name, result in results}
+        untimed = self.project.read(self.path / "out.json")["dlbench"]["verdicts"]
+        found |= {entry["fullname"].partition("::")[2]: entry["verdict"] for entry in untimed}
+        return {name.partition("[")[0]: verdict["outcome"] for name, verdict in found.items()}
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ spec.loader.exec_module(kernels)
     repository.commit()
     result = repository.run("--dl-against=HEAD", "-k", "steady")
     assert result.ret == 1
-    result.stdout.fnmatch_lines(["The baseline did not run its own code: it loaded *kernels.py*"])
+    result.stdout.fnmatch_lines(["*did not run its own code: it loaded *kernels.py*"])
 
 
 def test_each_side_is_built_in_a_copy(repository):
@@ -173,25 +173,22 @@ RENAMED_AND_RESHAPED = """
         dlbench(torch.sin, Input(4))
     def test_shaped(dlbench):
         dlbench(torch.sin, Input({}))
+    def test_plain_argument(dlbench):
+        dlbench(torch.pow, Input(4), {})
 """
 
 
-@pytest.mark.parametrize("method", [[], ["--dl-stored"]], ids=["side by side", "stored"])
-def test_a_renamed_test_and_changed_shapes_never_pass_silently(repository, method):
-    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("before", 4))
-    repository.commit()
-    repository.run("--dl-save=main")
-    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("afterwards", 8))
-    result = repository.run("--dl-compare=main", *method)
-    result.assert_outcomes(passed=2, failed=1)
-    assert repository.outcomes == {"test_afterwards": "new", "test_shaped": "not comparable"}
-    result.stdout.fnmatch_lines(
-        [
-            "The gate compared nothing*",
-            "*inputs changed from (fp32[[]4]) to (fp32[[]8])",
-            "  missing*",
-        ]
-    )
+def test_stored_numbers_of_other_shapes_or_arguments_are_not_used(repository):
+    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("before", 4, 2))
+    repository.run("--dl-save=main", "--dl-processes=1")
+    repository.write("test_it.py", RENAMED_AND_RESHAPED.format("afterwards", 8, 3))
+    result = repository.run("--dl-compare=main")
+    result.assert_outcomes(passed=3, skipped=1, failed=1)
+    assert sorted(repository.outcomes.values()) == ["missing", "new", "new", "new"]
+    text = " ".join(result.stdout.str().split())
+    assert "The gate compared nothing" in text
+    assert "inputs changed from (fp32[4]) to (fp32[8])" in text
+    assert "arguments changed from (2) to (3)" in text
 
 
 def test_uncommitted_edits_fall_back_to_stored_numbers_and_say_so(repository):
@@ -306,7 +303,8 @@ def test_each_thread_count_has_its_own_test_and_process(project, framework):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
-def test_no_worker_outlives_its_parent(repository, how):
+def test_no_worker_or_folder_outlives_its_parent(repository, how, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     marker = repository.path / "started"
     repository.write("kernels.py", KERNELS.format(f"1\ndef started(): open({str(marker)!r}, 'w')"))
     repository.write(
@@ -317,14 +315,16 @@ def test_no_worker_outlives_its_parent(repository, how):
     with subprocess.Popen(command, cwd=repository.path, stdout=subprocess.DEVNULL) as parent:
         while not marker.exists() and parent.poll() is None:
             time.sleep(0.05)
-        workers = psutil.Process(parent.pid).children()
+        children = psutil.Process(parent.pid).children()
+        workers = [child for child in children if "plugin.worker" in str(child.cmdline())]
         assert sorted(worker.status() == psutil.STATUS_STOPPED for worker in workers) == [
             False,
             True,
         ]
         os.kill(parent.pid, how)
-    _, alive = psutil.wait_procs(workers, timeout=3)
-    assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert list(tmp_path.glob("dlbench-*")) == []
 
 
 def test_what_the_working_tree_puts_in_the_environment_does_not_reach_the_baseline(repository):
@@ -343,19 +343,3 @@ def test_a_selection_does_not_replace_a_fuller_baseline(repository):
         assert result.ret != 0
         result.stdout.fnmatch_lines(["Baseline main was not replaced*"])
     assert repository.run("--dl-save=main").ret == 0
-
-
-def test_a_plain_install_is_recognised_under_any_import_name(tmp_path, monkeypatch):
-    project, installed = tmp_path / "project", tmp_path / "site"
-    (installed / "acme_kernels-1.dist-info").mkdir(parents=True)
-    (installed / "acme_kernels-1.dist-info/METADATA").write_text("Name: acme-kernels\nVersion: 1\n")
-    (installed / "acme_kernels-1.dist-info/RECORD").write_text("renamed.py,,\n")
-    (installed / "renamed.py").touch()
-    project.mkdir()
-    (project / "pyproject.toml").write_text('[project]\nname = "acme_kernels"\n')
-    monkeypatch.setattr("site.getsitepackages", lambda: [str(installed)])
-    origin = Origin(project, project)
-    assert origin.problem() is None
-    monkeypatch.setitem(sys.modules, "renamed", ModuleType("renamed"))
-    sys.modules["renamed"].__file__ = str(installed / "renamed.py")
-    assert "the installed copy of renamed" in origin.problem()

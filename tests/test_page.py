@@ -193,6 +193,22 @@ def test_the_picture(history, tmp_path, capsys):
     assert {HOSTILE, "+100%"} <= set(ElementTree.parse(file).getroot().itertext())
 
 
+def test_a_plain_argument_starts_a_line_and_runs_that_did_not_record_it_join_the_first(project):
+    source = """
+        @pytest.mark.dlbench(phases="forward")
+        def test_it(dlbench):
+            dlbench(torch.pow, X, {})
+    """
+    for power in (2, 2, 3):
+        project.run(source.format(power))
+    oldest = min(project.path.glob(".benchmarks/dlbench/*.json"))
+    document = project.read(oldest)
+    del document["benchmarks"][0]["extra_info"]["dlbench"]["identity"]["arguments"]
+    oldest.write_text(json.dumps(document))
+    found = series.load([oldest.parent]).series
+    assert {one.variant: len(one.points) for one in found} == {"arguments 2": 2, "arguments 3": 1}
+
+
 def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
     project.run(REAL, "-k", "sin and fp32")
     assert len(series.load([project.path / ".benchmarks", project.path / "out.json"]).runs) == 1

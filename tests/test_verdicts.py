@@ -19,6 +19,7 @@ from pytest_dlbench.records import (
     Verdict,
 )
 from pytest_dlbench.regression import side_by_side, stored, suite
+from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.settings import Limits, fraction
 from pytest_dlbench.workers import turns
 
@@ -54,6 +55,74 @@ def test_false_alarms_stay_rare_in_a_large_noisy_suite():
 def test_one_wild_process_does_not_hide_a_slowdown():
     ratios = [1.10, 1.11, 1.09, 0.6, 1.10, 1.12]
     assert side_by_side.verdict(ratios, None, 8).outcome == "slower"
+
+
+WILD = [2.02, 1.97, 35.0, 2.0, 0.05, 1.99, 18.0, 2.01, 1.96, 60.0, 2.03, 1.98]
+
+
+def test_a_third_of_wild_pairs_does_not_hide_a_slowdown():
+    found = side_by_side.verdict(WILD, None, 12)
+    assert found.outcome == "slower"
+    assert found.ratio.value == pytest.approx(2, rel=0.02)
+
+
+def test_wild_pairs_clear_unchanged_code_only_if_others_disturbed_them():
+    unchanged = [ratio / 2 for ratio in WILD]
+    assert side_by_side.verdict(unchanged, None, 12, disturbed=True).outcome == "same"
+    assert side_by_side.verdict(unchanged, None, 12, disturbed=False).unproven
+
+
+@pytest.mark.parametrize(("ratios", "fails"), [([1, 4] * 12, True), ([0.9, 1.25] * 12, False)])
+def test_inconclusive_fails_with_an_estimate_past_twice_the_limit(ratios, fails):
+    found = side_by_side.verdict(ratios, None, 12)
+    assert found.outcome == "inconclusive"
+    assert suite.fails(found, strict=False) is fails
+    assert ("not shown to be within the limit" in text.sentence(found, "main")) is fails
+    assert side_by_side.is_settled(ratios[:12], None, 12) is fails
+    assert side_by_side.is_settled(ratios, None, 12)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "shown"), [(1.05, "+5.0%"), (0.5, "-50%"), (1 / 460, "-99.78%"), (460, "460×")]
+)
+def test_a_change_keeps_its_digits(ratio, shown):
+    assert text.percent_change(ratio) == shown
+
+
+def test_a_change_that_is_certain_is_not_worded_as_the_same():
+    small, none = (side_by_side.verdict([ratio] * 6, None, 1) for ratio in (1.02, 1.001))
+    assert (small.outcome, none.outcome) == ("same", "same")
+    assert (text.word(small), text.word(none)) == ("within limit", "same")
+    assert "1 within limit, 1 same" in text.markdown({"a": small, "b": none}, "", None)
+
+
+def stored_figure(seconds, threads=1, offered=1, timer="clock", outputs="fp32[4]", **identity):
+    measurement = Measurement([seconds] * 2, 1, 1, True, 0, False, "time")
+    conditions = Conditions("", threads, timer, "")
+    timing = Timing(Estimate(*[seconds] * 3), 1, [measurement], conditions, *[None] * 5, {})
+    described = Identity("", "", "", "", {}, {"output": outputs}, **identity)
+    return Figure.of(Result(described, {}, None, timing, offered_threads=offered))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome", "note"),
+    [
+        ({}, {"threads": 2}, "slower", "threads changed from 1 to 2"),
+        ({}, {"timer": "events"}, "slower", "timer changed from clock to events"),
+        ({}, {"outputs": "fp64[4]"}, "slower", "outputs changed"),
+        ({}, {"threads": 2, "offered": 2}, "not comparable", "threads changed"),
+        ({"arguments": {"n": "1"}}, {"arguments": {"n": "3"}}, "new", "from (1) to (3)"),
+        ({"arguments": None}, {"arguments": {"n": "3"}}, "slower", ""),
+    ],
+)
+def test_what_the_code_chooses_is_compared_and_what_the_test_does_is_not(
+    before, after, outcome, note
+):
+    found = stored.verdict(
+        stored_figure(1, **before), [stored_figure(3, **after)], 0.1, Limits(), 1
+    )
+    assert found.outcome == outcome
+    assert note in found.reason
 
 
 def test_the_detectable_change_is_where_the_verdict_turns():

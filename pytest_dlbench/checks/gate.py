@@ -88,6 +88,13 @@ class Gate:
             self._require_power()
             return self._ledger.record(self._judge, order, time.perf_counter() - self._started)
 
+    def verify_timed_shape(self) -> Check:
+        """For a further process, in which an autotuner may have chosen other code."""
+        with own_numpy():
+            self._check_timed_shape([self._judge.probe])
+            self._check_distributions()
+            return self._ledger.record(self._judge, 1, time.perf_counter() - self._started)
+
     def _plan(self) -> list[Example]:
         from pytest_dlbench.checks import search
 

@@ -17,6 +17,7 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import git, reader
 from pytest_dlbench.records import Verdict
 from pytest_dlbench.regression import bisection, steps
+from pytest_dlbench.report.verdicts import percent_change, word
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +30,7 @@ def _verdicts(old: str, new: str, arguments: Sequence[str]) -> tuple[dict[str, V
     """Of each benchmark that both timed, and why any other has none."""
     with tempfile.TemporaryDirectory(prefix="dlbench-") as folder:
         own = [f"--dl-against={old}", f"--dl-at={new}", f"--dl-storage={folder}", "-q", "--tb=line"]
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            *arguments,
-            *own,
-            "-o",
-            f"cache_dir={folder}/cache",
-        ]
+        command = [sys.executable, "-m", "pytest", *arguments, *own]
         wide = os.environ | {"COLUMNS": "400"}  # Or pytest cuts its reasons short.
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=wide)
         every = {
@@ -65,9 +58,7 @@ def _ratio(verdict: Verdict) -> float:
 
 def _shown(verdict: Verdict) -> str:
     assert verdict.ratio is not None
-    return "{:+.1%} ({:+.1%} to {:+.1%})".format(
-        *(value - 1 for value in vars(verdict.ratio).values())
-    )
+    return "{} ({} to {})".format(*map(percent_change, vars(verdict.ratio).values()))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -84,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
         raise DlbenchError(f"No benchmark could be timed at both ends: {said}")
     slower = [name for name, verdict in ends.items() if verdict.outcome == "slower"]
     name = max(slower or ends, key=lambda name: _ratio(ends[name]))
-    print(f"{name}: {_shown(ends[name])}, {ends[name].outcome}.", flush=True)
+    print(f"{name}: {_shown(ends[name])}, {word(ends[name])}.", flush=True)
     if not slower:
         print("Nothing is surely slower. For a small change, lower --dl-max-slowdown.")
         return 1

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     old, new = (baselines.load(options.storage, name) for name in (options.old, options.new))
     verdicts = stored.between(old, new, list(reader.recent(options.storage)), limits)
     lost = _lost(old, new)
-    verdicts |= {name: Verdict("missing", reason=reason) for name, reason in lost.items()}
+    verdicts |= {name: Verdict("not compared", reason=reason) for name, reason in lost.items()}
     objection = suite.objection(verdicts)
     if lost:
         objection = (

@@ -12,7 +12,7 @@ from pytest_dlbench.distributed.lockstep import Lockstep, described
 from pytest_dlbench.distributed.world import Ranks
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.records import Identity, Result
-from pytest_dlbench.runner import loan, room
+from pytest_dlbench.runner import loan, plain_arguments, room
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.timing.engine import Workload
@@ -111,7 +111,8 @@ def run(benchmark: Benchmark, ranks: Ranks, call: Call, extras: Extras | None = 
             s.name: f"{s.dtype or cell.dtype}{list(s.shape(sizes))}" for s in check.arguments.slots
         }
         identity = Identity(*words, inputs, check.outputs, benchmark.size)
-        identity = replace(identity, ranks=ranks.size, scheme=extras.name)
+        plain = plain_arguments.describe(call.args, call.kwargs)
+        identity = replace(identity, ranks=ranks.size, scheme=extras.name, arguments=plain)
         versions = benchmark.versions | frameworks.distributed(cell.framework).versions()
         if not benchmark.timed:
             return Result(identity, versions, checked, None)

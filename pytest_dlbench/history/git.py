@@ -1,7 +1,8 @@
 """Reads a git repository. Nothing here changes its working tree, index or refs."""
 
+import errno
 import os
-import shutil
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,30 +11,23 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Source
 
 # An untracked file of these kinds may be code that the commit lacks. Logs and reports are not.
-_SOURCES = (
-    ".py",
-    ".pyx",
-    ".c",
-    ".cc",
-    ".cpp",
-    ".cu",
-    ".cuh",
-    ".h",
-    ".hpp",
-    ".toml",
-    ".ini",
-    ".cfg",
-)
+SOURCES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".toml", ".ini", ".cfg")
+_SUBMODULE = "160000"
 
 
 def _git(folder: Path, *arguments: str, **environment: str) -> str | None:
+    """None if it fails. A full disk is raised, since it says nothing about the repository."""
     # Without optional locks, `git status` does not refresh the index.
-    env = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", **environment}
+    env = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C", **environment}
     try:
         done = subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True)
     except OSError:
         return None
-    return os.fsdecode(done.stdout).removesuffix("\n") if done.returncode == 0 else None
+    if done.returncode == 0:
+        return os.fsdecode(done.stdout).removesuffix("\n")
+    if re.search(rb"No space left|quota exceeded|unable to write", done.stderr):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return None
 
 
 def root(folder: Path) -> Path | None:
@@ -66,33 +60,99 @@ def source(folder: Path, storage: Path) -> Source:
         return Source(None, False)
     lines = _names(repository, "status", "--porcelain", "--no-renames", "--untracked-files=no")
     changed = [line[3:] for line in lines]
-    changed += [name for name in _untracked(repository) if name.endswith(_SOURCES)]
+    changed += [name for name in _untracked(repository) if name.endswith(SOURCES)]
     return Source(head, any(not (repository / name).is_relative_to(storage) for name in changed))
 
 
-def export(repository: Path, sha: str, into: Path) -> None:
-    """Write a commit's files, and its submodules', through an index of our own."""
+def export(repository: Path, sha: str, into: Path) -> list[str]:
+    """Write a commit's files, and its submodules', through an index of our own.
+
+    Returns the submodules that it left out, which the working tree has not initialised either.
+    """
     into.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
         for step in (["read-tree", sha], ["checkout-index", "--all", f"--prefix={into}/"]):
-            if _git(repository, "-c", "core.sparseCheckout=false", *step, **index) is None:
+            settings = "-c", "core.sparseCheckout=false"
+            if _git(repository, *settings, *step, **index) is None:
                 raise DlbenchError(
                     f"git cannot read the files of commit {sha[:12]} in {repository}. "
                     f"Fetch it there with `git fetch origin {sha}`."
                 )
-    for line in (_git(repository, "ls-tree", "-r", "-z", sha) or "").split("\0"):
-        entry, _, path = line.partition("\t")
-        if entry.startswith("160000") and (repository / path / ".git").exists():
-            export(repository / path, entry.split()[2], into / path)
+    todays, left_out = _submodules(repository), []
+    for path, wanted in _submodules(repository, sha).items():
+        # It may have been moved since.
+        clones = (repository / name for name in (path, *todays))
+        initialised = (clone for clone in clones if (clone / ".git").exists())
+        if clone := next((clone for clone in initialised if commit(clone, wanted)), None):
+            left_out += [f"{path}/{name}" for name in export(clone, wanted, into / path)]
+        elif todays.get(path) == wanted and not (repository / path / ".git").exists():
+            left_out.append(path)
+        else:
+            left_out += _export_removed(repository, path, wanted, into / path)
+    return left_out
 
 
-def copy_working_tree(repository: Path, into: Path) -> None:
-    """Tracked files as they are now, and untracked ones that are not ignored."""
-    for name in (*_names(repository, "ls-files", "--recurse-submodules"), *_untracked(repository)):
-        if (repository / name).is_file() or (repository / name).is_symlink():
-            (into / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(repository / name, into / name, follow_symlinks=False)
+def _export_removed(repository: Path, path: str, sha: str, into: Path) -> list[str]:
+    """git keeps the objects of a submodule that was removed or deinitialised."""
+    modules = repository / (_git(repository, "rev-parse", "--git-path", "modules") or "")
+    for objects in modules.glob("**/objects"):
+        with tempfile.TemporaryDirectory() as scratch:
+            borrow_history(objects.parent, sha, Path(scratch))
+            if commit(Path(scratch), sha):
+                return [f"{path}/{name}" for name in export(Path(scratch), sha, into)]
+    raise DlbenchError(
+        f"The baseline has the submodule {path} at commit {sha[:12]}, which this clone lacks. Run "
+        f"`git submodule update --init --recursive`, and then `git fetch origin {sha}` in the "
+        "submodule. If it has been removed since, check the baseline out and run those there."
+    )
+
+
+def _submodules(repository: Path, sha: str | None = None) -> dict[str, str]:
+    """Each one's commit by its path, at `sha` or else in the index."""
+    listing = ("ls-tree", "-r", "-z", sha) if sha else ("ls-files", "--stage", "-z")
+    entries = (line.partition("\t") for line in (_git(repository, *listing) or "").split("\0"))
+    return {
+        path: entry.split()[2 if sha else 1]
+        for entry, _, path in entries
+        if entry.startswith(_SUBMODULE)
+    }
+
+
+def borrow_history(git_folder: Path, sha: str, into: Path) -> None:
+    """Make `into` a repository at that commit, which reads another's objects and has its tags.
+
+    Many projects ask git for their version.
+    """
+    _git(into, "init", "-q", "--template=")
+    ours = into / ".git"
+    (ours / "objects/info/alternates").write_text(f"{git_folder / 'objects'}\n")
+    (ours / "HEAD").write_text(f"{sha}\n")
+    if (git_folder / "shallow").exists():
+        (ours / "shallow").write_bytes((git_folder / "shallow").read_bytes())
+    where = f"--git-dir={git_folder}", f"--work-tree={into}"
+    tags = _git(into, *where, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    (ours / "packed-refs").write_bytes(os.fsencode(f"{tags}\n" if tags else ""))
+    _git(into, "read-tree", sha)
+
+
+def git_folder(repository: Path) -> Path:
+    """A worktree shares it with the checkout that it was added from."""
+    return (repository / (_git(repository, "rev-parse", "--git-common-dir") or ".git")).resolve()
+
+
+def working_files(repository: Path) -> tuple[list[str], list[str], list[str]]:
+    """The tracked, the untracked and the ignored. The last two may be whole folders."""
+    tracked, untracked = _names(repository, "ls-files"), _untracked(repository)
+    ignored = _names(
+        repository, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
+    for path in _submodules(repository):
+        if (repository / path / ".git").exists():
+            inside = working_files(repository / path)
+            for names, more in zip((tracked, untracked, ignored), inside, strict=True):
+                names += [f"{path}/{name}" for name in more]
+    return tracked, untracked, ignored
 
 
 def line(repository: Path, first: str, last: str) -> list[str]:

@@ -127,7 +127,7 @@ def _figure(entry: layout.Entry, hardware: str | None) -> Figure:
     figure = Figure.of(result) if result else Figure(entry.stats.median, hardware)
     require_time(entry.fullname, figure.seconds)
     if timing := figure.timing:
-        if not timing.measurements or any(len(one.samples) < 2 for one in timing.measurements):
+        if not timing.measurements or not all(one.samples for one in timing.measurements):
             raise ValueError(f"{entry.fullname} lacks samples")
         for sample in timing.samples:
             require_time(entry.fullname, sample)

@@ -159,6 +159,7 @@ def load(paths: Sequence[Path]) -> History:
             every.setdefault((name, host, setting), []).append(point)
     runs.sort(key=lambda run: (run.order, run.when))
     place = {run: index for index, run in enumerate(runs)}
+    _join_unrecorded_arguments(every, place)
     series = []
     for (name, host, text), own in every.items():
         setting = json.loads(text)
@@ -174,6 +175,17 @@ def load(paths: Sequence[Path]) -> History:
         timed[name, host] = max(timed.get((name, host), -1), *(place[point.run] for point in own))
     standing = [f for key, f in newest.items() if place[f.run] > timed.get(key, -1)]
     return History(runs, series, standing, damaged)
+
+
+def _join_unrecorded_arguments(
+    every: dict[tuple[str, str, str], list[Point]], place: dict[Origin, int]
+) -> None:
+    """Runs that do not record a test's plain arguments join the line of the first that does."""
+    for key in sorted(every, key=lambda key: min(place[point.run] for point in every[key])):
+        name, host, text = key
+        setting = json.loads(text)
+        if setting.pop("arguments", None) is not None:
+            every[key] += every.pop((name, host, json.dumps(setting, sort_keys=True)), [])
 
 
 def _taken(found: outline.Outline, run: Origin, host: str, shared: dict[Any, Any]) -> Any:

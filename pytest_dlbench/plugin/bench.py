@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.optimizers import Recipe, Update
+from pytest_dlbench.plugin import todays_inputs
 from pytest_dlbench.plugin.measurer import Measurer
 from pytest_dlbench.records import Result
 from pytest_dlbench.runner.benchmark import Benchmark
@@ -37,16 +38,16 @@ class Bench:
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
         __tracebackhide__ = True
+
+        def call(benchmark: Benchmark) -> Call:
+            return self._on_todays_inputs(benchmark, self._asked(Call.of(fn, args, keywords)))
+
         if ranks := self._ranks:
             from pytest_dlbench.distributed import function
 
-            return self._measurer.measure(
-                lambda b: function.run(b, ranks, self._asked(Call.of(fn, args, keywords)))
-            )
+            return self._measurer.measure(lambda b: function.run(b, ranks, call(b)))
         own_model = isinstance(fn, Model) and fn.is_users
-        return self._measurer.measure(
-            lambda b: b.run(self._asked(Call.of(fn, args, keywords))), own_model
-        )
+        return self._measurer.measure(lambda b: b.run(call(b)), own_model)
 
     def fit(
         self,
@@ -73,7 +74,7 @@ class Bench:
             fit = Fit(model, Plan(data, epochs, epoch_size, target, seeds, sampler), batch)
             call = fit.call(recipe=recipe, reference=reference, check=check)
             # The accuracy comes from the forward pass in evaluation mode.
-            phases = ["forward", "train"] if self._errand.check else ["train"]
+            phases = ["forward", "train"]
             return replace(benchmark, phases=phases, shared=None).run(self._asked(call))
 
         return self._measurer.measure(run)
@@ -93,9 +94,9 @@ class Bench:
 
         def run(benchmark: Benchmark) -> Result:
             self._require_train("optimizer")
-            recipe, errand = Recipe(optimizer, reference=reference), self._errand
-            theirs = rival if errand.race else None
-            return runner.run(benchmark, recipe, weights, theirs, check and errand.check)
+            recipe = Recipe(optimizer, reference=reference)
+            theirs = rival if self._errand.race else None
+            return runner.run(benchmark, recipe, weights, theirs, check)
 
         return self._measurer.measure(run)
 
@@ -114,8 +115,8 @@ class Bench:
         from pytest_dlbench.distributed import collectives
 
         def run(benchmark: Benchmark) -> Result:
-            ranks, checked = self._require_ranks("collective"), check and self._errand.check
-            return collectives.run(benchmark, ranks, name, size, algorithm, checked)
+            ranks = self._require_ranks("collective")
+            return collectives.run(benchmark, ranks, name, size, algorithm, check)
 
         return self._measurer.measure(run)
 
@@ -146,13 +147,12 @@ class Bench:
         from pytest_dlbench.training.plan import Plan
 
         def run(benchmark: Benchmark) -> Result:
-            ranks, errand = self._require_ranks("scheme"), self._errand
+            ranks = self._require_ranks("scheme")
             self._require_train("scheme", alone=False)
             given = data or datasets.synthetic(shape=shape)
             plan = Plan(given, epochs, epoch_size, target, seeds, sampler)
-            fit, checked = Fit(model, plan, batch), check and errand.check
             trains = data is not None
-            job = runner.Job(scheme, fit, recipe, trains, checked)
+            job = runner.Job(scheme, Fit(model, plan, batch), recipe, trains, check)
             return runner.run(benchmark, ranks, job)
 
         return self._measurer.measure(run)
@@ -172,7 +172,21 @@ class Bench:
                 f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
             )
 
+    def _on_todays_inputs(self, benchmark: Benchmark, call: Call) -> Call:
+        """In a gate, the baseline's function is timed on what today's test gives to its own."""
+        errand, adapter, todays = self._errand, benchmark.adapter, self._errand.todays_call
+        if errand.is_outside_tests is None:
+            return call
+        own = todays_inputs.describe(adapter, call, benchmark.cell.words, errand.is_outside_tests)
+        errand.findings.call = own
+        if todays is None:
+            return call
+        if errand.renamed and own["function"] != todays["function"]:
+            raise CannotRun("it times another function")
+        changed = todays_inputs.substituted(adapter, call, own, todays)
+        errand.findings.other_inputs = changed is not call
+        return changed
+
     def _asked(self, call: Call) -> Call:
         """What is done once for a test is left out of its other processes."""
-        call = replace(call, check=call.check and self._errand.check)
         return call if self._errand.race else replace(call, rival=None, train=None)

@@ -1,7 +1,7 @@
 """The only module that knows pytest-benchmark's internals. Its contract is test_bridge.py."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +10,8 @@ from typing import Any
 import pytest
 import pytest_benchmark
 from pytest_benchmark.stats import Metadata
+
+from pytest_dlbench.records import Measurement
 
 _DESCRIBED = ("name", "fullname", "group", "param", "params", "extra_info")
 
@@ -41,6 +43,43 @@ def claim(fixture: Any) -> bool:
     unused = not fixture._mode
     fixture._mode = "dlbench(...)"
     return unused
+
+
+def intercept(
+    fixture: Any,
+    sample: Callable[[Any, Callable[[int], float]], Measurement | None],
+    timed: Callable[[Any, Sequence[Any], Mapping[str, Any]], None],
+) -> None:
+    """Follow a test's own use of the fixture. `timed` is told of the call afterwards.
+
+    `sample` gets the function, and a loop that times so many calls of it. If it gives no
+    measurement, the fixture takes its own. `pedantic` always does: its test counts on its rounds.
+    """
+    automatic, pedantic = fixture._raw, fixture._raw_pedantic
+
+    def on_call(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        runner = fixture._make_runner(fn, args, kwargs)
+        if measurement := sample(fn, lambda calls: runner(range(calls))):
+            stats = fixture._make_stats(measurement.calls_per_sample).stats
+            for seconds in measurement.samples:
+                stats.update(seconds)
+            result = fn(*args, **kwargs)
+        else:
+            result = automatic(fn, *args, **kwargs)
+        timed(fn, args, kwargs)
+        return result
+
+    def on_pedantic(fn: Any, **options: Any) -> Any:
+        result = pedantic(fn, **options)
+        timed(fn, options["args"], options["kwargs"] or {})
+        return result
+
+    fixture._raw, fixture._raw_pedantic = on_call, on_pedantic
+
+
+def samples(fixture: Any) -> tuple[list[float], int]:
+    """What the fixture has measured, in seconds per call, and the calls in each sample."""
+    return list(fixture.stats.stats.data), int(fixture.stats.iterations)
 
 
 def describe(fixture: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import platform
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,19 +13,27 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import baselines, git, reader
 from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.records import Figure, Run, Verdict
-from pytest_dlbench.regression import side_by_side, stored, verdicts
+from pytest_dlbench.regression import differences, side_by_side, stored, suite, verdicts
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers import sides
-from pytest_dlbench.workers.campaign import Track
+from pytest_dlbench.workers.campaign import Baseline
+from pytest_dlbench.workers.copies import WorkingTree
 from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.track import Track
+
+_TODAYS_CODE = (
+    "the baseline has no such benchmark, and today's test file defines what it times, so there is "
+    "no older version of that"
+)
 
 
 @dataclass(frozen=True)
 class SideBySide:
     baseline: str
     new: Side
-    old: Side
+    old: Baseline
     note: str = ""
     stored: "Stored | None" = None  # For what cannot take turns, if the baseline was saved.
 
@@ -34,24 +43,27 @@ class SideBySide:
 
     def is_settled(self, track: Track, limits: Limits, suite_size: int) -> bool:
         return self._obstacle(track) is not None or side_by_side.is_settled(
-            track.ratios, limits.time, suite_size
+            track.ratios, limits.time, suite_size, track.disturbed
         )
 
     def verdict(self, track: Track, limits: Limits, suite_size: int) -> Verdict:
         if obstacle := self._obstacle(track):
             return obstacle
         old, new = ([Figure.of(result) for result in side] for side in (track.old, track.new))
-        found = side_by_side.verdict(track.ratios, limits.time, suite_size)
-        return verdicts.annotated(found, old, new, limits.memory)
+        found = side_by_side.verdict(track.ratios, limits.time, suite_size, track.disturbed)
+        found = verdicts.annotated(found, old, new, limits.memory)
+        # The sides differ in the repository's code alone, so a change is real. No change may only
+        # mean that today's code ran on both.
+        changed = found.outcome == "faster" or suite.fails(found, strict=False)
+        if track.may_be_todays_code and not changed:
+            return Verdict("new", reason=_TODAYS_CODE)
+        return found
 
     def _obstacle(self, track: Track) -> Verdict | None:
-        if track.unpaired is not None:
-            return (
-                Verdict("not comparable", reason=track.unpaired)
-                if track.unpaired
-                else Verdict("new")
-            )
-        return verdicts.incomparable(Figure.of(track.old[0]), Figure.of(track.new[0]))
+        if track.unpaired or not track.old:
+            return track.unpaired
+        change = differences.in_hardware(Figure.of(track.old[0]), Figure.of(track.new[0]))
+        return Verdict("not comparable", reason=change) if change else None
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,7 @@ class Stored:
     run: Run
     why: str
     history: list[Run] = field(repr=False)
+    damaged: list[str]
     old: None = None
 
     @property
@@ -68,13 +81,13 @@ class Stored:
         return (
             f"Against {self.baseline}, from stored numbers, because {self.why}. "
             "The 95% bounds include the drift between runs."
+            + "".join(f" Left out of the history: {damage}" for damage in self.damaged)
         )
 
     def is_settled(self, track: Track, limits: Limits, suite_size: int) -> bool:
         """A bad reading is tried again in a fresh process before it counts."""
         found = self.verdict(track, limits, suite_size)
-        doubtful = found.regressed or found.outcome == "inconclusive"
-        return not doubtful or len(track.new) >= stored.MOST_PROCESSES
+        return not stored.needs_another_process(found, len(track.new))
 
     def verdict(self, track: Track, limits: Limits, suite_size: int) -> Verdict:
         old = self.run.figures.get(track.nodeid)
@@ -85,16 +98,17 @@ class Stored:
 
 
 def choose(
-    config: pytest.Config, scratch: Path, used: Collection[str]
-) -> SideBySide | Stored | None:
-    """`used` are the frameworks of the selected tests."""
+    config: pytest.Config, scratch: Path, tree: WorkingTree | None, items: Collection[pytest.Item]
+) -> SideBySide | Stored:
+    """`items` are the selected benchmarks. There is no `tree` outside git."""
     against, name = config.getoption("dl_against"), config.getoption("dl_compare")
-    repository = git.root(config.rootpath)
+    repository = tree.repository if tree else None
     if against is not None:
         sha = git.commit(repository, against) if repository else None
         if sha is None and (python := shutil.which(against)):
-            return SideBySide(against, *sides.environments(scratch, python))
-        if repository is None:
+            ours, theirs = sides.environments(scratch, tree, python)
+            return SideBySide(against, ours, Baseline(theirs))
+        if tree is None:
             raise DlbenchError(
                 f"--dl-against {against}: that is no Python executable, "
                 f"and {config.rootpath} is not in a git repository."
@@ -105,45 +119,55 @@ def choose(
                 "clone has. If it is shallow, run `git fetch --unshallow` or `git fetch origin "
                 f"{against.removeprefix('origin/')}`."
             )
-        return _with_commit(config, scratch, repository, sha, f"{against} ({sha[:10]})")
-    if name is None:
-        return None
+        return _with_commit(config, scratch, tree, items, sha, f"{against} ({sha[:10]})")
     storage = options.storage(config)
     run, label = baselines.load(storage, name), f"baseline {name}"
+    used = {item.stash[PLACE].cell.framework for item in items if PLACE in item.stash}
     why = (
         "--dl-stored was given"
         if config.getoption("dl_stored")
         else _cannot_rerun(run, repository, used)
     )
-    ours = Side("the working tree", scratch)
-    numbers = Stored(label, ours, run, why or "", list(reader.recent(storage)))
+    damaged: list[str] = []
+    history = list(reader.recent(storage, damaged.append))
     if why:
-        return numbers
-    assert repository is not None
+        return Stored(label, sides.today(scratch, tree), run, why, history, damaged)
+    assert tree is not None
     assert run.source.commit is not None
-    if git.commit(repository, run.source.commit) is None:
+    if git.commit(tree.repository, run.source.commit) is None:
         raise DlbenchError(
             f"The commit of {label} is not in this clone, as happens when it is shallow. Run "
             f"`git fetch origin {run.source.commit}`. Or pass --dl-stored to compare with its "
             "stored numbers, which show only large slowdowns."
         )
     sha = run.source.commit
-    rerun = _with_commit(config, scratch, repository, sha, f"{label} ({sha[:10]})")
-    return replace(rerun, stored=numbers)
+    rerun = _with_commit(config, scratch, tree, items, sha, f"{label} ({sha[:10]})")
+    return replace(rerun, stored=Stored(label, rerun.new, run, "", history, damaged))
 
 
 def _with_commit(
-    config: pytest.Config, scratch: Path, repository: Path, sha: str, label: str
+    config: pytest.Config,
+    scratch: Path,
+    tree: WorkingTree,
+    items: Collection[pytest.Item],
+    sha: str,
+    label: str,
 ) -> SideBySide:
-    now = git.source(repository, options.storage(config))
-    note = " The working tree is that very commit." if now.commit == sha and not now.dirty else ""
-    return SideBySide(
-        label,
-        *sides.revisions(
-            scratch, repository, sha, label, config.getoption("dl_build"), config.getoption("dl_at")
-        ),
-        note,
-    )
+    build, at = config.getoption("dl_build"), config.getoption("dl_at")
+    both = sides.revisions(scratch, tree, sha, label, _test_files(config, items), build, at)
+    note = "" if both.new.changed else " The working tree is that very commit."
+    if both.uninitialised:
+        note += f" Neither side has {', '.join(both.uninitialised)}: it is not initialised."
+    old = Baseline(both.old, cache(both.baseline_with_todays_tests))
+    return SideBySide(label, both.new, old, note)
+
+
+def _test_files(config: pytest.Config, items: Collection[pytest.Item]) -> set[Path]:
+    """Those of the benchmarks, with the files that configure them."""
+    files = {item.path.resolve() for item in items}
+    conftests = {folder / "conftest.py" for file in files for folder in file.parents}
+    every = files | conftests | ({config.inipath.resolve()} if config.inipath else set())
+    return {file for file in every if file.is_file()}
 
 
 def _cannot_rerun(run: Run, repository: Path | None, used: Collection[str]) -> str | None:

@@ -1,26 +1,31 @@
 """Runs dlbench's tests in worker processes: for a gate, for repetition, or for isolation."""
 
-import tempfile
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
-from functools import partial
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.history import git
 from pytest_dlbench.plugin import bridge, comparisons, launch, options, replay
 from pytest_dlbench.plugin.gate import Gate
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.records import Result
+from pytest_dlbench.workers import scratch as scratch_folder
 from pytest_dlbench.workers.arena import Arena, Seat
-from pytest_dlbench.workers.campaign import Campaign, Track
+from pytest_dlbench.workers.campaign import Campaign
+from pytest_dlbench.workers.copies import WorkingTree
 from pytest_dlbench.workers.merging import merge
 from pytest_dlbench.workers.ranks.start import Formation
 from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.track import Track
 
 
 class Director:
@@ -30,6 +35,21 @@ class Director:
         self._gate: Gate | None = None
         self._share_a_card = False
         self._progress = Progress(config, "dlbench")
+        self._cleanup = ExitStack()
+        config.add_cleanup(self._cleanup.close)
+        self._tree: WorkingTree | None = None
+        if options.gates(config) and not config.option.collectonly:
+            # Before collection, which can take long enough for someone to save a file.
+            with _as_usage_errors():
+                if repository := git.root(config.rootpath):
+                    self._tree = WorkingTree(repository, self._scratch / "new")
+        if config.getoption("dl_at"):  # These failures are another commit's, and no news for --lf.
+            config.pluginmanager.set_blocked("lfplugin")
+            config.pluginmanager.set_blocked("nfplugin")
+
+    @cached_property
+    def _scratch(self) -> Path:
+        return self._cleanup.enter_context(scratch_folder.folder())
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected |= {str(item.nodeid) for item in items}
@@ -48,11 +68,12 @@ class Director:
         # TensorFlow and JAX never hand a card's memory back, short of ending their process.
         self._share_a_card = len(on_gpus) > 1
         remotes = [item for item in session.items if self._needs_worker(item)]
-        used = {item.stash[PLACE].cell.framework for item in remotes}
-        with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
-            scratch = Path(folder).resolve()
+        with _as_usage_errors(), _interrupted_by_sigterm(), closing(self._cleanup):
             try:
-                if comparison := comparisons.choose(self._config, scratch, used):
+                if options.gates(self._config):
+                    comparison = comparisons.choose(
+                        self._config, self._scratch, self._tree, remotes
+                    )
                     self._gate = Gate(self._config, comparison, len(remotes))
                     self._config.pluginmanager.register(self._gate)
                 for stretch in self._stretches(session.items):
@@ -60,10 +81,8 @@ class Director:
                     for item, following in zip(local, [*local[1:], None], strict=False):
                         self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
                         _stop_if_asked(session)
-                    remote = {str(i.nodeid): i for i in stretch if self._needs_worker(i)}
-                    self._run_remote(session, remote, scratch)
-            except DlbenchError as error:
-                raise pytest.UsageError(f"dlbench: {error}") from None
+                    if remote := {str(i.nodeid): i for i in stretch if self._needs_worker(i)}:
+                        self._run_remote(session, remote)
             finally:
                 self._progress.clear()
         if self._gate:
@@ -80,25 +99,26 @@ class Director:
         if self._directs or not self._needs_worker(item):
             return None
         item.session._setupstate.teardown_exact(None)
-        with tempfile.TemporaryDirectory(prefix="dlbench-", ignore_cleanup_errors=True) as folder:
-            self._run_remote(item.session, {str(item.nodeid): item}, Path(folder).resolve())
+        self._run_remote(item.session, {str(item.nodeid): item})
         return True
 
     def _stretches(self, items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
         """A sweep keeps the order of its rows. Other tests are grouped so as to share workers."""
         if not self._config.getoption("dl_sweep", None):
-            return [list(items)]
+            # In a gate, one that cannot run waits until it is known whether the baseline has it.
+            last = {item for item in items if self._gate and obstacle_of(item)}
+            return [[i for i in items if i not in last], [i for i in items if i in last]]
         runs = groupby(items, lambda item: self._needs_worker(item) and _station(item))
         return [list(run) for _, run in runs]
 
     def _needs_worker(self, item: pytest.Item) -> bool:
         place = item.stash.get(PLACE, None)
-        if place is None or place.obstacle is not None:
+        if obstacle_of(item):
             return False
-        if place.formation:
+        if place and place.formation:
             return True
-        if "dlbench" not in getattr(item, "fixturenames", ()):
-            return False
+        if place is None or "dlbench" not in getattr(item, "fixturenames", ()):
+            return is_benchmark(item) and options.times_plain_benchmarks(self._config)
         if self._share_a_card and place.cell.device != "cpu":
             return True
         if bridge.timing_is_off(self._config):
@@ -106,19 +126,20 @@ class Director:
         apart = place.support.contest or _threads(item) is not None
         return apart or options.uses_workers(self._config)
 
-    def _run_remote(
-        self, session: pytest.Session, items: dict[str, pytest.Item], scratch: Path
-    ) -> None:
+    def _run_remote(self, session: pytest.Session, items: dict[str, pytest.Item]) -> None:
         gate = self._gate
-        new, old = gate.sides if gate else (Side("the working tree", scratch), None)
+        new, old = gate.sides if gate else (Side("the working tree", self._scratch), None)
         processes = options.processes(self._config) or 1
 
         def is_settled(track: Track) -> bool:
             decided = not gate or gate.is_settled(items[track.nodeid], track)
-            return decided and len(track.new) >= processes
+            # One sample, as from `benchmark.pedantic`, has no interval.
+            samples = sum(len(result.timing.samples) for result in track.new if result.timing)
+            return decided and len(track.new) >= processes and samples != 1
 
         # In a gate, a contender is held against its own past instead.
-        entrants = [] if gate else [i for i in items.values() if i.stash[PLACE].support.contest]
+        placed = (item for item in items.values() if "dlbench" in getattr(item, "fixturenames", ()))
+        entrants = [] if gate else [item for item in placed if item.stash[PLACE].support.contest]
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         for station in dict.fromkeys(map(_station, others.values())):
             threads, formation, framework = station
@@ -132,11 +153,17 @@ class Director:
             )
             campaign = Campaign(start, new, old, self._progress)
             nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
-            self._follow(session, items, campaign.run(nodeids, is_settled))
+            try:
+                self._follow(session, items, campaign.run(nodeids, is_settled))
+            except KeyboardInterrupt:
+                for track in campaign.unsettled:
+                    self._report(items[track.nodeid], track)
+                raise
             if gate:
-                gate.old_tests |= dict.fromkeys(campaign.old_tests)
+                gate.new_tests |= campaign.new_tests.keys()
+                gate.old_tests |= campaign.old_tests
         arena = Arena(
-            partial(launch.contender, self._config, self._progress, scratch), self._progress
+            partial(launch.contender, self._config, self._progress, self._scratch), self._progress
         )
         self._follow(session, items, arena.run(self._contests(entrants), processes))
 
@@ -148,7 +175,6 @@ class Director:
     ) -> None:
         with closing(tracks):
             for track in tracks:
-                self._progress.clear()
                 self._report(items[track.nodeid], track)
                 _stop_if_asked(session)
 
@@ -163,22 +189,19 @@ class Director:
         return contests
 
     def _report(self, item: pytest.Item, track: Track) -> None:
+        self._progress.clear()
         if track.failure:
             reports = replay.failed(item.nodeid, item.location, track.failure)
-            reports[-1].dlbench = {"result": None, "failure": None}
         else:
             reports = replay.revived(item, track.reports)
-        if self._gate and not any(report.skipped for report in reports):
-            self._gate.ran.add(track.nodeid)
-        if track.new and all(report.passed for report in reports):
-            result, payload = merge(track.new), reports[-1].dlbench
-            if self._gate:
-                verdict, failure = self._gate.judge(item, track)
-                result = replace(result, verdict=verdict)
-                if failure:
-                    call = next(report for report in reversed(reports) if report.when == "call")
-                    call.outcome, call.longrepr, payload["regressed"] = "failed", failure, True
-            payload["result"] = asdict(result)
+        payload = reports[-1].dlbench
+        passed = replay.outcome(replay.last_attempt(reports)) == "passed"
+        if payload["result"] and passed and track.new:
+            payload["result"] = asdict(merge(track.new))
+        elif not payload.get("judged"):
+            payload["result"] = None
+        if self._gate and is_benchmark(item):
+            self._gate.judge(item, track, reports)
         replay.log(self._config, item.nodeid, item.location, reports)
 
     def judge(self, item: pytest.Item, measure: Callable[[], Result]) -> tuple[Result, str | None]:
@@ -187,18 +210,42 @@ class Director:
 
 
 def _threads(item: pytest.Item) -> int | None:
-    count: int | None = item.callspec.params.get("dl_threads")  # type: ignore[attr-defined]
+    count: int | None = item.callspec.params.get("dl_threads") if PLACE in item.stash else None  # type: ignore[attr-defined]
     return count
 
 
 def _station(item: pytest.Item) -> tuple[int | None, Formation | None, str | None]:
     """Tests with the same one share workers. TensorFlow fixes its thread count at first use."""
+    if PLACE not in item.stash:
+        return None, None, None
     cell = item.stash[PLACE].cell
     return (
         _threads(item),
         item.stash[PLACE].formation,
         None if cell.device == "cpu" else cell.framework,
     )
+
+
+@contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        with scratch_folder.naming_a_full_disk():
+            yield
+    except DlbenchError as error:
+        raise pytest.UsageError(f"dlbench: {error}") from None
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """A CI system cancels a job so, and what has been measured is to be kept as for Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _stop_if_asked(session: pytest.Session) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -13,12 +13,46 @@ if TYPE_CHECKING:
     from pytest_dlbench.timing.engine import NextTurn
 
 
+@dataclass
+class Findings:
+    """What a test tells the parent, beyond its reports.
+
+    Attributes:
+        call: What it gave to dlbench, as `todays_inputs` describes it.
+        other_inputs: It was given today's inputs in place of its own.
+        lacks: It failed for want of a file or a module.
+    """
+
+    call: dict[str, Any] | None = None
+    other_inputs: bool = False
+    lacks: bool = False
+    out_of_memory: bool = False
+
+    def note_error(self, error: BaseException | None) -> None:
+        while error is not None:
+            self.lacks |= isinstance(error, OSError | ImportError)
+            error = error.__cause__
+
+
 @dataclass(frozen=True)
 class Errand:
-    check: bool = True
+    """How to run one test.
+
+    Attributes:
+        full_check: Without it, a kernel is checked at the timed shape alone.
+        is_outside_tests: In a gate: whether a file is this side's own, and no test file.
+        todays_call: On the baseline's side, what today's test gave to dlbench.
+        renamed: Today's test has another id, so the two may have nothing to do with each other.
+    """
+
+    full_check: bool = True
     race: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None
+    is_outside_tests: Callable[[str], bool] | None = None
+    todays_call: dict[str, Any] | None = None
+    renamed: bool = False
+    findings: Findings = field(default_factory=Findings)
 
 
 ERRAND = pytest.StashKey[Errand]()

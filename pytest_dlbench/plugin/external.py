@@ -23,6 +23,6 @@ def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) 
     except DlbenchError as error:
         message = f"{error}\nNot timed."
     else:
-        note.result, note.regressed = asdict(result), message is not None
+        note.result, note.judged = asdict(result), message is not None
     if message:
         pytest.fail(message, pytrace=False)

@@ -1,38 +1,42 @@
-"""The regression gate of one run: each test's verdict, and at the end the suite's."""
+"""The regression gate of one run. Every test that either side times gets one verdict here."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import pytest
 
 from pytest_dlbench.plugin import replay
 from pytest_dlbench.plugin.comparisons import SideBySide, Stored
+from pytest_dlbench.plugin.listener import skipped_by_dlbench
 from pytest_dlbench.plugin.marker import Support
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.matrix import PLACE, is_benchmark
 from pytest_dlbench.records import Figure, Result, Verdict
 from pytest_dlbench.regression import suite
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.settings import Limits
-from pytest_dlbench.workers.campaign import Track
+from pytest_dlbench.workers.track import Track
 
 _NODEID, _LOCATION = "dlbench::gate", ("dlbench", None, "gate")
+# These do not fail, and must not look like a pass either.
+_SKIPPED = ("missing", "not comparable")
+_INTERRUPTED = "the run was interrupted before it was decided"
 
 
 class Gate:
     """Attributes:
-    ran: The tests that this run has, whether or not they passed.
-    old_tests: The baseline's, in its order.
+    new_tests, old_tests: The benchmarks that each side has, as far as is known.
     """
 
     def __init__(self, config: pytest.Config, comparison: SideBySide | Stored, size: int) -> None:
         self._config, self._comparison, self._size = config, comparison, size
         self._strict: bool = config.getoption("dl_strict")
         self._verdicts: dict[str, Verdict] = {}
+        self._untimed: set[str] = set()  # By either side.
         self._objection: str | None = None
         self.sides = comparison.new, comparison.old
-        self.ran: set[str] = set()
-        self.old_tests: dict[str, None] = {}
+        self.new_tests: set[str] = set()
+        self.old_tests = dict.fromkeys(comparison.run.figures if comparison.old is None else ())
 
     def _limits(self, item: pytest.Item) -> Limits:
         support = item.stash[PLACE].support if PLACE in item.stash else Support()
@@ -45,16 +49,60 @@ class Gate:
     def is_settled(self, item: pytest.Item, track: Track) -> bool:
         return self._comparison.is_settled(track, self._limits(item), self._size)
 
-    def judge(self, item: pytest.Item, track: Track) -> tuple[Verdict, str | None]:
-        """Returns the verdict, and the message that fails the test if it does."""
-        verdict = self._comparison.verdict(track, self._limits(item), self._size)
-        return verdict, self._note(track, verdict)
+    def judge(self, item: pytest.Item, track: Track, reports: Sequence[Any]) -> None:
+        """Give a test that ran in workers its verdict, and put that in its reports."""
+        payload = reports[-1].dlbench
+        if payload["result"] is None:
+            timed = track.nodeid in self.old_tests
+            self._judge_untimed(track.baseline_timed if self._comparison.old else timed, reports)
+            return
+        if track.ended:
+            verdict = self._comparison.verdict(track, self._limits(item), self._size)
+        else:
+            verdict = Verdict("inconclusive", ratios=track.ratios, reason=_INTERRUPTED)
+            replay.skip(reports, _INTERRUPTED)
+        payload["result"]["verdict"], payload["judged"] = asdict(verdict), True
+        self._record(verdict, reports)
+
+    def _judge_untimed(self, baseline_timed: bool, reports: Sequence[Any]) -> None:
+        if not baseline_timed:
+            self._untimed.add(str(reports[-1].nodeid))
+            return
+        last = replay.last_attempt(reports)
+        outcome, why = replay.outcome(last), replay.summary(last)
+        payload = reports[-1].dlbench
+        # What dlbench skips before a test starts is absent from the machine, not from the code.
+        gave_up = "entry" in payload and any(map(skipped_by_dlbench, last))
+        if outcome == "skipped" and not (gave_up or payload.get("out_of_memory")):
+            verdict = Verdict("missing", reason=f"it is now skipped: {why}")
+        else:
+            why = why or "it returns before it is timed"
+            verdict = Verdict("not compared", reason=f"the baseline timed it, and now: {why}")
+        payload["verdict"] = asdict(verdict)
+        self._record(verdict, reports)
+
+    def _record(self, verdict: Verdict, reports: Sequence[Any]) -> None:
+        self._verdicts[str(reports[-1].nodeid)] = verdict
+        reports[-1].user_properties.append(("dlbench_verdict", verdict.outcome))
+        outcome = replay.outcome(replay.last_attempt(reports))
+        if outcome != "failed" and (message := self._failure(verdict)):
+            replay.fail(reports, message)
+        elif outcome == "passed" and verdict.outcome in _SKIPPED:
+            replay.skip(reports, text.sentence(verdict, self._comparison.baseline))
+
+    def _failure(self, verdict: Verdict) -> str | None:
+        sentence = text.sentence(verdict, self._comparison.baseline)
+        if suite.fails(verdict, strict=False):
+            return sentence
+        return f"The gate is strict. {sentence}" if suite.fails(verdict, self._strict) else None
 
     def judge_alone(
         self, item: pytest.Item, measure: Callable[[], Result]
     ) -> tuple[Result, str | None]:
-        """For a test that cannot take turns, and so has only stored numbers to go by."""
-        self.ran.add(str(item.nodeid))
+        """For a test that cannot take turns, and so has only stored numbers to go by.
+
+        Returns its result, and the message that fails it if it does.
+        """
         comparison, track = self._comparison, Track(str(item.nodeid), new=[measure()])
         numbers = comparison if isinstance(comparison, Stored) else comparison.stored
         verdict = Verdict("not comparable", reason="it can only be compared with a saved baseline")
@@ -63,38 +111,61 @@ class Gate:
             while not numbers.is_settled(track, limits, size):
                 track.new.append(measure())
             verdict = numbers.verdict(track, limits, size)
-        result = min(track.new, key=lambda result: Figure.of(result).seconds)
-        return replace(result, verdict=verdict), self._note(track, verdict)
-
-    def _note(self, track: Track, verdict: Verdict) -> str | None:
         self._verdicts[track.nodeid] = verdict
-        fails = suite.fails(verdict, self._strict)
-        return text.failure(verdict, self._comparison.baseline) if fails else None
+        result = min(track.new, key=lambda result: Figure.of(result).seconds)
+        return replace(result, verdict=verdict), self._failure(verdict)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """A benchmark that runs in this process cannot run at all, or is an external tool's."""
+        report = yield
+        nodeid = str(item.nodeid)
+        if not is_benchmark(item):
+            return report
+        verdict = self._verdicts.get(nodeid)
+        if verdict is None and not report.passed and nodeid not in self.old_tests:
+            self._untimed.add(nodeid)
+        elif verdict is None and not report.passed:
+            why = f"the baseline timed it, and now: {replay.summary([report])}"
+            verdict = Verdict("missing" if report.skipped else "not compared", reason=why)
+            self._verdicts[nodeid] = verdict
+            if report.skipped and (message := self._failure(verdict)):
+                report.outcome, report.longrepr = "failed", message
+        if verdict and report.when == "teardown":
+            report.user_properties.append(("dlbench_verdict", verdict.outcome))
+            report.dlbench = getattr(report, "dlbench", {})
+            if not report.dlbench.get("result"):
+                report.dlbench["verdict"] = asdict(verdict)
+        return report
 
     def close(self, session: pytest.Session, deselected: Collection[str]) -> None:
-        comparison, aside = self._comparison, self.ran | set(deselected)
-        if isinstance(comparison, SideBySide):
-            # The baseline was collected with the same arguments, and would skip these too.
-            placed = (item for item in session.items if PLACE in item.stash)
-            aside |= {str(item.nodeid) for item in placed if item.stash[PLACE].obstacle}
-        old_tests = comparison.run.figures if isinstance(comparison, Stored) else self.old_tests
-        missing = [nodeid for nodeid in old_tests if nodeid not in aside and self._covers(nodeid)]
-        verdict = Verdict("missing", reason="the baseline has it, and this run does not")
-        self._verdicts |= dict.fromkeys(missing, verdict)
-        for item in session.items:
-            used = getattr(item, "fixturenames", ())
-            if "benchmark" in used and "dlbench" not in used and str(item.nodeid) not in self.ran:
-                reason = "it uses the benchmark fixture, and only dlbench's tests are gated"
-                self._verdicts[str(item.nodeid)] = Verdict("not comparable", reason=reason)
+        """Account for the baseline's other tests, and prove that none of today's was dropped."""
+        selected = {str(item.nodeid): item for item in session.items if is_benchmark(item)}
+        # A baseline that runs was collected with the same arguments, so it has none of those.
+        left_out = self.new_tests | set(deselected if self._comparison.old is None else ())
+        for nodeid in self.old_tests:
+            if nodeid not in selected and nodeid not in left_out and self._covers(nodeid):
+                file, _, name = nodeid.partition("::")
+                reports = replay.passed(nodeid, (file, None, name))
+                verdict = Verdict("missing", reason="the baseline has it, and this run does not")
+                reports[-1].dlbench["verdict"] = asdict(verdict)
+                self._record(verdict, reports)
+                self._log_extra(session, reports)
         self._objection = suite.objection(self._verdicts)
-        missing = [nodeid for nodeid in missing if self._verdicts[nodeid] is verdict]
-        if missing and self._strict and not self._objection:
-            self._objection = f"The gate is strict, and {missing[0]} is missing."
+        if dropped := [n for n in selected if n not in self._verdicts and n not in self._untimed]:
+            lost = Verdict("not compared", reason="it ran without the gate, and got no verdict")
+            self._verdicts |= dict.fromkeys(dropped, lost)
+            self._objection = (
+                f"{dropped[0]} got no verdict. Another plugin may have taken over how it is run: "
+                "turn that off with -p no:NAME."
+            )
         if self._objection:
             # As a failed test, so that JUnit XML and whatever reads it are red too.
-            session.testscollected += 1
-            reports = replay.failed(_NODEID, _LOCATION, self._objection)
-            replay.log(self._config, _NODEID, _LOCATION, reports)
+            self._log_extra(session, replay.failed(_NODEID, _LOCATION, self._objection))
+
+    def _log_extra(self, session: pytest.Session, reports: Sequence[Any]) -> None:
+        session.testscollected += 1
+        replay.log(self._config, reports[0].nodeid, reports[0].location, reports)
 
     def _covers(self, nodeid: str) -> bool:
         """Whether the command line's paths take in a test that did not run."""

@@ -1,5 +1,6 @@
 """Starts workers that run pytest as this process was told to."""
 
+import json
 import os
 import shlex
 import sys
@@ -63,17 +64,20 @@ def _start(
     arguments = [
         _moved_argument(side, os.fspath(argument)) for argument in config.invocation_params.args
     ]
-    arguments += [
-        f"--rootdir={side.moved(config.rootpath)}",
-        "-o",
-        f"cache_dir={side.scratch / 'cache'}",
-    ]
+    arguments.append(f"--rootdir={side.moved(config.rootpath)}")
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        arguments += ["-o", f"cache_dir={side.scratch / 'cache'}"]
+    own: dict[str, Any] = {"dl_seed": options.seed(config)}
+    if config.getoption("dl_trace"):  # A side's own folder goes when the run ends.
+        own["dl_trace"] = str(options.folder(config, "dl_trace"))
     setup = {
         "arguments": arguments,
-        "options": {"dl_seed": options.seed(config), **given},
+        "options": own | given,
         "cwd_on_path": "" in sys.path or str(config.invocation_params.dir) in sys.path,
         "repository": side.repository and str(side.repository),
         "files": side.files and str(side.files),
+        "changed": _list_changes(side),
+        "is_commit": side.is_commit,
     }
     threads = threads or options.single_thread_count(config)
     environment = {
@@ -82,6 +86,17 @@ def _start(
     }
     environment |= dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
     return folder, setup, environment
+
+
+def _list_changes(side: Side) -> str | None:
+    """In a file, since there may be more of them than an environment variable holds."""
+    if side.changed is None:
+        return None
+    file = side.scratch / "changed.json"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(side.changed))
+    return str(file)
 
 
 def contender(

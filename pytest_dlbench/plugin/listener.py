@@ -11,7 +11,7 @@ import pytest
 
 from pytest_dlbench.history import baselines, disk, git
 from pytest_dlbench.history.run_file import UNTIMED_LISTS, RunFile, finite, top_level
-from pytest_dlbench.plugin import bridge, consistency, inventory, options
+from pytest_dlbench.plugin import bridge, consistency, inventory, options, replay
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.records import Figure, Result, Source, from_json
 from pytest_dlbench.report import terminal
@@ -22,14 +22,21 @@ _LONGEST_REASON = 300
 
 @dataclass
 class Note:
-    """What a test leaves for its reports. `group` is its id without the matrix's words."""
+    """What a test leaves for its reports.
+
+    Attributes:
+        group: Its id without the matrix's words.
+        judged: It passed, and its outcome is now the gate's.
+        untested: Why it is to count as skipped, though it passed.
+    """
 
     benchmark: Any
     group: str
     result: dict[str, Any] | None = None
     failure: dict[str, Any] | None = None
     out_of_memory: str | None = None
-    regressed: bool = False
+    judged: bool = False
+    untested: str | None = None
 
 
 NOTE = pytest.StashKey[Note]()
@@ -86,6 +93,9 @@ class Listener:
         report = yield
         if note := item.stash.get(NOTE, None):
             self._unfinished = item.name
+            if report.when == "call" and report.passed and note.untested:
+                replay.mark_skipped(report, f"dlbench: {note.untested}")
+                note.judged = True
             if report.when == "teardown":
                 # Plain JSON, so that it crosses from a worker with the report.
                 report.dlbench = {
@@ -94,7 +104,7 @@ class Listener:
                     "result": note.result,
                     "failure": note.failure,
                     "out_of_memory": note.out_of_memory,
-                    "regressed": note.regressed,
+                    "judged": note.judged,
                 }
                 del item.stash[NOTE]
                 self._unfinished = None
@@ -107,7 +117,7 @@ class Listener:
         if report.when == "setup":  # Also when a test is run again.
             self._reports[nodeid] = []
         self._reports.setdefault(nodeid, []).append(report)
-        if reason := _skipped_by_dlbench(report):
+        if reason := skipped_by_dlbench(report):
             self._skipped[reason] += 1
         if report.when == "teardown":
             self._waiting.discard(nodeid)
@@ -119,8 +129,8 @@ class Listener:
         if verdict := payload.get("verdict"):
             self._keep("verdicts", {"fullname": nodeid, "verdict": verdict})
         passed = all(report.passed for report in reports)
-        # A test that failed only the gate has a number that is right, and belongs in the history.
-        if payload.get("result") and (passed or payload.get("regressed")):
+        # One that only the gate failed or skipped has a number that is right, so that is kept.
+        if payload.get("result") and (passed or payload.get("judged")):
             self._keep_result(nodeid, payload)
         elif failed := [report for report in reports if report.failed]:
             self._failed += bool(payload)
@@ -133,7 +143,7 @@ class Listener:
         elif "entry" in payload:
             if passed and any(report.when == "call" for report in reports):
                 self._keep_untimed(nodeid, "passed", "it returned before it was timed")
-            elif reason := next(filter(None, map(_skipped_by_dlbench, reports)), None):
+            elif reason := next(filter(None, map(skipped_by_dlbench, reports)), None):
                 self._keep_untimed(nodeid, "skipped", reason)
             elif not bridge.timing_is_off(self._config):
                 bridge.withhold(self._config)
@@ -258,7 +268,7 @@ class Listener:
             terminalreporter.write_line(line)
 
 
-def _skipped_by_dlbench(report: pytest.TestReport) -> str | None:
+def skipped_by_dlbench(report: pytest.TestReport) -> str | None:
     """The reason, if it was."""
     reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
     return reason.removeprefix(_SKIP_PREFIX) if reason.startswith(_SKIP_PREFIX) else None

@@ -44,6 +44,15 @@ class Place:
 PLACE = pytest.StashKey[Place]()
 
 
+def is_benchmark(item: pytest.Item) -> bool:
+    """Whether it has the `dlbench` fixture, or pytest-benchmark's own."""
+    return "benchmark" in getattr(item, "fixturenames", ())
+
+
+def obstacle_of(item: pytest.Item) -> DlbenchError | str | None:
+    return item.stash[PLACE].obstacle if PLACE in item.stash else None
+
+
 class Matrix:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -236,7 +245,7 @@ class Matrix:
         ]
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        obstacle = item.stash[PLACE].obstacle if PLACE in item.stash else None
+        obstacle = obstacle_of(item)
         if isinstance(obstacle, DlbenchError) and not isinstance(obstacle, NotInstalled):
             pytest.fail(str(obstacle), pytrace=False)
 

@@ -5,7 +5,7 @@ import re
 import shlex
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,13 +22,11 @@ from pytest_dlbench.records import Failure, Result
 from pytest_dlbench.report.units import ratio
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.gates import Passed
-from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
 _PACKAGE = str(Path(__file__).parents[1])
 _QUICK_MAX_TIME = 0.2
-# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
-_WARMUP_IN_TURNS = 0.4
 
 
 class Measurer:
@@ -52,6 +50,7 @@ class Measurer:
             result = run(self._benchmark_for(progress))
         except CheckFailed as failed:
             self._note.failure = asdict(failed.failure)
+            self.errand.findings.note_error(failed)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
             message += _users_frames(failed.__cause__)
             if failed.__cause__ and own_model:
@@ -62,6 +61,7 @@ class Measurer:
             else:
                 raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
         except DlbenchError as error:
+            self.errand.findings.out_of_memory = isinstance(error, OutOfMemory)
             if isinstance(error, OutOfMemory) and self.place.support.may_run_out_of_memory:
                 self._note.out_of_memory = str(error).partition("\n")[0]
                 raise pytest.skip.Exception(
@@ -70,6 +70,8 @@ class Measurer:
             message = f"{error}\nNot timed."
         else:
             self._require_speedup(result)
+            threads = self._threads or options.offered_threads(self._config)
+            result = replace(result, offered_threads=threads)
             self._note.result = asdict(result)
             return result
         finally:
@@ -84,7 +86,7 @@ class Measurer:
             max_time = _QUICK_MAX_TIME
         max_time = option("dl_max_time") or support.max_time or max_time
         settings = TimingSettings(
-            max_time=max_time * (_WARMUP_IN_TURNS if self.errand.next_turn else 1),
+            max_time=max_time * (WARMUP_IN_TURNS if self.errand.next_turn else 1),
             target=option("dl_target"),
             min_samples=min_rounds,
             pin_allocator=option("dl_allocator") == "pinned",
@@ -99,11 +101,12 @@ class Measurer:
         return Benchmark(
             adapter=frameworks.load(cell.framework),
             cell=cell,
-            phases=phases if self.errand.check else [cell.phase],
+            phases=phases,
             seed=self._seed,
             settings=settings,
             timed=not bridge.timing_is_off(self._config),
-            shared=self._shared_checks() if self.errand.check else {},
+            shared=self._shared_checks(),
+            full_check=self.errand.full_check,
             min_speedup=support.min_speedup if self.errand.race else None,
             size=self._size,
             progress=progress,
@@ -143,6 +146,8 @@ class Measurer:
         __tracebackhide__ = True
         least = self.place.support.min_speedup
         rival = result.timing.rival if result.timing else None
+        if least and (off := bridge.timing_is_off(self._config)):
+            self._note.untested = f"it is right, but min_speedup was not tested ({off})"
         if least and rival and rival.speedup.value < least:
             _fail(
                 f"The speed-up over {rival.name} is {ratio(rival.speedup)}, "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_dlbench.settings import CACHES, STORAGE, fraction
+from pytest_dlbench.settings import CACHES, STORAGE, fraction, usable_cores
 
 # Each fixture of the matrix, and the word for it in options and messages.
 AXES = {
@@ -205,6 +205,12 @@ def uses_workers(config: pytest.Config) -> bool:
     return gates(config) or processes(config) is not None
 
 
+def times_plain_benchmarks(config: pytest.Config) -> bool:
+    """Whether tests of pytest-benchmark's own fixture go to workers too. A sweep has none."""
+    for_a_gate = gates(config) or (config.getoption("dl_save") and uses_workers(config))
+    return bool(for_a_gate and not config.getoption("dl_sweep", None))
+
+
 def timeout(config: pytest.Config) -> float:
     return config.getoption("dl_timeout") or _TIMEOUT
 
@@ -231,6 +237,12 @@ def seed(config: pytest.Config) -> int:
 def single_thread_count(config: pytest.Config) -> int | None:
     counts: list[int] = config.getoption("dl_threads") or []
     return counts[0] if len(counts) == 1 else None
+
+
+def offered_threads(config: pytest.Config) -> int:
+    """What the environment and the machine give to code that sets no count."""
+    asked = config.stash.get(ENVIRONMENT, os.environ).get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() else usable_cores()
 
 
 def named(config: pytest.Config) -> dict[str, list[str]]:

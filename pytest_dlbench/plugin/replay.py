@@ -16,16 +16,66 @@ def revived(item: pytest.Item, messages: Sequence[Message]) -> list[Any]:
         if isinstance(report.longrepr, list):  # A skip's tuple, after its trip through JSON.
             report.longrepr = tuple(report.longrepr)
         report.location = item.location
+    reports[-1].dlbench = getattr(reports[-1], "dlbench", {"result": None, "failure": None})
+    # After the teardown of an earlier attempt, JUnit XML would list the test a second time.
+    return [r for r in reports if r is reports[-1] or not (r.when == "teardown" and r.passed)]
+
+
+def passed(nodeid: Any, location: Any) -> list[Any]:
+    phases: Any = "setup", "call", "teardown"
+    reports: list[Any] = [
+        pytest.TestReport(nodeid, location, {}, "passed", None, when) for when in phases
+    ]
+    reports[-1].dlbench = {"result": None, "failure": None}
     return reports
 
 
 def failed(nodeid: Any, location: Any, message: str) -> list[Any]:
-    report = partial(pytest.TestReport, nodeid, location, {})
-    return [
-        report("passed", None, "setup"),
-        report("failed", message, "call"),
-        report("passed", None, "teardown"),
-    ]
+    reports = passed(nodeid, location)
+    fail(reports, message)
+    return reports
+
+
+def fail(reports: Sequence[Any], message: str) -> None:
+    """Turn the reports of a test that passed, or was skipped, into those of a failure."""
+    report = _deciding(reports)
+    report.outcome, report.longrepr = "failed", message
+    vars(report).pop("wasxfail", None)
+
+
+def skip(reports: Sequence[Any], message: str) -> None:
+    mark_skipped(_deciding(reports), message)
+
+
+def mark_skipped(report: Any, message: str) -> None:
+    file, line, _ = report.location
+    report.outcome, report.longrepr = "skipped", (file, (line or 0) + 1, f"Skipped: {message}")
+
+
+def _deciding(reports: Sequence[Any]) -> Any:
+    """The call's report, or the setup's if there was no call."""
+    return [report for report in last_attempt(reports) if report.when != "teardown"][-1]
+
+
+def last_attempt(reports: Sequence[Any]) -> Sequence[Any]:
+    """A plugin may have run the test several times."""
+    return reports[max(at for at, report in enumerate(reports) if report.when == "setup") :]
+
+
+def outcome(reports: Sequence[Any]) -> str:
+    outcomes = {report.outcome for report in reports}
+    return next((word for word in ("failed", "skipped") if word in outcomes), "passed")
+
+
+def summary(reports: Sequence[Any]) -> str | None:
+    """One line on why a test did not pass."""
+    report = next((report for report in reports if not report.passed), None)
+    if report is None:
+        return None
+    if isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2]).removeprefix("Skipped: ").removeprefix("dlbench: ")
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext).strip().partition("\n")[0]
 
 
 def log(config: pytest.Config, nodeid: Any, location: Any, reports: Sequence[Any]) -> None:

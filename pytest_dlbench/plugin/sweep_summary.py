@@ -105,7 +105,7 @@ class Recorder:
     def _finish(self, item: pytest.Item, reports: list[pytest.TestReport]) -> None:
         entry, payload = item.stash[ENTRY], getattr(reports[-1], "dlbench", None) or {}
         bad = next((report for report in reports if not report.passed), None)
-        kept = payload.get("result") and (bad is None or payload.get("regressed"))
+        kept = payload.get("result") and (bad is None or payload.get("judged"))
         result = from_json(Result, payload["result"]) if kept else None
         text = "" if bad is None else bad.longrepr[2] if bad.skipped else bad.longreprtext  # type: ignore[index]
         if bridge.timing_is_off(self._config) and not (bad and bad.failed):

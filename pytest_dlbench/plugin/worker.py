@@ -9,17 +9,22 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand
+from pytest_dlbench.plugin import options, replay
+from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand, Findings
+from pytest_dlbench.plugin.matrix import is_benchmark, obstacle_of
+from pytest_dlbench.plugin.timeouts import PausableTimeout
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import ballast, cores
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin
+from pytest_dlbench.workers.own_code import OwnCode
 from pytest_dlbench.workers.ranks.link import Link
 
 _PR_SET_PDEATHSIG = 1
@@ -51,8 +56,10 @@ def main() -> None:
     gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
     if not setup["cwd_on_path"]:
         sys.path.remove("")
-    origin = Origin(Path(setup["repository"]), Path(setup["files"])) if setup["files"] else None
-    if origin:
+    origin = None
+    if setup["files"]:
+        changed = json.loads(Path(setup["changed"]).read_text()) if setup["changed"] else None
+        origin = Origin(Path(setup["repository"]), Path(setup["files"]), changed)
         origin.redirect()
     status = pytest.main(setup["arguments"], plugins=[Servant(setup, channel, origin)])
     if setup.get("remote"):
@@ -78,8 +85,21 @@ def _end_with(parent: int) -> None:
 class Servant:
     def __init__(self, setup: Message, channel: Channel | Link, origin: Origin | None) -> None:
         self._setup, self._channel, self._origin = setup, channel, origin
-        self._errors: dict[str, str] = {}
+        self._own_code = None
+        if origin and origin.changed is not None:
+            self._own_code = OwnCode(origin, is_working_tree=not setup["is_commit"])
+        self._errors: dict[str, Message] = {}
         self._reports: list[pytest.TestReport] = []
+        self._test_files: set[Path] = set()
+        self._findings = Findings()
+        self._timeouts = PausableTimeout()
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(self._timeouts)
+        if options.times_plain_benchmarks(config):
+            from pytest_dlbench.plugin.plain_benchmark import PlainBenchmarks
+
+            config.pluginmanager.register(PlainBenchmarks())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
@@ -98,66 +118,79 @@ class Servant:
             config.args = [path for path in paths if os.path.exists(path)]
         return (yield)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self._errors[str(report.nodeid)] = (
-                report.longreprtext.strip().splitlines()[-1].removeprefix("E").strip()
-            )
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: Any) -> None:
+        findings = Findings() if call.when == "collect" else self._findings
+        findings.note_error(call.excinfo.value if call.excinfo else None)
+        if call.when == "collect":
+            text = report.longreprtext.strip().splitlines()[-1].removeprefix("E").strip()
+            self._errors[str(report.nodeid)] = {"text": text, "lacks": findings.lacks}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        config = session.config
-        items = {
-            str(i.nodeid): i for i in session.items if "dl_ranks" in getattr(i, "fixturenames", ())
-        }
-        following = dict(zip(items, list(items.values())[1:], strict=False))
+        items = {str(item.nodeid): item for item in session.items}
+        self._test_files = {item.path for item in session.items}
+        benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
+        following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
         import_module("pytest_dlbench.plugin.bench")  # Now, while both sides may run at once.
         gc.freeze()
         gc.enable()
-        self._channel.send({"protocol": PROTOCOL, "tests": list(items), "errors": self._errors})
+        tests = [nodeid for nodeid, item in benchmarks.items() if not obstacle_of(item)]
+        self._channel.send({"protocol": PROTOCOL, "tests": tests, "errors": self._errors})
         while "run" in (order := self._channel.receive()):
             if order["run"] not in items:
-                reason = (
-                    "; ".join(self._errors.values()) or "its id is not the same in every process"
+                reason = "; ".join(error["text"] for error in self._errors.values())
+                raise pytest.UsageError(
+                    f"{order['run']} was not collected in the worker: "
+                    f"{reason or 'its id is not the same in every process'}"
                 )
-                raise pytest.UsageError(f"{order['run']} was not collected in the worker: {reason}")
-            ballast.shift()
-            item, self._reports = items[order["run"]], []
-            config.stash[ERRAND] = Errand(
-                order["check"],
-                order["race"],
-                self._next_turn if order["turns"] else None,
-                order.get("turn_seconds"),
-            )
-            # Fixtures stay up for the test that usually comes next, which may have been settled.
-            session._setupstate.teardown_exact(item)
-            config.hook.pytest_runtest_protocol(item=item, nextitem=following.get(order["run"]))
-            serialise = config.hook.pytest_report_to_serializable
-            self._channel.send(
-                {
-                    "reports": [
-                        serialise(config=config, report=report) for report in self._reports
-                    ],
-                    "summary": next((_first_line(r) for r in self._reports if not r.passed), None),
-                    "failure": next((r.longreprtext for r in self._reports if r.failed), None),
-                    "origin": self._origin and self._origin.problem(),
-                }
-            )
+            self._run(items[order["run"]], following.get(order["run"]), order)
         return True
 
+    def _run(self, item: pytest.Item, following: pytest.Item | None, order: Message) -> None:
+        config, self._reports, self._findings = item.config, [], Findings()
+        ballast.shift()
+        config.stash[ERRAND] = Errand(
+            full_check=order["full_check"],
+            race=order["race"],
+            next_turn=self._next_turn if order["turns"] else None,
+            turn=order.get("turn_seconds"),
+            is_outside_tests=self._is_outside_tests if options.gates(config) else None,
+            todays_call=order.get("todays_call"),
+            renamed=order.get("renamed", False),
+            findings=self._findings,
+        )
+        # Fixtures stay up for the test that usually comes next, which may have been settled.
+        item.session._setupstate.teardown_exact(item)
+        config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        serialise = config.hook.pytest_report_to_serializable
+        last = replay.last_attempt(self._reports)
+        self._channel.send(
+            {
+                "reports": [serialise(config=config, report=report) for report in self._reports],
+                "outcome": replay.outcome(last),
+                "summary": replay.summary(last),
+                "failure": next((report.longreprtext for report in last if report.failed), None),
+                "origin": self._own_code and self._own_code.problem(),
+                **asdict(self._findings),
+            }
+        )
+
+    def _is_outside_tests(self, file: str) -> bool:
+        is_test = Path(file) in self._test_files or Path(file).name == "conftest.py"
+        return bool(self._origin and self._origin.is_own(file) and not is_test)
+
     def _next_turn(self, block: Block) -> bool:
-        self._channel.send({"block": block, "core": cores.current()} if block else {"ready": True})
+        if block:
+            self._channel.send({"block": block, "core": cores.current()})
+        else:
+            self._timeouts.pause()
+            self._channel.send({"ready": True, "call": self._findings.call})
         order = self._channel.receive()
         cores.move_to(order.get("core"))
         ballast.shift()
+        if "turn" not in order:
+            self._timeouts.resume()
         return "turn" in order
-
-
-def _first_line(report: pytest.TestReport) -> str:
-    if isinstance(report.longrepr, tuple):
-        return report.longrepr[2]
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return (crash.message if crash else report.longreprtext).strip().partition("\n")[0]

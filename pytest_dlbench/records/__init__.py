@@ -3,7 +3,7 @@
 from pytest_dlbench.records.checks import Check, Failure
 from pytest_dlbench.records.comparisons import Standing, Verdict
 from pytest_dlbench.records.distributed import Compression, Distributed, Scaling
-from pytest_dlbench.records.results import Figure, Identity, Result, Run, Source
+from pytest_dlbench.records.results import PLAIN_BENCHMARK, Figure, Identity, Result, Run, Source
 from pytest_dlbench.records.reviving import from_json
 from pytest_dlbench.records.timing import (
     Conditions,
@@ -20,6 +20,7 @@ from pytest_dlbench.records.timing import (
 from pytest_dlbench.records.training import Curve, Epoch, LabelBias, Progression, Reported, Training
 
 __all__ = [
+    "PLAIN_BENCHMARK",
     "Check",
     "Compression",
     "Conditions",

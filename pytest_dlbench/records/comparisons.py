@@ -12,7 +12,7 @@ class Verdict:
     """A comparison with a baseline. Ratios are the new time over the old.
 
     Attributes:
-        outcome: same, faster, slower, inconclusive, not comparable, new or missing.
+        outcome: same, faster, slower, inconclusive, not compared, not comparable, new or missing.
         ratio: With the bounds that decided the outcome.
         limit: The slowdown that is allowed, as a fraction.
         detectable: The smallest slowdown that this comparison would have called slower.
@@ -32,6 +32,13 @@ class Verdict:
     @property
     def regressed(self) -> bool:
         return self.outcome == "slower" or self.memory is not None
+
+    @property
+    def unproven(self) -> bool:
+        """Inconclusive, with an estimate so far past the limit that it cannot be let through."""
+        if self.outcome != "inconclusive" or self.ratio is None or self.limit is None:
+            return False
+        return self.ratio.value > 1 + 2 * self.limit
 
     @property
     def stale(self) -> bool:

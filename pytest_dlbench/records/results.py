@@ -14,10 +14,17 @@ from pytest_dlbench.records.timing import (
 )
 from pytest_dlbench.records.training import Reported, Training
 
+# The framework in the identity of a test of pytest-benchmark's own fixture.
+PLAIN_BENCHMARK = "pytest-benchmark"
+
 
 @dataclass(frozen=True)
 class Identity:
-    """What the benchmark is."""
+    """What the benchmark is. The code under test chooses its `outputs`, which only describe it.
+
+    Attributes:
+        arguments: Those that are no tensors, as text. None if they were not recorded.
+    """
 
     framework: str
     device: str
@@ -32,6 +39,7 @@ class Identity:
     ranks: int | None = None
     scheme: str | None = None
     cache: str | None = None
+    arguments: dict[str, str] | None = None
 
     @staticmethod
     def shapes(tensors: dict[str, str]) -> list[list[int]]:
@@ -53,7 +61,8 @@ class Source:
 class Result:
     """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off.
 
-    An external tool's has no `timing` either, but what it `reported`.
+    An external tool's has no `timing` either, but what it `reported`. `offered_threads` is
+    the count that the options and the machine gave, whatever the code then made of it.
     """
 
     identity: Identity
@@ -70,6 +79,7 @@ class Result:
     reported: Reported | None = None
     distributed: Distributed | None = None
     roofline: Roofline | None = None
+    offered_threads: int | None = None
 
     @property
     def conditions(self) -> Conditions | None:

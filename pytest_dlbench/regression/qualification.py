@@ -69,6 +69,8 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
         found = verdicts[name] = stored.verdict(
             old, moved, stored.UNKNOWN_DRIFT, each, len(new.figures)
         )
+        if found.outcome == "new":  # Both ran one suite, so they were given other sizes or modes.
+            verdicts[name] = replace(found, outcome="not comparable")
         if found.ratio:
             device = figure.result.identity.device if figure.result else "cpu"
             logs[device].append(math.log(found.ratio.value))

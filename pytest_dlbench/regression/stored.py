@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from pytest_dlbench.records import Figure, Measurement, Run, Verdict
 from pytest_dlbench.regression import verdicts
 from pytest_dlbench.settings import Limits
@@ -40,7 +42,7 @@ def _readings(figures: Sequence[Figure], stalls: bool = False) -> list[tuple[flo
     """
     found = [(figure.seconds, 0.0) for figure in figures if figure.timing is None]
     for one in _measurements(figures):
-        low, median, high = statistics.quantiles(one.samples, n=4, method="inclusive")
+        low, median, high = map(float, np.percentile(one.samples, [25, 50, 75]))
         error = 0.93 * (high - low) / median / math.sqrt(len(one.samples))
         in_median = one.stall is not None and one.calls_per_sample >= one.stall.every
         seconds = statistics.fmean(one.samples) if stalls and not in_median else median

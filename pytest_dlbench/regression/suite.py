@@ -8,7 +8,9 @@ _DECIDED = ("same", "faster", "slower")
 
 
 def fails(verdict: Verdict, strict: bool) -> bool:
-    return verdict.regressed or (strict and verdict.outcome not in (*_DECIDED, "new"))
+    if verdict.regressed or verdict.unproven or verdict.outcome == "not compared":
+        return True
+    return strict and verdict.outcome not in (*_DECIDED, "new")
 
 
 def objection(verdicts: Mapping[str, Verdict]) -> str | None:
@@ -16,8 +18,8 @@ def objection(verdicts: Mapping[str, Verdict]) -> str | None:
     outcomes = {verdict.outcome for verdict in verdicts.values()}
     if outcomes & set(_DECIDED):
         return None
-    if "inconclusive" in outcomes:
-        least = min(v.detectable for v in verdicts.values() if v.detectable is not None)
+    if detectable := [v.detectable for v in verdicts.values() if v.detectable is not None]:
+        least = min(detectable)
         return (
             f"The gate decided nothing: every comparison was inconclusive, and the smallest "
             f"slowdown that could have been detected was {least:.0%}. Raise the limit, use a "

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from pytest_dlbench.records import Estimate, Figure, Verdict
-from pytest_dlbench.regression import memory
+from pytest_dlbench.regression import differences, memory
 
 # The chance that an unchanged suite has any benchmark called slower, however many it has.
 SUITE_FALSE_ALARMS = 0.01
@@ -39,32 +39,20 @@ def decide(
 
 
 def incomparable(old: Figure, new: Figure) -> Verdict | None:
-    """The verdict, if they are not the same benchmark under the same conditions."""
-    before: dict[str, object] = {}
-    after: dict[str, object] = {}
-    if old.result and new.result and old.result.conditions and new.result.conditions:
-        before = asdict(old.result.identity) | asdict(old.result.conditions)
-        after = asdict(new.result.identity) | asdict(new.result.conditions)
-    elif old.result or new.result:
-        return Verdict("not comparable", reason="only one of the two was timed by dlbench")
-    elif old.hardware and new.hardware:
-        before, after = {"CPU": old.hardware}, {"CPU": new.hardware}
-    changes = [
-        f"{name.replace('_', ' ')} changed from {_shown(before[name])} to {_shown(after[name])}"
-        for name in before
-        if before[name] != after[name]
-    ]
-    return Verdict("not comparable", reason=changes[0]) if changes else None
-
-
-def _shown(value: object) -> str:
-    return f"({', '.join(map(str, value.values()))})" if isinstance(value, dict) else str(value)
+    """The verdict, if they are not the same benchmark on the same machine."""
+    if change := differences.in_settings(old, new) or differences.in_hardware(old, new):
+        return Verdict("not comparable", reason=change)
+    if change := differences.in_benchmark(old, new):
+        return Verdict("new", reason=f"it is another benchmark than the baseline's: {change}")
+    return None
 
 
 def annotated(
     verdict: Verdict, old: Sequence[Figure], new: Sequence[Figure], memory_limit: float | None
 ) -> Verdict:
     """With what else a reader has to know. Each side has a figure for each process."""
-    unchecked = any(side[0].result and side[0].result.check is None for side in (old, new))
+    notes = differences.chosen_by_code(old[0], new[0])
+    if any(side[0].result and side[0].result.check is None for side in (old, new)):
+        notes.append("UNCHECKED")
     growth = memory.growth(old, new, memory_limit)
-    return replace(verdict, reason="UNCHECKED" if unchecked else None, memory=growth)
+    return replace(verdict, reason="; ".join(notes) or None, memory=growth)

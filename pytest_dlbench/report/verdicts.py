@@ -7,50 +7,85 @@ from collections import Counter
 from collections.abc import Mapping
 
 from pytest_dlbench.records import Verdict
+from pytest_dlbench.regression import suite
 from pytest_dlbench.regression.qualification import Qualification
 from pytest_dlbench.report.terminal import WIDTH
 
-_ORDER = ("slower", "inconclusive", "not comparable", "missing", "new", "faster", "same")
+_UNPROVEN = "not shown to be within the limit"
+_ORDER = (
+    "slower",
+    "not compared",
+    "inconclusive",
+    "not comparable",
+    "missing",
+    "new",
+    "faster",
+    "within limit",
+    "same",
+)
 
 
-def _change(ratio: float) -> str:
+def word(verdict: Verdict) -> str:
+    """Its outcome for a reader, to whom a change that is certain but small is not "same"."""
+    ratio = verdict.ratio
+    if verdict.outcome == "same" and ratio and not ratio.low <= 1 <= ratio.high:
+        return "within limit"
+    return verdict.outcome
+
+
+def percent_change(ratio: float) -> str:
+    """With enough digits that a large speed-up still shows what is left of the time."""
     change = 100 * (ratio - 1)
-    return ">+999%" if change > 999 else f"{change:+.{1 if abs(change) < 20 else 0}f}%"
+    if change > 999:
+        return f"{ratio:.0f}×" if ratio < 1e5 else ">10000×"
+    if ratio < 1e-6:
+        return "<-99.9999%"
+    decimals = 1 if abs(change) < 20 else max(-1 - math.floor(math.log10(ratio)), 0)
+    return f"{change:+.{decimals}f}%"
 
 
 def _figures(verdict: Verdict) -> list[str]:
     ratio = verdict.ratio
     if ratio is None or verdict.limit is None or verdict.detectable is None:
         return [""] * 4
-    interval = f"{_change(ratio.low)} to {_change(ratio.high)}"
+    interval = f"{percent_change(ratio.low)} to {percent_change(ratio.high)}"
     return [
-        _change(ratio.value),
+        percent_change(ratio.value),
         interval,
         f"{100 * verdict.limit:.3g}%",
-        _change(1 + verdict.detectable),
+        percent_change(1 + verdict.detectable),
     ]
 
 
 def _remarks(verdict: Verdict) -> list[str]:
-    stale = "the baseline is stale: save a new one, or a later slowdown will go unseen"
-    return [text for text in (verdict.reason, verdict.memory, verdict.stale and stale) if text]
+    remarks = [_UNPROVEN if verdict.unproven else None, verdict.reason, verdict.memory]
+    if verdict.stale and verdict.ratio:
+        remarks.append(
+            f"{1 / verdict.ratio.value:,.1f} times as fast, so the baseline is stale: save a new "
+            "one, or a later slowdown will go unseen"
+        )
+    return [text for text in remarks if text]
 
 
-def failure(verdict: Verdict, baseline: str) -> str:
+def sentence(verdict: Verdict, baseline: str) -> str:
+    """Why a test fails, or counts as skipped."""
     change, interval, limit, _ = _figures(verdict)
     lines = [f"Against {baseline}, {verdict.memory}."] if verdict.memory else []
-    if verdict.outcome == "slower" and verdict.ratio:
-        lines.append(
-            f"Slower than {baseline}: {verdict.ratio.value:.2f}× the time, or {change} "
-            f"(interval {interval}), and the limit is {limit}. Method: {verdict.method}."
-        )
+    if verdict.ratio is None:
+        reason = f": {verdict.reason.rstrip('.')}" if verdict.reason else ""
+        return f"Against {baseline}, this is {verdict.outcome}{reason}."
+    figures = (
+        f"{verdict.ratio.value:.2f}× the time, or {change} (interval {interval}), and the limit "
+        f"is {limit}. Method: {verdict.method}."
+    )
+    if verdict.outcome == "slower":
+        lines.append(f"Slower than {baseline}: {figures}")
+    elif verdict.unproven:
+        lines.append(f"Against {baseline}, this is {_UNPROVEN}: about {figures}")
     elif not lines:
-        detail = verdict.reason or (
-            f"{change}, interval {interval}, limit {limit}" if change else ""
-        )
-        lines.append(
-            f"The gate is strict, and against {baseline} this is {verdict.outcome}.\n{detail}"
-        )
+        lines.append(f"Against {baseline}, this is {verdict.outcome}: about {figures}")
+    if verdict.reason:
+        lines.append(f"Note: {verdict.reason}.")
     return "\n".join(lines)
 
 
@@ -58,8 +93,8 @@ def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
     def rank(pair: tuple[str, Verdict]) -> tuple[bool, int, float]:
         verdict = pair[1]
         return (
-            not verdict.regressed,
-            _ORDER.index(verdict.outcome),
+            not suite.fails(verdict, strict=False),
+            _ORDER.index(word(verdict)),
             -(verdict.ratio.value if verdict.ratio else 0),
         )
 
@@ -67,10 +102,13 @@ def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
 
 
 def _tally(verdicts: Mapping[str, Verdict]) -> str:
-    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    counts = Counter(map(word, verdicts.values()))
     parts = [f"{counts[outcome]} {outcome}" for outcome in _ORDER if counts[outcome]]
-    grown = sum(verdict.memory is not None for verdict in verdicts.values())
-    return ", ".join(parts + [f"{grown} over the memory limit"] * bool(grown)) or "no verdicts"
+    if unproven := sum(verdict.unproven for verdict in verdicts.values()):
+        parts.append(f"{unproven} {_UNPROVEN}")
+    if grown := sum(verdict.memory is not None for verdict in verdicts.values()):
+        parts.append(f"{grown} over the memory limit")
+    return ", ".join(parts) or "no verdicts"
 
 
 def _printable(text: str) -> str:
@@ -85,7 +123,7 @@ def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
     lines += [row("", "change", "interval", "limit", "detects").rstrip()] if verdicts else []
     short = Counter(name.partition("::")[2] for name in verdicts)
     for name, verdict in _worst_first(verdicts):
-        start, tail = row(verdict.outcome, *_figures(verdict)), name.partition("::")[2]
+        start, tail = row(word(verdict), *_figures(verdict)), name.partition("::")[2]
         label = _printable(tail if tail and short[tail] == 1 else name)
         fits = len(start + label) <= WIDTH
         lines.append(start + label if fits else start.rstrip())
@@ -124,7 +162,7 @@ def qualification(found: Qualification, most: int | None) -> list[str]:
     lines += ["", f"Worst first, of {len(names)}:"]
     for name in names[:most]:
         verdict = found.verdicts[name]
-        change = _change(verdict.ratio.value) if verdict.ratio else verdict.outcome
+        change = percent_change(verdict.ratio.value) if verdict.ratio else verdict.outcome
         mark = "!" if verdict.outcome in ("slower", "missing", "not comparable") else " "
         lines.append(f"{mark} {change:>7}  {_printable(name.partition('::')[2] or name)}")
         lines += [f"{'':11}{_printable(verdict.reason)}"] if verdict.reason else []
@@ -150,7 +188,7 @@ def markdown(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
         "|---|---|--:|--:|--:|--:|---|",
     ]
     for name, verdict in _worst_first(verdicts):
-        outcome = f"**{verdict.outcome}**" if verdict.regressed else verdict.outcome
+        outcome = f"**{word(verdict)}**" if suite.fails(verdict, strict=False) else word(verdict)
         cells = [
             _literal(name),
             outcome,

@@ -19,7 +19,15 @@ from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError
 from pytest_dlbench.optimizers import Recipe
 from pytest_dlbench.records import Failure, Result, Training
-from pytest_dlbench.runner import breakdown, ceilings, from_zoo, identity, loan, work
+from pytest_dlbench.runner import (
+    breakdown,
+    ceilings,
+    from_zoo,
+    identity,
+    loan,
+    plain_arguments,
+    work,
+)
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.gates import Gates, Passed, is_model
 from pytest_dlbench.runner.models import Model
@@ -56,6 +64,7 @@ class Benchmark:
     layers: Whether to time each layer too.
     trace: Where to save a profile of one call.
     whole: False in a test's further processes, which measure nothing but its time.
+    full_check: False in those too. They check a kernel at the timed shape alone.
     card: The GPU as the driver numbers it, where the framework has another number.
     """
 
@@ -73,6 +82,7 @@ class Benchmark:
     layers: bool = False
     trace: Path | None = None
     whole: bool = True
+    full_check: bool = True
     card: str | None = None
 
     def prepare(self, rival: object) -> None:
@@ -103,6 +113,8 @@ class Benchmark:
         )
         is_zoo = isinstance(described.fn, Layer)
         call = from_zoo.native_call(self.adapter, described) if is_zoo else described
+        layer = {"layer": vars(asked.fn)} if isinstance(asked.fn, Layer) else {}
+        plain = plain_arguments.describe(described.args, {**described.kwargs, **layer})
         case = loans.enter_context(loan.case(self.adapter, self.cell, call, call.fn))
         # A kernel is checked as it is compiled, and a model part by part.
         key = identity.fingerprint(asked, case), is_model(case, call) or case.kernel.mode
@@ -117,7 +129,7 @@ class Benchmark:
                 raise CannotRun("it has no gradient, so there is no backward pass to time")
             step = self._step(gate, call)
             result = Result(
-                identity.of(asked, call, case, gate.first, self.size),
+                replace(identity.of(asked, call, case, gate.first, self.size), arguments=plain),
                 self.versions,
                 passed.check,
                 None,
@@ -161,7 +173,7 @@ class Benchmark:
         passes = list(dict.fromkeys(p if p == "forward" else "backward" for p in self.phases))
         passes = ["forward"] if self.adapter.opaque else passes
         own = passes if self.shared is None else [self._pass]
-        return Gates(passes, own, self.seed, self.timed, self.progress)
+        return Gates(passes, own, self.seed, self.timed, self.progress, self.full_check)
 
     def _step(self, gate: Gate | ModelGate, call: Call) -> Step | None:
         if self.cell.phase != "train":

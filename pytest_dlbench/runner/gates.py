@@ -31,6 +31,7 @@ class Gates:
     passes: Those that the test declares. They are checked together, whichever one is timed.
     own: Those for which no other test will call the timed callable.
     timed: Whether timing, and so a second check, will follow.
+    full_check: False if another process has tried the kernel's drawn examples.
     """
 
     passes: Collection[str]
@@ -38,6 +39,7 @@ class Gates:
     seed: int
     timed: bool
     progress: Callable[[str], None]
+    full_check: bool
 
     def admit(
         self, case: Case, call: Call, reference: Callable[..., Any] | None, earlier: Passed | None
@@ -53,6 +55,8 @@ class Gates:
         )
         if earlier or not call.check:
             return gate, earlier or Passed(None, gate.first.seconds)
+        if not self.full_check:
+            return gate, Passed(gate.verify_timed_shape(), gate.first.seconds)
         check = gate.verify(call.order, self.progress)
         # The timed phase gets this after its timing. A wrong gradient has to fail the others too.
         for phase in gate.first.phases:

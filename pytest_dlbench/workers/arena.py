@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Identity, Result
 from pytest_dlbench.timing import disturbance, ranking
-from pytest_dlbench.workers.campaign import Track
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Worker, WorkerDied
+from pytest_dlbench.workers.track import Track
 
 # Long enough for threads to wake and caches to fill, after several others have had the machine.
 _TURN_SECONDS = 0.04
@@ -102,7 +102,7 @@ class Arena:
         for nodeid in seats:
             self._progress(f"checking {nodeid.partition('::')[2]}")
             first = not tracks[nodeid].new
-            order = {"run": nodeid, "check": first, "race": first, "turns": True}
+            order = {"run": nodeid, "full_check": first, "race": first, "turns": True}
             ready += [nodeid] if ask(nodeid, {**order, "turn_seconds": _TURN_SECONDS}) else []
         rounds: list[dict[str, float]] = []
         while ready and len(rounds) < _ROUNDS:

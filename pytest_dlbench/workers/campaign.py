@@ -5,75 +5,82 @@ Starting a framework takes seconds, so each worker, or pair of them, walks every
 
 import random
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Figure, Result, from_json
+from pytest_dlbench.records import Figure, Result, Verdict
+from pytest_dlbench.regression import differences
 from pytest_dlbench.timing.engine import Block
-from pytest_dlbench.workers import turns
+from pytest_dlbench.workers import counterparts, turns
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Answers, WorkerDied
 from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.track import Counterpart, Track, result_of
+
+# Today's side owes a result of its own, even where the baseline takes no turns.
+_TURNS_ALONE = 10
 
 
-@dataclass
-class Track:
-    """One test, over all the processes that ran it.
+@dataclass(frozen=True)
+class Baseline:
+    """`with_todays_tests` gives the baseline's code under today's test files, if those differ."""
 
-    Attributes:
-        reports: pytest's, from the first process, or from a later one in which it did not pass.
-        failure: Why it has no reports to speak for it.
-        unpaired: Why there is nothing to compare it with. An empty string if it is new.
-        apart: The two sides do not fit in memory together, so they run one after the other.
-    """
-
-    nodeid: str
-    reports: list[Message] = field(default_factory=list)
-    new: list[Result] = field(default_factory=list)
-    old: list[Result] = field(default_factory=list)
-    ratios: list[float] = field(default_factory=list)
-    failure: str | None = None
-    unpaired: str | None = None
-    ended: bool = False
-    apart: bool = False
-
-    def note(self, answer: Message) -> Result | None:
-        """Take in a worker's last word on the test."""
-        result = _result(answer)
-        if result is None or not self.new:
-            self.reports = answer["reports"]
-        self.new += [result] if result else []
-        self.ended = result is None or self.failure is not None
-        return result
+    side: Side
+    with_todays_tests: Callable[[], Side] | None = None
 
 
-class _OldSideEnded(Exception):
-    pass
+@dataclass(frozen=True)
+class _Timed:
+    """The baseline's half of a pair. It has no `ratio` if the two took no turns."""
+
+    result: Result
+    ratio: float | None
+
+
+class _Ended(Exception):
+    """A side answered a turn with the end of its test."""
+
+    def __init__(self, worker: Answers, answer: Message) -> None:
+        self.worker, self.answer = worker, answer
 
 
 class Campaign:
+    """Attributes:
+    new_tests, old_tests: The benchmarks that each side has, whether or not they are run.
+    """
+
     def __init__(
         self,
         start: Callable[[Side, int], Answers],
         new: Side,
-        old: Side | None,
+        baseline: Baseline | None,
         progress: Callable[[str], None],
     ) -> None:
-        self._start, self._new, self._old, self._progress = start, new, old, progress
+        self._start, self._new, self._baseline, self._progress = start, new, baseline, progress
         self._workers: dict[int, Answers] = {}
         self._rng = random.Random()
+        self._hash_seed = 0
         self._core: int | None = None
-        self.old_tests: list[str] = []
-        self._old_errors: dict[str, str] = {}
+        self._pending: list[Track] = []
+        self.new_tests: dict[str, None] = {}
+        self.old_tests: dict[str, None] = {}
+        self._old_errors: dict[str, Message] = {}
+
+    @property
+    def unsettled(self) -> list[Track]:
+        """The tests that have been measured, but not enough."""
+        return [track for track in self._pending if track.new and not track.ended]
 
     def run(
         self, nodeids: Sequence[str], is_settled: Callable[[Track], bool]
     ) -> Generator[Track, None, None]:
         """Yields each test as soon as it is settled. Close it, and no worker is left."""
-        pending = [Track(nodeid) for nodeid in nodeids]
+        self._pending = [Track(nodeid) for nodeid in nodeids]
         try:
-            while pending:
+            while pending := [track for track in self._pending if not track.ended]:
+                # It changes the interpreter's speed, so the two sides of a pair share one.
+                self._hash_seed = self._rng.randrange(1, 2**32)
                 for index, track in enumerate(pending):
                     self._progress(
                         f"process {len(track.new) + 1}, test {index + 1} of {len(pending)}"
@@ -82,7 +89,6 @@ class Campaign:
                     track.ended = track.ended or is_settled(track)
                     if track.ended:
                         yield track
-                pending = [track for track in pending if not track.ended]
                 for worker in self._workers.values():
                     worker.dismiss()
                 self._end_workers(patient=True)
@@ -94,125 +100,201 @@ class Campaign:
             self._workers[key].kill(patient)
             del self._workers[key]
 
-    def _muster(self) -> None:
-        """Start whichever are not running, at the same time."""
-        sides = [side for side in (self._new, self._old) if side is not None]
+    def _running(self, *sides: Side) -> Answers:
+        """Start whichever are not running, at the same time. Returns the first one's worker."""
         absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
-        # The hash seed changes the interpreter's speed, so the two sides of a pair share one.
-        hash_seed = self._rng.randrange(1, 2**32)
         try:
             for side in absent:
-                self._workers[id(side)] = self._start(side, hash_seed)
+                self._workers[id(side)] = self._start(side, self._hash_seed)
             for side in absent:
                 self._workers[id(side)].await_hello()
         except WorkerDied as death:
             raise DlbenchError(f"The worker for {side.name} did not start: {death}") from None
-        if self._old:
-            hello = self._workers[id(self._old)].hello
-            self.old_tests, self._old_errors = hello["tests"], hello["errors"]
+        for side in absent:
+            hello = self._workers[id(side)].hello
+            if side is self._new:
+                self.new_tests = dict.fromkeys(hello["tests"])
+            elif self._baseline and side is self._baseline.side:
+                self.old_tests, self._old_errors = dict.fromkeys(hello["tests"]), hello["errors"]
+        return self._workers[id(sides[0])]
 
     def _visit(self, track: Track) -> None:
-        self._muster()
-        new = self._workers[id(self._new)]
-        old = self._workers[id(self._old)] if self._old else None
-        if old and track.unpaired is None and track.nodeid not in self.old_tests:
-            errors = [
-                text for where, text in self._old_errors.items() if track.nodeid.startswith(where)
-            ]
-            track.unpaired = f"the baseline cannot be collected: {errors[0]}" if errors else ""
-        # The code is the same in every process, so the first one's check stands for the rest.
-        order = {"run": track.nodeid, "check": not track.new, "race": not track.new}
-        paired = old is not None and track.unpaired is None
+        new = self._running(self._new, *([self._baseline.side] if self._baseline else []))
+        order = {"run": track.nodeid, "full_check": not track.new, "race": not track.new}
+        paired = self._baseline is not None and track.unpaired is None
         try:
             if not track.apart:
-                answer = new.ask({**order, "turns": paired})
-                if "ready" in answer and old:
-                    self._take_turns(track, new, old, {**order, "race": False, "turns": True})
-                    answer = new.ask({"stop": True})
-                track.apart = paired and _lacked_memory(f"{track.unpaired} {answer['summary']}")
+                answer, timed = self._side_by_side(track, new, {**order, "turns": paired})
+                track.apart = track.apart or (paired and answer["out_of_memory"])
             if track.apart:
-                answer = self._one_after_the_other(track, order)
+                answer, timed = self._one_after_the_other(track, {**order, "turns": False})
         except WorkerDied as death:
             track.failure, track.ended = f"Not timed: {death}", True
+            track.baseline_timed = track.nodeid in self.old_tests
             # The other side may be half-way through this test.
             self._end_workers(patient=False)
             return
-        if track.note(answer) and answer["origin"]:
+        result = track.note(answer)
+        if result and answer["origin"]:
             name = self._new.name.capitalize()
-            track.failure, track.ended = (
-                f"{name} did not run its own code: {answer['origin']}.",
-                True,
-            )
+            track.failure = f"{name} did not run its own code: {answer['origin']}."
+        if track.failure or answer["outcome"] == "failed":
+            track.ended, track.baseline_timed = True, track.nodeid in self.old_tests
+        elif result is None:
+            track.baseline_timed = bool(track.old) or self._baseline_times(track.nodeid)
+        elif timed:
+            self._add_pair(track, result, timed)
 
-    def _one_after_the_other(self, track: Track, order: Message) -> Message:
-        """Each in a process that has the device to itself. Returns the new side's answer."""
-        assert self._old is not None
-        self._end_workers(patient=False)
-        answers, hash_seed, track.unpaired = {}, self._rng.randrange(1, 2**32), None
-        for side in self._rng.sample([self._new, self._old], 2):
-            worker = self._workers[id(side)] = self._start(side, hash_seed)
-            worker.await_hello()
-            race = order["race"] and side is self._new
-            answers[id(side)] = worker.ask({**order, "race": race, "turns": False})
-            self._end_workers(patient=False)
-        ours, theirs = answers[id(self._new)], answers[id(self._old)]
-        new, old = _result(ours), _result(theirs)
-        if theirs["origin"]:
-            track.failure = f"The baseline did not run its own code: {theirs['origin']}."
-        if old is None:
-            track.unpaired = f"the baseline gave no time: {_why(theirs)}"
-        elif new:
-            track.old.append(old)
-            track.ratios.append(Figure.of(new).seconds / Figure.of(old).seconds)
-        return ours
-
-    def _take_turns(self, track: Track, new: Answers, old: Answers, order: Message) -> None:
-        def old_says(message: Message) -> Message:
+    def _side_by_side(
+        self, track: Track, new: Answers, order: Message
+    ) -> tuple[Message, _Timed | None]:
+        """Returns today's answer, and the baseline's half of the pair."""
+        answer, timed, took_turns = new.ask(order), None, False
+        while "ready" in answer:  # More than once if a plugin runs a failed test again.
+            track.call, took_turns = answer["call"], True
             try:
-                return old.ask(message)
-            except WorkerDied as death:
-                raise _OldSideEnded(str(death).splitlines()[0].rstrip(".")) from None
+                timed = self._time_baseline(track, new)
+                for _ in range(0 if timed and timed.ratio else _TURNS_ALONE):
+                    self._turn(new)
+                answer = new.ask({"stop": True})
+            except _Ended as ended:
+                answer, timed = ended.answer, None
+        if order["turns"] and not took_turns and result_of(answer):
+            track.call = answer["call"]
+            timed = self._time_baseline(track, None)
+        return answer, timed
 
-        def turn(ask: Callable[[Message], Message]) -> Block:
-            answer = ask({"turn": True, "core": self._core})
-            if "block" not in answer and ask is old_says:
-                raise _OldSideEnded(_why(answer))
-            if "block" not in answer:
-                raise WorkerDied(_why(answer))
-            self._core = answer["core"]
-            return [(seconds, wait) for seconds, wait in answer["block"]]
+    def _one_after_the_other(self, track: Track, order: Message) -> tuple[Message, _Timed | None]:
+        """Each in a process that has the device to itself."""
+        track.unpaired, timed = None, None
+        baseline_first = track.call is not None and self._rng.random() < 0.5
+        self._end_workers(patient=False)
+        if baseline_first:
+            timed = self._time_baseline(track, None)
+            self._end_workers(patient=False)
+        answer = self._running(self._new).ask(order)
+        self._end_workers(patient=False)
+        if not baseline_first and result_of(answer):
+            track.call = answer["call"]
+            timed = self._time_baseline(track, None)
+            self._end_workers(patient=False)
+        return answer, timed
 
-        try:
-            answer, ratio = old_says(order), None
-            if "ready" in answer:
-                ratio = turns.ratio(partial(turn, new.ask), partial(turn, old_says), self._rng)
-                answer = old_says({"stop": True})
-            result = _result(answer)
-            if answer["origin"] and self._old:
+    def _time_baseline(self, track: Track, new: Answers | None) -> _Timed | None:
+        """With the first counterpart that gives a time. It takes turns with `new`, if given."""
+        if track.counterparts is None:
+            gone = [nodeid for nodeid in self.old_tests if nodeid not in self.new_tests]
+            track.counterparts = counterparts.of(track.nodeid, track.call, self.old_tests, gone)
+            for where, error in self._old_errors.items():
+                if track.nodeid.startswith(where) and track.nodeid not in self.old_tests:
+                    track.unpaired = counterparts.cannot_run(error["text"], error["lacks"])
+        while track.counterparts and track.unpaired is None:
+            counterpart = track.counterparts[0]
+            if (old := self._worker_of(counterpart)) is None:
+                self._drop_counterpart(track, None)
+                continue
+            answer, ratio = self._run_counterpart(track, counterpart, old, new)
+            is_own = counterpart == Counterpart(track.nodeid) and not answer["other_inputs"]
+            if answer["origin"]:
                 track.failure = f"The baseline did not run its own code: {answer['origin']}."
-            if result is None or ratio is None:
-                raise _OldSideEnded(_why(answer))
-        except _OldSideEnded as ended:
-            hint = ". If that is generated, pass --dl-build" if "No module" in str(ended) else ""
-            track.unpaired = f"the baseline gave no time: {ended}{hint}"
-            for _ in range(10):  # The new side still owes a result of its own.
-                turn(new.ask)
+                return None
+            if result := result_of(answer) if answer["outcome"] == "passed" else None:
+                outside = bool(answer["call"] and answer["call"]["outside_tests"])
+                track.may_be_todays_code = counterpart.from_todays_file and not outside
+                return _Timed(result, ratio)
+            if answer["out_of_memory"] and not track.apart:
+                track.apart = True
+                return None
+            if answer["outcome"] == "failed" and (is_own or track.old):
+                track.unpaired = counterparts.cannot_run(answer["summary"], answer["lacks"])
+            else:
+                why = answer["summary"] or "it did not call dlbench"
+                self._drop_counterpart(track, f"the baseline's code gave no time for it: {why}")
+        return None
+
+    def _worker_of(self, counterpart: Counterpart) -> Answers | None:
+        """None if there is no such test."""
+        assert self._baseline is not None
+        if not counterpart.from_todays_file:
+            return self._running(self._baseline.side)
+        if self._baseline.with_todays_tests is None:
+            return None
+        try:
+            worker = self._running(self._baseline.with_todays_tests())
+        except DlbenchError:  # Today's conftest.py needs something that the baseline lacks.
+            self._baseline = Baseline(self._baseline.side)
+            return None
+        return worker if counterpart.nodeid in worker.hello["tests"] else None
+
+    def _run_counterpart(
+        self, track: Track, counterpart: Counterpart, old: Answers, new: Answers | None
+    ) -> tuple[Message, float | None]:
+        """Its last answer, and the ratio if the two took turns."""
+        order = {
+            "run": counterpart.nodeid,
+            "full_check": not track.old,
+            "race": False,
+            "turns": new is not None,
+            "todays_call": track.call,
+            "renamed": counterpart.nodeid != track.nodeid,
+        }
+        ratio = None
+        try:
+            answer = old.ask(order)
+            while "ready" in answer:
+                assert new is not None
+                try:
+                    ratio = turns.ratio(
+                        partial(self._turn, new), partial(self._turn, old), self._rng
+                    )
+                    answer = old.ask({"stop": True})
+                except _Ended as ended:
+                    if ended.worker is new:
+                        old.kill()
+                        raise
+                    answer = ended.answer
+        except WorkerDied as death:
+            if old.alive:
+                raise
+            summary = str(death).splitlines()[0].rstrip(".")
+            flags = dict.fromkeys(("origin", "lacks", "other_inputs", "out_of_memory"), False)
+            answer = {**flags, "outcome": "failed", "summary": summary}
+        return answer, ratio
+
+    def _turn(self, worker: Answers) -> Block:
+        answer = worker.ask({"turn": True, "core": self._core})
+        if "block" not in answer:
+            raise _Ended(worker, answer)
+        self._core = answer["core"]
+        return [(seconds, wait) for seconds, wait in answer["block"]]
+
+    def _add_pair(self, track: Track, result: Result, timed: _Timed) -> None:
+        assert self._baseline is not None
+        assert track.counterparts
+        old, new = Figure.of(timed.result), Figure.of(result)
+        # Two environments always run the same test file.
+        same_file = track.counterparts[0].from_todays_file or self._new.changed is None
+        if change := differences.in_benchmark(old, new, same_file):
+            self._drop_counterpart(
+                track, f"the baseline's code cannot be given its inputs: {change}"
+            )
         else:
-            track.old.append(result)
-            track.ratios.append(ratio)
+            track.old.append(timed.result)
+            track.ratios.append(timed.ratio or new.seconds / old.seconds)
 
+    def _drop_counterpart(self, track: Track, why: str | None) -> None:
+        assert track.counterparts
+        del track.counterparts[0]
+        track.old, track.ratios, track.why_new = [], [], why or track.why_new
+        if not track.counterparts:
+            track.unpaired = Verdict("new", reason=track.why_new)
 
-def _result(answer: Message) -> Result | None:
-    """The result of a test that passed from setup to teardown."""
-    reports = answer["reports"]
-    payload = reports[-1].get("dlbench") or {}
-    passed = all(report["outcome"] == "passed" for report in reports)
-    return from_json(Result, payload["result"]) if passed and payload.get("result") else None
-
-
-def _lacked_memory(text: str) -> bool:
-    return "out of memory" in text.lower()
-
-
-def _why(answer: Message) -> str:
-    return str(answer["summary"] or "it did not call dlbench")
+    def _baseline_times(self, nodeid: str) -> bool:
+        """For a test that gave no time today, and did not fail."""
+        if self._baseline is None or nodeid not in self.old_tests:
+            return False
+        order = {"run": nodeid, "full_check": False, "race": False, "turns": False}
+        try:
+            return result_of(self._running(self._baseline.side).ask(order)) is not None
+        except WorkerDied:
+            return False

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 # Both ends must be the same release, which the other side of `--dl-against PYTHON` may not be.
-PROTOCOL = 1
+PROTOCOL = 2
 SETUP_VARIABLE = "DLBENCH_WORKER"
 _STALLED = 30
 

@@ -1,57 +1,72 @@
-"""In a worker: makes imports come from this side's files, and verifies that they did.
+"""In a worker: makes imports come from this side's files.
 
-An editable install, a `.pth` file or `PYTHONPATH` points at the user's checkout. Left alone, both
-sides would import the working tree, and every comparison would say "same".
+An editable install, a `.pth` file or `PYTHONPATH` points at the user's checkout, or at another
+clone of it. Left alone, both sides would import that, and every comparison would say "same".
 """
 
 import importlib.util
-import json
 import os
-import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 
 _HARNESS = Path(__file__).resolve().parents[1]
-_PACKAGE_FOLDERS = ("", "src", "python", "lib")
 
 
 class Origin:
-    def __init__(self, repository: Path, files: Path) -> None:
-        self._repository, self._files = repository, files
+    """Attributes:
+    changed: If this side is one of two revisions, the files in which they differ.
+    installed: The folders of installed packages.
+    """
+
+    def __init__(self, repository: Path, files: Path, changed: list[str] | None) -> None:
+        self.repository, self.files, self.changed = repository, files, changed
         folders = [sysconfig.get_path(name) for name in ("purelib", "platlib")]
         folders += [*site.getsitepackages(), site.getusersitepackages()]
-        self._installed = [Path(folder).resolve() for folder in folders]
+        folders += [entry for entry in sys.path if Path(entry).name.endswith("-packages")]
+        self.installed = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
         # An environment may live inside the checkout. Both sides are timed by one harness.
         prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
         inside = [prefix for prefix in prefixes if repository in prefix.parents]
-        self._shared = [*self._installed, *inside, _HARNESS]
-        self._seen: set[str] = set()
-        self._problem: str | None = None
+        shared = (*self.installed, *inside, Path(sysconfig.get_path("stdlib")).resolve(), _HARNESS)
+        self._shared = tuple(f"{folder}{os.sep}" for folder in shared)
+        built = os.environ.get("DLBENCH_SITE")
+        self._own = tuple(f"{folder}{os.sep}" for folder in (files, built) if folder)
+
+    def is_shared(self, path: str | Path) -> bool:
+        return f"{path}{os.sep}".startswith(self._shared)
+
+    def is_own(self, path: str | Path) -> bool:
+        return f"{path}{os.sep}".startswith(self._own)
 
     def redirect(self) -> None:
-        if self._files != self._repository:
-            sys.path[:] = [str(self._moved(entry) or entry) for entry in sys.path]
-            sys.meta_path.insert(0, self)
-            # For any process that a test starts.
-            inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-            os.environ["PYTHONPATH"] = os.pathsep.join(
-                str(self._moved(e) or e) for e in inherited if e
-            )
+        sys.path[:] = [str(self._moved(entry) or entry) for entry in sys.path]
+        sys.meta_path.insert(0, self)
+        # For any process that a test starts.
+        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        os.environ["PYTHONPATH"] = os.pathsep.join(str(self._moved(e) or e) for e in inherited if e)
         if built := os.environ.get("DLBENCH_SITE"):
             sys.path.insert(0, built)
 
     def _moved(self, name: str) -> Path | None:
         path = Path(name).resolve()
-        if not path.is_relative_to(self._repository) or any(map(path.is_relative_to, self._shared)):
+        if not path.is_relative_to(self.repository) or self.is_shared(path):
             return None
-        return self._files / path.relative_to(self._repository)
+        return self.files / path.relative_to(self.repository)
+
+    def _from_another_clone(self, name: str) -> Path | None:
+        """This side's counterpart of a file in another clone or worktree of the project."""
+        if self.changed is None or self.is_shared(path := Path(name).resolve()):
+            return None
+        clone = clone_of(path)
+        if clone is None or clone == self.repository or self.is_own(path):
+            return None
+        own = self.files / path.relative_to(clone)
+        return own if own.is_file() else None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -61,7 +76,11 @@ class Origin:
         spec = next(
             filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
         )
-        moved = self._moved(spec.origin) if spec and spec.origin and spec.has_location else None
+        if not (spec and spec.origin and spec.has_location) or self.is_shared(spec.origin):
+            return spec
+        moved = self._from_another_clone(spec.origin)
+        if moved is None and not self.is_own(spec.origin):
+            moved = self._moved(spec.origin)
         if moved is None:
             return spec
         if not moved.exists():
@@ -71,73 +90,6 @@ class Origin:
             )
         return importlib.util.spec_from_file_location(name, moved)
 
-    def problem(self) -> str | None:
-        """How code that is not this side's own came to be loaded, if any has been."""
-        for name, file in self._loaded():
-            if file not in self._seen:
-                self._seen.add(file)
-                self._problem = self._problem or self._judge(name, file)
-        return self._problem
 
-    def _loaded(self) -> Iterator[tuple[str, str]]:
-        for name, module in list(sys.modules.items()):
-            # Reading an attribute would make a lazy module load.
-            names = (
-                object.__getattribute__(module, "__dict__")
-                if isinstance(module, ModuleType)
-                else {}
-            )
-            if isinstance(file := names.get("__file__"), str) and os.path.isabs(file):
-                yield name, file
-        if sys.platform == "linux":
-            with open("/proc/self/maps", errors="replace") as maps:
-                yield from (("", line.split(None, 5)[5].strip()) for line in maps if ".so" in line)
-
-    def _judge(self, name: str, file: str) -> str | None:
-        if (
-            self._files != self._repository
-            and file.startswith(str(self._repository))
-            and self._moved(file)
-        ):
-            return (
-                f"it loaded {file} from the working tree. Find such files relative to __file__, "
-                "and pass --dl-build for any that are built"
-            )
-        ours = name and "." not in name and name != "pytest_dlbench" and self._has_own(name)
-        shared = ours and any(map(Path(file).resolve().is_relative_to, self._installed))
-        if name and (shared or file in self._installed_copy):
-            return (
-                f"it imported the installed copy of {name}, which both sides share. Install it "
-                "with `pip install -e .`, or pass --dl-build "
-                """'pip install --no-deps --target "$DLBENCH_SITE" .'"""
-            )
-        return None
-
-    @cached_property
-    def _installed_copy(self) -> set[str]:
-        """The files of any plain install of this project, whatever names they are imported by."""
-        project = self._files / "pyproject.toml"
-        text = project.read_text(errors="replace") if project.exists() else ""
-        declared = re.search(r"^\[project\][^[]*?^name\s*=\s*.([\w.-]+)", text, re.M | re.S)
-        files: set[str] = set()
-        for found in distributions(path=[str(folder) for folder in set(self._installed)]):
-            source = json.loads(found.read_text("direct_url.json") or "{}")
-            from_here = (source.get("url", "") + "/").startswith(self._repository.as_uri() + "/")
-            if not (from_here or declared) or source.get("dir_info", {}).get("editable"):
-                continue
-            name = _plain(found.name or "")
-            if name != "pytestdlbench" and (
-                from_here or (declared and name == _plain(declared[1]))
-            ):
-                files |= {str(file.locate()) for file in found.files or ()}
-        return files
-
-    def _has_own(self, name: str) -> bool:
-        folders = (self._files / folder for folder in _PACKAGE_FOLDERS)
-        return any(
-            (f / name / "__init__.py").exists() or (f / f"{name}.py").exists() for f in folders
-        )
-
-
-def _plain(distribution: str) -> str:
-    return re.sub(r"[-_.]", "", distribution).lower()
+def clone_of(path: Path) -> Path | None:
+    return next((folder for folder in path.parents if (folder / ".git").exists()), None)

@@ -1,0 +1,114 @@
+"""In a worker: gives tests of pytest-benchmark's own fixture a result that a gate can compare."""
+
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import pytest
+
+from pytest_dlbench.plugin import bridge, options, todays_inputs
+from pytest_dlbench.plugin.errand import ERRAND, WORLD
+from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.records import (
+    PLAIN_BENCHMARK,
+    Conditions,
+    Estimate,
+    Identity,
+    Measurement,
+    Result,
+    Timing,
+)
+from pytest_dlbench.runner import plain_arguments, stopwatch
+from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
+from pytest_dlbench.timing import estimates
+from pytest_dlbench.timing.engine import Engine, Workload, spin
+
+
+class PlainBenchmarks:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, Any, Any]:
+        fixture = yield
+        if fixturedef.argname == "benchmark" and "dlbench" not in request.fixturenames:
+            test = _Test(request.node, fixture)
+            bridge.intercept(fixture, test.sample_in_turns, test.record)
+        return fixture
+
+
+class _OwnTimer:
+    """pytest-benchmark's loop times itself, with whichever clock the test chose."""
+
+    name = "pytest-benchmark's"
+
+    def __call__(self, run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        seconds = run()
+        # The engine also times calls of its own, which return nothing.
+        return seconds if isinstance(seconds, int | float) else time.perf_counter() - start
+
+
+@dataclass
+class _Test:
+    item: pytest.Item
+    fixture: Any
+    in_turns: Measurement | None = None
+
+    def sample_in_turns(self, fn: Any, loop: Callable[[int], float]) -> Measurement | None:
+        """None if there is nobody to take turns with. Ranks would each go their own way."""
+        config = self.item.config
+        next_turn = config.stash[ERRAND].next_turn
+        if next_turn is None or WORLD in config.stash:
+            return None
+        self._describe(fn)
+        settings = TimingSettings(max_time=WARMUP_IN_TURNS * bridge.budget(self.fixture)[0])
+        workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
+        self.in_turns = Engine(_OwnTimer(), settings, idle=spin).take_turns(workload, next_turn)
+        return self.in_turns
+
+    def record(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._describe(fn)
+        samples, calls = bridge.samples(self.fixture)
+        measurement = self.in_turns or Measurement(samples, calls, 0, True, 0, None, "time")
+        given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
+        shapes = {name: _shape(value) for name, value in given.items()}
+        identity = Identity(
+            PLAIN_BENCHMARK,
+            "cpu",
+            "",
+            "forward",
+            {name: shape for name, shape in shapes.items() if shape},
+            {},
+            arguments=plain_arguments.describe(args, kwargs),
+        )
+        threads = options.offered_threads(self.item.config)
+        conditions = Conditions(stopwatch.cpu_name(), threads, _OwnTimer.name, "system")
+        result = Result(
+            identity, {}, None, _timing(measurement, conditions), offered_threads=threads
+        )
+        self.item.stash[NOTE] = Note(self.fixture, str(self.item.nodeid), asdict(result))
+
+    def _describe(self, fn: Any) -> None:
+        errand = self.item.config.stash[ERRAND]
+        if errand.is_outside_tests:
+            errand.findings.call = todays_inputs.describe_callable(fn, errand.is_outside_tests)
+
+
+def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
+    samples = measurement.samples
+    # A lone sample gets its interval when it is merged with those of other processes.
+    median = estimates.median(samples) if samples[1:] else Estimate(*samples * 3)
+    timing = Timing(median, samples[0], [measurement], conditions, None, None, None, None, None, {})
+    absent = (name for name, value in vars(timing).items() if value is None)
+    return replace(timing, missing=dict.fromkeys(absent, "it needs the dlbench fixture"))
+
+
+def _shape(value: Any) -> str | None:
+    """Of any framework's tensor."""
+    try:
+        return f"{value.dtype}{list(map(int, value.shape))}"
+    except (AttributeError, TypeError):
+        return None

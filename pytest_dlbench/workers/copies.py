@@ -1,0 +1,94 @@
+"""Copies of the user's repository, which a side runs in as it would in the checkout itself."""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_dlbench.history import git
+
+# A larger untracked file is linked, so that a gate does not begin by copying weights.
+_LARGEST_COPY = 16_000_000
+_CACHES = ("__pycache__", ".pytest_cache")
+
+
+def place(repository: Path, scratch: Path) -> Path:
+    """An empty folder with links to all that is around the repository, so `../data` is found."""
+    there, here = Path(repository.anchor), scratch / "root"
+    for part in repository.parts[1:]:
+        here.mkdir(parents=True)
+        with suppress(PermissionError):
+            for name in set(os.listdir(there)) - {part}:
+                (here / name).symlink_to(there / name)
+        there, here = there / part, here / part
+    here.mkdir(parents=True)
+    return here
+
+
+class WorkingTree:
+    """The checkout, copied to `files` as it is now. Later edits do not reach the copy."""
+
+    def __init__(self, repository: Path, scratch: Path) -> None:
+        self.repository, self.files = repository, place(repository, scratch)
+        self._tracked, self._untracked, self._ignored = git.working_files(repository)
+        small = (name for name in self._untracked if not _is_large(repository / name))
+        for name in (*self._tracked, *small):
+            source, target = repository / name, self.files / name
+            if source.is_file() or source.is_symlink():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(source, target, follow_symlinks=False)
+        if head := git.commit(repository, "HEAD"):
+            git.borrow_history(git.git_folder(repository), head, self.files)
+
+    def link_rest(self, files: Path, without: Collection[Path] = ()) -> None:
+        """Give a side what git does not hold, such as data. It gets no source that is new today.
+
+        Nor does it get the files that are named in `without`, or a folder that has one.
+        """
+        data = (name for name in self._untracked if not name.endswith(git.SOURCES))
+        kept_out = {folder for path in without for folder in (path, *path.parents)}
+        for name in (*data, *self._ignored):
+            source = self.repository / name
+            if source.name not in _CACHES and source not in kept_out:
+                _link(source, files / name, files)
+
+    def changed_in(self, files: Path) -> list[str]:
+        """The files that differ from those of a commit's copy, or that only one of the two has."""
+        sources = (name for name in self._untracked if name.endswith(git.SOURCES))
+        return differing(self.files, files, {*self._tracked, *sources, *listed(files)})
+
+
+def listed(files: Path) -> list[str]:
+    found = []
+    for folder, inside, names in os.walk(files):
+        inside[:] = [name for name in inside if name != ".git"]
+        found += [str(Path(folder, name).relative_to(files)) for name in names]
+    return found
+
+
+def differing(one: Path, other: Path, names: Iterable[str]) -> list[str]:
+    def differs(name: str) -> bool:
+        exist = [(folder / name).is_file() for folder in (one, other)]
+        return not filecmp.cmp(one / name, other / name, False) if all(exist) else any(exist)
+
+    return sorted(filter(differs, names))
+
+
+def _is_large(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > _LARGEST_COPY
+
+
+def _link(source: Path, target: Path, files: Path) -> None:
+    """What the side has of its own stays. Nothing is ever written through an earlier link."""
+    if target.is_symlink() or not target.parent.resolve().is_relative_to(files):
+        return
+    if target.is_dir() and source.is_dir():
+        for entry in source.iterdir():
+            if entry.name not in _CACHES:
+                _link(entry, target / entry.name, files)
+    elif not target.exists():
+        with suppress(FileExistsError, NotADirectoryError):  # The side has a file of that name.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.symlink_to(source)

@@ -1,0 +1,46 @@
+"""Finds what stands for one of today's tests on the baseline's side, or says why nothing can."""
+
+from collections.abc import Collection, Sequence
+
+from pytest_dlbench.records import Verdict
+from pytest_dlbench.workers.channel import Message
+from pytest_dlbench.workers.track import Counterpart
+
+# Each costs a run of the baseline's test up to its call of dlbench.
+_MOST_RENAMES = 8
+
+
+def of(
+    nodeid: str, call: Message | None, old: Collection[str], gone: Sequence[str]
+) -> list[Counterpart]:
+    """In the order in which to try them. `gone` are the baseline's tests that today lacks."""
+    todays = Counterpart(nodeid, from_todays_file=True)
+    if nodeid in old:
+        return [Counterpart(nodeid), todays]
+    if not (call and call["function"]):
+        return [todays]
+    # Its test may have been renamed. Such a counterpart has to time a function of the same name.
+    file, name, words = _parts(nodeid)
+    renamed = [other for other in gone if _parts(other)[1] == name]
+    renamed += [other for other in gone if _parts(other)[::2] == (file, words)]
+    others = [Counterpart(other) for other in dict.fromkeys(renamed) if call["cell"] in other]
+    del others[_MOST_RENAMES:]
+    return [todays, *others] if call["outside_tests"] else [*others, todays]
+
+
+def _parts(nodeid: str) -> tuple[str, str, str]:
+    """The file, the function and the parameters."""
+    file, _, test = nodeid.partition("::")
+    name, _, parameters = test.partition("[")
+    return file, name, parameters
+
+
+def cannot_run(why: str, lacks_something: bool) -> Verdict:
+    """For the baseline's own test on its own inputs."""
+    if not lacks_something:
+        return Verdict("not comparable", reason=f"the baseline fails: {why}")
+    return Verdict(
+        "not compared",
+        reason=f"the baseline lacks something that it needs: {why.rstrip('.')}. Provide or install "
+        "it, or pass the command that generates it as --dl-build",
+    )

@@ -1,0 +1,173 @@
+"""In a worker: verifies that the code which has been loaded is this side's own revision."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from importlib.metadata import distributions
+from pathlib import Path
+from types import ModuleType
+
+from pytest_dlbench.workers.origin import Origin, clone_of
+
+_PACKAGE_FOLDERS = ("", "src", "python", "lib")
+_PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
+_PROJECT_NAME = re.compile(
+    r"""(?:^\[(?:project|tool\.poetry|metadata)\](?:(?!^\[).)*?^|\bsetup\(.*?\b)"""
+    r"""name\s*=\s*["']?([\w.-]+)""",
+    re.M | re.S,
+)
+# What a compiled library is made from.
+_BUILD_INPUT = re.compile(
+    r"(\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|hip|m|mm|pyx|pxd|pxi|rs|f|f90|s|cmake|build|bzl)"
+    r"|(^|/)(setup\.py|CMakeLists\.txt|Makefile|Cargo\.toml))$",
+    re.I,
+)
+_DEFINES_CODE = re.compile(rb"^\s*(def|class) |\blambda\b", re.M)
+_BUILD_IT = """pass --dl-build 'pip install --no-deps --target "$DLBENCH_SITE" .'"""
+
+
+class OwnCode:
+    """`is_working_tree` is true of the side that the checkout's ignored files were built from."""
+
+    def __init__(self, origin: Origin, is_working_tree: bool) -> None:
+        self._origin, self._is_working_tree = origin, is_working_tree
+        self._changed = origin.changed or []
+        self._seen: set[str] = set()
+        self._problem: str | None = None
+
+    def problem(self) -> str | None:
+        """How code that is not this side's own came to be loaded, if any has been."""
+        for name, file in _loaded():
+            if file not in self._seen:
+                self._seen.add(file)
+                self._problem = self._problem or self._judge(name, file)
+        return self._problem
+
+    def _judge(self, name: str, file: str) -> str | None:
+        origin, real = self._origin, Path(os.path.realpath(file))
+        if origin.is_own(real) or name.partition(".")[0] == "pytest_dlbench":
+            return None
+        if real.is_relative_to(origin.repository) and not origin.is_shared(real):
+            return self._judge_checkouts(real)
+        if str(real) in self._installed_copy:
+            return (
+                f"it imported the installed copy of {name or real.name}, which both sides share. "
+                f"Install it with `pip install -e .`, or {_BUILD_IT}"
+            )
+        if name and self._is_a_copy(name, real):
+            return (
+                f"it imported {name} from {real}, a copy which both sides share. Install this "
+                f"checkout with `pip install -e .`, or {_BUILD_IT}"
+            )
+        return None
+
+    def _judge_checkouts(self, file: Path) -> str | None:
+        """A side has links to the files that git ignores. Most are the same for any revision."""
+        origin = self._origin
+        name = str(file.relative_to(origin.repository))
+        if (origin.files / name).resolve() != file:
+            return f"it loaded {file} from the working tree. Find such files relative to __file__"
+        if self._is_working_tree or clone_of(file) != origin.repository:
+            return None
+        if file.suffix == ".py":
+            # One that only has constants, such as a version number, is data.
+            generated = bool(self._changed and _DEFINES_CODE.search(file.read_bytes()))
+        else:
+            generated = name in self._changed or self._builds_differ
+        if not generated:
+            return None
+        return (
+            f"it loaded {file}, which git ignores and which was built for the working tree. "
+            "Pass the command that builds it as --dl-build"
+        )
+
+    @cached_property
+    def _builds_differ(self) -> bool:
+        return any(map(_BUILD_INPUT.search, self._changed))
+
+    def _is_a_copy(self, name: str, file: Path) -> bool:
+        """Whether a module from elsewhere is one that the repository has too."""
+        origin, top = self._origin, name.partition(".")[0]
+        if top in sys.stdlib_module_names:
+            return False
+        if name == top and any(
+            (folder / name / "__init__.py").exists() or (folder / f"{name}.py").exists()
+            for folder in (origin.files / folder for folder in _PACKAGE_FOLDERS)
+        ):
+            return True
+        # In any other layout, it shows by a changed file with the same path below its package.
+        depth = name.count(".") + (2 if file.stem == "__init__" else 1)
+        ending = "/" + "/".join(file.parts[-depth:])
+        for changed in self._changed_by_name.get(file.name, ()):
+            own = origin.files / changed
+            if not f"/{changed}".endswith(ending):
+                continue
+            if (own.parents[depth - 1] / "__init__.py").exists():
+                continue  # The repository's is a submodule of something else.
+            if not origin.is_shared(file) or (own.is_file() and _are_alike(own, file)):
+                return True
+        return False
+
+    @cached_property
+    def _changed_by_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._changed:
+            found.setdefault(os.path.basename(name), []).append(name)
+        return found
+
+    @cached_property
+    def _installed_copy(self) -> set[str]:
+        """The installed files of the repository's projects, whatever names they are imported by."""
+        origin, files = self._origin, set()
+        urls = {(origin.repository / folder).as_uri() for folder in self._folders}
+        for found in distributions(path=list(map(str, origin.installed))):
+            source = json.loads(found.read_text("direct_url.json") or "{}")
+            name = _plain(found.name or "")
+            from_here = source.get("url", "").rstrip("/") in urls
+            if name == "pytestdlbench" or not (from_here or name in self._projects):
+                continue
+            own = {os.path.realpath(str(file.locate())) for file in found.files or ()}
+            if source.get("dir_info", {}).get("editable"):
+                # Its Python is redirected, but some build tools install its compiled parts.
+                own = {file for file in own if file.endswith(".so") and self._builds_differ}
+            files |= own
+        return files
+
+    @cached_property
+    def _folders(self) -> set[Path]:
+        """The root, and every folder in which something changed."""
+        return {Path(), *(folder for name in self._changed for folder in Path(name).parents)}
+
+    @cached_property
+    def _projects(self) -> set[str]:
+        """The names of the projects that those folders declare."""
+        files = (self._origin.files / f / name for f in self._folders for name in _PROJECT_FILES)
+        found = (_PROJECT_NAME.search(f.read_text(errors="replace")) for f in files if f.is_file())
+        return {_plain(match[1]) for match in found if match}
+
+
+def _loaded() -> Iterator[tuple[str, str]]:
+    """Each module's name and file. A shared library has no name."""
+    for name, module in list(sys.modules.items()):
+        # Reading an attribute would make a lazy module load.
+        names = (
+            object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+        )
+        if isinstance(file := names.get("__file__"), str) and os.path.isabs(file):
+            yield name, file
+    if sys.platform == "linux":
+        with open("/proc/self/maps", errors="replace") as maps:
+            yield from (("", line.split(None, 5)[5].strip()) for line in maps if ".so" in line)
+
+
+def _are_alike(one: Path, other: Path) -> bool:
+    """Whether they share most of their lines, as unrelated files of one name do not."""
+    ours, theirs = (set(path.read_bytes().splitlines()) - {b""} for path in (one, other))
+    return 2 * len(ours & theirs) > max(len(ours), len(theirs))
+
+
+def _plain(distribution: str) -> str:
+    return re.sub(r"[-_.]", "", distribution).lower()
