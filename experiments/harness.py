@@ -22,6 +22,7 @@ from pytest_dlbench import Input, frameworks
 from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.timing.engine import spin
 
 ROUNDS = 15
 
@@ -39,12 +40,6 @@ def by_timeit(statement: str, number: int, **names: Any) -> float:
         statistics.median(timeit.repeat(statement, number=number, repeat=30, globals=names))
         / number
     )
-
-
-def spin(seconds: float) -> None:
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        pass
 
 
 def small_op() -> tuple[float, float]:

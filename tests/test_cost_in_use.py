@@ -286,6 +286,25 @@ def test_a_memory_limit_sees_a_new_leak(before, peak, after, leaks):
     assert memory.growth(old, new, None) is None
 
 
+def test_a_memory_limit_sees_a_workspace_that_an_earlier_call_made():
+    def holding(size):
+        layer, kept = torch.nn.Linear(8, 8), {}
+
+        def fn(x):
+            if not kept:
+                kept["workspace"] = torch.ones(size)
+            return layer(x)
+
+        return timing(fn, Input(8)).workspace_memory
+
+    assert (holding(0), holding(5_000_000)) == (0, 20_000_000)
+    old, new, unknown = (
+        [figure(1.0, peak_memory=10**6, workspace_memory=size)] for size in (0, 20_000_000, None)
+    )
+    assert "grew from 1.0 MB to 21.0 MB" in memory.growth(old, new, 0.1)
+    assert memory.growth(new, new, 0.1) is memory.growth(unknown, new, 0.1) is None
+
+
 STALL = records.Stall(10, 4.0, 0.4, True)
 
 

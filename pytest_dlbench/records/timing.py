@@ -127,6 +127,7 @@ class Timing:
     Attributes:
         caches_values: It is quicker on values that it has seen, so it was timed on new ones.
         retained_memory: The bytes of the host's memory that each call keeps for good.
+        workspace_memory: The bytes of the tensors, other than variables, that it holds on to.
     """
 
     median: Estimate
@@ -147,6 +148,7 @@ class Timing:
     caches_values: bool | None = None
     retained_memory: int | None = None
     retained_device_memory: int | None = None
+    workspace_memory: int | None = None
 
     @property
     def disturbed(self) -> bool:

@@ -19,7 +19,9 @@ def growth(old: Sequence[Figure], new: Sequence[Figure], limit: float | None) ->
     return (
         _leak(before, after, limit, lambda timing: timing.retained_memory, "memory")
         or _leak(before, after, limit, lambda t: t.retained_device_memory, "the device's memory")
-        or _peak(before, after, limit)
+        # Alone first, since large tables that the code merely reads would dilute the limit.
+        or _peak(before, after, limit, with_workspace=False)
+        or _peak(before, after, limit, with_workspace=True)
     )
 
 
@@ -49,14 +51,21 @@ def _leak(
     )
 
 
-def _peak(old: Sequence[Timing], new: Sequence[Timing], limit: float) -> str | None:
-    before = [timing.peak_memory or 0 for timing in old]
-    after = [timing.peak_memory or 0 for timing in new]
-    if not any(before):
+def _peak(
+    old: Sequence[Timing], new: Sequence[Timing], limit: float, with_workspace: bool
+) -> str | None:
+    if with_workspace and any(timing.workspace_memory is None for timing in (*old, *new)):
         return None
-    if min(after) <= max(before) * (1 + limit) + _MEMORY_SLACK:
+
+    def size(timing: Timing) -> int:
+        workspace = timing.workspace_memory if with_workspace else None
+        return (timing.peak_memory or 0) + (workspace or 0)
+
+    before, after = max(map(size, old)), min(map(size, new))
+    if not (before or with_workspace) or after <= before * (1 + limit) + _MEMORY_SLACK:
         return None
+    what = "peak memory, with the tensors that it holds on to," if with_workspace else "peak memory"
     return (
-        f"peak memory grew from {max(before) / 1e6:.1f} MB to {min(after) / 1e6:.1f} MB, "
+        f"{what} grew from {before / 1e6:.1f} MB to {after / 1e6:.1f} MB, "
         f"and the limit is {100 * limit:g}%"
     )

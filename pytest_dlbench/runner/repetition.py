@@ -28,6 +28,12 @@ class Repetition:
         self.caches_values = self._avoid_cache() if self._has_tensors else None
 
     @property
+    def workspace_memory(self) -> int:
+        """What it already held when timing began, so the peak of a call does not show it."""
+        variables = {name for name, _ in self._case.kernel.variables}
+        return sum(size.nbytes for name, size in self._sizes.items() if name not in variables)
+
+    @property
     def _has_tensors(self) -> bool:
         return bool(self._timed.staged.tensors or self._timed.staged.upstream)
 

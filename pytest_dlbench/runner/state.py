@@ -40,6 +40,7 @@ class Size:
 
     amount: int
     unit: str
+    nbytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def sizes(case: Case) -> dict[str, Size]:
     """Of all that the kernel reaches by its closure, attributes and globals, and by arguments."""
     kernel = case.kernel
     found: dict[str, Size] = {}
-    roots = [(name, variable.tensor) for name, variable in kernel.variables]
-    pending = deque([*roots, ("", kernel.fn), *case.arguments.constants.items()])
+    variables = [(name, variable.tensor) for name, variable in kernel.variables]
+    pending = deque([*variables, ("", kernel.fn), *case.arguments.constants.items()])
     # The objects are held so that no other can take the id of one.
     seen: dict[int, Any] = {}
     while pending and len(seen) < _MOST_OBJECTS:
@@ -89,10 +90,13 @@ def growth(before: Mapping[str, Size], after: Mapping[str, Size]) -> list[Growth
 def _size(adapter: Adapter, value: Any) -> Size | None:
     if isinstance(value, _CONTAINERS):
         return Size(len(value), "entries")
-    if isinstance(value, np.ndarray) or adapter.is_tensor(value):
-        # A TensorFlow variable that can grow leaves a size open.
-        shape = adapter.to_numpy(value).shape if None in value.shape else value.shape
-        return Size(math.prod(shape), "elements")
+    if adapter.is_tensor(value) and None in value.shape:
+        value = adapter.to_numpy(value)  # A TensorFlow variable that can grow leaves a size open.
+    if isinstance(value, np.ndarray):
+        return Size(value.size, "elements", value.nbytes)
+    if adapter.is_tensor(value):
+        info = adapter.describe(value)
+        return Size(math.prod(info.shape), "elements", info.nbytes)
     return None
 
 

@@ -166,7 +166,10 @@ class Stopwatch:
             )
         timing = replace(timing, telemetry=monitor.record() if monitor else None)
         if repetitions:
-            timing = replace(timing, caches_values=repetitions[0].caches_values)
+            ours = repetitions[0]
+            timing = replace(
+                timing, caches_values=ours.caches_values, workspace_memory=ours.workspace_memory
+            )
         missing = self._reasons(timing, peak_memory, percentiles) | timing.missing
         if repetitions and timing.caches_values is None:
             missing["caches_values"] = repetitions[0].reason
@@ -214,6 +217,7 @@ class Stopwatch:
         """For each field that is null."""
         unseen = f"{self.adapter.name} does not show it in its memory pool"
         elsewhere = "it is not measured on ranks" if self.pace else "it is for GPUs"
+        no_callable = elsewhere if self.pace else "it is for a function or a model"
         reasons = {
             f"{name}_per_second": f"{name}= does not give the work of the {self.cell.phase} pass"
             for name in ("items", "flops", "bytes")
@@ -226,7 +230,8 @@ class Stopwatch:
             if peak_memory is None
             else "less than a page",
             "percentiles": "too few calls" if percentiles else "percentiles= was not given",
-            "caches_values": elsewhere if self.pace else "it is for a function or a model",
+            "caches_values": no_callable,
+            "workspace_memory": no_callable,
             "retained_memory": elsewhere,
             "retained_device_memory": elsewhere if self.pace or not self.card else unseen,
             "host": elsewhere,

@@ -107,7 +107,7 @@ class Unseen:
 
     def _reordered(self, array: Array) -> Array:
         """Along the longest axis, which keeps the two ends of an edge together."""
-        if array.size < 2:
+        if array.size < 2 or array.dtype.kind not in "iub":
             return array
         axis = int(np.argmax(array.shape))
         steps = np.diff(array.astype(np.int64), axis=axis)

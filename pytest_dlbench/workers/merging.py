@@ -33,6 +33,7 @@ def merge(results: Sequence[Result]) -> Result:
         peak_memory=usual(timing.peak_memory for timing in timings),
         retained_memory=usual(timing.retained_memory for timing in timings),
         retained_device_memory=usual(timing.retained_device_memory for timing in timings),
+        workspace_memory=usual(timing.workspace_memory for timing in timings),
         caches_values=any(timing.caches_values for timing in timings) or one.caches_values,
         percentiles=one.percentiles and estimates.percentiles(measurements),
     )
