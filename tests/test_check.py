@@ -169,7 +169,10 @@ def test_parameters_are_found_behind_closures_and_objects():
     passed = check(lambda x: linear(x), Input(ROWS, 4), precision="bf16", seed=0)
     assert passed.gradients == ["input 0", "parameter linear.weight", "parameter linear.bias"]
     wrong = custom(torch.mul, lambda g, x, w: (g * w, (g * x).mean(0)))
-    assert failure(lambda x: wrong(x, holder.weight), Input(ROWS, 4)).tensor.endswith("#1")
+    named = failure(lambda x: wrong(x, holder.weight), Input(ROWS, 4))
+    assert named.tensor == "gradient of parameter holder.weight"
+    # Only the recorded graph shows this one.
+    assert failure(lambda x: wrong(x, vars(holder)["weight"]), Input(ROWS, 4)).tensor.endswith("#1")
 
 
 def test_a_reference_may_share_copy_or_receive_the_weights():

@@ -175,6 +175,48 @@ def test_a_module_inside_an_object_is_borrowed():
     assert holder.layer.weight.dtype == torch.float32
 
 
+def test_one_object_may_hold_the_kernel_s_module_and_the_reference_s():
+    both = SimpleNamespace(fast=nn.Linear(6, 3), plain=nn.Linear(6, 3))
+    passes(lambda b, x: b.fast(x), both, X, reference=lambda b, x: b.plain(x))
+    passes(lambda x: both.fast(x), X, reference=lambda x: both.plain(x), precision="bf16")
+
+
+def test_a_module_s_plain_attributes_and_sparse_buffers_are_put_back():
+    class Graph(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("edges", torch.eye(6).to_sparse())
+            self.table, self.rows, self.seen = None, 0, []
+
+        def forward(self, x):
+            assert self.edges.is_sparse
+            self.table, self.rows = x.detach(), len(x)
+            self.seen.append(self.table)
+            return (self.edges @ x.T).T
+
+    graph = Graph()
+    edges = graph.edges
+    passes(graph, X, reference=lambda x: (graph.edges.to_dense() @ x.T).T)
+    assert (graph.table, graph.rows, graph.seen) == (None, 0, [])
+    assert graph.edges is edges
+
+
+@pytest.mark.parametrize("size", [2, 200_000])
+def test_an_array_that_the_call_changes_is_compared_and_put_back(size):
+    def advancing(step):
+        def kernel(x, state):
+            state.positions += step
+            return x * 2
+
+        return kernel
+
+    state = SimpleNamespace(positions=np.zeros(size, np.int8))
+    passes(advancing(1), Input(6), state, reference=advancing(1))
+    found = failure(advancing(2), Input(6), state, reference=advancing(1))
+    assert found.tensor == "input 1.positions afterwards"
+    assert not state.positions.any()
+
+
 def test_a_given_generator_is_random_and_is_not_advanced():
     def dropout(x, generator, keep=0.5):
         return x * (torch.rand(x.shape, generator=generator, dtype=x.dtype) < keep) * 2

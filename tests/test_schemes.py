@@ -198,6 +198,16 @@ def test_workers(dlbench):
     result = dlbench.scheme(schemes.MultiWorkerMirrored(), NORMED, DIGITS, batch=8)
     assert result.training.accuracy > 0.7
 
+@pytest.mark.dlbench(ranks=1)
+def test_regularized(dlbench):
+    import keras
+
+    def model():
+        dense = keras.layers.Dense(10, kernel_regularizer=keras.regularizers.L2(10.0))
+        return keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), dense])
+
+    assert dlbench.scheme(schemes.Mirrored(), model, DIGITS).training.accuracy < 0.7
+
 def test_server(dlbench):
     dlbench.scheme(schemes.ParameterServerStrategy(), NETWORK, shape=(1, 8, 8))
 
@@ -210,5 +220,5 @@ def test_a_sum(dlbench, monkeypatch):
     dlbench.scheme(schemes.Mirrored(), NETWORK, DIGITS)
 """
     )
-    outcome.assert_outcomes(passed=2, failed=1)
+    outcome.assert_outcomes(passed=3, failed=1)
     outcome.stdout.fnmatch_lines(["*gradients by about 1, 1, and a mean gives each 0.5*"])

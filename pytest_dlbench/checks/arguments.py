@@ -17,6 +17,9 @@ UPSTREAM = "upstream gradient"
 
 _VARIED_DTYPES = (*FLOATS, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
 
+# Going through a vocabulary or a large array around every call would take minutes.
+_CALLS_THAT_WATCH_ALL = 2
+
 Sizes = Mapping[str, int]
 
 
@@ -55,7 +58,8 @@ class Arguments:
     """The user's objects are never handed to a call that is known to change them.
 
     Attributes:
-        constants: What is no tensor, through every level of containers, and modules anywhere.
+        constants: What is no tensor, through every level of containers.
+        private_modules: The modules that ordinary objects hold.
         inplace: The tensors that the user has declared to be overwritten.
         changed: The arguments, such as "input 1", whose objects some call has changed.
         copied: Further tensors that a call gets copies of, since autograd would refuse its write.
@@ -72,6 +76,7 @@ class Arguments:
         self._given: dict[int, tuple[Any, str]] = {}
         self.slots: list[Slot] = []
         self.constants: dict[str, Any] = {}
+        self.private_modules: dict[str, Any] = {}
         self.changed: set[str] = set()
         self.copied: set[str] = set()
         self._count, self._keywords = len(args), list(kwargs)
@@ -79,6 +84,7 @@ class Arguments:
         self._names = [f"input {key}" for key in keys]
         named = dict(zip(self._names, (*args, *kwargs.values()), strict=True))
         self._template = Template(adapter, named, self._take)
+        self._as_found, self._calls = Snapshot(named.values(), self._is_leaf), 0
         self.dims = self._collect_dims()
         declared = _declared(inplace, keys)
         self._declared = {f"input {key}" for key in declared}
@@ -135,7 +141,8 @@ class Arguments:
         """What `fn` returns, and what it writes into objects. The user's own are then put back."""
         adapter, template = self._adapter, self._template
         filled = template.build(tensors.__getitem__)
-        snapshots = [Snapshot([argument], self._is_leaf) for argument in filled]
+        self._calls += 1
+        snapshots = [Snapshot([argument], self._is_unwatched) for argument in filled]
         after: dict[int, list[Leaf]] = {}
         try:
             args, kwargs = self._split(filled)
@@ -145,7 +152,9 @@ class Arguments:
             changes = [snapshot.changed() for snapshot in snapshots]
             for index, name in enumerate(self._names):
                 if changes[index] or name in asked:
-                    after[index] = list(tree.leaves(adapter, filled[index], name))
+                    after[index] = [
+                        writes.kept(leaf) for leaf in tree.leaves(adapter, filled[index], name)
+                    ]
             for name, snapshot, changed in zip(self._names, snapshots, changes, strict=True):
                 if changed:
                     self.changed.add(name)
@@ -157,6 +166,14 @@ class Arguments:
             before = tree.leaves(adapter, as_given[index], self._names[index])
             written |= writes.found(adapter, before, leaves, wanted)
         return returned, written
+
+    def restore(self) -> None:
+        """Undo what no single call was seen to change."""
+        self._as_found.restore(self._template.is_original)
+
+    def _is_unwatched(self, value: object) -> bool:
+        is_settled = self._calls > _CALLS_THAT_WATCH_ALL and self._template.is_bulk(value)
+        return is_settled or self._is_leaf(value)
 
     def _is_leaf(self, value: object) -> bool:
         return self._adapter.is_tensor(value) or self._adapter.is_module(value)
@@ -179,8 +196,10 @@ class Arguments:
         # Where tensors are immutable, none can stand in for a variable that its object assigns to.
         is_borrowed = place.in_object and is_module and self._is_immutable(value)
         if not adapter.is_tensor(value) or is_borrowed:
-            if is_module or not place.is_private:
+            if not place.is_private:
                 self.constants[name] = value
+            elif is_module:
+                self.private_modules[name] = value
             return None
         if id(value) not in self._given:
             # The tensor is kept, or the id of one that a pytree has just made could come again.

@@ -47,6 +47,7 @@ class Case:
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._loans = ExitStack()
+        self._loans.callback(arguments.restore)
         bare = Side(adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True)
         # A training step is compiled as a whole, not its forward pass alone.
         mode = None if cell.phase == "train" else cell.mode
@@ -146,7 +147,9 @@ class Case:
         return self.has_modes and _takes(reference, "training")
 
     def _found(self, fn: Callable[..., Any]) -> dict[str, Any]:
-        found = discovery.find_modules(self.adapter, fn, self.arguments.constants)
+        found = discovery.find_modules(
+            self.adapter, fn, self.arguments.constants, self.arguments.private_modules
+        )
         if any(map(self.adapter.is_lazy, found.values())):
             bare = Side(self.adapter, "cpu", self.arguments, fn, (), (), {}, "fp32")
             arrays = {s.name: values.argument(s, self.timed, "fp32") for s in self.arguments.slots}

@@ -1,6 +1,7 @@
 """Finds the modules and parameters that a callable uses, and pairs them with a reference's."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array
+from pytest_dlbench.checks import objects
 
 # Far enough for a lambda that calls a helper that holds a list of layers.
 _DEPTH = 4
@@ -16,12 +18,15 @@ _LARGEST_CONTAINER = 1000
 
 
 def find_modules(
-    adapter: Adapter, fn: Callable[..., Any], constants: Mapping[str, Any]
+    adapter: Adapter,
+    fn: Callable[..., Any],
+    constants: Mapping[str, Any],
+    in_objects: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Modules and parameters by name: `fn` itself, its arguments, and what it closes over."""
     found: dict[str, Any] = {}
     seen: dict[int, Any] = {}
-    level = [("", fn), *constants.items()]
+    level = [("", fn), *constants.items(), *_named_by(fn, in_objects or {}).items()]
     for _ in range(_DEPTH):
         deeper: list[tuple[str, Any]] = []
         for name, value in level:
@@ -31,12 +36,42 @@ def find_modules(
             if adapter.is_module(value):
                 found[f"{name}#{len(found)}" if name in found else name] = value
             else:
-                deeper.extend(_holds(name, value))
+                deeper.extend(_holds(adapter, name, value))
         level = deeper
     return found
 
 
-def _holds(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _names_in(fn: Callable[..., Any]) -> tuple[str, ...]:
+    return fn.__code__.co_names if inspect.isfunction(fn) else ()
+
+
+def _named_by(fn: Callable[..., Any], modules: Mapping[str, Any]) -> Mapping[str, Any]:
+    """One object may hold both the kernel's module and the reference's. The code says which."""
+    names = set(_names_in(fn))
+    named = {
+        path: module
+        for path, module in modules.items()
+        if names.intersection(re.findall(r"\.(\w+)", path)[-1:])
+    }
+    return named or modules
+
+
+def _attributes_used(
+    adapter: Adapter, fn: Callable[..., Any], name: str, value: Any
+) -> Iterator[tuple[str, Any]]:
+    """Of an ordinary object that `fn` closes over, those whose names are in its code."""
+    if (
+        adapter.is_module(value)
+        or adapter.is_tensor(value)
+        or not (held := objects.contents(value))
+    ):
+        return
+    for attribute in _names_in(fn):
+        if attribute in held.attributes:
+            yield f"{name}.{attribute}", held.attributes[attribute]
+
+
+def _holds(adapter: Adapter, name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if inspect.ismethod(value):
         yield name, value.__self__
     elif isinstance(value, partial):
@@ -52,7 +87,9 @@ def _holds(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif inspect.isfunction(value):
         with suppress(ValueError):  # A closure variable that is not assigned yet.
             names = inspect.getclosurevars(value)
-            yield from {**names.nonlocals, **names.globals}.items()
+            for held_name, held in {**names.nonlocals, **names.globals}.items():
+                yield held_name, held
+                yield from _attributes_used(adapter, value, held_name, held)
         for parameter in inspect.signature(value).parameters.values():
             yield parameter.name, parameter.default
     elif not name and not inspect.isclass(value):

@@ -17,6 +17,9 @@ import numpy as np
 # Checked by exact type, which is what makes a vocabulary of 250,000 words quick to pass over.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
+# More items than this are a table, such as a vocabulary.
+MANY = 1000
+
 # Their objects lead to the rest of the process, and are no part of what a call computes.
 _SERVICES = frozenset(
     {"logging", "unittest", "threading", "multiprocessing", "asyncio", "mock"}
@@ -109,6 +112,11 @@ def _dictionary(value: Any) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = object.__getattribute__(value, "__dict__")
     return found
+
+
+def is_flat(value: object) -> bool:
+    """Whether it can neither change nor hold anything that does."""
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
 
 
 def is_container(value: object) -> bool:

@@ -27,7 +27,7 @@ class Snapshot:
             if is_copied_whole(value):
                 self._copies.append((value, value.copy()))
             elif held := objects.contents(value):
-                pending += [part for part in held.values if type(part) not in ATOMS]
+                pending += [part for part in held.values if not objects.is_flat(part)]
                 if objects.is_mutable(value):
                     self._held.append((value, held))
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from pytest_dlbench.adapter import Adapter, Pytree
 from pytest_dlbench.checks import objects, tree
 from pytest_dlbench.checks.objects import ATOMS, Contents
@@ -97,7 +99,7 @@ class Template:
         is_private = place.is_private or not objects.is_container(value)
         self._opened[id(value)] = node
         for position, (step, part) in enumerate(zip(steps, parts, strict=True)):
-            if step is not None and not (is_private and type(part) in ATOMS):
+            if step is not None and not (is_private and objects.is_flat(part)):
                 inner = Place(place.name + step, in_object, is_private, place.trainable)
                 yield position, (inner, part)
 
@@ -109,6 +111,18 @@ class Template:
 
     def is_original(self, value: object) -> bool:
         return id(value) in self._opened
+
+    def is_bulk(self, value: object) -> bool:
+        """Whether it is large, holds no tensor, and has not been seen to change."""
+        node = self._opened.get(id(value))
+        if node is None or node.is_copied:
+            return False
+        if isinstance(value, np.ndarray):
+            return value.size > 100 * objects.MANY
+        return (
+            len(node.held.items if node.held else value if isinstance(value, set) else ())
+            > objects.MANY
+        )
 
     def note_changed(self, values: Iterable[Any]) -> None:
         """A call has changed these objects, so later calls get copies of them."""

@@ -74,6 +74,12 @@ def _children(adapter: Adapter, leaf: Leaf) -> list[Leaf] | None:
     if pytree := open_pytree(adapter, value):
         parts = list(pytree.children.items())
     elif held := objects.contents(value):
+        if (
+            leaf.in_object
+            and len(held.items) > objects.MANY
+            and all(map(objects.is_flat, held.values))
+        ):
+            return []
         paired = zip(steps(value, held), held.values, strict=True)
         parts = [(step, part) for step, part in paired if step is not None]
         cached = {f".{name}" for name in held.attributes if objects.is_cached(value, name)}

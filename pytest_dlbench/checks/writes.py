@@ -1,6 +1,7 @@
 """What a call leaves in the objects that it is given."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ AFTERWARDS = " afterwards"
 def is_write(name: str) -> bool:
     """Whether a name stands for what an argument or a variable holds after the call."""
     return name.endswith(AFTERWARDS)
+
+
+def kept(leaf: Leaf) -> Leaf:
+    """With its own copy of an array, which may be the user's and about to be put back."""
+    return replace(leaf, value=leaf.value.copy()) if type(leaf.value) is np.ndarray else leaf
 
 
 def found(

@@ -14,6 +14,7 @@ import torch
 
 from pytest_dlbench.adapter import Array, Part, Variable, Watch
 from pytest_dlbench.frameworks.torch import inference, tensors
+from pytest_dlbench.frameworks.torch.attributes import Attributes
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
@@ -34,6 +35,11 @@ class TorchVariable:
         return self._tensor if current is None else current
 
     def load(self, array: Array, dtype: str, device: str) -> None:
+        if self._holder and self._tensor.layout != torch.strided:
+            # A sparse buffer's storage cannot be refilled, so its module gets another.
+            dense = tensors.create(array, dtype, device)
+            setattr(*self._holder, tensors.sparse_like(dense, self._tensor))
+            return
         if self._tensor.is_inference():
             self._aside = inference.made_ordinary(self._tensor)
         if dtype not in self._buffers:
@@ -81,6 +87,7 @@ class TorchModules:
                     named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, holder)))
         self._roots = [root for root in found.values() if isinstance(root, torch.nn.Module)]
         self.variables = dict(named.values())
+        self._attributes = [Attributes(module) for module in self._modes]
         self.has_modes = bool(self._modes)
         self.parts = list(self._parts.values())
 
@@ -114,6 +121,8 @@ class TorchModules:
     def restore(self) -> None:
         for module, training in self._modes.items():
             module.training = training
+        for attributes in self._attributes:
+            attributes.restore()
         self._flatten()
 
     def _flatten(self) -> None:

@@ -51,6 +51,18 @@ def create(
     return refill(storage.as_strided(array.shape, strides, _OFFSET).detach(), array)
 
 
+def sparse_like(dense: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    block = None
+    if like.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        start = (
+            like.crow_indices().ndim
+            if like.layout == torch.sparse_bsr
+            else like.ccol_indices().ndim
+        )
+        block = like.values().shape[start : start + 2]
+    return dense.to_sparse(layout=like.layout, blocksize=block, dense_dim=like.dense_dim())
+
+
 def refill(tensor: torch.Tensor, array: Array) -> torch.Tensor:
     source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     target = tensor.detach()
