@@ -16,6 +16,8 @@ def open_pytree(value: Any) -> Pytree | None:
     if isinstance(value, jax.Array):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         return Pytree({}, lambda _: _reseeded(value)) if is_key else None
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return None  # A named tuple is opened as in every framework, so its paths are the same.
     asked: list[object] = []
 
     def is_child(part: object) -> bool:
