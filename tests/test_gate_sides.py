@@ -84,6 +84,17 @@ def test_todays_side_is_the_tree_as_it_was_at_the_start(repository, monkeypatch)
     assert repository.outcomes == {"test_work": "slower"}
 
 
+def test_a_baseline_is_saved_from_the_tree_as_it_was_at_the_start(repository, monkeypatch):
+    kernel = repository.path / "packages/fast/code/acme/__init__.py"
+    monkeypatch.setenv("PYTHONPATH", str(kernel.parents[1]))
+    repository.write("test_saves.py", f"open({str(kernel)!r}, 'w').write('work = None')\n")
+    repository.commit()
+    options = "--dl-save=main", "--dl-processes=1", "--benchmark-max-time=0.05"
+    repository.project.run(None, *options, subprocess=True).assert_outcomes(passed=1)
+    [run] = repository.project.history
+    assert not run["dlbench"]["source"]["dirty"]
+
+
 def test_the_baseline_gets_what_git_does_not_hold(repository, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(repository.path / "packages/fast/code"))
     beside = repository.path.with_name(f"{repository.path.name}-data")
@@ -106,6 +117,17 @@ assert subprocess.check_output(["git", "describe", "--tags"]).strip() == b"v1"
     gate(repository)
     assert repository.outcomes == {"test_work": "slower"}
     assert (repository.path / "weights/w.bin").read_text() == "1"
+
+
+def test_what_todays_tests_write_is_kept(repository):
+    writes = "from time import time as work\nopen('side.txt', 'w').write({!r})"
+    repository.write("test_it.py", TEST.format(writes.format("the baseline's")))
+    repository.commit()
+    body = "    open('table.csv', 'w').write('today')\n"
+    repository.write("test_it.py", TEST.format("from time import time as work") + body)
+    gate(repository)
+    assert (repository.path / "table.csv").read_text() == "today"
+    assert not (repository.path / "side.txt").exists()
 
 
 def test_generated_code_is_not_shared_with_the_baseline(repository):

@@ -19,11 +19,12 @@ from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.records import Result
 from pytest_dlbench.workers import scratch as scratch_folder
+from pytest_dlbench.workers import sides
 from pytest_dlbench.workers.arena import Arena, Seat
 from pytest_dlbench.workers.campaign import Campaign
 from pytest_dlbench.workers.copies import WorkingTree
 from pytest_dlbench.workers.merging import merge
-from pytest_dlbench.workers.ranks.start import Formation
+from pytest_dlbench.workers.ranks.start import HERE, Formation
 from pytest_dlbench.workers.sides import Side
 from pytest_dlbench.workers.track import Track
 
@@ -38,11 +39,13 @@ class Director:
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         self._tree: WorkingTree | None = None
-        if options.gates(config) and not config.option.collectonly:
+        if options.fixes_the_code(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             with _as_usage_errors():
                 if repository := git.root(config.rootpath):
                     self._tree = WorkingTree(repository, self._scratch / "new")
+            if self._tree and not config.getoption("dl_build"):
+                self._cleanup.callback(self._tree.hand_back)
         if config.getoption("dl_at"):  # These failures are another commit's, and no news for --lf.
             config.pluginmanager.set_blocked("lfplugin")
             config.pluginmanager.set_blocked("nfplugin")
@@ -50,6 +53,10 @@ class Director:
     @cached_property
     def _scratch(self) -> Path:
         return self._cleanup.enter_context(scratch_folder.folder())
+
+    @cached_property
+    def _today(self) -> Side:
+        return sides.today(self._scratch, self._tree)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected |= {str(item.nodeid) for item in items}
@@ -128,7 +135,7 @@ class Director:
 
     def _run_remote(self, session: pytest.Session, items: dict[str, pytest.Item]) -> None:
         gate = self._gate
-        new, old = gate.sides if gate else (Side("the working tree", self._scratch), None)
+        new, old = gate.sides if gate else (self._today, None)
         processes = options.processes(self._config) or 1
 
         def is_settled(track: Track) -> bool:
@@ -151,7 +158,10 @@ class Director:
                     launch.worker, *given, {"dl_framework": [framework]} if framework else {}
                 )
             )
-            campaign = Campaign(start, new, old, self._progress)
+            # Other hosts have the checkout, and not a copy of it.
+            in_place = old is None and formation and set(formation.hosts) - set(HERE)
+            side = sides.today(self._scratch, None) if in_place else new
+            campaign = Campaign(start, side, old, self._progress)
             nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
             try:
                 self._follow(session, items, campaign.run(nodeids, is_settled))

@@ -61,6 +61,8 @@ class Listener:
         self._inventory = inventory.Inventory(config)
         if config.getoption("dl_save"):
             config.pluginmanager.register(self._inventory)
+        if options.fixes_the_code(config) and ERRAND not in config.stash:
+            _ = self._source  # Now, when the copy that the workers run is made.
 
     @cached_property
     def _source(self) -> Source:

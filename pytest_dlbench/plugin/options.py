@@ -205,10 +205,14 @@ def uses_workers(config: pytest.Config) -> bool:
     return gates(config) or processes(config) is not None
 
 
+def fixes_the_code(config: pytest.Config) -> bool:
+    """Whether the run's numbers stand for one state of the code: in a gate, or as a baseline."""
+    return gates(config) or bool(config.getoption("dl_save") and uses_workers(config))
+
+
 def times_plain_benchmarks(config: pytest.Config) -> bool:
     """Whether tests of pytest-benchmark's own fixture go to workers too. A sweep has none."""
-    for_a_gate = gates(config) or (config.getoption("dl_save") and uses_workers(config))
-    return bool(for_a_gate and not config.getoption("dl_sweep", None))
+    return fixes_the_code(config) and not config.getoption("dl_sweep", None)
 
 
 def timeout(config: pytest.Config) -> float:

@@ -33,12 +33,14 @@ class WorkingTree:
     def __init__(self, repository: Path, scratch: Path) -> None:
         self.repository, self.files = repository, place(repository, scratch)
         self._tracked, self._untracked, self._ignored = git.working_files(repository)
+        self._copied_at: dict[str, int] = {}
         small = (name for name in self._untracked if not _is_large(repository / name))
         for name in (*self._tracked, *small):
             source, target = repository / name, self.files / name
             if source.is_file() or source.is_symlink():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(source, target, follow_symlinks=False)
+                self._copied_at[name] = target.lstat().st_mtime_ns
         if head := git.commit(repository, "HEAD"):
             git.borrow_history(git.git_folder(repository), head, self.files)
 
@@ -54,6 +56,17 @@ class WorkingTree:
             if source.name not in _CACHES and source not in kept_out:
                 _link(source, files / name, files)
 
+    def hand_back(self) -> None:
+        """Put what the tests wrote in the checkout, but over nothing that has changed there."""
+        for name in listed(self.files):
+            written, target = self.files / name, self.repository / name
+            copied_at = self._copied_at.get(name)
+            if written.is_symlink() or written.stat().st_mtime_ns == copied_at:
+                continue
+            if not os.path.lexists(target) or target.lstat().st_mtime_ns == copied_at:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(written, target)
+
     def changed_in(self, files: Path) -> list[str]:
         """The files that differ from those of a commit's copy, or that only one of the two has."""
         sources = (name for name in self._untracked if name.endswith(git.SOURCES))
@@ -63,7 +76,7 @@ class WorkingTree:
 def listed(files: Path) -> list[str]:
     found = []
     for folder, inside, names in os.walk(files):
-        inside[:] = [name for name in inside if name != ".git"]
+        inside[:] = [name for name in inside if name not in (".git", *_CACHES)]
         found += [str(Path(folder, name).relative_to(files)) for name in names]
     return found
 
