@@ -227,6 +227,18 @@ def test_waits_for_a_core_are_no_stall():
     assert median(measurement) == pytest.approx(0.01, rel=0.001)
 
 
+def test_threads_that_hold_each_other_up_on_a_crowded_machine_are_no_stall():
+    machine, rng = Machine(contended=True), random.Random(0)
+
+    def cost(_):
+        delay = 0.015 * (rng.random() < 0.1)
+        machine.wait += delay * 0.7
+        return 1e-3 + delay
+
+    [measurement] = machine.measure(machine.workload(cost), idle=machine.idle)
+    assert measurement.stall is None
+
+
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.3])
 def test_short_delays_at_random_are_no_stall(rate):
     for seed in range(20):

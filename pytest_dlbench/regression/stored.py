@@ -111,8 +111,11 @@ def verdict(
     found = verdicts.annotated(found, [old], new, limits.memory)
     added, stall_limit = _added_by_stalls(old, new), max(limits.time or 0, _STALL_LIMIT)
     if found.outcome != "slower" and min(added, after / before - 1) > stall_limit:
-        reason = f"new stalls add {added:.0%} to a call, which no drift explains"
-        return replace(found, outcome="slower", limit=stall_limit, reason=reason)
+        stalled = f"new stalls add {added:.0%} to a call, which no drift explains"
+        reason = "; ".join(filter(None, (found.reason, stalled)))
+        return replace(
+            found, outcome="slower", limit=stall_limit, detectable=stall_limit, reason=reason
+        )
     disturbed = all(figure.timing and figure.timing.disturbed for figure in new)
     if found.outcome == "slower" and disturbed and after < _MOST_DISTURBANCE * before:
         return replace(found, outcome="inconclusive", reason=DISTURBED)

@@ -1,7 +1,9 @@
 """Timing repeats one call. This makes sure that a repeat costs what a call costs in use."""
 
+import math
 from collections.abc import Callable
 
+from pytest_dlbench.adapter import FLOATS
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.runner import state
@@ -49,11 +51,13 @@ class Repetition:
     def _try_unseen(self, new_values: bool) -> bool:
         timed, case = self._timed, self._case
         tensors = (*timed.staged.tensors.values(), *timed.staged.upstream.values())
-        size = sum(case.adapter.describe(tensor).nbytes for tensor in tensors)
+        infos = [case.adapter.describe(tensor) for tensor in tensors]
+        size = sum(info.nbytes for info in infos)
+        integers = sum(math.prod(info.shape) for info in infos if info.dtype not in FLOATS)
         for new_tensors in (False, True):
             unseen = Unseen(case, timed.staged, new_tensors, new_values)
             workloads = timed.workload_on(None), timed.workload_on(unseen)
-            if value_cache.is_quicker_when_seen(*workloads, self._timer, size):
+            if value_cache.is_quicker_when_seen(*workloads, self._timer, size, integers):
                 timed.unseen = unseen
                 return True
         return False

@@ -201,9 +201,9 @@ class Engine:
         calls = history[-1][0]
         samples = [seconds for count, seconds in history if count == calls]
 
-        def sample() -> float:
+        def sample() -> tuple[float, float]:
             self._progress("watching a time that rises")
-            return disturbance.without_waits(*self._sample(workload, calls))
+            return self._sample(workload, calls)
 
         with undisturbed_interpreter():
             return slowing.rise_with_use(samples, calls, sample, self._idle)

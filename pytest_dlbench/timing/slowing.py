@@ -1,9 +1,10 @@
 """Tells a call that gets slower with every use from a machine that gets slower with time."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import combinations, pairwise
+
+from pytest_dlbench.timing import disturbance
 
 # Less than this over a whole measurement is inside a gate's usual limit.
 _SUSPECT_RISE = 1.05
@@ -20,12 +21,17 @@ _RESTS_FROM = 2
 # to the next round's first quarter it rises by 1/4 if calls cause it, and with a rest of two
 # rounds, by 9/4 if the clock does. The ratios are 1/3 and 3, and the line between them is at 1.
 _REST = 2
+# With less than a quarter of its time its own, a sample says little of the code.
+_CROWDED = 0.75
+
+# Returns the seconds for a call, and the share of them that was spent waiting for a core.
+Sample = Callable[[], tuple[float, float]]
 
 
 def rise_with_use(
     samples: Sequence[float],
     calls: int,
-    sample: Callable[[], float],
+    sample: Sample,
     idle: Callable[[float], None],
 ) -> float | None:
     """How many times slower a call became, if it is the calls that slow it and not the clock.
@@ -42,8 +48,9 @@ def rise_with_use(
     after_rests: list[list[float]] = []
     while score < _AHEAD:
         wanted = _RISE_PER_ROUND * levels[-1] / added_per_sample
-        count = math.ceil(min(wanted, _LONGEST_ROUND / (levels[-1] * calls)))
-        taken = [sample() for _ in range(max(count, _FEWEST_SAMPLES))]
+        taken = _round(sample, calls, wanted)
+        if taken is None:
+            return None
         levels.append(_level(taken))
         score += 1 if levels[-1] > _WINNING_RISE * levels[-2] else -1
         if score <= -_BEHIND or len(levels) > _MOST_ROUNDS or levels[-1] <= _SUSPECT_RISE * first:
@@ -56,6 +63,18 @@ def rise_with_use(
     if in_order < _IN_ORDER or not _rises_in_calls_alone(after_rests):
         return None
     return levels[-1] / first
+
+
+def _round(sample: Sample, calls: int, wanted: float) -> list[float] | None:
+    """Samples less their waits. None if others have the cores."""
+    taken = [sample() for _ in range(_FEWEST_SAMPLES)]
+    spent = calls * sum(seconds for seconds, _ in taken)
+    while len(taken) < wanted and spent < _LONGEST_ROUND:
+        taken.append(sample())
+        spent += calls * taken[-1][0]
+    if statistics.median(waited for _, waited in taken) > _CROWDED:
+        return None
+    return [disturbance.without_waits(*one) for one in taken]
 
 
 def _rises_in_calls_alone(rounds: Sequence[Sequence[float]]) -> bool:

@@ -41,11 +41,12 @@ def search(call: Call, idle: Call, batched: float) -> tuple[Stall | None, int]:
         taken += [call() for _ in range(LONGEST_PERIOD)]
         usual, delays = _delays(taken)
         usual = min(usual, batched)
-        regular, irregular = _regular(delays, usual), _irregular(delays, usual)
+        long = _long_and_undisturbed(delays, taken)
+        regular, irregular = _regular(delays, usual), _irregular(long, usual)
         if regular and _is_beyond_chance(regular, delays):
             stall = regular
         elif irregular and not regular and len(taken) >= _IRREGULAR_CALLS:
-            if np.count_nonzero(delays >= _IRREGULAR_SECONDS) < _IRREGULAR_COUNT:
+            if np.count_nonzero(long) < _IRREGULAR_COUNT:
                 return None, len(taken)
             stall = irregular
         elif not (regular or irregular) or len(taken) >= _MOST_CALLS:
@@ -66,7 +67,8 @@ def calls_per_sample(stall: Stall, calls: int) -> int:
 def _delays(taken: Sequence[tuple[float, float]]) -> tuple[float, np.ndarray]:
     """The usual time, and what each call added to it. That is 0 unless it took twice as long."""
     fastest = min(seconds for seconds, _ in taken)
-    own = [max(disturbance.without_waits(*one), fastest) for one in taken]
+    # The waits of several threads can add up to more than the call took.
+    own = [max(seconds * (1 - waited), fastest) for seconds, waited in taken]
     usual = statistics.median_low(own)
     added = np.asarray(own) - usual
     return usual, np.where(added > max(usual, _JITTER), added, 0.0)
@@ -103,8 +105,13 @@ def _is_beyond_chance(stall: Stall, delays: np.ndarray) -> bool:
     return bool(places * bdtrc(cycles - _may_be_lost(cycles) - 1, cycles, others) < _CHANCE)
 
 
-def _irregular(delays: np.ndarray, usual: float) -> Stall | None:
-    long = np.where(delays >= _IRREGULAR_SECONDS, delays, 0.0)
+def _long_and_undisturbed(delays: np.ndarray, taken: Sequence[tuple[float, float]]) -> np.ndarray:
+    """A thread that waits holds the others up for longer than its wait, so those calls go."""
+    undisturbed = np.array([waited <= disturbance.TOLERATED_WAIT for _, waited in taken])
+    return np.where(undisturbed & (delays >= _IRREGULAR_SECONDS), delays, 0.0)
+
+
+def _irregular(long: np.ndarray, usual: float) -> Stall | None:
     if not long.any():
         return None
     seconds, every = float(np.median(long[long > 0])), round(len(long) / np.count_nonzero(long))
