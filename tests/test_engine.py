@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 import pytest
 
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, estimates, retention, value_cache
-from pytest_dlbench.timing.engine import Engine, Workload
+from pytest_dlbench.timing import disturbance, estimates, retention, stalls, value_cache
+from pytest_dlbench.timing.engine import Engine, Workload, undisturbed_interpreter
 from pytest_dlbench.workers import turns
 
 
@@ -214,6 +214,18 @@ def test_single_calls_stay_single_and_their_stall_is_recorded():
     assert (measurement.calls_per_sample, measurement.stall.every) == (1, 10)
 
 
+def test_the_search_does_not_take_its_own_pauses_for_a_stall(monkeypatch):
+    machine, look, cooled = Machine(), stalls._delays, [True]
+    monkeypatch.setattr(stalls, "_delays", lambda taken: cooled.append(True) or look(taken))
+    workload = machine.workload(lambda call: 5e-5 if cooled and cooled.pop() else 1e-5)
+
+    def call():
+        with workload.batch(1) as run, undisturbed_interpreter():
+            return machine(run), 0.0
+
+    assert stalls.search(call, lambda: (1e-5, 0.0), 1e-5)[0] is None
+
+
 def test_waits_for_a_core_are_no_stall():
     machine = Machine(contended=True)
 
@@ -281,9 +293,9 @@ def blocks_of(cost):
 @pytest.mark.parametrize("every", [10, 50])
 @pytest.mark.parametrize("seconds", [5e-5, 3e-3, 5e-2])
 def test_in_turns_a_new_stall_counts_and_a_shared_one_cancels(seconds, every):
-    stalls, rng = stalling(seconds, every), random.Random(0)
-    new = turns.ratio(blocks_of(stalls), blocks_of(lambda _: seconds), rng)
-    shared = turns.ratio(blocks_of(stalls), blocks_of(lambda call: stalls(call + 3)), rng)
+    cost, rng = stalling(seconds, every), random.Random(0)
+    new = turns.ratio(blocks_of(cost), blocks_of(lambda _: seconds), rng)
+    shared = turns.ratio(blocks_of(cost), blocks_of(lambda call: cost(call + 3)), rng)
     assert (new, shared) == pytest.approx((1.4, 1.0), rel=0.005)
 
 

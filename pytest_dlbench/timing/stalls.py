@@ -11,6 +11,8 @@ from pytest_dlbench.timing import disturbance
 
 # Any stretch of this many calls holds a stall that comes at least this often.
 LONGEST_PERIOD = 50
+# A look at the times slows the call after it. This prime keeps that from having a period.
+_CALLS_PER_LOOK = 53
 # Four hiccups of the machine are not evenly spaced by chance, but three can be.
 _LEAST_CALLS = 4 * LONGEST_PERIOD
 # Among many hiccups it takes more, until chance explains them this seldom, or the search gives up.
@@ -38,7 +40,7 @@ def search(call: Call, idle: Call, batched: float) -> tuple[Stall | None, int]:
     taken: list[tuple[float, float]] = []
     stall = None
     while stall is None:
-        taken += [call() for _ in range(LONGEST_PERIOD)]
+        taken += [call() for _ in range(_CALLS_PER_LOOK if taken else LONGEST_PERIOD)]
         usual, delays = _delays(taken)
         usual = min(usual, batched)
         long = _long_and_undisturbed(delays, taken)
