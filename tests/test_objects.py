@@ -390,6 +390,19 @@ def test_a_deep_model_s_layers_write_into_its_cache():
     assert [len(state) for state in past.states] == [3] * 7
 
 
+def test_a_list_is_given_afresh_to_a_call_with_no_tensor(project):
+    source = """
+        @pytest.mark.dlbench(phases="forward")
+        def test_it(dlbench):
+            def push(stack):
+                stack.append(1)
+                assert len(stack) == 1
+
+            dlbench(push, [], check=False)
+    """
+    project.run(source).assert_outcomes(passed=1)
+
+
 def test_a_cache_is_timed_at_the_depth_that_it_was_given_with(project):
     run = project.run("""
         from types import SimpleNamespace

@@ -52,7 +52,8 @@ class Timed:
         return self.workload_on(self.unseen)
 
     def workload_on(self, unseen: Unseen | None) -> Workload:
-        if not (unseen or self._backward or self._overwritten & self.staged.tensors.keys()):
+        changes = self._arguments.changed or self._overwritten & self.staged.tensors.keys()
+        if not (unseen or self._backward or changes):
             return Workload(self._repeated)
         each = self._held_bytes() + sum(info.nbytes for info in self._outputs.values())
         calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
