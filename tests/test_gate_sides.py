@@ -130,6 +130,24 @@ def test_what_todays_tests_write_is_kept(repository):
     assert not (repository.path / "side.txt").exists()
 
 
+def test_a_gate_may_be_started_in_an_ignored_folder(repository, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(repository.path / "packages/fast/code"))
+    repository.write(".git/info/exclude", "build/\n")
+    repository.write("build/log.txt", "")
+    repository.write("pytest.ini", "")
+    repository.write("packages/fast/code/acme/__init__.py", SLOW)
+    monkeypatch.chdir("build")
+    gate(repository, "../test_it.py").stdout.fnmatch_lines(["Slower than HEAD*"])
+
+
+def test_a_project_that_the_repository_around_it_ignores_is_saved_in_place(repository, monkeypatch):
+    repository.write(".git/info/exclude", "own/\n")
+    repository.write("own/test_own.py", TEST.format("from time import time as work"))
+    monkeypatch.chdir("own")
+    options = "--dl-save=main", "--dl-processes=1", "--benchmark-max-time=0.05"
+    repository.project.run(None, *options, subprocess=True).assert_outcomes(passed=1)
+
+
 def test_generated_code_is_not_shared_with_the_baseline(repository):
     repository.write("test_it.py", TEST.format("from generated import work"))
     repository.commit()

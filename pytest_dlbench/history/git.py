@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,18 @@ def _git(folder: Path, *arguments: str, **environment: str) -> str | None:
 def root(folder: Path) -> Path | None:
     found = _git(folder, "rev-parse", "--show-toplevel")
     return Path(found).resolve() if found else None
+
+
+def holding(folder: Path) -> Path | None:
+    """The repository that has this folder's files. It has none that it ignores, or an install's."""
+    repository = root(folder)
+    if repository is None or repository == folder.resolve():
+        return repository
+    if _git(repository, "check-ignore", "-q", str(folder.resolve())) is not None:
+        return None
+    prefix = Path(sys.prefix).resolve()
+    installed = folder.resolve().is_relative_to(prefix) and prefix.is_relative_to(repository)
+    return None if installed else repository
 
 
 def commit(repository: Path, revision: str) -> str | None:

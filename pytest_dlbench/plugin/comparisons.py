@@ -111,7 +111,7 @@ def choose(
         if tree is None:
             raise DlbenchError(
                 f"--dl-against {against}: that is no Python executable, "
-                f"and {config.rootpath} is not in a git repository."
+                f"and {config.rootpath} is not in a git repository, or is ignored by it."
             )
         if sha is None:
             raise DlbenchError(

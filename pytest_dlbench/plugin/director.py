@@ -42,8 +42,9 @@ class Director:
         if options.fixes_the_code(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             with _as_usage_errors():
-                if repository := git.root(config.rootpath):
-                    self._tree = WorkingTree(repository, self._scratch / "new")
+                if repository := git.holding(config.rootpath):
+                    started_in = config.invocation_params.dir.resolve()
+                    self._tree = WorkingTree(repository, self._scratch / "new", started_in)
             if self._tree and not config.getoption("dl_build"):
                 self._cleanup.callback(self._tree.hand_back)
         if config.getoption("dl_at"):  # These failures are another commit's, and no news for --lf.

@@ -30,7 +30,8 @@ def place(repository: Path, scratch: Path) -> Path:
 class WorkingTree:
     """The checkout, copied to `files` as it is now. Later edits do not reach the copy."""
 
-    def __init__(self, repository: Path, scratch: Path) -> None:
+    def __init__(self, repository: Path, scratch: Path, started_in: Path) -> None:
+        self._started_in = started_in
         self.repository, self.files = repository, place(repository, scratch)
         self._tracked, self._untracked, self._ignored = git.working_files(repository)
         self._copied_at: dict[str, int] = {}
@@ -49,6 +50,11 @@ class WorkingTree:
 
         Nor does it get the files that are named in `without`, or a folder that has one.
         """
+        if self._started_in.is_relative_to(self.repository):
+            # As a link, it would lead a worker and its relative paths back to the checkout.
+            (files / self._started_in.relative_to(self.repository)).mkdir(
+                parents=True, exist_ok=True
+            )
         data = (name for name in self._untracked if not name.endswith(git.SOURCES))
         kept_out = {folder for path in without for folder in (path, *path.parents)}
         for name in (*data, *self._ignored):
