@@ -31,6 +31,13 @@ KERNELS = """
             raise RuntimeError("scan not implemented for 'BFloat16'")
         return steady(x)
 
+    class Wide(torch.nn.Linear):
+        def forward(self, x):
+            return steady(super().forward(x).sum(), self.out_features)
+
+    if TODAY:
+        added = steady
+
     class Layer(torch.nn.Linear):
         def forward(self, x):
             return slowed(super().forward(x))
@@ -124,6 +131,10 @@ def test_each_way_of_dropping_out_has_its_outcome_everywhere(change):
 
 def test_a_changed_test_is_held_against_the_baselines_code_on_todays_inputs(change):
     template = """
+    from kernels import slowed, {imported}
+    def test_wider(dlbench): dlbench(kernels.Wide(4, {n}), Input(4))
+    def test_plain_{name}(benchmark): benchmark(slowed, 1)
+    def test_plain_own(benchmark): assert benchmark(own, {n}) == {n} + 1
     def own(x):
         time.sleep({own})
         return x + 1
@@ -137,11 +148,15 @@ def test_a_changed_test_is_held_against_the_baselines_code_on_todays_inputs(chan
         dlbench(lambda x: kernels.steady(x, n), Input(n))
     """
     repository = change(
-        template.format(n=1, name="before", own=0.001),
-        template.format(n=10, name="now", own=0.01),
+        template.format(n=1, name="before", own=0.001, imported="steady"),
+        template.format(n=10, name="now", own=0.01, imported="added"),
     )
     repository.run("--dl-against=HEAD")
     assert repository.outcomes == {
+        "test_wider": "same",
+        "test_plain_now": "slower",
+        "test_plain_before": "missing",
+        "test_plain_own": "slower",
         "test_more_work": "same",
         "test_less_work": "slower",
         "test_own_kernel": "slower",
@@ -213,17 +228,31 @@ def test_a_timeout_does_not_count_the_other_sides_time(plain, method):
     plain.run(*LOOSE, "test_a.py", f"--timeout-method={method}").assert_outcomes(passed=1)
 
 
-def test_a_test_that_another_plugin_runs_cannot_slip_past(plain):
-    takeover = """
-        def pytest_collection_finish(session):
-            if director := session.config.pluginmanager.get_plugin("dlbench-director"):
-                needs = director._needs_worker
-                director._needs_worker = lambda item: item.name != "test_b" and needs(item)
+def test_a_fixture_that_is_asked_for_late_cannot_slip_past(plain):
+    source = """
+        import time
+        def ask(request): return request.getfixturevalue("benchmark")
+        def test_direct(request): request.getfixturevalue("benchmark")(time.sleep, 0.001)
+        def test_hidden(request): ask(request)(time.sleep, 0.001)
     """
-    plain.write("conftest.py", takeover)
-    result = plain.run(*LOOSE)
+    plain.write("test_a.py", source)
+    plain.commit()
+    result = plain.run(*LOOSE, "test_a.py")
     assert result.ret == 1
-    result.stdout.fnmatch_lines(["test_b.py::test_b got no verdict*"])
+    result.stdout.fnmatch_lines(["test_a.py::test_hidden got no verdict*", "1 not compared, 1 *"])
+
+
+def test_a_path_in_an_id_and_an_option_that_is_new_today(plain):
+    source = """
+        import pytest, time
+        @pytest.mark.parametrize("file", [__file__], ids=str)
+        def test_a(benchmark, file): benchmark(time.sleep, 0.001)
+    """
+    plain.write("test_a.py", source)
+    plain.commit()
+    plain.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--level')")
+    plain.run(*LOOSE, "--dl-strict", "--level=3", "test_a.py").assert_outcomes(passed=1)
+    assert list(plain.project.results) == [f"test_a[{plain.path / 'test_a.py'}]"]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "cancelled"])

@@ -68,6 +68,25 @@ def test_a_wheel_of_a_subfolder_fails_under_any_import_name(repository, monkeypa
     gate(repository).stdout.fnmatch_lines(["*it imported the installed copy of acme*"])
 
 
+def test_a_linked_install_is_redirected_and_so_is_a_python_that_the_test_starts(
+    repository, monkeypatch, tmp_path
+):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/acme").symlink_to(repository.path / "packages/fast/code/acme")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    child = """
+import acme, subprocess, sys
+from acme import work
+where = subprocess.check_output([sys.executable, "-c", "import acme; print(acme.__file__)"])
+assert where.decode().strip() == acme.__file__
+"""
+    repository.write("test_it.py", TEST.format(child))
+    repository.commit()
+    repository.write("packages/fast/code/acme/__init__.py", SLOW)
+    gate(repository)
+    assert repository.outcomes == {"test_work": "slower"}
+
+
 def test_a_file_that_is_only_named_like_a_library_is_no_copy(repository, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(repository.path / "packages/fast/code"))
     repository.write("examples/pluggy/__init__.py", "EXAMPLE = 1\n")

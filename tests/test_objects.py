@@ -181,6 +181,24 @@ def test_one_object_may_hold_the_kernel_s_module_and_the_reference_s():
     passes(lambda x: both.fast(x), X, reference=lambda x: both.plain(x), precision="bf16")
 
 
+def test_a_number_that_says_how_full_a_buffer_is_goes_back_with_it():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.zeros(6))
+            self.filled = 0
+
+        def forward(self, x):
+            if not self.filled:
+                self.table.copy_(torch.arange(6))
+                self.filled = 6
+            return x * self.table
+
+    module = Table()
+    check(module, X, reference=lambda x: x * torch.arange(6))
+    assert (module.filled, module.table.sum()) == (0, 0)
+
+
 def test_a_module_s_plain_attributes_and_sparse_buffers_are_put_back():
     class Graph(nn.Module):
         def __init__(self):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.optimizers import Recipe, Update
 from pytest_dlbench.plugin import todays_inputs
@@ -33,14 +33,16 @@ class Bench:
     ) -> None:
         threads = threads or (ranks.world.threads if ranks else None)
         self._measurer, self._ranks = Measurer(request, benchmark, threads), ranks
-        self._errand = self._measurer.errand
+        self._item, self._errand = request.node, self._measurer.errand
 
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
         __tracebackhide__ = True
 
         def call(benchmark: Benchmark) -> Call:
-            return self._on_todays_inputs(benchmark, self._asked(Call.of(fn, args, keywords)))
+            asked = self._asked(Call.of(fn, args, keywords))
+            given = todays_inputs.exchange(self._item, benchmark.adapter, fn, args, asked.kwargs)
+            return replace(asked, args=given[0], kwargs=given[1])
 
         if ranks := self._ranks:
             from pytest_dlbench.distributed import function
@@ -171,21 +173,6 @@ class Bench:
             raise DlbenchError(
                 f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
             )
-
-    def _on_todays_inputs(self, benchmark: Benchmark, call: Call) -> Call:
-        """In a gate, the baseline's function is timed on what today's test gives to its own."""
-        errand, adapter, todays = self._errand, benchmark.adapter, self._errand.todays_call
-        if errand.is_outside_tests is None:
-            return call
-        own = todays_inputs.describe(adapter, call, benchmark.cell.words, errand.is_outside_tests)
-        errand.findings.call = own
-        if todays is None:
-            return call
-        if errand.renamed and own["function"] != todays["function"]:
-            raise CannotRun("it times another function")
-        changed = todays_inputs.substituted(adapter, call, own, todays)
-        errand.findings.other_inputs = changed is not call
-        return changed
 
     def _asked(self, call: Call) -> Call:
         """What is done once for a test is left out of its other processes."""

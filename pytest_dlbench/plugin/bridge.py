@@ -47,32 +47,38 @@ def claim(fixture: Any) -> bool:
 
 def intercept(
     fixture: Any,
-    sample: Callable[[Any, Callable[[int], float]], Measurement | None],
-    timed: Callable[[Any, Sequence[Any], Mapping[str, Any]], None],
+    exchange: Callable[..., tuple[Sequence[Any], Mapping[str, Any]]],
+    sample: Callable[[Callable[[int], float]], Measurement | None],
+    timed: Callable[[Sequence[Any], Mapping[str, Any]], None],
 ) -> None:
-    """Follow a test's own use of the fixture. `timed` is told of the call afterwards.
+    """Follow a test's own use of the fixture.
 
-    `sample` gets the function, and a loop that times so many calls of it. If it gives no
-    measurement, the fixture takes its own. `pedantic` always does: its test counts on its rounds.
+    Args:
+        exchange: Takes the function and its arguments, and returns those to time it on. The test
+            gets the result for its own.
+        sample: Takes a loop that times so many calls. If it gives no measurement, the fixture
+            takes its own. `pedantic` always does, since its test may count on its rounds.
+        timed: Is told the arguments afterwards.
     """
     automatic, pedantic = fixture._raw, fixture._raw_pedantic
 
-    def on_call(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_call(fn: Any, /, *own_args: Any, **own_kwargs: Any) -> Any:
+        args, kwargs = exchange(fn, own_args, own_kwargs)
         runner = fixture._make_runner(fn, args, kwargs)
-        if measurement := sample(fn, lambda calls: runner(range(calls))):
+        if measurement := sample(lambda calls: runner(range(calls))):
             stats = fixture._make_stats(measurement.calls_per_sample).stats
             for seconds in measurement.samples:
                 stats.update(seconds)
-            result = fn(*args, **kwargs)
         else:
-            result = automatic(fn, *args, **kwargs)
-        timed(fn, args, kwargs)
-        return result
+            automatic(fn, *args, **kwargs)
+        timed(args, kwargs)
+        return fn(*own_args, **own_kwargs)
 
-    def on_pedantic(fn: Any, **options: Any) -> Any:
-        result = pedantic(fn, **options)
-        timed(fn, options["args"], options["kwargs"] or {})
-        return result
+    def on_pedantic(fn: Any, *, args: Any, kwargs: Any, **options: Any) -> Any:
+        given = exchange(fn, args, kwargs or {})
+        result = pedantic(fn, args=given[0], kwargs=given[1], **options)
+        timed(*given)
+        return result if given[0] is args else fn(*args, **(kwargs or {}))
 
     fixture._raw, fixture._raw_pedantic = on_call, on_pedantic
 

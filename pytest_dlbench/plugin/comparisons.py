@@ -24,8 +24,8 @@ from pytest_dlbench.workers.sides import Side
 from pytest_dlbench.workers.track import Track
 
 _TODAYS_CODE = (
-    "the baseline has no such benchmark, and today's test file defines what it times, so there is "
-    "no older version of that"
+    "it is not slower with the baseline's code, but the repository does not define what it times, "
+    "so both sides may have run today's"
 )
 
 

@@ -41,6 +41,7 @@ class Errand:
     Attributes:
         full_check: Without it, a kernel is checked at the timed shape alone.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
+        test_file_changed: Whether the test's file, or a conftest.py, differs between the sides.
         todays_call: On the baseline's side, what today's test gave to dlbench.
         renamed: Today's test has another id, so the two may have nothing to do with each other.
     """
@@ -50,6 +51,7 @@ class Errand:
     next_turn: NextTurn | None = None
     turn: float | None = None
     is_outside_tests: Callable[[str], bool] | None = None
+    test_file_changed: bool = False
     todays_call: dict[str, Any] | None = None
     renamed: bool = False
     findings: Findings = field(default_factory=Findings)

@@ -33,6 +33,7 @@ class Gate:
         self._strict: bool = config.getoption("dl_strict")
         self._verdicts: dict[str, Verdict] = {}
         self._untimed: set[str] = set()  # By either side.
+        self._hidden: list[str] = []  # They asked for the fixture only once they ran.
         self._objection: str | None = None
         self.sides = comparison.new, comparison.old
         self.new_tests: set[str] = set()
@@ -75,6 +76,8 @@ class Gate:
         gave_up = "entry" in payload and any(map(skipped_by_dlbench, last))
         if outcome == "skipped" and not (gave_up or payload.get("out_of_memory")):
             verdict = Verdict("missing", reason=f"it is now skipped: {why}")
+        elif outcome == "failed":
+            verdict = Verdict("not compared", reason=f"it fails: {why}")
         else:
             why = why or "it returns before it is timed"
             verdict = Verdict("not compared", reason=f"the baseline timed it, and now: {why}")
@@ -115,6 +118,13 @@ class Gate:
         result = min(track.new, key=lambda result: Figure.of(result).seconds)
         return replace(result, verdict=verdict), self._failure(verdict)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> None:
+        if fixturedef.argname == "benchmark" and not is_benchmark(request.node):
+            self._hidden.append(str(request.node.nodeid))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """A benchmark that runs in this process cannot run at all, or is an external tool's."""
@@ -152,12 +162,13 @@ class Gate:
                 self._record(verdict, reports)
                 self._log_extra(session, reports)
         self._objection = suite.objection(self._verdicts)
-        if dropped := [n for n in selected if n not in self._verdicts and n not in self._untimed]:
-            lost = Verdict("not compared", reason="it ran without the gate, and got no verdict")
+        expected = (*selected, *self._hidden)
+        if dropped := [n for n in expected if n not in self._verdicts and n not in self._untimed]:
+            lost = Verdict("not compared", reason="it ran without the gate")
             self._verdicts |= dict.fromkeys(dropped, lost)
             self._objection = (
-                f"{dropped[0]} got no verdict. Another plugin may have taken over how it is run: "
-                "turn that off with -p no:NAME."
+                f"{dropped[0]} got no verdict. Make `benchmark` an argument of the test, and turn "
+                "off any plugin that takes over how it is run, with -p no:NAME."
             )
         if self._objection:
             # As a failed test, so that JUnit XML and whatever reads it are red too.

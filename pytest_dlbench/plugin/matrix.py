@@ -46,7 +46,10 @@ PLACE = pytest.StashKey[Place]()
 
 def is_benchmark(item: pytest.Item) -> bool:
     """Whether it has the `dlbench` fixture, or pytest-benchmark's own."""
-    return "benchmark" in getattr(item, "fixturenames", ())
+    if "benchmark" in getattr(item, "fixturenames", ()):
+        return True
+    code = getattr(getattr(item, "function", None), "__code__", None)
+    return bool(code and "getfixturevalue" in code.co_names and "benchmark" in code.co_consts)
 
 
 def obstacle_of(item: pytest.Item) -> DlbenchError | str | None:

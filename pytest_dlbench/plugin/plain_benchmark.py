@@ -35,7 +35,8 @@ class PlainBenchmarks:
         fixture = yield
         if fixturedef.argname == "benchmark" and "dlbench" not in request.fixturenames:
             test = _Test(request.node, fixture)
-            bridge.intercept(fixture, test.sample_in_turns, test.record)
+            exchange = partial(todays_inputs.exchange, request.node, None)
+            bridge.intercept(fixture, exchange, test.sample_in_turns, test.record)
         return fixture
 
 
@@ -57,20 +58,18 @@ class _Test:
     fixture: Any
     in_turns: Measurement | None = None
 
-    def sample_in_turns(self, fn: Any, loop: Callable[[int], float]) -> Measurement | None:
+    def sample_in_turns(self, loop: Callable[[int], float]) -> Measurement | None:
         """None if there is nobody to take turns with. Ranks would each go their own way."""
         config = self.item.config
         next_turn = config.stash[ERRAND].next_turn
         if next_turn is None or WORLD in config.stash:
             return None
-        self._describe(fn)
         settings = TimingSettings(max_time=WARMUP_IN_TURNS * bridge.budget(self.fixture)[0])
         workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
         self.in_turns = Engine(_OwnTimer(), settings, idle=spin).take_turns(workload, next_turn)
         return self.in_turns
 
-    def record(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._describe(fn)
+    def record(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         samples, calls = bridge.samples(self.fixture)
         measurement = self.in_turns or Measurement(samples, calls, 0, True, 0, None, "time")
         given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
@@ -90,11 +89,6 @@ class _Test:
             identity, {}, None, _timing(measurement, conditions), offered_threads=threads
         )
         self.item.stash[NOTE] = Note(self.fixture, str(self.item.nodeid), asdict(result))
-
-    def _describe(self, fn: Any) -> None:
-        errand = self.item.config.stash[ERRAND]
-        if errand.is_outside_tests:
-            errand.findings.call = todays_inputs.describe_callable(fn, errand.is_outside_tests)
 
 
 def _timing(measurement: Measurement, conditions: Conditions) -> Timing:

@@ -75,7 +75,8 @@ def summary(reports: Sequence[Any]) -> str | None:
     if isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ").removeprefix("dlbench: ")
     crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext).strip().partition("\n")[0]
+    text = str(crash.message if crash else report.longreprtext)
+    return text.strip().partition("\n")[0].removeprefix("Failed: ")
 
 
 def log(config: pytest.Config, nodeid: Any, location: Any, reports: Sequence[Any]) -> None:

@@ -2,17 +2,22 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pytest
 
 from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
-from pytest_dlbench.runner.call import Call
-from pytest_dlbench.workers.channel import Message
+from pytest_dlbench.plugin.errand import ERRAND
+from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.runner import plain_arguments
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _ABSENT = object()
@@ -22,25 +27,63 @@ class _NoCounterpart(Exception):
     """Today's argument cannot be sent, and the baseline has none in its place."""
 
 
-def describe_callable(fn: Any, is_outside_tests: Callable[[str], bool]) -> Message:
-    """`outside_tests` says that the repository defines it, and not in a test file."""
-    outside = is_outside_tests(_defining_file(fn))
-    return {"outside_tests": outside, "inputs": None, "function": None}
+def exchange(
+    item: pytest.Item,
+    adapter: Adapter | None,
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """In a gate, describe the call for the parent. Returns the arguments to time `fn` on.
 
-
-def describe(
-    adapter: Adapter, call: Call, cell: str, is_outside_tests: Callable[[str], bool]
-) -> Message:
-    """The call as plain data.
-
-    `inputs` are there only if they are all that the callable works on: a module or a closure has
-    sizes of its own. `function` is then its name, if it has one.
+    The description has:
+        inputs: The arguments, if they are all that `fn` works on, and `function`, its name.
+        held: Otherwise the plain values that it holds, as a closure or an object does.
+        outside_tests: Whether the repository defines `fn`, and not in a test file.
+        file_changed, source: Whether the test's file differs between the sides, and a checksum of
+            the test's own text.
     """
-    fn, found = call.fn, describe_callable(call.fn, is_outside_tests) | {"cell": cell}
-    if inspect.isbuiltin(fn) or (inspect.isfunction(fn) and not fn.__closure__):
-        found["inputs"] = _encoded(adapter, [list(call.args), dict(call.kwargs)])
-        found["function"] = None if "<" in fn.__qualname__ else fn.__qualname__
-    return found
+    errand = item.config.stash.get(ERRAND, None)
+    if errand is None or errand.is_outside_tests is None:
+        return args, kwargs
+    is_stateless = inspect.isbuiltin(fn) or (inspect.isfunction(fn) and not fn.__closure__)
+    given = [list(args), dict(kwargs)]
+    own = errand.findings.call = {
+        "cell": item.stash[PLACE].cell.words if PLACE in item.stash else "",
+        "inputs": _encoded(adapter, given) if is_stateless else None,
+        "function": fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
+        "held": _held(fn),
+        "outside_tests": errand.is_outside_tests(_defining_file(fn)),
+        "file_changed": errand.test_file_changed,
+        "source": _checksum(item),
+    }
+    todays = errand.todays_call
+    if todays and errand.renamed and own["function"] != todays["function"]:
+        raise CannotRun("it times another function")
+    if todays and own["inputs"] and todays["inputs"] not in (None, own["inputs"]):
+        with suppress(_NoCounterpart):
+            args, kwargs = _decoded(adapter, todays["inputs"], given)
+            errand.findings.other_inputs = True
+    return args, kwargs
+
+
+def _held(fn: Any) -> dict[str, str]:
+    if isinstance(fn, partial):
+        return _held(fn.func) | plain_arguments.describe(fn.args, fn.keywords)
+    values = {}
+    if inspect.isfunction(fn):
+        with suppress(ValueError):  # A closure variable that is not assigned yet.
+            values = dict(inspect.getclosurevars(fn).nonlocals)
+    else:
+        values = getattr(fn.__self__ if inspect.ismethod(fn) else fn, "__dict__", {})
+    return plain_arguments.describe((), {k: v for k, v in values.items() if k[0] != "_"})
+
+
+def _checksum(item: pytest.Item) -> int | None:
+    try:
+        return zlib.crc32(inspect.getsource(item.function).encode())  # type: ignore[attr-defined]
+    except (AttributeError, OSError, TypeError):
+        return None
 
 
 def _defining_file(fn: Any) -> str:
@@ -54,18 +97,7 @@ def _defining_file(fn: Any) -> str:
     return getattr(module, "__file__", None) or ""
 
 
-def substituted(adapter: Adapter, call: Call, own: Message, todays: Message) -> Call:
-    """`call` with today's inputs. It is returned as it is if they are the same, or cannot be."""
-    if not (own["inputs"] and todays["inputs"]) or own["inputs"] == todays["inputs"]:
-        return call
-    try:
-        args, kwargs = _decoded(adapter, todays["inputs"], [list(call.args), dict(call.kwargs)])
-    except _NoCounterpart:
-        return call
-    return replace(call, args=args, kwargs=kwargs)
-
-
-def _encoded(adapter: Adapter, value: Any) -> list[Any]:
+def _encoded(adapter: Adapter | None, value: Any) -> list[Any]:
     """A kind, and the data of that kind."""
     if isinstance(value, Dim):
         return ["dim", asdict(value)]
@@ -81,12 +113,12 @@ def _encoded(adapter: Adapter, value: Any) -> list[Any]:
         return [type(value).__name__, [_encoded(adapter, item) for item in value]]
     if type(value) is dict and all(type(key) is str for key in value):
         return ["dict", {key: _encoded(adapter, item) for key, item in value.items()}]
-    if adapter.is_tensor(value):
+    if adapter and adapter.is_tensor(value):
         return ["tensor", list(adapter.describe(value).shape)]
     return ["own", None]
 
 
-def _decoded(adapter: Adapter, encoded: list[Any], own: Any) -> Any:
+def _decoded(adapter: Adapter | None, encoded: list[Any], own: Any) -> Any:
     """`own` is what the baseline's test has in the same place."""
     kind, data = encoded
     if kind == "plain":
@@ -105,7 +137,9 @@ def _decoded(adapter: Adapter, encoded: list[Any], own: Any) -> Any:
         return _CONTAINERS[kind](items)
     if own is _ABSENT:
         raise _NoCounterpart
-    return _resized(adapter, own, data) if kind == "tensor" and adapter.is_tensor(own) else own
+    if kind == "tensor" and adapter and adapter.is_tensor(own):
+        return _resized(adapter, own, data)
+    return own
 
 
 def _resized(adapter: Adapter, tensor: Any, shape: list[int]) -> Any:

@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Generator
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -102,6 +103,22 @@ class Servant:
             config.pluginmanager.register(PlainBenchmarks())
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(
+        self, parser: pytest.Parser, args: list[str]
+    ) -> Generator[None, Any, Any]:
+        """Leave out the options that only today's conftest.py has, with their values."""
+        result = yield
+        for flag in (
+            parser.parse_known_and_unknown_args(args)[1] if self._setup["is_commit"] else ()
+        ):
+            if flag.startswith("-") and flag in args:
+                at = args.index(flag)
+                value = args[at + 1].partition("::")[0] if args[at + 1 :] else "-"
+                has_value = not ("=" in flag or value.startswith("-") or os.path.exists(value))
+                del args[at : at + 1 + has_value]
+        return result
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
         config.stash[ERRAND] = Errand()
         config.stash[BEAT] = lambda text: self._channel.send({"alive": text})
@@ -130,7 +147,7 @@ class Servant:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {str(item.nodeid): item for item in session.items}
+        items = {self._as_in_checkout(str(item.nodeid)): item for item in session.items}
         self._test_files = {item.path for item in session.items}
         benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
         following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
@@ -158,6 +175,7 @@ class Servant:
             next_turn=self._next_turn if order["turns"] else None,
             turn=order.get("turn_seconds"),
             is_outside_tests=self._is_outside_tests if options.gates(config) else None,
+            test_file_changed=bool(self._origin and self._origin.changes_test(item.path)),
             todays_call=order.get("todays_call"),
             renamed=order.get("renamed", False),
             findings=self._findings,
@@ -167,7 +185,7 @@ class Servant:
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         serialise = config.hook.pytest_report_to_serializable
         last = replay.last_attempt(self._reports)
-        self._channel.send(
+        self._send(
             {
                 "reports": [serialise(config=config, report=report) for report in self._reports],
                 "outcome": replay.outcome(last),
@@ -177,6 +195,15 @@ class Servant:
                 **asdict(self._findings),
             }
         )
+
+    def _send(self, message: Message) -> None:
+        text = json.dumps(message, default=repr, skipkeys=True)
+        self._channel.send(json.loads(self._as_in_checkout(text)))
+
+    def _as_in_checkout(self, text: str) -> str:
+        """This side's folder means nothing to a reader, and would make an id its own."""
+        origin = self._origin
+        return text.replace(str(origin.files), str(origin.repository)) if origin else text
 
     def _is_outside_tests(self, file: str) -> bool:
         is_test = Path(file) in self._test_files or Path(file).name == "conftest.py"

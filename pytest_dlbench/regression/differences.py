@@ -59,7 +59,11 @@ def chosen_by_code(old: Figure, new: Figure) -> list[str]:
         {"outputs": result.identity.outputs} | _conditions(Figure.of(result), fields)
         for result in (old.result, new.result)
     )
-    given = in_benchmark(old, new)
+    if old.result.parameters != new.result.parameters:
+        before["parameters"], after["parameters"] = old.result.parameters, new.result.parameters
+    given = in_benchmark(
+        replace(old, result=replace(old.result, parameters=new.result.parameters)), new
+    )
     return _changes(before, after) + ([given] if given else [])
 
 

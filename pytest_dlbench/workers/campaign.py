@@ -10,7 +10,6 @@ from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Figure, Result, Verdict
-from pytest_dlbench.regression import differences
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import counterparts, turns
 from pytest_dlbench.workers.channel import Message
@@ -20,6 +19,9 @@ from pytest_dlbench.workers.track import Counterpart, Track, result_of
 
 # Today's side owes a result of its own, even where the baseline takes no turns.
 _TURNS_ALONE = 10
+_NOT_COLLECTED = (
+    "the baseline has no such test, and today's cannot be made with the baseline's code"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Timed:
 
     result: Result
     ratio: float | None
+    call: Message | None
 
 
 class _Ended(Exception):
@@ -191,17 +194,17 @@ class Campaign:
         while track.counterparts and track.unpaired is None:
             counterpart = track.counterparts[0]
             if (old := self._worker_of(counterpart)) is None:
-                self._drop_counterpart(track, None)
+                self._drop_counterpart(track, track.why_new or _NOT_COLLECTED)
                 continue
             answer, ratio = self._run_counterpart(track, counterpart, old, new)
             is_own = counterpart == Counterpart(track.nodeid) and not answer["other_inputs"]
             if answer["origin"]:
                 track.failure = f"The baseline did not run its own code: {answer['origin']}."
                 return None
-            if result := result_of(answer) if answer["outcome"] == "passed" else None:
+            if result := result_of(answer):
                 outside = bool(answer["call"] and answer["call"]["outside_tests"])
                 track.may_be_todays_code = counterpart.from_todays_file and not outside
-                return _Timed(result, ratio)
+                return _Timed(result, ratio, answer["call"])
             if answer["out_of_memory"] and not track.apart:
                 track.apart = True
                 return None
@@ -269,12 +272,8 @@ class Campaign:
         return [(seconds, wait) for seconds, wait in answer["block"]]
 
     def _add_pair(self, track: Track, result: Result, timed: _Timed) -> None:
-        assert self._baseline is not None
-        assert track.counterparts
         old, new = Figure.of(timed.result), Figure.of(result)
-        # Two environments always run the same test file.
-        same_file = track.counterparts[0].from_todays_file or self._new.changed is None
-        if change := differences.in_benchmark(old, new, same_file):
+        if change := counterparts.mismatch(track, old, new, timed.call):
             self._drop_counterpart(
                 track, f"the baseline's code cannot be given its inputs: {change}"
             )
@@ -282,10 +281,10 @@ class Campaign:
             track.old.append(timed.result)
             track.ratios.append(timed.ratio or new.seconds / old.seconds)
 
-    def _drop_counterpart(self, track: Track, why: str | None) -> None:
+    def _drop_counterpart(self, track: Track, why: str) -> None:
         assert track.counterparts
         del track.counterparts[0]
-        track.old, track.ratios, track.why_new = [], [], why or track.why_new
+        track.old, track.ratios, track.why_new = [], [], why
         if not track.counterparts:
             track.unpaired = Verdict("new", reason=track.why_new)
 

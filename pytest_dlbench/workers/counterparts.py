@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from pytest_dlbench.records import Verdict
+from pytest_dlbench.records import Figure, Verdict
+from pytest_dlbench.regression import differences
 from pytest_dlbench.workers.channel import Message
-from pytest_dlbench.workers.track import Counterpart
+from pytest_dlbench.workers.track import Counterpart, Track
 
 # Each costs a run of the baseline's test up to its call of dlbench.
 _MOST_RENAMES = 8
@@ -16,6 +17,9 @@ def of(
     """In the order in which to try them. `gone` are the baseline's tests that today lacks."""
     todays = Counterpart(nodeid, from_todays_file=True)
     if nodeid in old:
+        if call and call["outside_tests"] and call["file_changed"]:
+            # The test may have changed what no description shows, such as a module's width.
+            return [todays, Counterpart(nodeid)]
         return [Counterpart(nodeid), todays]
     if not (call and call["function"]):
         return [todays]
@@ -33,6 +37,20 @@ def _parts(nodeid: str) -> tuple[str, str, str]:
     file, _, test = nodeid.partition("::")
     name, _, parameters = test.partition("[")
     return file, name, parameters
+
+
+def mismatch(track: Track, old: Figure, new: Figure, old_call: Message | None) -> str | None:
+    """How the counterpart in use turns out to have done other work than today's test."""
+    assert track.counterparts
+    call = track.call
+    if track.counterparts[0].from_todays_file or (call and not call["file_changed"]):
+        return differences.in_benchmark(old, new, same_test_file=True)
+    if call and old_call and call["source"] != old_call["source"]:
+        assert old.result is not None
+        assert new.result is not None
+        if (old_call["held"], old.result.parameters) != (call["held"], new.result.parameters):
+            return "the test builds it with other sizes"
+    return differences.in_benchmark(old, new)
 
 
 def cannot_run(why: str, lacks_something: bool) -> Verdict:

@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -43,18 +44,42 @@ class Origin:
     def is_own(self, path: str | Path) -> bool:
         return f"{path}{os.sep}".startswith(self._own)
 
+    def changes_test(self, file: Path) -> bool:
+        """Whether a test file, or a conftest.py above it, differs between the two revisions."""
+        changed = {self.files / name for name in self.changed or ()}
+        return not changed.isdisjoint([file, *(folder / "conftest.py" for folder in file.parents)])
+
     def redirect(self) -> None:
         sys.path[:] = [str(self._moved(entry) or entry) for entry in sys.path]
         sys.meta_path.insert(0, self)
-        # For any process that a test starts.
-        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        os.environ["PYTHONPATH"] = os.pathsep.join(str(self._moved(e) or e) for e in inherited if e)
         if built := os.environ.get("DLBENCH_SITE"):
             sys.path.insert(0, built)
+        # For any Python that a test starts.
+        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        own = [entry for entry in sys.path if self.is_own(entry)] + self._changed_package_folders()
+        entries = [*own, *(str(self._moved(entry) or entry) for entry in inherited if entry)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
+
+    def _changed_package_folders(self) -> list[str]:
+        """Those that hold a changed package which is imported from here, by whatever means."""
+        tops = set()
+        for name in self.changed or ():
+            path = self.files / name
+            while (path.parent / "__init__.py").exists() and path.parent != self.files:
+                path = path.parent
+            if path.stem.isidentifier() and (path.suffix == ".py" or path.is_dir()):
+                tops.add(path)
+        folders = []
+        for path in sorted(tops):
+            with suppress(ImportError):
+                spec = self.find_spec(path.stem)
+                if spec and spec.origin and Path(spec.origin).is_relative_to(path):
+                    folders.append(str(path.parent))
+        return folders
 
     def _moved(self, name: str) -> Path | None:
         path = Path(name).resolve()
-        if not path.is_relative_to(self.repository) or self.is_shared(path):
+        if not path.is_relative_to(self.repository) or self.is_shared(path) or self.is_own(path):
             return None
         return self.files / path.relative_to(self.repository)
 
@@ -76,11 +101,12 @@ class Origin:
         spec = next(
             filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
         )
-        if not (spec and spec.origin and spec.has_location) or self.is_shared(spec.origin):
+        if not (spec and spec.origin and spec.has_location):
             return spec
-        moved = self._from_another_clone(spec.origin)
-        if moved is None and not self.is_own(spec.origin):
-            moved = self._moved(spec.origin)
+        # An installed package may be a link to the checkout. Its submodules follow it.
+        if path is not None and self.is_shared(spec.origin):
+            return spec
+        moved = self._moved(spec.origin) or self._from_another_clone(spec.origin)
         if moved is None:
             return spec
         if not moved.exists():

@@ -1,6 +1,7 @@
 """In a worker: verifies that the code which has been loaded is this side's own revision."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -19,11 +20,9 @@ _PROJECT_NAME = re.compile(
     r"""name\s*=\s*["']?([\w.-]+)""",
     re.M | re.S,
 )
-# What a compiled library is made from.
-_BUILD_INPUT = re.compile(
-    r"(\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|hip|m|mm|pyx|pxd|pxi|rs|f|f90|s|cmake|build|bzl)"
-    r"|(^|/)(setup\.py|CMakeLists\.txt|Makefile|Cargo\.toml))$",
-    re.I,
+# A change to any other kind of file may have changed a compiled library.
+_NO_BUILD_INPUT = re.compile(
+    r"((?<!setup)(?<!build)\.py|\.(pyi|md|rst|ipynb|png|jpg|svg|csv|ini)|\.gitignore)$", re.I
 )
 _DEFINES_CODE = re.compile(rb"^\s*(def|class) |\blambda\b", re.M)
 _BUILD_IT = """pass --dl-build 'pip install --no-deps --target "$DLBENCH_SITE" .'"""
@@ -73,8 +72,7 @@ class OwnCode:
         if self._is_working_tree or clone_of(file) != origin.repository:
             return None
         if file.suffix == ".py":
-            # One that only has constants, such as a version number, is data.
-            generated = bool(self._changed and _DEFINES_CODE.search(file.read_bytes()))
+            generated = bool(self._changed) and not self._is_data(file)
         else:
             generated = name in self._changed or self._builds_differ
         if not generated:
@@ -84,9 +82,17 @@ class OwnCode:
             "Pass the command that builds it as --dl-build"
         )
 
+    def _is_data(self, file: Path) -> bool:
+        """A module of constants is, unless it may have been generated from what has changed."""
+        if _DEFINES_CODE.search(file.read_bytes()):
+            return False
+        changed = (self._origin.repository / name for name in self._changed)
+        times = [path.stat().st_mtime for path in changed if path.exists()]
+        return "version" in file.name or file.stat().st_mtime < min(times, default=math.inf)
+
     @cached_property
     def _builds_differ(self) -> bool:
-        return any(map(_BUILD_INPUT.search, self._changed))
+        return not all(map(_NO_BUILD_INPUT.search, self._changed))
 
     def _is_a_copy(self, name: str, file: Path) -> bool:
         """Whether a module from elsewhere is one that the repository has too."""

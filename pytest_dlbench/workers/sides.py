@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.history import git
-from pytest_dlbench.workers import copies
+from pytest_dlbench.workers import copies, lenient
 from pytest_dlbench.workers.copies import WorkingTree
 
 _COMPILE_CACHES = ("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -91,7 +91,8 @@ class Revisions:
             if source.is_file() and target.parent.resolve().is_relative_to(scratch):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.unlink(missing_ok=True)
-                shutil.copyfile(source, target)
+                text = source.read_bytes()
+                target.write_bytes(lenient.rewritten(text) if path.suffix == ".py" else text)
         return side.with_own_caches()
 
 

@@ -1,10 +1,11 @@
-"""Tensors that a module keeps in plain attributes, such as a table that it makes on first use."""
+"""What a module keeps in plain attributes, such as a table that it makes on first use."""
 
 from typing import Any
 
 import torch
 
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_NUMBERS = (int, float, bool, type(None))
 
 
 class Attributes:
@@ -31,6 +32,19 @@ class Attributes:
                 self._held[name].extend(copy)
             else:
                 self._held[name].update(copy)
+
+
+class Numbers:
+    """A module's plain numbers. They go back with its buffers, as one may say how full that is."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._attributes = vars(module)
+        self._held = {k: value for k, value in _plain(module).items() if type(value) in _NUMBERS}
+
+    def restore(self) -> None:
+        for name, value in self._held.items():
+            if name in self._attributes and type(self._attributes[name]) in _NUMBERS:
+                self._attributes[name] = value
 
 
 def _plain(module: torch.nn.Module) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 
 from pytest_dlbench.adapter import Array, Part, Variable, Watch
 from pytest_dlbench.frameworks.torch import inference, tensors
-from pytest_dlbench.frameworks.torch.attributes import Attributes
+from pytest_dlbench.frameworks.torch.attributes import Attributes, Numbers
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
@@ -23,6 +23,7 @@ class TorchVariable:
         self.key, self.trainable = id(tensor), tensor.requires_grad
         self._tensor = tensor
         self._holder = holder
+        self._numbers = Numbers(holder[0]) if holder else None
         self._original = tensor.data
         self._gradient = tensor.grad if tensor.requires_grad else None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -64,6 +65,8 @@ class TorchVariable:
         self._tensor.data = data
         if self._holder:
             setattr(*self._holder, self._tensor)
+        if self._numbers:
+            self._numbers.restore()
 
 
 class TorchModules:
