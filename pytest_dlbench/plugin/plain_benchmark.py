@@ -97,7 +97,8 @@ def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
     median = estimates.median(samples) if samples[1:] else Estimate(*samples * 3)
     timing = Timing(median, samples[0], [measurement], conditions, None, None, None, None, None, {})
     absent = (name for name, value in vars(timing).items() if value is None)
-    return replace(timing, missing=dict.fromkeys(absent, "it needs the dlbench fixture"))
+    missing = dict.fromkeys(absent, "it needs the dlbench fixture")
+    return replace(timing, missing=missing | {"energy": "--dl-energy needs the dlbench fixture"})
 
 
 def _shape(value: Any) -> str | None:
