@@ -89,7 +89,8 @@ class Modules(Protocol):
     """The modules or layers that a callable runs, on loan to dlbench.
 
     They may also have `with_added_loss(loss)`, which after a call adds their own terms to the
-    training loss. None stands for no loss, in its argument and in its result.
+    training loss. None stands for no loss, in its argument and in its result. With it come
+    `weight_penalty()`, the part that depends on the weights alone, and `stops_gradients(run)`.
     """
 
     @property
@@ -172,7 +173,8 @@ class Adapter(Hashable, Protocol):
     """One framework. Registered in the entry-point group `dlbench.frameworks`.
 
     It may also have `kernel_timer` and `copier`, as torch's does, and `open_pytree`, which takes
-    any value and gives a `Pytree` or None.
+    any value and gives a `Pytree` or None. It sets `flags_gradients` if its tensors can ask for
+    a gradient.
 
     Attributes:
         modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.

@@ -69,11 +69,39 @@ def test_in_half_precision_and_with_adam(precision, optimizer):
     assert loss == pytest.approx(penalty, rel=0.03)
 
 
-def test_a_regularizer_s_wrong_gradient_fails():
+class Committed(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(tf.reduce_mean(x * tf.stop_gradient(x)))
+        return x
+
+
+def test_an_added_loss_may_stop_its_gradient():
+    network = model(kernel_regularizer=keras.regularizers.L2(0.5))
+    network.add(Committed())
+    x, labels, loss, kernel = one_step(network)
+    network.compile(keras.optimizers.SGD(RATE), keras.losses.SparseCategoricalCrossentropy(True))
+    assert loss == pytest.approx(float(network.train_on_batch(x, labels)), rel=1e-5)
+    np.testing.assert_allclose(kernel, network.get_weights()[0], atol=1e-6)
+
+
+def test_an_added_loss_s_wrong_gradient_fails():
+    @tf.custom_gradient
+    def squares(x):
+        return tf.reduce_sum(x * x), lambda g: g * x
+
+    network = model(activity_regularizer=lambda x: squares(x))
+    with pytest.raises(CheckFailed, match="gradient of the loss that its layers add is wrong"):
+        one_step(network)
+
+
+@pytest.mark.parametrize("stops_a_gradient", [False, True])
+def test_a_regularizer_s_wrong_gradient_fails(stops_a_gradient):
     @tf.custom_gradient
     def squares(w):
         return tf.reduce_sum(w * w), lambda g: g * w
 
     network = model(kernel_regularizer=lambda w: squares(tf.convert_to_tensor(w)))
+    if stops_a_gradient:
+        network.add(Committed())
     with pytest.raises(CheckFailed, match="gradient of the loss that its layers add is wrong"):
         one_step(network)

@@ -101,17 +101,17 @@ def test_a_returned_tensor_is_checked_with_its_gradient(box, path):
 
 @pytest.mark.parametrize(("box", "path"), BOXES.values(), ids=BOXES)
 def test_a_given_tensor_is_cast_and_differentiated(box, path):
-    weight = torch.randn(6)
+    weight, x = torch.randn(6), Input(Dim("rows", 4), 6, grad=False)
     given, seen = box(weight), set()
 
     def scale(x, given, fn=torch.sin):
         seen.add((type(given), held_by(given).dtype))
         return x * fn(held_by(given))
 
-    assert passes(scale, X, given, precision="bf16").gradients == ["input 0", f"input 1{path}"]
+    assert passes(scale, x, given, precision="bf16").gradients == [f"input 1{path}"]
     assert seen >= {(type(given), torch.bfloat16), (type(given), torch.float64)}
     assert held_by(given) is weight
-    wrong = failure(functools.partial(scale, fn=steep_sine), Input(6), given)
+    wrong = failure(functools.partial(scale, fn=steep_sine), x, given)
     assert wrong.tensor == f"gradient of input 1{path}"
 
 
@@ -346,10 +346,10 @@ def test_a_write_in_place_is_compared_with_any_kind_of_reference(inplace):
 
 def test_scratch_space_has_to_be_declared():
     def kernel(x, space):
-        space.scratch = x.detach() * 3
+        space.scratch.copy_(x.detach()[0] * 3)
         return x.sin()
 
-    given, reference = (X, SimpleNamespace()), lambda x, _: x.sin()
+    given, reference = (X, SimpleNamespace(scratch=torch.ones(6))), lambda x, _: x.sin()
     assert "pass inplace=[1]" in failure(kernel, *given, reference=reference).message
     passes(kernel, *given, reference=reference, inplace=[1])
 
@@ -429,18 +429,151 @@ def test_a_cache_is_timed_at_the_depth_that_it_was_given_with(project):
         @pytest.mark.parametrize("depth", [0, 3])
         @pytest.mark.parametrize("options", [{}, {"inplace": [1]}, {"check": False}])
         def test_decode(dlbench, depth, options):
-            layer, depths = torch.nn.Linear(4, 4), set()
+            layer, depths = torch.nn.Linear(4, 4), []
 
             def decode(x, cache):
-                depths.add(len(cache.keys))
+                depths.append(len(cache.keys))
                 cache.keys.append(layer(x))
                 return sum(cache.keys)
 
             cache = SimpleNamespace(keys=[torch.ones(2, 4) for _ in range(depth)])
             dlbench(decode, Input(2, 4), cache, **options)
-            assert depths == {depth} == {len(cache.keys)}
+            # One call, off the clock, finds out that the cache keeps growing.
+            assert [seen for seen in depths if seen != depth] in ([], [depth + 1])
+            assert len(cache.keys) == depth
         """)
     run.assert_outcomes(passed=18)
+
+
+def test_an_argument_s_setup_is_not_repeated_in_timed_calls(project):
+    run = project.run("""
+        import functools
+        from types import SimpleNamespace
+
+        from pytest_dlbench.runner.stopwatch import Stopwatch
+
+        setups = []
+
+        class Table:
+            def __init__(self):
+                self.angles = torch.rand(4)
+
+            @functools.cached_property
+            def cosines(self):
+                setups.append(1)
+                return self.angles.cos()
+
+        def planned(x, memo):
+            if x.shape not in memo.plans:
+                setups.append(1)
+                memo.plans[x.shape] = 2
+            return x * memo.plans[x.shape]
+
+        def advancing(x, state):
+            if state.position is None:
+                setups.append(1)
+                state.position = torch.zeros((), dtype=torch.int64)
+            state.position.add_(1)
+            return x * 2
+
+        CASES = {
+            "property": (lambda x, table: x * table.cosines, Table(), False),
+            "plans": (planned, SimpleNamespace(plans={}), False),
+            "position": (advancing, SimpleNamespace(position=None), True),
+        }
+
+        @pytest.mark.dlbench(phases=["forward", "train"])
+        @pytest.mark.parametrize("name", CASES)
+        def test_it(dlbench, monkeypatch, name):
+            fn, given, is_fresh_each_time = CASES[name]
+            layer, take, timed, held = torch.nn.Linear(4, 4), Stopwatch.take, [], set(vars(given))
+
+            def counting(*args, **kwargs):
+                setups.clear()
+                timing = take(*args, **kwargs)
+                timed.append(len(setups))
+                return timing
+
+            monkeypatch.setattr(Stopwatch, "take", counting)
+            dlbench(lambda x, state: fn(layer(x), state), Input(2, 4), given)
+            assert [count > 0 for count in timed] == [is_fresh_each_time]
+            assert set(vars(given)) == held and not getattr(given, "plans", None)
+        """)
+    run.assert_outcomes(passed=6)
+
+
+def pooled(x, given, unused=1.0):
+    pool, key = given.pool, (x.shape, x.dtype)
+    if key not in pool:
+        pool[key] = torch.ones_like(x).tril() + torch.ones_like(x).triu(1) * unused
+    return x * pool[key].tril()
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("reference", [None, functools.partial(pooled), lambda x, _: x.tril()])
+def test_an_argument_may_pool_tensors_by_shape_and_dtype(reference, is_warm):
+    given = SimpleNamespace(pool={})
+    if is_warm:
+        pooled(torch.ones(4, 6), given)
+    passes(pooled, X, given, reference=reference)
+    assert len(given.pool) == is_warm
+
+
+def test_a_pool_s_entries_are_held_to_the_reference_s():
+    given = Input(4, 6), SimpleNamespace(pool={})
+    wrong = failure(functools.partial(pooled, unused=2.0), *given, reference=pooled)
+    assert "afterwards is wrong" in wrong.message
+    left_out = failure(lambda x, _: x.tril(), *given, reference=pooled)
+    assert "was not written" in left_out.message
+
+
+@pytest.mark.parametrize("read", [lambda s: s.item(), lambda s: s.detach()])
+def test_a_tensor_in_an_object_is_a_constant_unless_it_asks_for_a_gradient(read):
+    def kernel(x, given):
+        return x * given.scale + read(given.scale)
+
+    assert passes(kernel, X, SimpleNamespace(scale=torch.tensor(2.0))).gradients == ["input 0"]
+    asking = SimpleNamespace(scale=torch.tensor(2.0, requires_grad=True))
+    assert failure(kernel, Input(6), asking).tensor == "gradient of input 1.scale"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.float32, "bf16"), (torch.float64, "fp32")], ids=str
+)
+def test_a_table_keeps_the_dtype_that_the_call_needs(dtype, precision):
+    def kernel(x, given, factor=1.0):
+        return (x.to(dtype) @ given.table * factor).to(x.dtype)
+
+    given = X, SimpleNamespace(table=torch.randn(6, 6, dtype=dtype))
+    options = {"precision": precision, "reference": lambda x, g: x @ g.table.to(x.dtype)}
+    passes(kernel, *given, **options)
+    assert failure(functools.partial(kernel, factor=1.2), *given, **options).tensor == "output"
+
+
+def test_packed_bits_are_not_cast_and_do_not_loosen_the_tolerance():
+    def kernel(x, given, factor=1.0):
+        assert torch.equal(given.bits, bits)
+        return x @ (given.bits.view(torch.int16) >> 8).to(x.dtype) * factor
+
+    bits = torch.randn(6, 6).half()
+    passes(kernel, X, SimpleNamespace(bits=bits))
+    slightly_off = functools.partial(kernel, factor=1.0005)
+    assert failure(slightly_off, X, SimpleNamespace(bits=bits), reference=kernel).tensor == "output"
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "bf16"), (torch.half, "fp32")])
+def test_a_table_is_cast_if_the_call_needs_that(dtype, precision):
+    given = SimpleNamespace(table=torch.randn(6, 6, dtype=dtype))
+    passes(lambda x, g: x @ g.table, X, given, precision=precision)
+
+
+def test_a_tensor_that_cannot_be_read_is_passed_as_it_is():
+    def kernel(x, given):
+        assert given.like is like
+        return x.sin().reshape(given.like.shape)
+
+    like = torch.empty(2, 3, device="meta")
+    passes(kernel, Input(6), SimpleNamespace(like=like))
 
 
 SPARSE = {

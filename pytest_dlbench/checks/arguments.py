@@ -1,7 +1,7 @@
 """The arguments of the call under test, with a slot for every tensor."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter, Array
@@ -31,6 +31,9 @@ class Slot:
         dtype: None if it follows the precision.
         flagged: Whether the user asked for its gradient.
         in_object: Whether it lies inside an ordinary object or a pytree.
+        is_held: The same, unless that is itself a tensor, as a sparse one is.
+        given_dtype: The dtype that the user's tensor has.
+        is_kept: Whether it is a table of constants, which no side casts.
     """
 
     name: str
@@ -41,10 +44,13 @@ class Slot:
     given: Array | None = field(default=None, repr=False)
     strides: tuple[int, ...] | None = None
     in_object: bool = False
+    is_held: bool = False
+    given_dtype: str | None = None
+    is_kept: bool = False
 
     @property
     def floating(self) -> bool:
-        return self.dtype is None or self.dtype in FLOATS
+        return not self.is_kept and (self.dtype is None or self.dtype in FLOATS)
 
     @property
     def layout(self) -> str:
@@ -84,7 +90,7 @@ class Arguments:
         self._names = [f"input {key}" for key in keys]
         named = dict(zip(self._names, (*args, *kwargs.values()), strict=True))
         self._template = Template(adapter, named, self._take)
-        self._as_found, self._calls = Snapshot(named.values(), self._is_leaf), 0
+        self._as_found, self._calls = Snapshot(named.values(), self.is_leaf), 0
         self.dims = self._collect_dims()
         declared = _declared(inplace, keys)
         self._declared = {f"input {key}" for key in declared}
@@ -105,6 +111,26 @@ class Arguments:
     @property
     def unflagged(self) -> list[str]:
         return [s.name for s in self.slots if s.floating and not s.spec and not s.flagged]
+
+    @property
+    def unasked(self) -> list[str]:
+        """The tensors whose gradients are checked if there are any, though nobody asked for them.
+
+        Where a tensor can ask, one in an object that does not is a constant to the object's code,
+        which is free to detach it or to read it as a number.
+        """
+        if not getattr(self._adapter, "flags_gradients", False):
+            return self.unflagged
+        held = {slot.name for slot in self.slots if slot.is_held}
+        return [name for name in self.unflagged if name not in held]
+
+    def keep_dtypes(self, names: Collection[str]) -> None:
+        """Leave these floating-point tensors in the dtypes that they came in, and cast the rest."""
+        for index, slot in enumerate(self.slots):
+            if slot.name in names:
+                self.slots[index] = replace(slot, dtype=slot.given_dtype, is_kept=True)
+            elif slot.is_kept:
+                self.slots[index] = replace(slot, dtype=None, is_kept=False)
 
     @property
     def overwritten(self) -> set[str]:
@@ -128,9 +154,27 @@ class Arguments:
     def is_declared(self, path: str) -> bool:
         return self.owner(path) in self._declared
 
-    def fill(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """With new objects around the tensors, and in place of those that calls change."""
-        return self._split(self._template.build(tensors.__getitem__))
+    def fill(
+        self, tensors: Mapping[str, Any], used: Mapping[str, Any] | None = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """With new objects around the tensors, and in place of those that calls change.
+
+        Args:
+            used: Arguments to pass as they are, by name.
+        """
+        filled = self._template.build(tensors.__getitem__)
+        for name, value in (used or {}).items():
+            filled[self._names.index(name)] = value
+        return self._split(filled)
+
+    def copies(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """The objects that `fill` makes anew, by name."""
+        filled = zip(self._names, self._template.build(tensors.__getitem__), strict=True)
+        return {
+            name: value
+            for name, value in filled
+            if not (self.is_leaf(value) or self._template.is_original(value))
+        }
 
     def _split(self, filled: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         return filled[: self._count], dict(zip(self._keywords, filled[self._count :], strict=True))
@@ -173,9 +217,9 @@ class Arguments:
 
     def _is_unwatched(self, value: object) -> bool:
         is_settled = self._calls > _CALLS_THAT_WATCH_ALL and self._template.is_bulk(value)
-        return is_settled or self._is_leaf(value)
+        return is_settled or self.is_leaf(value)
 
-    def _is_leaf(self, value: object) -> bool:
+    def is_leaf(self, value: object) -> bool:
         return self._adapter.is_tensor(value) or self._adapter.is_module(value)
 
     def _take(self, place: Place, value: Any) -> str | None:
@@ -201,11 +245,21 @@ class Arguments:
             elif is_module:
                 self.private_modules[name] = value
             return None
+        if place.is_held and id(value) not in self._given and not self._needs_slot(value):
+            return None  # Such as a quantized or a meta tensor. Every side gets the user's own.
         if id(value) not in self._given:
             # The tensor is kept, or the id of one that a pytree has just made could come again.
             self._given[id(value)] = value, name
             self.slots.append(self._given_slot(place, value))
         return self._given[id(value)][1]
+
+    def _needs_slot(self, tensor: Any) -> bool:
+        try:
+            self._adapter.to_numpy(tensor)
+        except (RuntimeError, TypeError):
+            # One that asks for a gradient must not go unchecked, and is refused later.
+            return self._adapter.describe(tensor).wants_gradient
+        return True
 
     def _is_immutable(self, value: Any) -> bool:
         return self._adapter.is_tensor(value) and self._adapter.copy(value) is value
@@ -226,7 +280,16 @@ class Arguments:
         dtype = None if info.dtype in FLOATS else info.dtype
         flagged = (info.wants_gradient or place.trainable) and dtype is None
         return Slot(
-            place.name, info.shape, dtype, flagged, None, array, info.strides, place.in_object
+            place.name,
+            info.shape,
+            dtype,
+            flagged,
+            None,
+            array,
+            info.strides,
+            place.in_object,
+            place.is_held,
+            info.dtype,
         )
 
     def _collect_dims(self) -> tuple[Dim, ...]:

@@ -26,6 +26,10 @@ def compare(trial: Trial, outcome: Outcome) -> float:
         for tensors in (trial.tensors(outcome), trial.truth)
     )
     _require_same_shapes(trial, outcome, got)
+    if not trial.oracle.has_reference:
+        # Which entries an object gains may depend on the dtype, and on what it held already.
+        given = trial.values.keys()
+        truth = {n: a for n, a in truth.items() if n.removesuffix(AFTERWARDS) in given}
     got = _comparable(trial, got | unwritten(trial.case, trial.values, got, truth))
     suspects = {name: array for name, array in got.items() if trial.excess(name, array) > 1}
     for name, array in list(suspects.items()):
@@ -73,6 +77,8 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
         )
         is_count = owner is not None and name not in trial.values and _is_whole_number(after)
         declared = name in arguments.inplace or arguments.is_declared(name)
+        if owner is not None and name not in trial.values and _may_add_entries(trial, owner):
+            continue
         if is_state or is_count or declared or (name in trial.case.trainable and arguments.inplace):
             continue
         key = "upstream" if name == UPSTREAM else (owner or "").removeprefix("input ")
@@ -87,6 +93,14 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
             evidence=lambda: None if before is None else (after, before),  # noqa: B023
             advice=f"If that is intended, pass inplace={how}.",
         )
+
+
+def _may_add_entries(trial: Trial, owner: str) -> bool:
+    """A memo is the kernel's own affair, unless the reference says what the argument gains."""
+    if not trial.oracle.has_reference:
+        return True
+    paths = (name.removesuffix(AFTERWARDS) for name in trial.truth if is_write(name))
+    return all(trial.case.arguments.owner(path) != owner for path in paths)
 
 
 def _is_whole_number(array: Array) -> bool:

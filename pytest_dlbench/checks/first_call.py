@@ -16,6 +16,9 @@ from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.writes import AFTERWARDS
 from pytest_dlbench.errors import CannotRun, DlbenchError
 
+# Each try is a call that may have to be compiled.
+_TRIED_ONE_BY_ONE = 8
+
 
 class FirstCalls:
     """Attributes:
@@ -30,12 +33,13 @@ class FirstCalls:
     def __init__(self, case: Case, phases: Collection[str], output_dtype: str | None) -> None:
         self._case = case
         self.phases = [phase for phase in ("forward", "backward") if phase in phases]
-        self.sources = self.timed_sources = self._required()
         self.seeded = True
         self.in_evaluation: Request | None = None
+        self.sources: tuple[str, ...] = ()
+        self.timed_sources: tuple[str, ...] = ()
         self._names: tuple[str, ...] = ()
         self._constant: frozenset[str] = frozenset()
-        self.outcomes = {phase: self._call(phase) for phase in self.phases}
+        self.outcomes = self._first_outcomes()
         self.seconds = {p: o.seconds[p] for p, o in self.outcomes.items() if p in o.seconds}
         if "backward" in self.outcomes:
             self._settle_gradients()
@@ -43,6 +47,8 @@ class FirstCalls:
         self._names = tuple(last.outputs)
         self.infos = last.infos
         self.overwritten = {name for o in self.outcomes.values() for name in o.changed}
+        # An object that is set up once has no need of new tensors, but these still do.
+        self.written = self.overwritten | case.arguments.inplace
         case.arguments.note_overwritten(self.overwritten | case.arguments.inplace)
         self.overwritten |= case.arguments.overwritten
         self.in_objects = last.in_objects
@@ -50,7 +56,12 @@ class FirstCalls:
             _require_true_label(
                 case, outcome, output_dtype or ("bf16" if case.kernel.mixed else None)
             )
-        pinned = [slot.dtype for slot in case.arguments.slots if slot.dtype]
+        # A kept table is the same on every side, so it adds no rounding unless it is written to.
+        pinned = [
+            slot.dtype
+            for slot in case.arguments.slots
+            if slot.dtype and (not slot.is_kept or slot.name in self.overwritten)
+        ]
         self.precision = coarsest(case.cell.precision, output_dtype or "fp64", *pinned)
 
     @property
@@ -78,6 +89,18 @@ class FirstCalls:
     def _required(self) -> tuple[str, ...]:
         return self._case.differentiated
 
+    def _first_outcomes(self) -> dict[str, Outcome]:
+        """With the first choice of dtypes for the tensors in objects that the call accepts."""
+        errors: list[Exception] = []
+        for kept in _tables_to_keep(self._case):
+            self._case.arguments.keep_dtypes(kept)
+            self.sources = self.timed_sources = self._required()
+            try:
+                return {phase: self._call(phase) for phase in self.phases}
+            except (Fault, CannotRun) as error:
+                errors.append(error)
+        raise errors[0]
+
     def _call(self, phase: str) -> Outcome:
         case = self._case
         with explaining(case, phase):
@@ -95,7 +118,7 @@ class FirstCalls:
         self._constant = self._state(outcome)
         if self._constant & outcome.tracked:
             outcome = self.outcomes["backward"] = self._call("backward")
-        extra = [name for name in case.arguments.unflagged if name not in self.sources]
+        extra = [name for name in case.arguments.unasked if name not in self.sources]
         if extra:
             self.sources = (*self.timed_sources, *extra)
             try:
@@ -126,6 +149,27 @@ class FirstCalls:
     def timed_request(self, example: Example, phase: str) -> Request:
         request = self.request(example, phase)
         return replace(request, sources=self.timed_sources) if request.sources else request
+
+
+def _tables_to_keep(case: Case) -> list[frozenset[str]]:
+    """Which tensors in objects may be meant to keep their dtypes, the likeliest choice first.
+
+    fp32 is what a tensor has if nobody chose, so it is cast if the call allows. Any other dtype
+    was chosen, and is kept if the call allows.
+    """
+    floats = [slot for slot in case.arguments.slots if slot.floating or slot.is_kept]
+    tables = [
+        slot
+        for slot in floats
+        if slot.is_held and not slot.flagged and slot.given_dtype != case.cell.dtype
+    ]
+    if len(tables) == len(floats) and not case.initial:
+        return [frozenset()]  # Nothing else would have the test's precision.
+    chosen = frozenset(slot.name for slot in tables if slot.given_dtype != "fp32")
+    choices = [chosen, frozenset(), frozenset(slot.name for slot in tables)]
+    if len(tables) <= _TRIED_ONE_BY_ONE:
+        choices += [chosen ^ {slot.name} for slot in tables]
+    return list(dict.fromkeys(choices))
 
 
 @contextmanager

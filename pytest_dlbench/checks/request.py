@@ -35,6 +35,7 @@ class Request:
         loudness: Scales the random upstream gradient.
         state_only: Look for no changes in parameters, which spares a copy of every weight.
         added_loss: Give what the layers add to the training loss as one more output.
+        weight_penalty: Of that loss, give only what the weights' regularizers add.
     """
 
     example: Example
@@ -51,6 +52,7 @@ class Request:
     loudness: float = 1.0
     state_only: bool = False
     added_loss: bool = False
+    weight_penalty: bool = False
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:

@@ -178,6 +178,13 @@ class Side:
                 loss = modules.with_added_loss(loss)
         return loss
 
+    def _added_loss(self, request: Request) -> Tensor | None:
+        if not request.weight_penalty:
+            return self.with_added_loss(None)
+        every = (m.weight_penalty() for m in self.modules if hasattr(m, "weight_penalty"))
+        terms = [term for term in every if term is not None]
+        return sum(terms) if terms else None
+
     def _as_real(self, value: Any) -> Any:
         return self.adapter.as_real(value) if self.adapter.is_tensor(value) else value
 
@@ -205,7 +212,7 @@ class Side:
             if request.order > 1:
                 return self._first_order(fn, tensors, request)
             found = request.named(self.forward(fn, tensors, request.outputs, outcome.in_objects))
-            if request.added_loss and (added := self.with_added_loss(None)) is not None:
+            if request.added_loss and (added := self._added_loss(request)) is not None:
                 found[ADDED_LOSS] = added
             return found
 

@@ -13,9 +13,13 @@ from pytest_dlbench.checks.objects import ATOMS, Contents
 class Snapshot:
     """Args:
     is_leaf: Whether something is not to be looked into, as a tensor or a module is not.
+    counts_cached: Whether filling a cached property is a change.
     """
 
-    def __init__(self, roots: Iterable[Any], is_leaf: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, roots: Iterable[Any], is_leaf: Callable[[Any], bool], counts_cached: bool = False
+    ) -> None:
+        self._counts_cached = counts_cached
         self._held: list[tuple[Any, Contents]] = []
         self._copies: list[tuple[Any, Any]] = []
         pending, seen = list(roots), set()
@@ -48,7 +52,9 @@ class Snapshot:
                 value[...] = copy
 
     def _changed_objects(self) -> list[tuple[Any, Contents]]:
-        return [(v, held) for v, held in self._held if not _still_holds(v, held)]
+        return [
+            (v, held) for v, held in self._held if not _still_holds(v, held, self._counts_cached)
+        ]
 
     def _changed_copies(self) -> list[tuple[Any, Any]]:
         def differs(value: Any, copy: Any) -> bool:
@@ -62,11 +68,11 @@ def is_copied_whole(value: object) -> bool:
     return type(value) in (np.ndarray, set)
 
 
-def _still_holds(value: Any, before: Contents) -> bool:
+def _still_holds(value: Any, before: Contents, counts_cached: bool) -> bool:
     now = objects.contents(value)
     assert now is not None
     for name in now.attributes.keys() - before.attributes.keys():
-        if objects.is_cached(value, name):
+        if objects.is_cached(value, name) and not counts_cached:
             del now.attributes[name]
     if now.keys != before.keys or now.attributes.keys() != before.attributes.keys():
         return False

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from pytest_dlbench.adapter import FLOATS, Array, Shape, Stepper, Tensor
-from pytest_dlbench.checks import optimizer, tolerance, values
+from pytest_dlbench.checks import memos, optimizer, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
@@ -22,7 +22,7 @@ from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
-from pytest_dlbench.checks.request import ADDED_LOSS, Values
+from pytest_dlbench.checks.request import ADDED_LOSS, Request, Values
 from pytest_dlbench.checks.side import Side
 from pytest_dlbench.checks.writes import is_write
 from pytest_dlbench.errors import CannotRun, DlbenchError
@@ -68,6 +68,14 @@ class Step:
             if name in case.trainable and (constraint := getattr(variable, "constraint", None))
         }
         self.tensors = case.kernel.stage(self._values, case.timed).tensors
+        self.memos: dict[str, Any] = {}
+        # What an object keeps with a gradient depends on the weights, which every step changes.
+        if not any(is_write(name) for name in first.infos.keys() - request.constant):
+            case.kernel.load(self._values, self._request)
+            self.memos = memos.warmed(case.kernel, self.tensors, self._request)
+        if self.memos and case.arguments.changed <= self.memos.keys():
+            owner = case.arguments.owner
+            self._overwritten = {name for name in first.written if owner(name) not in self.memos}
         with self._judging():
             self.trainer, self.run = self._bind(case.kernel, recipe)
             _, self.first_call = case.kernel.first_call(self.run)
@@ -118,13 +126,14 @@ class Step:
         options: dict[str, Any] = {"constraints": constraints} if self._constraints else {}
         trainer = adapter.trainer(fn, loss, trainable, state, recipe, mode, **options)
         overwritten = self._overwritten & tensors.keys()
-        if not overwritten:
-            args, kwargs = case.arguments.fill(tensors)
+        used = self.memos if side.under_test else {}
+        if not overwritten and case.arguments.changed <= used.keys():
+            args, kwargs = case.arguments.fill(tensors, used)
             return trainer, partial(trainer.step, labels, *args, **kwargs)
 
         def on_copies() -> Tensor:
             copies = {name: adapter.copy(tensors[name]) for name in overwritten}
-            args, kwargs = case.arguments.fill(tensors | copies)
+            args, kwargs = case.arguments.fill(tensors | copies, used)
             return trainer.step(labels, *args, **kwargs)
 
         return trainer, on_copies
@@ -157,10 +166,24 @@ class Step:
 
     def _verify_added_loss(self) -> None:
         """It is no output, so the gate has not seen its gradient."""
-        case, passes = self.case, Passes(self.case)
-        if not any(hasattr(modules, "with_added_loss") for modules in case.kernel.modules):
+        passes = Passes(self.case)
+        layers: list[Any] = [m for m in self.case.kernel.modules if hasattr(m, "with_added_loss")]
+        if not layers:
             return
-        forward = replace(self._request, sources=(), record=False)
+        try:
+            self._verify_slopes(passes, self._request)
+        except Fault:
+            forward = replace(self._request, sources=(), record=False)
+            if not layers[0].stops_gradients(
+                lambda: passes.run(passes.narrow, self._values, forward)
+            ):
+                raise
+            # A commitment loss or a fixed target is not meant to have its derivative for a
+            # gradient. The weights' regularizers still are, and can be had without the rest.
+            self._verify_slopes(passes, replace(self._request, weight_penalty=True))
+
+    def _verify_slopes(self, passes: Passes, request: Request) -> None:
+        case, forward = self.case, replace(request, sources=(), record=False)
         outputs = passes.run(passes.narrow, self._values, forward).outputs
         if ADDED_LOSS not in outputs:
             return
@@ -169,7 +192,7 @@ class Step:
             name: values.varied(array, self._seed, name) if name in case.trainable else array
             for name, array in self._values.items()
         }
-        alone = replace(self._request, constant=frozenset(outputs) - {ADDED_LOSS}, drawn={})
+        alone = replace(request, constant=frozenset(outputs) - {ADDED_LOSS}, drawn={})
         try:
             slopes = Slopes(passes, given, alone)
         except Fault:

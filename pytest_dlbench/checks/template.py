@@ -22,12 +22,14 @@ class Place:
         in_object: Inside an ordinary object or a pytree, and not in containers alone.
         is_private: Inside something that is no container, whose attributes are its own affair.
         trainable: Inside a pytree that holds weights.
+        is_held: Like `in_object`, but the parts of a tensor, such as a sparse one, do not count.
     """
 
     name: str
     in_object: bool = False
     is_private: bool = False
     trainable: bool = False
+    is_held: bool = False
 
 
 @dataclass(eq=False)
@@ -97,10 +99,11 @@ class Template:
         # A pytree's parts may have to be laid out just so, as a packed sequence's do.
         in_object = place.in_object or bool(node.pytree) or not objects.is_container(value)
         is_private = place.is_private or not objects.is_container(value)
+        is_held = place.is_held or (in_object and not adapter.is_tensor(value))
         self._opened[id(value)] = node
         for position, (step, part) in enumerate(zip(steps, parts, strict=True)):
             if step is not None and not (is_private and objects.is_flat(part)):
-                inner = Place(place.name + step, in_object, is_private, place.trainable)
+                inner = Place(place.name + step, in_object, is_private, place.trainable, is_held)
                 yield position, (inner, part)
 
     def _stands_for_another(self, node: _Node, parent: _Node) -> bool:

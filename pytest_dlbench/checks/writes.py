@@ -1,5 +1,7 @@
 """What a call leaves in the objects that it is given."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,11 @@ AFTERWARDS = " afterwards"
 def is_write(name: str) -> bool:
     """Whether a name stands for what an argument or a variable holds after the call."""
     return name.endswith(AFTERWARDS)
+
+
+def _without_dtype(path: str) -> str:
+    """A pool files a tensor under its dtype, which is not the same on every side."""
+    return re.sub(r"\[.*\]", lambda keys: re.sub(r"b?float(16|32|64)", "float", keys[0]), path)
 
 
 def kept(leaf: Leaf) -> Leaf:
@@ -52,6 +59,18 @@ def found(
     for path, value in old.items():
         if is_tensor(value) and path not in written and not is_tensor(new.get(path)):
             written[path] = np.zeros(0, np.float32)
+    added = [path for path in written if path not in old]
+    counts = Counter(map(_without_dtype, added))
+    untouched = {
+        _without_dtype(path): path
+        for path, value in old.items()
+        if is_tensor(value) and new.get(path) is value
+    }
+    for path in added:
+        shared = _without_dtype(path)
+        if shared != path and counts[shared] == 1:
+            # If the pool came with this entry in another dtype, the other side is using that one.
+            written[untouched.get(shared, shared)] = written.pop(path)
     return {path + AFTERWARDS: value for path, value in written.items()}
 
 

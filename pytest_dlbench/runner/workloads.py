@@ -7,6 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter
+from pytest_dlbench.checks import memos
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
@@ -34,6 +35,8 @@ class Timed:
         self._arguments, self._backward = case.arguments, phase == "backward"
         self._request = first.timed_request(case.timed, phase)
         self._overwritten = first.overwritten | case.arguments.inplace
+        self._written = first.written
+        self._memos: dict[str, Any] = {}
         self.staged = case.kernel.stage(case.values(case.timed), case.timed)
         self._outputs = {
             name: info
@@ -47,12 +50,19 @@ class Timed:
     def load(self) -> None:
         """Last of all before timing, since checking a rival may run this code in other ways."""
         self._fn = self._kernel.load(self.staged.values, self._request)
+        if self._backward:
+            return  # Its forward passes, which do any setting up, are off the clock.
+        self._memos = memos.warmed(self._kernel, self.staged.tensors, self._request)
+        if self._memos and self._arguments.changed <= self._memos.keys():
+            owner = self._arguments.owner
+            self._overwritten = {name for name in self._written if owner(name) not in self._memos}
 
     def workload(self) -> Workload:
         return self.workload_on(self.unseen)
 
     def workload_on(self, unseen: Unseen | None) -> Workload:
-        changes = self._arguments.changed or self._overwritten & self.staged.tensors.keys()
+        changes = self._arguments.changed - self._memos.keys()
+        changes |= self._overwritten & self.staged.tensors.keys()
         if not (unseen or self._backward or changes):
             return Workload(self._repeated)
         each = self._held_bytes() + sum(info.nbytes for info in self._outputs.values())
@@ -71,7 +81,7 @@ class Timed:
 
     @contextmanager
     def _repeated(self, calls: int) -> Iterator[Callable[[], object]]:
-        positional, kwargs = self._arguments.fill(self.staged.tensors)
+        positional, kwargs = self._arguments.fill(self.staged.tensors, self._memos)
         fn, args = self._fn, tuple(positional)
 
         def run() -> object:
@@ -98,7 +108,9 @@ class Timed:
             return result
 
         with self._adapter.no_gradients():
-            prepared = [self._arguments.fill(self._fresh(staged.tensors)) for staged in calls]
+            prepared = [
+                self._arguments.fill(self._fresh(staged.tensors), self._memos) for staged in calls
+            ]
             yield run
 
     def _fresh(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +189,10 @@ class TimedStep:
             name: None if drawn is None else adapter.tensor(drawn, "int64", self.case.cell.device)
             for name, drawn in self._step.labels.items()
         }
-        prepared = [self.case.arguments.fill(staged.tensors) for staged in unseen.take(calls)]
+        prepared = [
+            self.case.arguments.fill(staged.tensors, self._step.memos)
+            for staged in unseen.take(calls)
+        ]
 
         def run() -> object:
             for args, kwargs in prepared:

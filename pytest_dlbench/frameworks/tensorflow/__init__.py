@@ -38,6 +38,7 @@ class TensorFlowAdapter:
     opaque = False
     channels_last = True
     has_strides = False
+    flags_gradients = True
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
     native_device = staticmethod(tensors.native_device)

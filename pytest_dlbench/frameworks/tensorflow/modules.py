@@ -5,7 +5,7 @@ subclasses. So the variable inside each `keras.Variable` is swapped for one of t
 The adapter conformance test holds the private names that this needs.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -155,6 +155,12 @@ class KerasModules:
 
     def with_added_loss(self, loss: Any) -> Any:
         return training.with_added_loss(loss, self._outermost)
+
+    def weight_penalty(self) -> Any:
+        return training.weight_penalty(self._outermost)
+
+    def stops_gradients(self, run: Callable[[], object]) -> bool:
+        return training.stops_gradients(run)
 
     @contextmanager
     def watched(self, watch: Watch, dtype: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 
 from pytest_dlbench.adapter import Stepper
 from pytest_dlbench.frameworks.tensorflow import graphs, optimizers
@@ -21,6 +22,36 @@ def loss(output: Any, labels: Any) -> Any:
 def with_added_loss(loss: Any, layers: Sequence[Any]) -> Any:
     """`loss`, which may be None, plus their regularizers and what their last call has added."""
     terms = [tf.reduce_sum(term) for layer in layers for term in layer.losses]
+    return _total(terms, loss)
+
+
+def weight_penalty(layers: Sequence[Any]) -> Any:
+    """The part of the added loss that comes from the weights' regularizers, or None."""
+    terms = [
+        tf.reduce_sum(weight.regularizer(weight))
+        for layer in layers
+        for weight in layer.trainable_weights
+        if getattr(weight, "regularizer", None) is not None
+    ]
+    return _total(terms, None)
+
+
+def stops_gradients(run: Callable[[], object]) -> bool:
+    """Whether `run` executes a `stop_gradient`."""
+    operators = set()
+
+    def note(operator: str, *args: Any, **kwargs: Any) -> None:
+        operators.add(operator)
+
+    op_callbacks.add_op_callback(note)
+    try:
+        run()
+    finally:
+        op_callbacks.remove_op_callback(note)
+    return "StopGradient" in operators
+
+
+def _total(terms: list[Any], loss: Any) -> Any:
     if not terms:
         return loss
     if loss is not None:

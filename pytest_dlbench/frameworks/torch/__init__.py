@@ -33,6 +33,7 @@ class TorchAdapter:
     opaque = False
     channels_last = False
     has_strides = True
+    flags_gradients = True
     seeds_cheaply = True
 
     native_device = staticmethod(tensors.native_device)
