@@ -15,7 +15,7 @@ from pytest_dlbench.runner.benchmark import Benchmark
 from pytest_dlbench.runner.call import Call
 from pytest_dlbench.runner.leaks import LeakSearch
 from pytest_dlbench.settings import Cell, Limits, TimingSettings
-from pytest_dlbench.timing import allocator
+from pytest_dlbench.timing import allocator, history
 from pytest_dlbench.timing.engine import Workload
 
 MISS = 0.003
@@ -73,6 +73,42 @@ def test_a_cache_of_values_is_timed_on_misses(key, last_only):
 )
 def test_every_kind_of_argument_gets_new_values(argument, precision):
     assert timing(remembering(contents), argument, precision=precision).median.value >= MISS
+
+
+@pytest.mark.parametrize(
+    ("argument", "precision"),
+    [
+        (Input(64, 32, integers=1000), "fp32"),
+        (Input(64, 4, integers=1000), "fp32"),
+        (Input(64, 64, mask=True), "fp32"),
+        (Input(64, 16), "bf16"),
+        (torch.randperm(64 * 32).reshape(64, 32), "fp32"),
+    ],
+)
+def test_a_cache_of_rows_is_timed_with_every_row_new(argument, precision):
+    memo, misses = set(), []
+
+    def fn(rows, *others):
+        new = {contents(row) for row in rows} - memo
+        memo.update(new)
+        misses.append(len(new))
+        time.sleep(MISS * bool(new))
+        return rows * 2
+
+    beside = [Input(8)] if isinstance(argument, Input) else []
+    assert timing(fn, argument, *beside, precision=precision).caches_values
+    assert misses[-5:] == [64] * 5
+
+
+def test_a_new_mask_keeps_the_count_of_each_row():
+    cached, counts = remembering(contents), set()
+
+    def fn(mask, x):
+        counts.add(tuple(mask.sum(-1).tolist()))
+        return cached(mask) * x
+
+    assert timing(fn, Input(8, 40, mask=True), Input(40)).caches_values
+    assert len(counts) == 1
 
 
 def test_new_values_stay_in_their_range_and_offsets_stay_as_they_are():
@@ -171,6 +207,19 @@ def with_closure():
 def test_a_tensor_that_grows_is_named_and_gets_no_time(fn, name):
     with pytest.raises(DlbenchError, match=rf"{name} grew from .* elements.\nPass that state as"):
         timing(fn, Input(1, 8))
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_list_of_keys_and_values_that_is_read_gets_no_time(phase, monkeypatch):
+    monkeypatch.setattr(history, "_MOST_ENTRIES", 100)
+    past = []
+
+    def fn(x):
+        past.append((x.detach(), x.detach()))
+        return x + torch.cat([keys for keys, _ in past]).sum()
+
+    with pytest.raises(DlbenchError, match=r"reads the older entries.* past grew from"):
+        timing(fn, Input(1, 8), phase=phase)
 
 
 def test_a_log_a_counter_and_a_workspace_keep_their_time():

@@ -360,6 +360,15 @@ def test_a_cache_is_told_from_cold_data_and_from_noise(hit, miss, size, cached):
     assert value_cache.is_quicker_when_seen(seen, unseen, machine, size) is cached
 
 
+@pytest.mark.parametrize(
+    ("hit", "cached"), [(17e-6, False), (3e-6, True)], ids=["unique", "its result remembered"]
+)
+def test_a_cache_is_told_from_branches_that_the_processor_has_learned(hit, cached):
+    machine = Machine(overhead=0)
+    seen, unseen = machine.workload(lambda _: hit), machine.workload(lambda _: 76e-6)
+    assert value_cache.is_quicker_when_seen(seen, unseen, machine, 16_384, 2048) is cached
+
+
 def test_clearing_a_long_call_of_caching_takes_three_calls():
     machine = Machine(overhead=0)
     workload = machine.workload(lambda _: 1.0)

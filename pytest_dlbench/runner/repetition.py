@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from pytest_dlbench.adapter import FLOATS
 from pytest_dlbench.checks.faults import summary
@@ -9,7 +10,8 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.runner import state
 from pytest_dlbench.runner.unseen import Unseen
 from pytest_dlbench.runner.workloads import Timed, TimedStep
-from pytest_dlbench.timing import value_cache
+from pytest_dlbench.timing import history, value_cache
+from pytest_dlbench.timing.engine import Workload
 
 _NEXT_STEP = "Pass that state as an argument, so that each call starts from it."
 _NAMED = 3
@@ -58,7 +60,7 @@ class Repetition:
             unseen = Unseen(case, timed.staged, new_tensors, new_values)
             workloads = timed.workload_on(None), timed.workload_on(unseen)
             if value_cache.is_quicker_when_seen(*workloads, self._timer, size, integers):
-                timed.unseen = unseen
+                timed.unseen = Unseen(case, timed.staged, new_tensors, new_values, every_row=True)
                 return True
         return False
 
@@ -69,6 +71,16 @@ class Repetition:
                 f"The state of {self._label} grows with every call, so no two do the same work. "
                 f"In one call, {_listed(tensors)}.\n{_NEXT_STEP}"
             )
+        find = partial(state.histories, self._case, self._sizes)
+        # On the same values each time, since a cache of values grows on new ones.
+        call = partial(self._call, self._timed.workload_on(None))
+        if names := history.read_and_growing(find, call):
+            grown = state.growth(self._sizes, state.sizes(self._case))
+            cause = _listed([one for one in grown if one.name in names]) or f"{names[0]} grew"
+            raise DlbenchError(
+                f"The state of {self._label} grows with every call, and each call reads the older "
+                f"entries. While it was watched, {cause}.\n{_NEXT_STEP}"
+            )
         if rise := rise_with_use():
             grown = state.growth(self._sizes, state.sizes(self._case))
             cause = _listed(grown) or "something that dlbench cannot see must have grown"
@@ -77,10 +89,14 @@ class Repetition:
                 f"{rise:.2f}× the time. While it was timed, {cause}.\n{_NEXT_STEP}"
             )
 
+    def _call(self, workload: Workload) -> None:
+        with workload.batch(1) as run:
+            self._timer(run)
+
     def _growing_tensors(self) -> list[state.Growth]:
         """Those that grow in each of two more calls. A workspace has stopped by now.
 
-        A log gains one number a call. A list of tensors may be only a leak, so its time decides.
+        A log gains one number a call.
         """
         now = state.sizes(self._case)
         names = {
@@ -92,8 +108,7 @@ class Repetition:
         for _ in range(2):
             if not names:
                 return []
-            with self._timed.workload().batch(1) as run:
-                self._timer(run)
+            self._call(self._timed.workload())
             last, now = now, state.sizes(self._case)
             grown = [
                 one

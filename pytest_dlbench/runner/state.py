@@ -16,6 +16,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.timing.history import History
 
 # Enough for a model of a thousand modules, in a few hundredths of a second. Nearer ones come first.
 _MOST_OBJECTS = 20_000
@@ -56,25 +57,60 @@ class Growth:
 
 def sizes(case: Case) -> dict[str, Size]:
     """Of all that the kernel reaches by its closure, attributes and globals, and by arguments."""
-    kernel = case.kernel
     found: dict[str, Size] = {}
+    for name, _, size in _reached(case):
+        found.setdefault(name, size)
+    return found
+
+
+def histories(case: Case, before: Mapping[str, Size]) -> dict[str, History]:
+    """The containers of tensors that the kernel reaches, and that have no limit of their own."""
+    found: dict[str, History] = {}
+    for name, value, _ in _reached(case):
+        if not isinstance(value, list | deque | dict) or not value:
+            continue
+        if isinstance(value, deque) and value.maxlen is not None:
+            continue
+        start = before[name].amount if name in before and before[name].unit == "entries" else 0
+        if len(value) <= start:
+            continue
+        newest = next(reversed(value.values())) if isinstance(value, dict) else value[-1]
+        # A log gains single numbers.
+        held = [
+            size.nbytes
+            for _, _, size in _walk(case.adapter, [(name, newest)])
+            if size.unit == "elements" and size.amount > 1
+        ]
+        if held:
+            found.setdefault(name, History(value, start, sum(held)))
+    return found
+
+
+def _reached(case: Case) -> Iterator[tuple[str, Any, Size]]:
+    kernel = case.kernel
     variables = [(name, variable.tensor) for name, variable in kernel.variables]
-    pending = deque([*variables, ("", kernel.fn), *case.arguments.constants.items()])
+    return _walk(case.adapter, [*variables, ("", kernel.fn), *case.arguments.constants.items()])
+
+
+def _walk(adapter: Adapter, roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Any, Size]]:
+    """Everything with a size that `roots` lead to."""
+    pending = deque(roots)
     # The objects are held so that no other can take the id of one.
     seen: dict[int, Any] = {}
     while pending and len(seen) < _MOST_OBJECTS:
         name, value = pending.popleft()
+        size = None
         if type(value) is int:
-            found.setdefault(name, Size(value, ""))
+            size = Size(value, "")
         elif type(value) not in _PLAIN and id(value) not in seen:
             seen[id(value)] = value
             # A proxy or a lazy object may raise anything when it is looked at.
             with suppress(Exception):
-                if size := _size(case.adapter, value):
-                    found.setdefault(name, size)
+                size = _size(adapter, value)
                 if size is None or size.unit == "entries":
-                    pending.extend(_parts(case.adapter, name, value))
-    return found
+                    pending.extend(_parts(adapter, name, value))
+        if size:
+            yield name, value, size
 
 
 def growth(before: Mapping[str, Size], after: Mapping[str, Size]) -> list[Growth]:

@@ -2,6 +2,7 @@
 
 They stay close to the timed values. Floats keep their signs, zeros, order and peak, and indices
 reach the same rows, so that plain code takes the same branches and finds the same data warm.
+Code that is known to remember is timed with every row new, since it may remember each row apart.
 """
 
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import values
+from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.side import Staged
@@ -22,6 +23,10 @@ _SCALED_APART = 16
 _FEW_INDICES = 64
 # A processor learns the branches that a thousand indices cause, so only this many change places.
 _MOVED = 16
+# In a larger tensor the same share does, 16 in 1,024, so that the share of new rows does not fall.
+_MOVED_ONE_IN = 64
+# A shorter last axis holds the parts of one thing, such as an edge's ends or a box's corners.
+_SHORTEST_ROW = 8
 
 
 class Unseen:
@@ -31,10 +36,18 @@ class Unseen:
         new_tensors: False to put the values in the same tensors each time, where they are mutable.
             That changes a tensor's version but not its identity, and a cache may go by either.
         new_values: False for code that refuses other values.
+        every_row: True to leave no row as it was, which would slow plain code's branches too.
     """
 
-    def __init__(self, case: Case, staged: Staged, new_tensors: bool, new_values: bool) -> None:
-        self._new_tensors, self._new_values = new_tensors, new_values
+    def __init__(
+        self,
+        case: Case,
+        staged: Staged,
+        new_tensors: bool,
+        new_values: bool,
+        every_row: bool = False,
+    ) -> None:
+        self._new_tensors, self._new_values, self._every_row = new_tensors, new_values, every_row
         self._case, self._staged = case, staged
         self._upstream = {name: case.adapter.to_numpy(t) for name, t in staged.upstream.items()}
         # With no seed, since a cache may have met an earlier test's values.
@@ -76,10 +89,10 @@ class Unseen:
         return arrays
 
     def _is_safe_to_vary(self, slot: Slot) -> bool:
-        """Masks, and integers that were given, often say how much work there is."""
+        """Integers and masks that were given may have a structure that nothing declares."""
         if slot.floating:
             return slot.spec is not None or bool(self._staged.values[slot.name].any())
-        return slot.spec is not None and not slot.spec.mask
+        return slot.spec is not None
 
     def _other(self, slot: Slot, array: Array) -> Array:
         dtype, spec = slot.dtype or self._case.cell.dtype, slot.spec
@@ -91,32 +104,61 @@ class Unseen:
             if centre:
                 return values.clipped(centre + self._scaled(array - centre, dtype), spec, dtype)
             return _with_same_peak(self._scaled(array, dtype), array)
-        if spec and array.size <= _FEW_INDICES:
+        if spec is None:
+            return self._reordered(array)
+        if spec.mask:
+            return layouts.conform(slot.layout, self._moved_within_rows(array))
+        if self._every_row or array.size <= _FEW_INDICES:
             example = replace(self._case.timed, seed=int(self._rng.integers(2**32)))
             return values.argument(slot, example, dtype)
-        return self._reordered(array)
+        return layouts.conform(slot.layout, self._moved_across_rows(array))
+
+    def _moved_across_rows(self, array: Array) -> Array:
+        flat = array.flatten()
+        moved = self._rng.choice(flat.size, _moved_count(array), replace=False)
+        flat[moved] = self._rng.permutation(flat[moved])
+        return flat.reshape(array.shape)
+
+    def _moved_within_rows(self, mask: Array) -> Array:
+        """Each row keeps its count, which says how much work there is and what shapes arise."""
+        if mask.size < 2:
+            return mask
+        length = next(size for size in reversed(mask.shape) if size > 1)
+        rows = mask.flatten().reshape(-1, length)
+        if self._every_row:
+            return self._rng.permuted(rows, axis=1).reshape(mask.shape)
+        columns = self._rng.choice(length, min(length, _MOVED), replace=False)
+        count = min(len(rows), _moved_count(mask) // len(columns))
+        moved = np.ix_(self._rng.choice(len(rows), count, replace=False), columns)
+        rows[moved] = self._rng.permuted(rows[moved], axis=1)
+        return rows.reshape(mask.shape)
 
     def _scaled(self, array: Array, dtype: str) -> Array:
         if not self._new_values:
             return array
         scaled = np.asarray(array * self._rng.uniform(_LEAST_FACTOR, 1), array.dtype)
         if dtype in ("fp16", "bf16"):
-            count = min(scaled.size, _SCALED_APART)
+            count = scaled.size if self._every_row else min(scaled.size, _SCALED_APART)
             scaled.flat[:count] *= self._rng.uniform(_LEAST_FACTOR, 1, count)
         return scaled
 
     def _reordered(self, array: Array) -> Array:
-        """Along the longest axis, which keeps the two ends of an edge together."""
+        """Along the rows, or if they are short the longest axis, so an edge keeps its ends."""
         if array.size < 2 or array.dtype.kind not in "iub":
             return array
-        axis = int(np.argmax(array.shape))
+        axis = -1 if array.shape[-1] >= _SHORTEST_ROW else int(np.argmax(array.shape))
         steps = np.diff(array.astype(np.int64), axis=axis)
         if (steps >= 0).all() or (steps <= 0).all():
             return array  # Offsets and positions mean nothing in another order.
         order = np.arange(array.shape[axis])
-        moved = self._rng.choice(order, min(len(order), _MOVED), replace=False)
+        count = len(order) if self._every_row else min(len(order), _MOVED)
+        moved = self._rng.choice(order, count, replace=False)
         order[moved] = self._rng.permutation(moved)
         return np.asarray(array.take(order, axis))
+
+
+def _moved_count(array: Array) -> int:
+    return max(_MOVED, array.size // _MOVED_ONE_IN)
 
 
 def _with_same_peak(scaled: Array, array: Array) -> Array:

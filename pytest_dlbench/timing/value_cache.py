@@ -11,8 +11,9 @@ _SLOWER = 1.25
 # Fetching it makes plain code up to three times slower.
 _MEMORY_BANDWIDTH, _SLOWER_WHEN_COLD = 10e9, 3.0
 # Integers in another order defeat the branches that the processor has learned. A sort takes ten
-# for each, and a wrong guess costs about five nanoseconds.
-_SECONDS_PER_INTEGER = 5e-8
+# for each, and a wrong guess costs about five nanoseconds. That makes `sort` and `unique` of a
+# thousand or two up to 4.5 times slower, and six leaves a margin.
+_SECONDS_PER_INTEGER, _SLOWER_WHEN_REORDERED = 5e-8, 6.0
 # Clearing plain code is quick. Any one of the later rounds can clear it too.
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 20
 # The scheduler holds a call up for a few milliseconds, so one round of such calls is evidence.
@@ -24,15 +25,16 @@ def is_quicker_when_seen(
     seen: Workload, unseen: Workload, timer: Timer, size: int, integers: int = 0
 ) -> bool:
     """`unseen` makes the calls of `seen` on new arguments: `size` bytes, with so many integers."""
-    cold = size / _MEMORY_BANDWIDTH + integers * _SECONDS_PER_INTEGER
+    fetching, branching = size / _MEMORY_BANDWIDTH, integers * _SECONDS_PER_INTEGER
 
     def call(workload: Workload) -> float:
         with workload.batch(1) as run:
             return timer(run)
 
     def is_slower(miss: float, hit: float) -> bool:
-        if_cold = min(hit + cold, _SLOWER_WHEN_COLD * hit)
-        return miss > max(_SLOWER * hit, if_cold)
+        if_cold = min(hit + fetching, _SLOWER_WHEN_COLD * hit)
+        if_reordered = min(if_cold + branching, _SLOWER_WHEN_REORDERED * hit)
+        return miss > max(_SLOWER * hit, if_reordered)
 
     hits: list[float] = []
     misses: list[float] = []
