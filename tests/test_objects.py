@@ -519,6 +519,19 @@ def test_an_argument_may_pool_tensors_by_shape_and_dtype(reference, is_warm):
     assert len(given.pool) == is_warm
 
 
+def test_a_kernel_may_store_an_activation_that_the_reference_does_not():
+    def storing(fn):
+        def kernel(x, notes):
+            notes.last = fn(x)
+            return notes.last * 2
+
+        return kernel
+
+    given, reference = (Input(6), SimpleNamespace(last=None)), lambda x, _: x.sin() * 2
+    passes(storing(torch.sin), *given, reference=reference)
+    assert failure(storing(steep_sine), *given, reference=reference).tensor == "gradient of input 0"
+
+
 def test_a_pool_s_entries_are_held_to_the_reference_s():
     given = Input(4, 6), SimpleNamespace(pool={})
     wrong = failure(functools.partial(pooled, unused=2.0), *given, reference=pooled)

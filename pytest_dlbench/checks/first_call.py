@@ -146,6 +146,11 @@ class FirstCalls:
             outcome.outputs.keys() & ((outcome.in_objects - outcome.tracked) | renewed)
         )
 
+    def hold_constant(self, names: Collection[str]) -> None:
+        """From now on, no gradient flows back from these outputs."""
+        self._constant |= frozenset(names)
+        self.outcomes["backward"] = self._call("backward")
+
     def timed_request(self, example: Example, phase: str) -> Request:
         request = self.request(example, phase)
         return replace(request, sources=self.timed_sources) if request.sources else request

@@ -20,6 +20,7 @@ from pytest_dlbench.checks.oracle import Oracle, Oracles, is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.trial import Trial
+from pytest_dlbench.checks.writes import is_write
 
 _RETRIALS = 4
 _SECOND = "second order"
@@ -64,9 +65,22 @@ class Judge:
         first.seeded = bool(self.random) or case.adapter.seeds_cheaply
         self._best = best
         case.varied = self._oracles.followed
+        if best.has_reference and first.has_backward:
+            self._leave_out_memos()
         if not best.has_reference:
             # Running statistics of zero and one would hide an evaluation mode that ignores them.
             case.varied |= {name for name in first.overwritten if case.is_statistic(name)}
+
+    def _leave_out_memos(self) -> None:
+        """What the kernel alone stores would add a term to its gradients and not to the truth's."""
+        request = self.first.request(self.case.timed, "backward")
+        stored = set(filter(is_write, request.outputs)) - request.constant
+        if not stored:
+            return
+        with suppress(Discard):  # The check of the timed shape will say why.
+            truth = self.trial(self.values(self.case.timed), request, "backward").truth
+            if memos := stored - truth.keys():
+                self.first.hold_constant(memos)
 
     def values(self, example: Example) -> Values:
         return self.case.values(example, self.seed)
