@@ -143,6 +143,10 @@ def test_a_changed_test_is_held_against_the_baselines_code_on_todays_inputs(chan
     def test_own_kernel(dlbench): dlbench(own, Input({n}))
     def test_own_kernel_{name}(dlbench): dlbench(own, Input(4))
     def test_layer_{name}(dlbench): dlbench(kernels.Layer({n}, 2), Input({n}))
+    def test_literal(benchmark): benchmark(lambda: kernels.steady(1, {n}))
+    def test_captured(benchmark):
+        layer, x = kernels.Wide(4, {n}), torch.ones(4)
+        benchmark(lambda: layer(x))
     def test_closure(dlbench):
         n = {n}
         dlbench(lambda x: kernels.steady(x, n), Input(n))
@@ -164,6 +168,8 @@ def test_a_changed_test_is_held_against_the_baselines_code_on_todays_inputs(chan
         "test_own_kernel_before": "missing",
         "test_layer_now": "slower",
         "test_layer_before": "missing",
+        "test_literal": "new",
+        "test_captured": "new",
         "test_closure": "new",
     }
 
@@ -209,6 +215,19 @@ def plain(project):
 
 def test_unchanged_code_passes_without_the_cache_provider(plain):
     plain.run(*LOOSE, "-p", "no:cacheprovider", "--strict-config").assert_outcomes(passed=2)
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "3000"), ("7", "7")])
+def test_beside_other_jobs_both_sides_spin_briefly(plain, monkeypatch, own, expected):
+    monkeypatch.setattr("pytest_dlbench.workers.cores.are_busy", lambda: True)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    if own:
+        monkeypatch.setenv("GOMP_SPINCOUNT", own)
+    first = f"import os; assert os.environ['GOMP_SPINCOUNT'] == {expected!r}"
+    plain.write("test_a.py", PLAIN.format(name="a", first=first))
+    plain.commit()
+    plain.run(*LOOSE, "test_a.py").assert_outcomes(passed=1)
 
 
 def test_what_last_failed_leaves_out_is_not_missing(plain):

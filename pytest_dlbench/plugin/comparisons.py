@@ -23,6 +23,7 @@ from pytest_dlbench.workers.copies import WorkingTree
 from pytest_dlbench.workers.sides import Side
 from pytest_dlbench.workers.track import Track
 
+_OTHER_INPUTS = "its inputs have changed, and the baseline was given today's"
 _TODAYS_CODE = (
     "it is not slower with the baseline's code, but the repository does not define what it times, "
     "so both sides may have run today's"
@@ -57,6 +58,8 @@ class SideBySide:
         changed = found.outcome == "faster" or suite.fails(found, strict=False)
         if track.may_be_todays_code and not changed:
             return Verdict("new", reason=_TODAYS_CODE)
+        if track.on_todays_inputs:
+            return replace(found, reason="; ".join(filter(None, (found.reason, _OTHER_INPUTS))))
         return found
 
     def _obstacle(self, track: Track) -> Verdict | None:
@@ -110,7 +113,7 @@ def choose(
             return SideBySide(against, ours, Baseline(theirs))
         if tree is None:
             raise DlbenchError(
-                f"--dl-against {against}: that is no Python executable, "
+                f"--dl-against {against}: that is no Python executable, such as ENV/bin/python, "
                 f"and {config.rootpath} is not in a git repository, or is ignored by it."
             )
         if sha is None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -52,7 +52,7 @@ def exchange(
         "cell": item.stash[PLACE].cell.words if PLACE in item.stash else "",
         "inputs": _encoded(adapter, given) if is_stateless else None,
         "function": fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
-        "held": _held(fn),
+        "held": _held(fn, errand.is_outside_tests),
         "outside_tests": errand.is_outside_tests(_defining_file(fn)),
         "file_changed": errand.test_file_changed,
         "source": _checksum(item),
@@ -67,16 +67,27 @@ def exchange(
     return args, kwargs
 
 
-def _held(fn: Any) -> dict[str, str]:
+def _held(fn: Any, is_outside_tests: Callable[[str], bool]) -> dict[str, str]:
     if isinstance(fn, partial):
-        return _held(fn.func) | plain_arguments.describe(fn.args, fn.keywords)
-    values = {}
-    if inspect.isfunction(fn):
-        with suppress(ValueError):  # A closure variable that is not assigned yet.
-            values = dict(inspect.getclosurevars(fn).nonlocals)
-    else:
-        values = getattr(fn.__self__ if inspect.ismethod(fn) else fn, "__dict__", {})
-    return plain_arguments.describe((), {k: v for k, v in values.items() if k[0] != "_"})
+        return _held(fn.func, is_outside_tests) | plain_arguments.describe(fn.args, fn.keywords)
+    if not inspect.isfunction(fn):
+        return plain_arguments.describe(
+            (), _attributes(fn.__self__ if inspect.ismethod(fn) else fn)
+        )
+    try:
+        names = inspect.getclosurevars(fn)
+    except ValueError:  # A closure variable is not assigned yet.
+        return {}
+    values = {k: _attributes(v) if callable(v) else v for k, v in names.nonlocals.items()}
+    used = (*names.nonlocals.values(), *names.globals.values())
+    if any(is_outside_tests(_defining_file(value)) for value in used):
+        # It calls the repository's code, and its literals are the arguments of that call.
+        values["<literals>"] = fn.__code__.co_consts
+    return plain_arguments.describe((), values)
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    return {k: v for k, v in getattr(holder, "__dict__", {}).items() if not k.startswith("_")}
 
 
 def _checksum(item: pytest.Item) -> int | None:
@@ -90,7 +101,9 @@ def _defining_file(fn: Any) -> str:
     """Empty if it cannot be told."""
     while isinstance(fn, partial) or inspect.ismethod(fn):
         fn = fn.func if isinstance(fn, partial) else fn.__func__
-    fn = inspect.unwrap(fn)
+    if inspect.ismodule(fn):
+        return str(vars(fn).get("__file__") or "")
+    fn = inspect.unwrap(fn) if inspect.isroutine(fn) or "__wrapped__" in dir(fn) else fn
     if inspect.isfunction(fn):
         return fn.__code__.co_filename
     module = inspect.getmodule(fn if inspect.isbuiltin(fn) else type(fn))

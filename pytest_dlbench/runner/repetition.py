@@ -54,7 +54,8 @@ class Repetition:
         timed, case = self._timed, self._case
         tensors = (*timed.staged.tensors.values(), *timed.staged.upstream.values())
         infos = [case.adapter.describe(tensor) for tensor in tensors]
-        size = sum(info.nbytes for info in infos)
+        # A lookup at new indices fetches as many bytes as it returns.
+        size = sum(info.nbytes for info in (*infos, *timed.outputs.values()))
         integers = sum(math.prod(info.shape) for info in infos if info.dtype not in FLOATS)
         for new_tensors in (False, True):
             unseen = Unseen(case, timed.staged, new_tensors, new_values)

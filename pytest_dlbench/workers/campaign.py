@@ -5,13 +5,13 @@ Starting a framework takes seconds, so each worker, or pair of them, walks every
 
 import random
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.records import Figure, Result, Verdict
 from pytest_dlbench.timing.engine import Block
-from pytest_dlbench.workers import counterparts, turns
+from pytest_dlbench.workers import cores, counterparts, turns
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Answers, WorkerDied
 from pytest_dlbench.workers.sides import Side
@@ -64,6 +64,7 @@ class Campaign:
         self._workers: dict[int, Answers] = {}
         self._rng = random.Random()
         self._hash_seed = 0
+        self._environment: dict[str, str] = {}
         self._core: int | None = None
         self._pending: list[Track] = []
         self.new_tests: dict[str, None] = {}
@@ -84,6 +85,8 @@ class Campaign:
             while pending := [track for track in self._pending if not track.ended]:
                 # It changes the interpreter's speed, so the two sides of a pair share one.
                 self._hash_seed = self._rng.randrange(1, 2**32)
+                if self._baseline and (any(t.disturbed for t in pending) or cores.are_busy()):
+                    self._environment = cores.when_shared()
                 for index, track in enumerate(pending):
                     self._progress(
                         f"process {len(track.new) + 1}, test {index + 1} of {len(pending)}"
@@ -108,7 +111,8 @@ class Campaign:
         absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
         try:
             for side in absent:
-                self._workers[id(side)] = self._start(side, self._hash_seed)
+                adjusted = replace(side, environment=side.environment | self._environment)
+                self._workers[id(side)] = self._start(adjusted, self._hash_seed)
             for side in absent:
                 self._workers[id(side)].await_hello()
         except WorkerDied as death:
@@ -202,8 +206,10 @@ class Campaign:
                 track.failure = f"The baseline did not run its own code: {answer['origin']}."
                 return None
             if result := result_of(answer):
-                outside = bool(answer["call"] and answer["call"]["outside_tests"])
-                track.may_be_todays_code = counterpart.from_todays_file and not outside
+                call = answer["call"] or {"outside_tests": False, "file_changed": True}
+                doubtful = call["file_changed"] and not call["outside_tests"]
+                track.may_be_todays_code = counterpart.from_todays_file and doubtful
+                track.on_todays_inputs = answer["other_inputs"]
                 return _Timed(result, ratio, answer["call"])
             if answer["out_of_memory"] and not track.apart:
                 track.apart = True

@@ -73,10 +73,16 @@ class WorkingTree:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(written, target)
 
-    def changed_in(self, files: Path) -> list[str]:
-        """The files that differ from those of a commit's copy, or that only one of the two has."""
+    def changed_in(self, files: Path, tests: Collection[Path]) -> list[str]:
+        """The files that differ from those of a commit's copy, or that only one of the two has.
+
+        `tests` count even if git ignores them.
+        """
         sources = (name for name in self._untracked if name.endswith(git.SOURCES))
-        return differing(self.files, files, {*self._tracked, *sources, *listed(files)})
+        changed = differing(self.files, files, {*self._tracked, *sources, *listed(files)})
+        inside = (path for path in tests if path.is_relative_to(self.repository))
+        names = (str(path.relative_to(self.repository)) for path in inside)
+        return sorted({*changed, *(name for name in names if not (files / name).exists())})
 
 
 def listed(files: Path) -> list[str]:

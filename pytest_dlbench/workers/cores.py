@@ -1,4 +1,4 @@
-"""Starts a turn on the core where the other side's ended.
+"""The cores that workers run on. A turn starts on the one where the other side's ended.
 
 A process tends to stay on one core, and cores differ: in their clock, and in who shares them. That
 difference would otherwise be a bias between the two sides, for as long as the pair lives.
@@ -11,6 +11,13 @@ import psutil
 
 from pytest_dlbench.settings import usable_cores
 
+# An idle OpenMP thread spins 300,000 times. Beside another job it then uses up its time slice, and
+# every parallel operator waits some 8 ms for it, whatever its work. A hundredth of that still spans
+# the gap from one operator to the next.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
+# The system's counters tick every 10 ms, and a job that keeps half a core busy is in the way.
+_LOOK_SECONDS, _BUSY_CORES = 0.1, 0.5
+
 
 def current() -> int | None:
     return psutil.Process().cpu_num() if sys.platform == "linux" else None
@@ -21,6 +28,16 @@ def move_to(core: int | None) -> None:
     if core is not None and core in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, {core})
         os.sched_setaffinity(0, allowed)
+
+
+def are_busy() -> bool:
+    """Whether other jobs are running. Ask while no worker is."""
+    return bool(sum(psutil.cpu_percent(_LOOK_SECONDS, percpu=True)) > 100 * _BUSY_CORES)
+
+
+def when_shared() -> dict[str, str]:
+    """The environment for workers that share their cores, unless the user has chosen one."""
+    return {} if {"OMP_WAIT_POLICY", *_SHORT_SPIN} & os.environ.keys() else _SHORT_SPIN
 
 
 def physical() -> int:

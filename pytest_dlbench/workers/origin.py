@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 _HARNESS = Path(__file__).resolve().parents[1]
+PACKAGE_FOLDERS = ("", "src", "python", "lib")
 
 
 class Origin:
@@ -61,7 +62,7 @@ class Origin:
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
 
     def _changed_package_folders(self) -> list[str]:
-        """Those that hold a changed package which is imported from here, by whatever means."""
+        """Those that hold a changed package which is installed, by whatever means."""
         tops = set()
         for name in self.changed or ():
             path = self.files / name
@@ -73,7 +74,10 @@ class Origin:
         for path in sorted(tops):
             with suppress(ImportError):
                 spec = self.find_spec(path.stem)
-                if spec and spec.origin and Path(spec.origin).is_relative_to(path):
+                if not (spec and spec.origin) or path.stem in sys.stdlib_module_names:
+                    continue
+                is_usual_place = path.parent in (self.files / name for name in PACKAGE_FOLDERS)
+                if is_usual_place or Path(spec.origin).is_relative_to(path):
                     folders.append(str(path.parent))
         return folders
 

@@ -11,9 +11,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 
-from pytest_dlbench.workers.origin import Origin, clone_of
+from pytest_dlbench.workers.origin import PACKAGE_FOLDERS, Origin, clone_of
 
-_PACKAGE_FOLDERS = ("", "src", "python", "lib")
 _PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _PROJECT_NAME = re.compile(
     r"""(?:^\[(?:project|tool\.poetry|metadata)\](?:(?!^\[).)*?^|\bsetup\(.*?\b)"""
@@ -101,7 +100,7 @@ class OwnCode:
             return False
         if name == top and any(
             (folder / name / "__init__.py").exists() or (folder / f"{name}.py").exists()
-            for folder in (origin.files / folder for folder in _PACKAGE_FOLDERS)
+            for folder in (origin.files / folder for folder in PACKAGE_FOLDERS)
         ):
             return True
         # In any other layout, it shows by a changed file with the same path below its package.

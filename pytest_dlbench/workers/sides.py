@@ -120,7 +120,7 @@ def revisions(
         every = {*copies.listed(old_files), *copies.listed(new_files)}
         changed = copies.differing(old_files, new_files, every)
     else:
-        new_files, changed = tree.files, tree.changed_in(old_files)
+        new_files, changed = tree.files, tree.changed_in(old_files, tests)
 
     def side(name: str, folder: str, files: Path, without: Collection[Path]) -> Side:
         given = sys.executable, repository, files, changed, files != tree.files

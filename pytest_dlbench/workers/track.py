@@ -30,6 +30,7 @@ class Track:
         unpaired: Its verdict, once it is known that there is nothing to compare it with.
         why_new: Why the last counterpart that was tried did not work.
         may_be_todays_code: The counterpart's callable may come from today's test file.
+        on_todays_inputs: The counterpart was given them in place of its own.
         baseline_timed: Whether the baseline gave a time for a test that today gave none.
         apart: The two sides do not fit in memory together, so they run one after the other.
     """
@@ -45,6 +46,7 @@ class Track:
     unpaired: Verdict | None = None
     why_new: str | None = None
     may_be_todays_code: bool = False
+    on_todays_inputs: bool = False
     baseline_timed: bool = False
     ended: bool = False
     apart: bool = False
