@@ -55,7 +55,7 @@ class Repetition:
         tensors = (*timed.staged.tensors.values(), *timed.staged.upstream.values())
         infos = [case.adapter.describe(tensor) for tensor in tensors]
         # A lookup at new indices fetches as many bytes as it returns.
-        size = sum(info.nbytes for info in (*infos, *timed.outputs.values()))
+        size = sum(info.nbytes for info in infos) + timed.output_bytes
         integers = sum(math.prod(info.shape) for info in infos if info.dtype not in FLOATS)
         for new_tensors in (False, True):
             unseen = Unseen(case, timed.staged, new_tensors, new_values)

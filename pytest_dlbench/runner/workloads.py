@@ -38,13 +38,14 @@ class Timed:
         self._written = first.written
         self._memos: dict[str, Any] = {}
         self.staged = case.kernel.stage(case.values(case.timed), case.timed)
-        self.outputs = {
+        self.output_bytes = sum(info.nbytes for info in first.infos.values())
+        self._outputs = {
             name: info
             for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
         if self._backward:
-            for name, info in self.outputs.items():
+            for name, info in self._outputs.items():
                 case.kernel.upstream(self.staged, self._request, name, info)
 
     def load(self) -> None:
@@ -65,7 +66,7 @@ class Timed:
         changes |= self._overwritten & self.staged.tensors.keys()
         if not (unseen or self._backward or changes):
             return Workload(self._repeated)
-        each = self._held_bytes() + sum(info.nbytes for info in self.outputs.values())
+        each = self._held_bytes() + sum(info.nbytes for info in self._outputs.values())
         calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
         batch = self._backward_passes if self._backward else self._on_copies
         return Workload(lambda count: batch(_for_each_call(self.staged, unseen, count)), calls)
@@ -130,7 +131,7 @@ class Timed:
 
         for staged in calls:
             tape = kernel.record(compute, staged.tensors, self._request)
-            upstream = {name: staged.upstream[name] for name in self.outputs}
+            upstream = {name: staged.upstream[name] for name in self._outputs}
             if UPSTREAM in self._overwritten:
                 upstream = {name: adapter.copy(tensor) for name, tensor in upstream.items()}
             prepared.append((tape.gradients, upstream))
@@ -147,6 +148,7 @@ class TimedStep:
     """The `train` phase."""
 
     def __init__(self, step: Step) -> None:
+        self.output_bytes = 0  # A step returns only its loss.
         self._step, self.case = step, step.case
         self.staged = Staged(self.case.values(self.case.timed), step.tensors)
         self.unseen: Unseen | None = None
