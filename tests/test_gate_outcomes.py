@@ -230,6 +230,22 @@ def test_beside_other_jobs_both_sides_spin_briefly(plain, monkeypatch, own, expe
     plain.run(*LOOSE, "test_a.py").assert_outcomes(passed=1)
 
 
+def test_a_baseline_that_is_killed_for_memory_is_timed_with_the_machine_to_itself(plain):
+    source = """
+        import os, psutil, time
+        def test_a(benchmark):
+            family = psutil.Process().parent().children()
+            if {baseline} and sum("plugin.worker" in str(p.cmdline()) for p in family) > 1:
+                os.kill(os.getpid(), 9)
+            benchmark(lambda: time.sleep({seconds}))
+    """
+    plain.write("test_a.py", source.format(baseline=True, seconds=0.001))
+    plain.commit()
+    plain.write("test_a.py", source.format(baseline=False, seconds=0.01))
+    plain.run(*LOOSE, "test_a.py")
+    assert plain.outcomes == {"test_a": "slower"}
+
+
 def test_what_last_failed_leaves_out_is_not_missing(plain):
     plain.write(".pytest_cache/v/cache/lastfailed", '{"test_b.py::test_b": true}')
     plain.run(*LOOSE, "--lf", "--dl-strict").assert_outcomes(passed=1)

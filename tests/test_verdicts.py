@@ -79,6 +79,7 @@ def test_inconclusive_fails_with_an_estimate_past_twice_the_limit(ratios, fails)
     assert suite.fails(found, strict=False) is fails
     assert ("not shown to be within the limit" in text.sentence(found, "main")) is fails
     assert side_by_side.is_settled(ratios[:12], None, 12) is fails
+    assert not side_by_side.is_settled(ratios[:12], None, 12, disturbed=True)
     assert side_by_side.is_settled(ratios, None, 12)
 
 

@@ -63,7 +63,7 @@ def is_settled(
     if found.outcome != "inconclusive":
         return True
     limit = limit or DEFAULT_LIMIT
-    if found.unproven and min(ratios) > 1 - limit:
+    if found.unproven and not disturbed and min(ratios) > 1 - limit:
         return len(ratios) >= MOST_PAIRS  # Noise would have made it look faster at times.
     suspect = found.unproven or statistics.median(ratios) > 1 + limit
     return len(ratios) >= (_MOST_PAIRS_IF_SUSPECT if suspect else MOST_PAIRS)

@@ -39,7 +39,12 @@ def per_call(
 
     # Garbage is not kept for good. A full collection is slow, so it comes last.
     gc.collect()
-    grown = gauge(window_without_garbage)
-    if grown is None:
-        return None
-    return 0 if grown < _RESOLUTION else min(grown, total // windows) // calls
+    kept = total // windows
+    for _ in range(_LEAST_WINDOWS):  # In one alone, another thread may have taken some.
+        grown = gauge(window_without_garbage)
+        if grown is None:
+            return None
+        if grown < _RESOLUTION:
+            return 0
+        kept = min(kept, grown)
+    return kept // calls

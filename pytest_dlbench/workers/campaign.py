@@ -266,8 +266,9 @@ class Campaign:
             if old.alive:
                 raise
             summary = str(death).splitlines()[0].rstrip(".")
-            flags = dict.fromkeys(("origin", "lacks", "other_inputs", "out_of_memory"), False)
-            answer = {**flags, "outcome": "failed", "summary": summary}
+            answer = dict.fromkeys(("origin", "lacks", "other_inputs"), False)
+            answer |= {"outcome": "failed", "summary": summary}
+            answer["out_of_memory"] = death.out_of_memory
         return answer, ratio
 
     def _turn(self, worker: Answers) -> Block:

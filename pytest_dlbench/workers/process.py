@@ -20,6 +20,10 @@ _GOODBYE_SECONDS = 30
 class WorkerDied(Exception):
     """It crashed, hung or could not start. The message ends with its last output."""
 
+    def __init__(self, message: str, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.out_of_memory = out_of_memory
+
 
 class Answers(Protocol):
     """A worker, or a crew of ranks."""
@@ -113,7 +117,8 @@ class Worker:
         how = ending(self._process.returncode)
         how = f"gave no answer in {self._timeout:g} s (--dl-timeout)" if hung else how
         output = self._log.read_text(errors="replace").strip()
-        raise WorkerDied(f"its process {how}.\n{excerpt(output.splitlines())}".strip())
+        message = f"its process {how}.\n{excerpt(output.splitlines())}".strip()
+        raise WorkerDied(message, not hung and self._process.returncode == -signal.SIGKILL)
 
     def _waits_out(self) -> bool:
         """True if no answer comes. A child of a dead worker can hold the channel open."""
