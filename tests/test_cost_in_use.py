@@ -380,8 +380,10 @@ def test_stored_numbers_see_a_new_stall_through_the_drift(old, new, limit, outco
         ([1.0], "same", False),
         ([2.0, 1.0], "same", True),
         ([2.0, 1.0, 1.0], "same", False),
-        ([2.0, 2.0, 1.0], "slower", True),
-        ([2.0, 2.0, 2.0, 2.0, 0.87], "slower", False),
+        ([2.0, 2.0, 1.0], "inconclusive", True),
+        ([2.0, 2.0, 2.0, 2.0, 0.87], "inconclusive", False),
+        ([1.7, 1.1, 1.8, 1.8, 1.8], "inconclusive", False),
+        ([2.0] * 5, "slower", False),
     ],
 )
 def test_one_lucky_process_does_not_clear_a_slowdown(seconds, outcome, more):

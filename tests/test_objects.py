@@ -408,6 +408,39 @@ def test_a_deep_model_s_layers_write_into_its_cache():
     assert [len(state) for state in past.states] == [3] * 7
 
 
+def test_a_cache_that_fills_once_or_is_a_module_is_timed_as_it_was_given(project):
+    source = """
+        from collections import Counter
+        from types import SimpleNamespace
+        pytestmark = pytest.mark.dlbench(phases="forward")
+
+        def test_filled_once(dlbench):
+            seen = Counter()
+
+            def attend(x, cache):
+                seen[cache.keys is None] += 1
+                if cache.keys is None:
+                    cache.keys = x * 3
+                return cache.keys * 2
+
+            dlbench(attend, X, SimpleNamespace(keys=None))
+            assert seen[False] <= 3 < seen[True]
+
+        def test_module(dlbench):
+            cache, depths = torch.nn.Module(), set()
+            cache.register_buffer("position", torch.tensor(8))
+
+            def step(x, cache):
+                depths.add(int(cache.position))
+                cache.position += 1
+                return x * 2
+
+            dlbench(step, X, cache)
+            assert (max(depths), cache.position) == (8, 8)
+    """
+    project.run(source).assert_outcomes(passed=2)
+
+
 def test_a_list_is_given_afresh_to_a_call_with_no_tensor(project):
     source = """
         @pytest.mark.dlbench(phases="forward")

@@ -51,7 +51,29 @@ def _warmed(side: Side, tensors: Mapping[str, Any], request: Request) -> dict[st
         third, changed_again = _call(side, own, memos, request)
         if changed_again or not _agree(first, third, FORMATS[request.dtype].floor):
             return {}
-    return memos
+    return memos if memos and _follows_inputs(side, tensors, memos, request) else {}
+
+
+def _follows_inputs(
+    side: Side, tensors: Mapping[str, Any], memos: Mapping[str, Any], request: Request
+) -> bool:
+    """Whether the used copies give a fresh one's result for other values too.
+
+    If not, they hold the first call's work on its inputs, as a cache that is filled once does.
+    """
+    adapter, changed = side.adapter, {}
+    for slot in side.arguments.slots:
+        if not slot.in_object and (slot.floating or slot.spec):
+            array = adapter.to_numpy(tensors[slot.name])
+            # Both stay inside any declared range. A given tensor is only scaled down.
+            changed[slot.name] = np.roll(array, 1) if slot.spec else array * 0.75
+
+    def result(used: Mapping[str, Any]) -> dict[str, Array]:
+        own = {name: adapter.copy(tensor) for name, tensor in tensors.items()}
+        own |= {name: adapter.refill(own[name], array) for name, array in changed.items()}
+        return _call(side, own, used, request)[0]
+
+    return _agree(result({}), result(memos), FORMATS[request.dtype].floor)
 
 
 def _call(

@@ -106,12 +106,15 @@ class Side:
 
     def load(self, values: Values, request: Request) -> Callable[..., Any]:
         """Set the variables, the mode and every seed. Returns what to call."""
-        for name, variable in self.variables:
-            array = values[name] if name in values else self.defaults[name]
-            variable.load(
-                array, self.dtype if array.dtype.kind == "f" else array.dtype.name, self.device
-            )
+        self.load_variables(values)
         return self.prepared(request)
+
+    def load_variables(self, values: Values, only: Collection[str] | None = None) -> None:
+        for name, variable in self.variables:
+            if only is None or name in only:
+                array = values[name] if name in values else self.defaults[name]
+                dtype = self.dtype if array.dtype.kind == "f" else array.dtype.name
+                variable.load(array, dtype, self.device)
 
     def prepared(self, request: Request) -> Callable[..., Any]:
         """The same, with the variables left as they are."""

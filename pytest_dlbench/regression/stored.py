@@ -23,6 +23,7 @@ MOST_PROCESSES = 5
 UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
 _WEIGHT_OF_UNKNOWN = 4
 DISTURBED = "other processes held up nearly every sample"
+_MOSTLY_SLOW = "most processes were past the limit, and only the fastest were not"
 # As much as sharing a core with two others can explain.
 _MOST_DISTURBANCE = 3
 # A stall's share of a call does not drift with the machine, so it gets a tighter limit. Half of
@@ -93,10 +94,8 @@ def verdict(
         return refused
     stalls = any(one.stall for one in _measurements([old, *new]))
     theirs, ours = _readings([old], stalls), _readings(new, stalls)
-    # Noise mostly adds time, so the fast processes count. But one lucky process must not clear
-    # code that two others found slow.
-    counted = ours[1] if len(ours) > 2 else ours[0]
-    (before, after), within = zip(theirs[0], counted, strict=True)
+    # Noise mostly adds time, so the fastest process counts.
+    (before, after), within = zip(theirs[0], ours[0], strict=True)
     spread = math.hypot(drift, *(min(part, drift) for part in within))
     # Unless a limit was asked for, it is the tightest that this drift lets a run decide.
     limit = limits.time or math.ceil(100 * math.expm1(3 * drift)) / 100
@@ -116,6 +115,9 @@ def verdict(
         return replace(
             found, outcome="slower", limit=stall_limit, detectable=stall_limit, reason=reason
         )
+    usual = statistics.median_low(seconds for seconds, _ in ours)
+    if found.outcome in ("same", "faster") and usual > before * (1 + limit):
+        return replace(found, outcome="inconclusive", reason=_MOSTLY_SLOW)
     disturbed = all(figure.timing and figure.timing.disturbed for figure in new)
     if found.outcome == "slower" and disturbed and after < _MOST_DISTURBANCE * before:
         return replace(found, outcome="inconclusive", reason=DISTURBED)

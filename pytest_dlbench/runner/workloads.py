@@ -1,7 +1,7 @@
 """A checked kernel as something that the timing engine can run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -37,6 +37,8 @@ class Timed:
         self._overwritten = first.overwritten | case.arguments.inplace
         self._written = first.written
         self._memos: dict[str, Any] = {}
+        # A module that is an argument may be a cache, whose buffers move on with every call.
+        self._moving = {name for name in first.overwritten if name.startswith("buffer input ")}
         self.staged = case.kernel.stage(case.values(case.timed), case.timed)
         self.output_bytes = sum(info.nbytes for info in first.infos.values())
         self._outputs = {
@@ -62,6 +64,17 @@ class Timed:
         return self.workload_on(self.unseen)
 
     def workload_on(self, unseen: Unseen | None) -> Workload:
+        calls = self._calls_on(unseen)
+        if self._backward or not self._moving:
+            return calls
+
+        def from_the_start(count: int) -> AbstractContextManager[Callable[[], object]]:
+            self._kernel.load_variables(self.staged.values, self._moving)
+            return calls.batch(count)
+
+        return Workload(from_the_start, 1)
+
+    def _calls_on(self, unseen: Unseen | None) -> Workload:
         changes = self._arguments.changed - self._memos.keys()
         changes |= self._overwritten & self.staged.tensors.keys()
         if not (unseen or self._backward or changes):
