@@ -246,6 +246,14 @@ def test_a_baseline_that_is_killed_for_memory_is_timed_with_the_machine_to_itsel
     assert plain.outcomes == {"test_a": "slower"}
 
 
+def test_a_baseline_that_crashes_is_not_comparable(plain):
+    plain.write("test_a.py", PLAIN.format(name="a", first="import os; os.abort()"))
+    plain.commit()
+    plain.write("test_a.py", PLAIN.format(name="a", first="pass"))
+    plain.run(*LOOSE).assert_outcomes(passed=1, skipped=1)
+    assert plain.outcomes == {"test_a": "not comparable", "test_b": "same"}
+
+
 def test_what_last_failed_leaves_out_is_not_missing(plain):
     plain.write(".pytest_cache/v/cache/lastfailed", '{"test_b.py::test_b": true}')
     plain.run(*LOOSE, "--lf", "--dl-strict").assert_outcomes(passed=1)

@@ -69,6 +69,7 @@ class Track:
 
 def result_of(answer: Message) -> Result | None:
     """The result of a test that passed from setup to teardown."""
+    if answer["outcome"] != "passed":
+        return None
     payload = answer["reports"][-1].get("dlbench") or {}
-    passed = answer["outcome"] == "passed"
-    return from_json(Result, payload["result"]) if passed and payload.get("result") else None
+    return from_json(Result, payload["result"]) if payload.get("result") else None
