@@ -23,8 +23,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from pytest_dlbench.records import Verdict, from_json
-from pytest_dlbench.regression import suite
+from pytest_dlbench.compare import suite
+from pytest_dlbench.results.records import Verdict, from_json
 
 METHODS = ("side-by-side", "pytest-benchmark", "stored")
 # Takes one core about half of the time, in bursts.

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from pytest_dlbench import Input, frameworks
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.devices.driver import why_no_gpu
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import Cell, TimingSettings
 
 RUNS, CALLS, WITHIN = 5, 100, 0.03

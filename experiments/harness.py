@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.table import Table
 
 from pytest_dlbench import Input, frameworks
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing.engine import spin
 

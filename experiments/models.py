@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench import CheckFailed, Input, check, frameworks, zoo
+from pytest_dlbench.benchmark import models
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.report import units
-from pytest_dlbench.runner import models
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
 from pytest_dlbench.settings import Cell, TimingSettings
 
 SHAPES = {"forward": (1, 3, 224, 224), "backward": (2, 3, 64, 64)}

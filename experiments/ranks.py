@@ -49,7 +49,7 @@ dist.destroy_process_group()
 COUNTED = """
 import psutil, pytest
 from pytest_dlbench import compressors, schemes, zoo
-from pytest_dlbench.distributed import wire
+from pytest_dlbench.benchmark.ranks import wire
 
 NETWORK = zoo.Chain(zoo.Dense(1024, 2048), zoo.Relu(), zoo.Dense(2048, 10))
 

@@ -7,7 +7,7 @@ lengths are 30 to 300 runs, and a step has at least eight runs on each side.
 import numpy as np
 from scipy import signal
 
-from pytest_dlbench.regression import steps
+from pytest_dlbench.compare import trends
 
 SERIES = 1000
 # The deviation of a run's log time, the share of runs that something held up, and how alike
@@ -37,9 +37,9 @@ def main():
         counts = np.zeros(4)
         for _ in range(SERIES):
             times = flat(rng, *noise)
-            quiet, at = steps.find(times), int(rng.integers(8, len(times) - 7))
-            stepped = steps.find(times * np.where(np.arange(len(times)) >= at, 1.1, 1))
-            crept = steps.find(times * np.linspace(1, 1.15, len(times)))
+            quiet, at = trends.find(times), int(rng.integers(8, len(times) - 7))
+            stepped = trends.find(times * np.where(np.arange(len(times)) >= at, 1.1, 1))
+            crept = trends.find(times * np.linspace(1, 1.15, len(times)))
             located = any(abs(step.at - at) <= 1 for step in stepped.steps)
             counts += located, bool(quiet.steps), bool(quiet.creep), bool(crept.creep)
         print(f"| {name} | {' | '.join(f'{count / SERIES:.1%}' for count in counts)} |")

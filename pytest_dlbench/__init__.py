@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_dlbench.benchmark.plain import check
     from pytest_dlbench.errors import CheckFailed, DlbenchError
     from pytest_dlbench.inputs import Dim, Input
     from pytest_dlbench.optimizers import Recipe
-    from pytest_dlbench.runner.plain import check
 
 __all__ = ["CheckFailed", "Dim", "DlbenchError", "Input", "Recipe", "check"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "Dim": "inputs",
     "Input": "inputs",
     "Recipe": "optimizers",
-    "check": "runner.plain",
+    "check": "benchmark.plain",
 }
 
 

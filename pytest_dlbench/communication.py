@@ -3,7 +3,7 @@
 Collectives take flat, contiguous tensors of the framework's own kind, which may be empty.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -121,3 +121,9 @@ class Maker(Protocol):
 def all_but_own(ranks: int) -> float:
     """The share of a buffer that a rank sends, when one equal part of it is its own."""
     return (ranks - 1) / ranks
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 1" or "ranks 0, 2 and 3"."""
+    *most, last = map(str, sorted(ranks))
+    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"

@@ -1,9 +1,26 @@
 """What can go wrong. Every message names the cause and the next step."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 
-from pytest_dlbench.records import Failure
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a check failed. `error_map` is a coarse grid of the largest errors over the tensor."""
+
+    message: str
+    seed: int
+    tensor: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    regime: str | None = None
+    layouts: dict[str, str] = field(default_factory=dict)
+    shape: list[int] | None = None
+    worst_index: list[int] | None = None
+    l1: float | None = None
+    l2: float | None = None
+    max: float | None = None
+    error_map: list[list[float | None]] | None = None
 
 
 class DlbenchError(Exception):

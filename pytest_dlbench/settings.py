@@ -76,6 +76,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def physical_cores() -> int:
+    """The usable cores, with hyperthreads counted once."""
+    import psutil  # Here, since every pytest run imports the settings.
+
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
 def fraction(value: object) -> float:
     """From "5%" or 0.05. A bare 5 is refused, since taking it for 500% would pass anything."""
     try:

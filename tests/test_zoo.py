@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, optimizers, zoo
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
-from pytest_dlbench.runner.models import Model
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.zoo import Chain, Conv, Dense, Relu, Residual
 

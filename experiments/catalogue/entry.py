@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench import CheckFailed, frameworks
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.settings import PASSES, Cell, TimingSettings
 
 

@@ -8,8 +8,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.errors import CheckFailed
-from pytest_dlbench.records import Failure
+from pytest_dlbench.errors import CheckFailed, Failure
 
 _MAP_SIDE = 16
 

@@ -24,7 +24,7 @@ from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.side import Staged
-from pytest_dlbench.records import Check
+from pytest_dlbench.results.records import Check
 
 _REUSED = "new values in the same buffers"
 

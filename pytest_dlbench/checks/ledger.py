@@ -7,7 +7,7 @@ from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.judge import Finding, Judge
-from pytest_dlbench.records import Check
+from pytest_dlbench.results.records import Check
 
 
 @dataclass

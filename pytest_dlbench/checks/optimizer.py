@@ -24,7 +24,7 @@ from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import EPSILON_AT, Adaptive, Recipe, State, Update, placed
-from pytest_dlbench.records import Check
+from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import Cell
 
 # In fp32, 1 - 0.999**step alone can be off by 6e-5.

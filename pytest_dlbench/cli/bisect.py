@@ -13,11 +13,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_dlbench.compare import bisection, trends
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import git, reader
-from pytest_dlbench.records import Verdict
-from pytest_dlbench.regression import bisection, steps
 from pytest_dlbench.report.verdicts import percent_change, word
+from pytest_dlbench.results import git, reader
+from pytest_dlbench.results.records import Verdict
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +105,7 @@ def run(options: argparse.Namespace) -> int:
             f"No one commit explains it. Half of the slowdown is reached at:{listed}\n{alone_it}."
         )
         return 1
-    partly = own.ratio.high * (1 + steps.LIMIT) < whole
+    partly = own.ratio.high * (1 + trends.LIMIT) < whole
     verdict = "One of several slow commits" if partly else "The first slow commit"
     verdict = "It is one of these, since some gave no time" if suspects[1:] else verdict
     print(f"{verdict}:{listed}\nAgainst the commit before: {_shown(own)}.")

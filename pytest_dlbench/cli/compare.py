@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Verdict
+from pytest_dlbench.results.records import Verdict
 from pytest_dlbench.settings import STORAGE, Limits, fraction
 
 if TYPE_CHECKING:
-    from pytest_dlbench.history.reader import SavedRun
+    from pytest_dlbench.results.reader import SavedRun
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +35,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench.history import baselines, reader
-    from pytest_dlbench.regression import stored, suite
+    from pytest_dlbench.compare import stored, suite
     from pytest_dlbench.report import verdicts as text
+    from pytest_dlbench.results import baselines, reader
 
     try:
         given = (options.max_slowdown, options.max_memory_growth)

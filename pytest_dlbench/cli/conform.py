@@ -18,7 +18,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench.sweep.tools import Tool
+    from pytest_dlbench.legacy.tools import Tool
 
     tool = Tool(sweep.script(options.script), sweep.interpreter(options), options.time_limit)
 

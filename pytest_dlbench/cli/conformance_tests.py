@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.sweep import protocol
-from pytest_dlbench.sweep.rows import CPU, Job
+from pytest_dlbench.legacy import protocol
+from pytest_dlbench.legacy.rows import CPU, Job
 
 JOBS = [
     Job("fc", "fcn5", (CPU,), 0, 64, 2, 256, 0.05),

@@ -24,9 +24,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench.history import reader
-    from pytest_dlbench.regression.qualification import qualify
+    from pytest_dlbench.compare.qualification import qualify
     from pytest_dlbench.report import verdicts
+    from pytest_dlbench.results import reader
 
     try:
         limit = fraction(options.max_slowdown)

@@ -43,9 +43,9 @@ def run(options: argparse.Namespace) -> int:
         raise DlbenchError(
             'A report needs the extra `report`: pip install "pytest-dlbench[report]"'
         )
-    from pytest_dlbench.history import disk, reader, series
-    from pytest_dlbench.regression import steps
+    from pytest_dlbench.compare import trends
     from pytest_dlbench.report.page import outputs
+    from pytest_dlbench.results import disk, reader, series
 
     paths = options.paths or [Path(STORAGE)]
     given = {"--html": options.html, "--csv": options.csv, "--image": options.image}
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         reader.print_left_out(text)
     if not (history.series or history.failed):
         raise DlbenchError(f"There is no benchmark to show in {', '.join(map(str, paths))}.")
-    found = {one: steps.find([point.seconds for point in one.points]) for one in history.series}
+    found = {one: trends.find([point.seconds for point in one.points]) for one in history.series}
     made = {}
     if options.image:
         made[options.image] = outputs.image(

@@ -87,8 +87,8 @@ def script(text: str) -> Path:
 
 def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     from pytest_dlbench import datasets
-    from pytest_dlbench.history import disk
-    from pytest_dlbench.sweep import files
+    from pytest_dlbench.legacy import files
+    from pytest_dlbench.results import disk
 
     rest = list(options.rest)
     if not options.config and (not rest or rest[0].startswith("-")):

@@ -29,7 +29,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _job(options: argparse.Namespace) -> Any:
-    from pytest_dlbench.sweep import rows
+    from pytest_dlbench.legacy import rows
 
     def take(flag: str, parse: Callable[[str], Any], absent: Any = None) -> Any:
         try:
@@ -68,9 +68,9 @@ def _config(tool: str, job: Any) -> str:
 
 def run(options: argparse.Namespace) -> int:
     """As a sweep of one row, which leaves nothing behind but the log."""
-    from pytest_dlbench.history import disk
-    from pytest_dlbench.records import Result, from_json
-    from pytest_dlbench.sweep import protocol
+    from pytest_dlbench.legacy import protocol
+    from pytest_dlbench.results import disk
+    from pytest_dlbench.results.records import Result, from_json
 
     job, results = _job(options), []
     _ = job.model

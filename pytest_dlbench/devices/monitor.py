@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_dlbench.devices import nvml
 from pytest_dlbench.devices.driver import Unavailable
-from pytest_dlbench.records import Telemetry
+from pytest_dlbench.results.records import Telemetry
 
 _PERIOD = 0.1
 # However slow NVML is, it gets no more of the time than this.

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.optimizers import Recipe, Update
 from pytest_dlbench.plugin import todays_inputs
 from pytest_dlbench.plugin.measurer import Measurer
-from pytest_dlbench.records import Result
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.call import Call
-from pytest_dlbench.runner.models import Model
+from pytest_dlbench.results.records import Result
 from pytest_dlbench.samplers import Sampler, shuffled
 from pytest_dlbench.schemes import Scheme
 
 if TYPE_CHECKING:
+    from pytest_dlbench.benchmark.ranks.world import Ranks
     from pytest_dlbench.datasets import Data
-    from pytest_dlbench.distributed.world import Ranks
 
 
 class Bench:
@@ -45,7 +45,7 @@ class Bench:
             return replace(asked, args=given[0], kwargs=given[1])
 
         if ranks := self._ranks:
-            from pytest_dlbench.distributed import function
+            from pytest_dlbench.benchmark.ranks import function
 
             return self._measurer.measure(lambda b: function.run(b, ranks, call(b)))
         own_model = isinstance(fn, Model) and fn.is_users
@@ -68,8 +68,8 @@ class Bench:
     ) -> Result:
         """Check and time a training step of `model`, then train it on `data` with that step."""
         __tracebackhide__ = True
-        from pytest_dlbench.runner.fit import Fit
-        from pytest_dlbench.training.plan import Plan
+        from pytest_dlbench.benchmark.fit import Fit
+        from pytest_dlbench.benchmark.training.plan import Plan
 
         def run(benchmark: Benchmark) -> Result:
             self._require_train("fit")
@@ -92,7 +92,7 @@ class Bench:
     ) -> Result:
         """Check an optimizer against its rule, then time its step on weights of these shapes."""
         __tracebackhide__ = True
-        from pytest_dlbench.runner import optimizer as runner
+        from pytest_dlbench.benchmark import optimizer as runner
 
         def run(benchmark: Benchmark) -> Result:
             self._require_train("optimizer")
@@ -105,7 +105,7 @@ class Bench:
     def transfer(self, direction: str, size: int, /) -> Result:
         """Check and time a copy of so many bytes to, from or between devices."""
         __tracebackhide__ = True
-        from pytest_dlbench.runner import transfer
+        from pytest_dlbench.benchmark import transfer
 
         return self._measurer.measure(lambda benchmark: transfer.run(benchmark, direction, size))
 
@@ -114,7 +114,7 @@ class Bench:
     ) -> Result:
         """Check a collective against NumPy, then time it on so many bytes."""
         __tracebackhide__ = True
-        from pytest_dlbench.distributed import collectives
+        from pytest_dlbench.benchmark.ranks import collectives
 
         def run(benchmark: Benchmark) -> Result:
             ranks = self._require_ranks("collective")
@@ -144,9 +144,9 @@ class Bench:
         """
         __tracebackhide__ = True
         from pytest_dlbench import datasets
-        from pytest_dlbench.distributed import scheme as runner
-        from pytest_dlbench.runner.fit import Fit
-        from pytest_dlbench.training.plan import Plan
+        from pytest_dlbench.benchmark.fit import Fit
+        from pytest_dlbench.benchmark.ranks import scheme as runner
+        from pytest_dlbench.benchmark.training.plan import Plan
 
         def run(benchmark: Benchmark) -> Result:
             ranks = self._require_ranks("scheme")

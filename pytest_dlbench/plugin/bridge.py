@@ -11,7 +11,7 @@ import pytest
 import pytest_benchmark
 from pytest_benchmark.stats import Metadata
 
-from pytest_dlbench.records import Measurement
+from pytest_dlbench.results.records import Measurement
 
 _DESCRIBED = ("name", "fullname", "group", "param", "params", "extra_info")
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench import frameworks
+from pytest_dlbench.compare import differences, side_by_side, stored, suite, verdicts
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import baselines, git, reader
 from pytest_dlbench.plugin import options
 from pytest_dlbench.plugin.matrix import PLACE
-from pytest_dlbench.records import Figure, Run, Verdict
-from pytest_dlbench.regression import differences, side_by_side, stored, suite, verdicts
+from pytest_dlbench.results import baselines, git, reader
+from pytest_dlbench.results.records import Figure, Run, Verdict
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers import sides
 from pytest_dlbench.workers.campaign import Baseline

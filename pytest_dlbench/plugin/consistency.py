@@ -5,8 +5,8 @@ import os
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import baselines, disk
 from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.results import baselines, disk
 
 
 def require(config: pytest.Config) -> None:

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import git
 from pytest_dlbench.plugin import bridge, comparisons, launch, options, replay
 from pytest_dlbench.plugin.gate import Gate
 from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.records import Result
+from pytest_dlbench.results import git
+from pytest_dlbench.results.records import Result
 from pytest_dlbench.workers import scratch as scratch_folder
 from pytest_dlbench.workers import sides
 from pytest_dlbench.workers.arena import Arena, Seat

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_dlbench.distributed.world import World
+    from pytest_dlbench.benchmark.ranks.world import World
     from pytest_dlbench.timing.engine import NextTurn
 
 

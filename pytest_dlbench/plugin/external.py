@@ -8,7 +8,7 @@ import pytest
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import bridge, ensure
 from pytest_dlbench.plugin.listener import NOTE, Note
-from pytest_dlbench.records import Result
+from pytest_dlbench.results.records import Result
 
 
 def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) -> None:

@@ -11,10 +11,10 @@ import pytest
 from pytest_dlbench.plugin import options
 
 if TYPE_CHECKING:
+    from pytest_dlbench.benchmark.models import Model
+    from pytest_dlbench.benchmark.ranks.world import Ranks
     from pytest_dlbench.datasets import Data
-    from pytest_dlbench.distributed.world import Ranks
     from pytest_dlbench.plugin.bench import Bench
-    from pytest_dlbench.runner.models import Model
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ def dl_ranks(request: pytest.FixtureRequest, dl_device: str) -> Ranks | None:
     """With `ranks=`: this process's `.rank`, `.size`, `.device` and `.communicator`."""
     if getattr(request, "param", None) is None:
         return None
-    from pytest_dlbench.distributed.world import Ranks
+    from pytest_dlbench.benchmark.ranks.world import Ranks
     from pytest_dlbench.errors import CannotRun
     from pytest_dlbench.plugin.errand import WORLD
     from pytest_dlbench.plugin.matrix import PLACE

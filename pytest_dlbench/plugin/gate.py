@@ -6,14 +6,14 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.compare import suite
 from pytest_dlbench.plugin import replay
 from pytest_dlbench.plugin.comparisons import SideBySide, Stored
 from pytest_dlbench.plugin.listener import skipped_by_dlbench
 from pytest_dlbench.plugin.marker import Support
 from pytest_dlbench.plugin.matrix import PLACE, is_benchmark
-from pytest_dlbench.records import Figure, Result, Verdict
-from pytest_dlbench.regression import suite
 from pytest_dlbench.report import verdicts as text
+from pytest_dlbench.results.records import Figure, Result, Verdict
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers.track import Track
 

@@ -7,9 +7,9 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import CannotRun, DlbenchError
-from pytest_dlbench.history import baselines
 from pytest_dlbench.plugin import options
-from pytest_dlbench.records import Figure
+from pytest_dlbench.results import baselines
+from pytest_dlbench.results.records import Figure
 
 # These change which tests a function makes. Other options only deselect some.
 _MATRIX_OPTIONS = ("framework", "model", "data", "threads", "ranks", "hosts", "sustain", "size")

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.workers import cores
+from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.arena import Seat
 from pytest_dlbench.workers.process import Worker
 from pytest_dlbench.workers.ranks.crew import Crew
@@ -107,7 +107,7 @@ def contender(
     hash_seed: int,
 ) -> Worker:
     """Frameworks differ on whether a hyperthread is a core, so all are given one count."""
-    threads = seat.threads or options.single_thread_count(config) or cores.physical()
+    threads = seat.threads or options.single_thread_count(config) or physical_cores()
     given = {"dl_framework": [seat.framework]} | ({} if seat.threads else {"dl_threads": [threads]})
     # A cache of its own, or the time to compile would depend on what ran before.
     side = Side(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()

@@ -18,7 +18,7 @@ from pytest_dlbench.plugin import bridge, ensure, options
 from pytest_dlbench.plugin.errand import BEAT, WORLD
 
 if TYPE_CHECKING:
-    from pytest_dlbench.distributed.world import World
+    from pytest_dlbench.benchmark.ranks.world import World
 
 _END = "the end of the test"
 # For a rank that has failed to hear from the others, before it ends the job.
@@ -86,7 +86,7 @@ class Launched:
                 reporter._tw = type(reporter._tw)(io.StringIO())
 
     def _join(self) -> "World":
-        from pytest_dlbench.distributed.world import World
+        from pytest_dlbench.benchmark.ranks.world import World
 
         launcher = self._launcher
         threading.Thread(target=self._watch, daemon=True).start()
@@ -141,7 +141,7 @@ class Launched:
 
     def _conclude(self, report: pytest.TestReport) -> None:
         """A test passes only if it does on every rank."""
-        from pytest_dlbench.distributed.world import OutOfStep
+        from pytest_dlbench.benchmark.ranks.world import OutOfStep
 
         assert self._world is not None
         own = None if report.passed else [report.outcome, report.longreprtext]

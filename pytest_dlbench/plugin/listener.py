@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.history import baselines, disk, git
-from pytest_dlbench.history.run_file import UNTIMED_LISTS, RunFile, finite, top_level
 from pytest_dlbench.plugin import bridge, consistency, inventory, options, replay
 from pytest_dlbench.plugin.errand import ERRAND
-from pytest_dlbench.records import Figure, Result, Source, from_json
 from pytest_dlbench.report import terminal
+from pytest_dlbench.results import baselines, disk, git
+from pytest_dlbench.results.records import Figure, Result, Source, from_json
+from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, finite, top_level
 
 _SKIP_PREFIX = "Skipped: dlbench: "
 _LONGEST_REASON = 300

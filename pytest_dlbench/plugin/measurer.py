@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
+from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.gates import Passed
+from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure, OutOfMemory
 from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.plugin.listener import NOTE, Note
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.records import Failure, Result
 from pytest_dlbench.report.units import ratio
-from pytest_dlbench.runner.benchmark import Benchmark
-from pytest_dlbench.runner.gates import Passed
+from pytest_dlbench.results.records import Result
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()

@@ -9,10 +9,12 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.benchmark import plain_arguments, stopwatch
 from pytest_dlbench.plugin import bridge, options, todays_inputs
 from pytest_dlbench.plugin.errand import ERRAND, WORLD
 from pytest_dlbench.plugin.listener import NOTE, Note
-from pytest_dlbench.records import (
+from pytest_dlbench.results import estimates
+from pytest_dlbench.results.records import (
     PLAIN_BENCHMARK,
     Conditions,
     Estimate,
@@ -21,9 +23,7 @@ from pytest_dlbench.records import (
     Result,
     Timing,
 )
-from pytest_dlbench.runner import plain_arguments, stopwatch
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
-from pytest_dlbench.timing import estimates
 from pytest_dlbench.timing.engine import Engine, Workload, spin
 
 

@@ -14,8 +14,8 @@ from pytest_dlbench.plugin.marker import ALL, NAMED, Support
 from pytest_dlbench.settings import Cell
 
 if TYPE_CHECKING:
+    from pytest_dlbench.benchmark.models import Model
     from pytest_dlbench.datasets import Data
-    from pytest_dlbench.runner.models import Model
 
 
 class Selection:
@@ -30,7 +30,7 @@ class Selection:
         self._functions = [name for name in given if name]
 
     def _find(self, name: str) -> Model:
-        from pytest_dlbench.runner import models
+        from pytest_dlbench.benchmark import models
 
         return models.find(
             name, self._config.invocation_params.dir, self._config.getoption("dl_input")

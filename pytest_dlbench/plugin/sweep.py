@@ -14,13 +14,13 @@ import pytest
 
 from pytest_dlbench import datasets
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled
+from pytest_dlbench.legacy import files, own, tools
+from pytest_dlbench.legacy.rows import Row
 from pytest_dlbench.plugin import ensure, external
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.sweep_summary import ENTRY, Entry, Recorder
-from pytest_dlbench.records import Result
+from pytest_dlbench.results.records import Result
 from pytest_dlbench.settings import usable_cores
-from pytest_dlbench.sweep import files, own, tools
-from pytest_dlbench.sweep.rows import Row
 
 
 @dataclass(frozen=True)

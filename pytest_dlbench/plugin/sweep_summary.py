@@ -9,13 +9,13 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import disk
+from pytest_dlbench.legacy.rows import Row
+from pytest_dlbench.legacy.summary import Summary
 from pytest_dlbench.plugin import bridge
 from pytest_dlbench.plugin.matrix import PLACE
-from pytest_dlbench.records import Result, from_json
 from pytest_dlbench.report import training
-from pytest_dlbench.sweep.rows import Row
-from pytest_dlbench.sweep.summary import Summary
+from pytest_dlbench.results import disk
+from pytest_dlbench.results.records import Result, from_json
 
 
 @dataclass(frozen=True)

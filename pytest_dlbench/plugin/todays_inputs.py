@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.benchmark import plain_arguments
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.matrix import PLACE
-from pytest_dlbench.runner import plain_arguments
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _ABSENT = object()

@@ -22,7 +22,7 @@ from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand, Findings
 from pytest_dlbench.plugin.matrix import is_benchmark, obstacle_of
 from pytest_dlbench.plugin.timeouts import PausableTimeout
 from pytest_dlbench.timing.engine import Block
-from pytest_dlbench.workers import ballast, cores
+from pytest_dlbench.workers import cores, heap_shuffle
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin
 from pytest_dlbench.workers.own_code import OwnCode
@@ -53,7 +53,7 @@ def main() -> None:
         os.set_inheritable(setup["channel"], False)
         channel = Channel(setup["channel"])
     faulthandler.enable()
-    ballast.shift()
+    heap_shuffle.shift()
     gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
     if not setup["cwd_on_path"]:
         sys.path.remove("")
@@ -123,7 +123,7 @@ class Servant:
         config.stash[ERRAND] = Errand()
         config.stash[BEAT] = lambda text: self._channel.send({"alive": text})
         if isinstance(link := self._channel, Link):
-            from pytest_dlbench.distributed.world import World
+            from pytest_dlbench.benchmark.ranks.world import World
 
             config.stash[WORLD] = World(link.rank, self._setup["ranks"], link.allgather)
         vars(config.option).update({k: v for k, v in _SWITCHED_OFF.items() if k in config.option})
@@ -168,7 +168,7 @@ class Servant:
 
     def _run(self, item: pytest.Item, following: pytest.Item | None, order: Message) -> None:
         config, self._reports, self._findings = item.config, [], Findings()
-        ballast.shift()
+        heap_shuffle.shift()
         config.stash[ERRAND] = Errand(
             full_check=order["full_check"],
             race=order["race"],
@@ -217,7 +217,7 @@ class Servant:
             self._channel.send({"ready": True, "call": self._findings.call})
         order = self._channel.receive()
         cores.move_to(order.get("core"))
-        ballast.shift()
+        heap_shuffle.shift()
         if "turn" not in order:
             self._timeouts.resume()
         return "turn" in order

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pytest_dlbench.records import Result, Standing, Timing
 from pytest_dlbench.report import units
+from pytest_dlbench.results.records import Result, Standing, Timing
 
 
 def ranked(results: Sequence[Result]) -> list[str]:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_dlbench.records import Estimate, Result, Timing
 from pytest_dlbench.report import units
+from pytest_dlbench.results.records import Estimate, Result, Timing
 
 _LAGS = 1.05
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from pytest_dlbench.records import Compression, Distributed, Result, Scaling
 from pytest_dlbench.report import units
+from pytest_dlbench.results.records import Compression, Distributed, Result, Scaling
 
 
 def _rate(value: float) -> str:

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pytest_dlbench.records import LayerTime, Result, Timing
-from pytest_dlbench.regression import memory
+from pytest_dlbench.compare import memory
 from pytest_dlbench.report import contests, devices, distributed, training, units
+from pytest_dlbench.results.records import LayerTime, Result, Timing
 from pytest_dlbench.settings import PHASES
 
 WIDTH = 100

@@ -2,8 +2,8 @@
 
 from dataclasses import astuple
 
-from pytest_dlbench.records import Reported, Training
 from pytest_dlbench.report import units
+from pytest_dlbench.results.records import Reported, Training
 
 # A sampler is remarked on once its batches are this much more skewed than chance makes them.
 _SKEWED = 1.25

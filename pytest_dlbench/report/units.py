@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_dlbench.records import Estimate
+from pytest_dlbench.results.records import Estimate
 
 _TIME_UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
 _PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0))

@@ -6,10 +6,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping
 
-from pytest_dlbench.records import Verdict
-from pytest_dlbench.regression import suite
-from pytest_dlbench.regression.qualification import Qualification
+from pytest_dlbench.compare import suite
+from pytest_dlbench.compare.qualification import Qualification
 from pytest_dlbench.report.terminal import WIDTH
+from pytest_dlbench.results.records import Verdict
 
 _UNPROVEN = "not shown to be within the limit"
 _ORDER = (

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_dlbench.adapter import Timer
-from pytest_dlbench.records import Sustained
+from pytest_dlbench.results.records import Sustained
 from pytest_dlbench.timing.engine import Workload
 
 _BATCH_SECONDS = 0.02

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from pytest_dlbench.adapter import Timer
-from pytest_dlbench.records import Measurement, Stall
+from pytest_dlbench.results import estimates
+from pytest_dlbench.results.records import Measurement, Stall
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, estimates, slowing, stalls
+from pytest_dlbench.timing import disturbance, slowing, stalls
 
 _TIMER_SHARE = 0.005
 # Shares of the time budget. A flat start may be a plateau, so neither stage ends at once.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import bdtrc
 
-from pytest_dlbench.records import Stall
+from pytest_dlbench.results.records import Stall
 from pytest_dlbench.timing import disturbance
 
 # Any stretch of this many calls holds a stall that comes at least this often.

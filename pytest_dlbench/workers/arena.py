@@ -8,9 +8,10 @@ import statistics
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 
+from pytest_dlbench.compare import ranking
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Identity, Result
-from pytest_dlbench.timing import disturbance, ranking
+from pytest_dlbench.results.records import Identity, Result
+from pytest_dlbench.timing import disturbance
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Worker, WorkerDied
 from pytest_dlbench.workers.track import Track

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.records import Figure, Result, Verdict
+from pytest_dlbench.results.records import Figure, Result, Verdict
 from pytest_dlbench.timing.engine import Block
 from pytest_dlbench.workers import cores, counterparts, turns
 from pytest_dlbench.workers.channel import Message

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_dlbench.history import git
+from pytest_dlbench.results import git
 
 # A larger untracked file is linked, so that a gate does not begin by copying weights.
 _LARGEST_COPY = 16_000_000

@@ -9,8 +9,6 @@ import sys
 
 import psutil
 
-from pytest_dlbench.settings import usable_cores
-
 # An idle OpenMP thread spins 300,000 times. Beside another job it then uses up its time slice, and
 # every parallel operator waits some 8 ms for it, whatever its work. A hundredth of that still spans
 # the gap from one operator to the next.
@@ -38,8 +36,3 @@ def are_busy() -> bool:
 def when_shared() -> dict[str, str]:
     """The environment for workers that share their cores, unless the user has chosen one."""
     return {} if {"OMP_WAIT_POLICY", *_SHORT_SPIN} & os.environ.keys() else _SHORT_SPIN
-
-
-def physical() -> int:
-    """Those that this process may use."""
-    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from pytest_dlbench.records import Figure, Verdict
-from pytest_dlbench.regression import differences
+from pytest_dlbench.compare import differences
+from pytest_dlbench.results.records import Figure, Verdict
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.track import Counterpart, Track
 

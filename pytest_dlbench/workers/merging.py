@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pytest_dlbench.records import Result
-from pytest_dlbench.timing import estimates
+from pytest_dlbench.results import estimates
+from pytest_dlbench.results.records import Result
 
 
 def merge(results: Sequence[Result]) -> Result:

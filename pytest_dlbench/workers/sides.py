@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history import git
+from pytest_dlbench.results import git
 from pytest_dlbench.workers import copies, lenient
 from pytest_dlbench.workers.copies import WorkingTree
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pytest_dlbench.records import Result, Verdict, from_json
+from pytest_dlbench.results.records import Result, Verdict, from_json
 from pytest_dlbench.workers.channel import Message
 
 

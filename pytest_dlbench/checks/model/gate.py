@@ -28,7 +28,7 @@ from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Evaluator, Request, Values
 from pytest_dlbench.checks.side import Side, Staged
-from pytest_dlbench.records import Check
+from pytest_dlbench.results.records import Check
 
 # The most activations that `Layerwise` records, which takes about a gigabyte.
 _RECORDED = 2**27

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_dlbench.history.series import Series
+from pytest_dlbench.results.series import Series
 
 Spec = dict[str, Any]
 

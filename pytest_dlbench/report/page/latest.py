@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from pytest_dlbench.history.series import Failed, Series
-from pytest_dlbench.records import Identity, Result, Timing
 from pytest_dlbench.report.page import charts
 from pytest_dlbench.report.page.charts import (
     BLUE,
@@ -19,6 +17,8 @@ from pytest_dlbench.report.page.charts import (
     number,
     rounded,
 )
+from pytest_dlbench.results.records import Identity, Result, Timing
+from pytest_dlbench.results.series import Failed, Series
 from pytest_dlbench.settings import PHASES
 
 Timed = tuple[Series, Result, Timing]

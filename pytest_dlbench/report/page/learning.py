@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 
-from pytest_dlbench.history.series import Series
-from pytest_dlbench.records import Result, Training
 from pytest_dlbench.report import units
 from pytest_dlbench.report.page import charts
 from pytest_dlbench.report.page.charts import Chart, Spec, label, mark, number, rounded
 from pytest_dlbench.report.page.latest import Timed, chart_of, engine, function, grouped
+from pytest_dlbench.results.records import Result, Training
+from pytest_dlbench.results.series import Series
 
 
 def _link(group: Sequence[Timed]) -> str:

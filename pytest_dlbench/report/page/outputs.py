@@ -6,12 +6,12 @@ import json
 from collections.abc import Mapping
 from importlib.resources import files
 
+from pytest_dlbench.compare.trends import Changes
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.history.series import RATES, History, Series
-from pytest_dlbench.regression.steps import Changes
 from pytest_dlbench.report.page import charts, latest, learning, trends
 from pytest_dlbench.report.page.charts import View
 from pytest_dlbench.report.spreadsheet import as_text
+from pytest_dlbench.results.series import RATES, History, Series
 
 Found = Mapping[Series, Changes]
 _WORDS = ("framework", "device", "precision", "phase", "mode")

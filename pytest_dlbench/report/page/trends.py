@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import pairwise
 
-from pytest_dlbench.history.series import History, Origin, Series
-from pytest_dlbench.regression.steps import LIMIT, Changes
+from pytest_dlbench.compare.trends import LIMIT, Changes
 from pytest_dlbench.report import units
 from pytest_dlbench.report.page import charts
 from pytest_dlbench.report.page.charts import BLUE, GREEN, GREY, RED, Chart, Spec, mark, rounded
+from pytest_dlbench.results.series import History, Origin, Series
 
 # Beyond this many runs, a mark for each would only hide the line.
 _MOST_DOTS = 120

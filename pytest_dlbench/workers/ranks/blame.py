@@ -1,7 +1,9 @@
 """Says which rank stopped the others."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
+
+from pytest_dlbench.communication import name_ranks
 
 # In the innermost frame of a rank that is waiting for its peers.
 _COMMUNICATING = re.compile(
@@ -12,11 +14,6 @@ _COMMUNICATING = re.compile(
 )
 
 
-def listed(ranks: Iterable[int]) -> str:
-    *most, last = map(str, sorted(ranks))
-    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
-
-
 def stuck(arrived: Collection[int], stacks: Mapping[int, list[str] | None], limit: str) -> str:
     """Args:
     arrived: The ranks that have finished, or that wait at dlbench's next meeting.
@@ -24,15 +21,15 @@ def stuck(arrived: Collection[int], stacks: Mapping[int, list[str] | None], limi
     """
     waiting = [r for r, stack in stacks.items() if stack and _COMMUNICATING.search(stack[-1])]
     if astray := [rank for rank in stacks if rank not in waiting]:
-        verdict, shown = f"{listed(astray)} hung, and did not go on in {limit}", astray
+        verdict, shown = f"{name_ranks(astray)} hung, and did not go on in {limit}", astray
     elif arrived:
         verdict = (
-            f"{listed(arrived)} skipped a collective or a message: {listed(waiting)} still waited "
+            f"{name_ranks(arrived)} skipped a collective or a message: {name_ranks(waiting)} still waited "
             f"for it after {limit}"
         )
         shown = waiting
     else:
-        verdict = f"{listed(waiting)} all waited for {limit}, in collectives that do not match"
+        verdict = f"{name_ranks(waiting)} all waited for {limit}, in collectives that do not match"
         shown = waiting
     places = (
         f"Rank {rank} is at:\n{''.join(stack)}".rstrip()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
+from pytest_dlbench.communication import name_ranks
 from pytest_dlbench.workers.channel import PROTOCOL, Message
 from pytest_dlbench.workers.process import WorkerDied, ending
 from pytest_dlbench.workers.ranks import blame
@@ -130,7 +131,7 @@ class Crew:
             return f"rank {rank} {whole} skipped the test, and others did not: {answer['summary']}"
         arrived = {*found.answers, *found.meeting}
         if len(arrived) == self._size:
-            return f"{blame.listed(found.answers)} left the test, while others were still in it."
+            return f"{name_ranks(found.answers)} left the test, while others were still in it."
         stacks = self._stacks([rank for rank in range(self._size) if rank not in arrived])
         text = blame.stuck(arrived, stacks, f"{seconds:g} s (--dl-timeout)")
         for rank in (rank for rank, stack in stacks.items() if stack is None):

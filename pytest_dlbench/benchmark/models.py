@@ -1,0 +1,168 @@
+"""The models behind `dl_model`: the zoo's, a framework's own collection, and the user's."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pytest_dlbench import frameworks, zoo
+from pytest_dlbench.adapter import Adapter, Shape
+from pytest_dlbench.benchmark import from_zoo, ownership
+from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.checks.faults import summary
+from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, unknown
+from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
+
+_COLLECTIONS = {"torchvision": "torch", "keras": "tensorflow"}
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `dl_model` gives. Nothing is built before it is needed.
+
+    Attributes:
+        framework: The one that it runs in. A model of the zoo has none until a test is given it.
+    """
+
+    name: str
+    load: Callable[[Adapter, bool], Call]
+    framework: str | None = None
+    is_users: bool = False
+    quick: bool = True
+    batch: int | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def with_batch(self, batch: int) -> "Model":
+        return replace(self, batch=batch)
+
+    def with_classes(self, classes: int) -> "Model":
+        """A classifier of the zoo with this many outputs."""
+
+        def load(adapter: Adapter, quick: bool) -> Call:
+            call = self.load(adapter, quick)
+            parts = dict(call.fn.parts) if isinstance(call.fn, zoo.Chain) else {}
+            if not isinstance(head := parts.get("head"), zoo.Dense):
+                raise DlbenchError(f"{self.name} has no last layer that dlbench can resize.")
+            return replace(call, fn=zoo.Chain(**parts | {"head": replace(head, outputs=classes)}))
+
+        return replace(self, load=load)
+
+    def build(self) -> tuple[Any, ...]:
+        """The framework's own model and then its inputs, as `dlbench` takes them."""
+        adapter = frameworks.load(self.framework or "torch")
+        call = self.call(adapter)
+        call = from_zoo.native_call(adapter, call) if isinstance(call.fn, zoo.Layer) else call
+        return call.fn, *call.args
+
+    def call(self, adapter: Adapter) -> Call:
+        call = self.load(adapter, self.quick)
+        if self.batch is None:
+            return call
+        batch, resized = Dim("batch", self.batch), list(call.args)
+        for index, arg in enumerate(call.args):
+            if isinstance(arg, Input) and any(map(_is_batch, arg.dims)):
+                resized[index] = arg.with_dims(*(batch if _is_batch(d) else d for d in arg.dims))
+        if all(new is old for new, old in zip(resized, call.args, strict=True)):
+            raise CannotRun(f"no input of {self.name} has a Dim called 'batch'")
+        return replace(call, args=resized)
+
+
+def _is_batch(dim: Dim | int) -> bool:
+    return isinstance(dim, Dim) and dim.name == "batch"
+
+
+def find(name: str, folder: Path, sample: Shape | None) -> Model:
+    """`folder` is where the user's own files are looked for, and `sample` overrides their input."""
+    if name in zoo.MODELS:
+        return Model(name, partial(_described, name))
+    if name.lower().endswith(".onnx"):
+        if not (path := folder / name).is_file():
+            raise DlbenchError(f"There is no file {path}.")
+        return Model(path.name, partial(_from_file, path, sample), "onnxruntime", is_users=True)
+    home, colon, attribute = name.rpartition(":")
+    if colon and home not in _COLLECTIONS:
+        return _users(name, folder, sample)
+    known, absent = list(() if colon else zoo.MODELS), []
+    for collection, framework in _COLLECTIONS.items():
+        try:
+            names = frameworks.load(framework).stock_models() if home in ("", collection) else ()
+        except NotInstalled as error:
+            absent.append(f" {collection}'s models were not looked at, because {error}.")
+            continue
+        known += names
+        for stock in names:
+            if stock.lower() == attribute.lower():
+                return Model(name, partial(_stock, stock), framework)
+    guess = str(unknown("model", attribute, known)).partition(" Choose from")[0]
+    raise DlbenchError(
+        f"{guess}{''.join(absent)} The zoo has {', '.join(zoo.MODELS)}. Or give a name from "
+        "torchvision or Keras Applications, an import path such as nets:build, or an .onnx file."
+    )
+
+
+def _samples(shape: Sequence[int], quick: bool) -> Input:
+    return Input(Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0]), *shape, grad=False)
+
+
+def _described(name: str, adapter: Adapter, quick: bool) -> Call:
+    entry = zoo.MODELS[name]
+    batch, *rest = entry.quick if quick else entry.full
+    network = entry.describe()
+    data = Input(Dim("batch", batch), *rest, integers=network.vocabulary, grad=False)
+    return Call(network, [data], recipe=entry.recipe)
+
+
+def _stock(name: str, adapter: Adapter, quick: bool) -> Call:
+    model, shape = adapter.stock_model(name, quick)
+    return Call(model, [_samples(shape, quick)], model=True)
+
+
+def _from_file(path: Path, sample: Shape | None, adapter: Any, quick: bool) -> Call:
+    batch = Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0])
+    fn, inputs, reference, parameters = adapter.open(path, batch, sample)
+    return Call(fn, inputs, reference, model=True, parameters=parameters)
+
+
+def _users(name: str, folder: Path, sample: Shape | None) -> Model:
+    module, _, attribute = name.rpartition(":")
+    if module.endswith(".py"):
+        folder, module = (folder / module).parent, Path(module).stem
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        factory = pkgutil.resolve_name(f"{module}:{attribute}")
+        framework = ownership.owner(_made(factory)).name
+    except Exception as error:
+        raise DlbenchError(
+            f"The model {name} cannot be made: {summary(error)}. Name a model, or a class or "
+            "function that takes no arguments and returns one, as in nets:build."
+        ) from error
+
+    def load(adapter: Adapter, quick: bool) -> Call:
+        adapter.seed(0)
+        call = _made(factory)
+        if sample or not call.args:
+            image = (QUICK_IMAGENET if quick else IMAGENET)[1:]
+            shape = sample or adapter.sample_shape(call.fn) or image
+            call = replace(call, args=[_samples(shape, quick)])
+        return call
+
+    return Model(f"{module}:{attribute}", load, framework, is_users=True)
+
+
+def _made(factory: Any) -> Call:
+    made = (
+        factory
+        if any(adapter.is_module(factory) for adapter in ownership.imported())
+        else factory()
+    )
+    fn, *args = made if isinstance(made, tuple) else (made,)
+    if not callable(fn):
+        raise TypeError(f"it gave a {type(fn).__name__}, which cannot be called")
+    return Call(fn, args)

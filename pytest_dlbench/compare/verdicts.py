@@ -1,0 +1,58 @@
+"""What both methods of comparison have in common."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_dlbench.compare import differences, memory
+from pytest_dlbench.results.records import Estimate, Figure, Verdict
+
+# The chance that an unchanged suite has any benchmark called slower, however many it has.
+SUITE_FALSE_ALARMS = 0.01
+
+
+def decide(
+    method: str,
+    centre: float,
+    reach: float,
+    suite_reach: float,
+    limit: float,
+    ratios: Sequence[float],
+) -> Verdict:
+    """From a log ratio and two half-widths: the interval's, and one that holds suite-wide.
+
+    To be slower, a benchmark has to be past the limit by its own interval, and distinguishable
+    from unchanged code even as the worst of the whole suite.
+    """
+    allowed = math.log1p(limit)
+    threshold = max(allowed + reach, suite_reach)
+    if centre > threshold:
+        outcome = "slower"
+    elif centre < -allowed:
+        outcome = "faster" if centre + reach < 0 else "inconclusive"
+    else:
+        outcome = "same" if centre + reach < allowed else "inconclusive"
+    # A few wild pairs can give bounds that no float holds.
+    low, high, threshold = (min(x, 50.0) for x in (centre - reach, centre + reach, threshold))
+    ratio = Estimate(math.exp(centre), math.exp(low), math.exp(high))
+    return Verdict(outcome, method, ratio, limit, math.expm1(threshold), list(ratios))
+
+
+def incomparable(old: Figure, new: Figure) -> Verdict | None:
+    """The verdict, if they are not the same benchmark on the same machine."""
+    if change := differences.in_settings(old, new) or differences.in_hardware(old, new):
+        return Verdict("not comparable", reason=change)
+    if change := differences.in_benchmark(old, new):
+        return Verdict("new", reason=f"it is another benchmark than the baseline's: {change}")
+    return None
+
+
+def annotated(
+    verdict: Verdict, old: Sequence[Figure], new: Sequence[Figure], memory_limit: float | None
+) -> Verdict:
+    """With what else a reader has to know. Each side has a figure for each process."""
+    notes = differences.chosen_by_code(old[0], new[0])
+    if any(side[0].result and side[0].result.check is None for side in (old, new)):
+        notes.append("UNCHECKED")
+    growth = memory.growth(old, new, memory_limit)
+    return replace(verdict, reason="; ".join(notes) or None, memory=growth)

@@ -1,0 +1,76 @@
+"""A row that one of dlbench's own frameworks runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_dlbench import datasets, frameworks, schemes, zoo
+from pytest_dlbench.benchmark import models
+from pytest_dlbench.datasets import Data
+from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.legacy.rows import Job
+
+# What "the whole data set" is for synthetic data: MNIST's, CIFAR's, PTB's or else ImageNet's size.
+_SAMPLES = {
+    "fcn5": 60_000,
+    "alexnet_cifar": 50_000,
+    "resnet56": 50_000,
+    "lstm": 29_049,
+    "gpt2": 907,
+}
+_IMAGENET = 1_281_167
+_SCHEMES = {"torch": schemes.Ddp(), "tensorflow": schemes.MultiWorkerMirrored()}
+
+
+def data_for(job: Job, synthetic: bool | None, named: Sequence[Data]) -> Data:
+    """The first that was named and that suits the network. With none named, a real one at hand."""
+    entry = zoo.MODELS[job.model]
+    tokens, offered = (
+        entry.describe().vocabulary is not None,
+        named or (datasets.digits(), datasets.pydoc()),
+    )
+    suited = [data for data in offered if data.suits(entry.full[1:], tokens)]
+    real = [data for data in suited if data.kind != "synthetic"]
+    if synthetic or (synthetic is None and suited and not real):
+        return datasets.synthetic(_SAMPLES.get(job.model, _IMAGENET))
+    if real:
+        return real[0]
+    usual = {"fcn5": "mnist", "lstm": "ptb", "gpt2": "ptb"}.get(job.model)
+    usual = usual or ("cifar10" if job.model in _SAMPLES else "imagenet")
+    raise CannotRun(f"--data names no real data that {job.network} takes. Add --data {usual}=PATH")
+
+
+def is_parallel(job: Job) -> bool:
+    return len(job.devices) > 1 or job.host_file is not None
+
+
+def scheme(framework: str) -> schemes.Scheme:
+    return _SCHEMES[framework]
+
+
+def devices(job: Job, framework: str) -> list[str]:
+    """As in test ids. Raises `CannotRun` if the framework or a device is absent."""
+    present = frameworks.load(framework).devices()
+    wanted = ["cpu" if job.on_cpu else f"cuda{index}" for index in job.devices]
+    if absent := [device for device in wanted if device not in present]:
+        raise CannotRun(f"{framework} sees no {absent[0]}, only {', '.join(present)}")
+    if is_parallel(job) and framework not in _SCHEMES:
+        raise CannotRun(f"{framework} does not run on several devices here")
+    return wanted
+
+
+def arguments(job: Job, data: Data) -> dict[str, Any]:
+    """For `dlbench.fit` or `dlbench.scheme`. The network keeps its own momentum and clipping."""
+    model = replace(models.find(job.model, Path(), None), quick=False)
+    model = model.with_classes(100) if data.name == "cifar100" else model
+    recipe = zoo.MODELS[job.model].recipe
+    optimizer = replace(recipe.optimizer, learning_rate=job.learning_rate)
+    return {
+        "model": model,
+        "data": data,
+        "recipe": replace(recipe, optimizer=optimizer),
+        "batch": job.batch,
+        "epochs": job.epochs,
+        "epoch_size": job.epoch_size if job.epoch_size > 0 else None,
+    }
