@@ -59,7 +59,7 @@ def at_size(rows: int) -> str:
 
     run(2)
     start = time.perf_counter()
-    peak = memory.growth(lambda: run(rows))
+    peak = memory.memory_growth(lambda: run(rows))
     seconds, elements = time.perf_counter() - start, rows * 1024
     return (
         f"RMS norm on {rows}×1024: {seconds:.1f} s ({seconds / elements * 1e9:.0f} ns an element), "

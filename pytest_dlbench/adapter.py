@@ -1,17 +1,23 @@
 """What a framework provides so that its code can be checked and timed.
 
+Every adapter is an `Adapter`, which covers devices and tensors. Each `Supports...` protocol is a
+capability that it may add. The core asks for one with `supports` or `require`.
+
 Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its integers.
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 
 from numpy.typing import NDArray
 
+from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe, Update
 from pytest_dlbench.settings import Cell
 
@@ -49,14 +55,14 @@ class Pytree:
 
 
 class Variable(Protocol):
-    """A parameter or buffer that belongs to the user's code, on loan to dlbench.
+    """A parameter or buffer that belongs to the user's code, which dlbench has borrowed.
 
     It may also have a `constraint`: a function that its tensor goes through after each update.
     """
 
     @property
     def key(self) -> int:
-        """Equal for two loans of the same variable."""
+        """Equal for the same variable, borrowed twice."""
 
     @property
     def trainable(self) -> bool: ...
@@ -82,11 +88,11 @@ class Part:
 
 
 # Given a part, whether it is being entered, and its arguments or result. Returns their stand-in.
-Watch = Callable[[Part, bool, Any], Any]
+PartHook = Callable[[Part, bool, Any], Any]
 
 
 class Modules(Protocol):
-    """The modules or layers that a callable runs, on loan to dlbench.
+    """The modules or layers that a callable runs, which dlbench has borrowed.
 
     They may also have `with_added_loss(loss)`, which after a call adds their own terms to the
     training loss. None stands for no loss, in its argument and in its result. With it come
@@ -106,7 +112,7 @@ class Modules(Protocol):
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         """Set the dtype to compute in, or "autocast", the mode, and any random state."""
 
-    def watched(self, watch: Watch, dtype: str) -> AbstractContextManager[None]:
+    def watched(self, watch: PartHook, dtype: str) -> AbstractContextManager[None]:
         """Run part by part, with nothing compiled across parts, and call `watch` around each."""
 
     def restore(self) -> None: ...
@@ -126,7 +132,8 @@ class Tape(Protocol):
 
 
 class Timer(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def __call__(self, run: Callable[[], object]) -> float:
         """Seconds from an idle device until all the work that `run` started is done."""
@@ -160,6 +167,16 @@ class Stepper:
     state: Callable[[], Sequence[Tensor]]
 
 
+@dataclass(frozen=True)
+class ModelFile:
+    """A model that was read from a file, with a NumPy reference for it."""
+
+    fn: Callable[..., Any]
+    inputs: Sequence[Input]
+    reference: Callable[..., Any]
+    parameters: int
+
+
 def lacking(device: str, precision: str, capability: Callable[[], float]) -> str | None:
     """`Adapter.lacks`, for a CPU or an NVIDIA card of that compute capability."""
     if device == "cpu":
@@ -169,26 +186,23 @@ def lacking(device: str, precision: str, capability: Callable[[], float]) -> str
     return None
 
 
-class Adapter(Hashable, Protocol):
-    """One framework. Registered in the entry-point group `dlbench.frameworks`.
+class Adapter(Protocol):
+    """One framework's devices and tensors. Its entry-point group is `dlbench.frameworks`.
 
-    It may also have `kernel_timer` and `copier`, as torch's does, and `open_pytree`, which takes
-    any value and gives a `Pytree` or None. It sets `flags_gradients` if its tensors can ask for
-    a gradient.
+    The methods that have a body are right for a framework with nothing to do there.
 
     Attributes:
-        modes: Those that `compiled` takes. The zoo's models run in `usual_mode` unless told.
-        opaque: It runs whole graphs, with no float64, no gradients and a memory pool of its own.
+        modes: The ways in which it can run code. The zoo's models run in `usual_mode` unless told.
         channels_last: Whether its users' models take images as NHWC.
+        seeds_cheaply: If not, only code that was seen to draw random numbers is seeded.
     """
 
     name: str
-    modes: tuple[str, ...]
-    usual_mode: str
-    opaque: bool
-    channels_last: bool
-    has_strides: bool
-    seeds_cheaply: bool  # If not, only code that was seen to draw random numbers is seeded.
+    modes: tuple[str, ...] = ()
+    usual_mode: str | None = None
+    channels_last: bool = False
+    has_strides: bool = False
+    seeds_cheaply: bool = True
 
     def versions(self) -> dict[str, str]: ...
 
@@ -196,9 +210,11 @@ class Adapter(Hashable, Protocol):
 
     def device_name(self, device: str) -> str | None:
         """An accelerator's model, or None for the CPU."""
+        return None
 
     def lacks(self, device: str, precision: str) -> str | None:
         """Why the device does not have this precision, or None if it does."""
+        return None
 
     def native_device(self, device: str) -> Any: ...
 
@@ -209,13 +225,25 @@ class Adapter(Hashable, Protocol):
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         """Around calls that are never timed: they must not change the code that is."""
+        return nullcontext()
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def threads(self) -> int: ...
 
-    def seed(self, seed: int) -> None: ...
+    def seed(self, seed: int) -> None:
+        return None
+
+    def release(self) -> None:
+        """Let go of what was compiled or cached for a model that is done with."""
+        return
+
+    def timer(self, device: str) -> Timer: ...
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         """Recognise the framework's errors for exhausted memory and for a kernel that it lacks."""
+        return None
 
     def is_tensor(self, value: object) -> bool: ...
 
@@ -234,23 +262,37 @@ class Adapter(Hashable, Protocol):
 
     def as_real(self, tensor: Tensor) -> Tensor:
         """A dense tensor of reals, differentiably: complex numbers become pairs."""
+        return tensor
 
     def to_numpy(self, tensor: Tensor) -> Array:
         """A dense copy. Half precisions come back as float32."""
 
     def is_module(self, value: object) -> bool:
         """Whether `value` is a module, a layer or a trainable variable."""
-
-    def modules(self, found: Mapping[str, Any]) -> Modules:
-        """Borrow what `is_module` accepted. The keys prefix the variables' names."""
+        return False
 
     def is_lazy(self, module: Any) -> bool:
         """Whether a module has yet to create its weights, on its first call."""
+        return False
 
     def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
         """`fn`, told the mode if this framework passes it as an argument."""
+        return fn
 
-    def no_gradients(self) -> AbstractContextManager[Any]: ...
+    def sample_shape(self, model: Any) -> Shape | None:
+        """The shape of one sample, if a model states it."""
+        return None
+
+
+class SupportsAutograd(Adapter, Protocol):
+    """Gradients, and modules that can be run part by part in float64.
+
+    Without it a framework runs whole graphs, forward only, and needs a NumPy reference. An adapter
+    whose tensors can ask for a gradient also sets `flags_gradients`.
+    """
+
+    def modules(self, found: Mapping[str, Any]) -> Modules:
+        """Borrow what `is_module` accepted. The keys prefix the variables' names."""
 
     def record(
         self,
@@ -268,13 +310,21 @@ class Adapter(Hashable, Protocol):
     ) -> Tensor:
         """What `on_value` makes of `tensor`. Its gradient goes back through `on_gradient`."""
 
-    def autocast(self, fn: Callable[..., Any], device: str) -> Callable[..., Any]:
-        """`fn` in the framework's mixed precision: fp32 weights, and products in bf16."""
+
+class SupportsCompiling(Adapter, Protocol):
+    """Code that is compiled on request. Without it, code runs as it was given in every mode."""
 
     def compiled(
         self, fn: Callable[..., Any], mode: str, variables: Sequence[Tensor]
     ) -> Callable[..., Any]:
         """`fn` in one of `modes`. It compiles on its first call."""
+
+
+class SupportsTraining(Adapter, Protocol):
+    """Mixed precision, training steps and optimizers."""
+
+    def autocast(self, fn: Callable[..., Any], device: str) -> Callable[..., Any]:
+        """`fn` in the framework's mixed precision: fp32 weights, and products in bf16."""
 
     def loss(self, output: Tensor, labels: Tensor | None) -> Tensor:
         """The mean cross entropy over the last axis, or with no labels the mean square."""
@@ -302,28 +352,100 @@ class Adapter(Hashable, Protocol):
     def epsilon_at(self, rule: Update) -> str:
         """Where the framework's own optimizer for this rule adds epsilon."""
 
-    def products(self, run: Callable[[], object]) -> list[int] | None:
-        """The FLOPs of each matrix product and convolution in `run`, if they can be counted."""
+
+class SupportsPytrees(Adapter, Protocol):
+    """Containers of the framework's own."""
+
+    def open_pytree(self, value: Any) -> Pytree | None:
+        """None for a value that the framework does not know how to take apart."""
+
+
+class SupportsTracing(Adapter, Protocol):
+    """Profiles, for `--dl-trace`."""
 
     def trace(self, run: Callable[[], object], path: Path) -> Path:
         """Save the framework's own profile of `run` at about `path`, and say where."""
 
-    def release(self) -> None:
-        """Let go of what was compiled or cached for a model that is done with."""
 
-    def timer(self, device: str) -> Timer: ...
+class SupportsFlopCounting(Adapter, Protocol):
+    """Counts the work of a user's model."""
+
+    def products(self, run: Callable[[], object]) -> list[int] | None:
+        """The FLOPs of each matrix product and convolution in `run`, if they can be counted."""
+
+
+class SupportsMemory(Adapter, Protocol):
+    """A call's memory can be seen. A framework with a pool that it never gives back lacks this."""
 
     def device_memory(self, device: str, run: Callable[[], object]) -> int | None:
         """The most bytes that `run` adds on an accelerator, if the framework can tell."""
 
+
+class SupportsKernelTiming(Adapter, Protocol):
+    """The framework exposes its stream, so a device's work can be timed without its launches."""
+
+    def kernel_timer(self, device: str, cache: str) -> Timer:
+        """`cache` is "cold", "warm" or "graph"."""
+
+
+class SupportsTransfers(Adapter, Protocol):
+    """Copies into a buffer that is given."""
+
+    def copier(
+        self, size: int, source: str, target: str
+    ) -> tuple[Tensor, Tensor, Callable[[], object]]:
+        """Two buffers of `size` bytes on those devices, and a call that copies one to the other."""
+
+
+class SupportsZoo(Adapter, Protocol):
+    """Builds the zoo's layers and networks."""
+
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         """Build a layer or network of the zoo with the zoo's weights. `shapes` are the inputs'."""
 
-    def stock_models(self) -> Collection[str]:
-        """The names in the framework's own collection of models."""
+
+class SupportsStockModels(Adapter, Protocol):
+    """The framework's own collection of models."""
+
+    def stock_models(self) -> Collection[str]: ...
 
     def stock_model(self, name: str, quick: bool) -> tuple[Callable[..., Any], Shape]:
-        """One of those with random weights, and the shape of a sample that it takes."""
+        """One of `stock_models` with random weights, and the shape of a sample that it takes."""
 
-    def sample_shape(self, model: Any) -> Shape | None:
-        """The shape of one sample, if a model states it."""
+
+class SupportsModelFiles(Adapter, Protocol):
+    """Runs a model that was saved as a file."""
+
+    def open_model(self, path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
+        """`sample` is the shape of one sample, for a file that leaves it open."""
+
+
+Capable = TypeVar("Capable", bound=Adapter)
+
+_WHAT_IS_LACKING: dict[type, str] = {
+    SupportsAutograd: "runs inference only",
+    SupportsTraining: "runs inference only",
+    SupportsTracing: "has no profiler",
+    SupportsKernelTiming: "does not expose its stream, so its cache is always warm",
+    SupportsTransfers: "cannot copy into a buffer that is given",
+    SupportsZoo: "cannot build the zoo's layers",
+    SupportsStockModels: "has no collection of models",
+    SupportsModelFiles: "cannot open a model's file",
+}
+
+
+def supports(adapter: Adapter, capability: type[Capable]) -> TypeGuard[Capable]:
+    """Whether it has the capability's methods, by inheriting them or not."""
+    return all(hasattr(adapter, name) for name in _methods(capability))
+
+
+def require(adapter: Adapter, capability: type[Capable]) -> Capable:
+    """The same adapter, typed as having the capability. Raises `CannotRun` if it has not."""
+    if supports(adapter, capability):
+        return adapter
+    raise CannotRun(f"{adapter.name} {_WHAT_IS_LACKING[capability]}")
+
+
+@cache
+def _methods(capability: type) -> list[str]:
+    return [name for name in vars(capability) if not name.startswith("_")]

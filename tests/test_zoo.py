@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, optimizers, zoo
+from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.models import Model
@@ -172,10 +173,17 @@ def test_an_onnxruntime_layer_is_checked_without_gradients():
 @pytest.mark.parametrize("framework", frameworks.names())
 def test_layers_are_timed_and_a_trace_is_saved(framework, tmp_path):
     adapter, settings = frameworks.load(framework), TimingSettings(max_time=0.01)
-    cell = Cell(framework, "cpu", "fp32", "forward" if adapter.opaque else "backward")
+    cell = Cell(
+        framework,
+        "cpu",
+        "fp32",
+        "backward" if supports(adapter, SupportsAutograd) else "forward",
+    )
     asked = {"layers": True, "trace": tmp_path / "trace"}
     benchmark = Benchmark(adapter, cell, [cell.phase], 0, settings, True, {}, **asked)
     result = benchmark.run(Call(Chain(first=Dense(4, 4), last=Dense(4, 2)), [Input(2, 4)]))
-    assert adapter.opaque or {"first", "last"} <= {layer.name for layer in result.layers}
+    assert not supports(adapter, SupportsAutograd) or {"first", "last"} <= {
+        layer.name for layer in result.layers
+    }
     assert Path(result.trace).exists()
     assert any(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())

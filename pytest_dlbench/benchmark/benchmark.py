@@ -8,7 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import (
+    Adapter,
+    SupportsAutograd,
+    SupportsKernelTiming,
+    SupportsTracing,
+    require,
+    supports,
+)
 from pytest_dlbench.benchmark import (
     breakdown,
     ceilings,
@@ -35,8 +42,7 @@ from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
 from pytest_dlbench.optimizers import Recipe
 from pytest_dlbench.results.records import Result, Training
 from pytest_dlbench.settings import Cell, TimingSettings
-from pytest_dlbench.timing import allocator
-from pytest_dlbench.timing.engine import NextTurn
+from pytest_dlbench.timing import NextTurn, pin_allocator
 from pytest_dlbench.zoo import Layer
 
 # Models are full of reference cycles, and a collection takes a tenth of a second.
@@ -91,7 +97,7 @@ class Benchmark:
                 "The marker sets min_speedup, so dlbench needs rival= to race against."
             )
         if self.timed and self.settings.pin_allocator:
-            allocator.pin()
+            pin_allocator()
 
     def run(self, asked: Call, then: Then | None = None) -> Result:
         """`then` takes over from the check of a training step, in place of its timing."""
@@ -171,7 +177,7 @@ class Benchmark:
     @property
     def _gates(self) -> Gates:
         passes = list(dict.fromkeys(p if p == "forward" else "backward" for p in self.phases))
-        passes = ["forward"] if self.adapter.opaque else passes
+        passes = passes if supports(self.adapter, SupportsAutograd) else ["forward"]
         own = passes if self.shared is None else [self._pass]
         return Gates(passes, own, self.seed, self.timed, self.progress, self.full_check)
 
@@ -216,7 +222,9 @@ class Benchmark:
         is_layer = self.cell.phase != "train" and not is_model(case, call)
         cache = cache_for(self.adapter, self.cell, self.settings.cache, is_layer)
         # A model's launches are part of its cost, unless a mode says otherwise.
-        alone = cache and hasattr(self.adapter, "kernel_timer") and (is_layer or cache != "warm")
+        alone = (
+            cache and supports(self.adapter, SupportsKernelTiming) and (is_layer or cache != "warm")
+        )
         watch = replace(self.stopwatch, kernel_cache=cache if alone else None)
         rival_name = getattr(call.rival, "__name__", type(call.rival).__name__)
         timed = [one.timed for one in ready]
@@ -225,7 +233,7 @@ class Benchmark:
         trace = None
         if self.trace:
             with ready[0].timed.workload().batch(1) as run:
-                trace = str(self.adapter.trace(run, self.trace))
+                trace = str(require(self.adapter, SupportsTracing).trace(run, self.trace))
         self.progress("checking again")
         for one in ready:
             with nullcontext() if one is ready[0] else blaming_the_rival():

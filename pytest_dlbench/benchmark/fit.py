@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pytest_dlbench import zoo
-from pytest_dlbench.adapter import Adapter, Shape
+from pytest_dlbench.adapter import Adapter, Shape, SupportsAutograd, SupportsZoo, require
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.benchmark.training.learner import Learner
@@ -117,7 +117,7 @@ class Fit:
         fn = self._made(adapter, seed).fn
         if isinstance(fn, zoo.Network):
             intake = self._intake(adapter)
-            return adapter.build(fn, [(intake.batch, *intake.shape)]).fn
+            return require(adapter, SupportsZoo).build(fn, [(intake.batch, *intake.shape)]).fn
         if adapter.is_lazy(fn):
             [slot] = case.arguments.slots
             fn(adapter.tensor(case.values(case.timed)[slot.name], slot.dtype or "fp32", "cpu"))
@@ -128,7 +128,7 @@ class Fit:
         first = case.values(case.timed)
         if seed == 0 or (fn := self.native(step, seed)) is self.model:
             return first
-        variables = adapter.modules({"": fn}).variables.values()
+        variables = require(adapter, SupportsAutograd).modules({"": fn}).variables.values()
         arrays = [adapter.to_numpy(variable.tensor) for variable in variables]
         if [array.shape for array in arrays] != [array.shape for array in case.initial.values()]:
             raise DlbenchError("The function gave a model of another shape when called again.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pytest_dlbench.adapter import Adapter, Array
+from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, SupportsZoo, require, supports
 from pytest_dlbench.benchmark.call import Call, flops_of
 from pytest_dlbench.checks.numpy_side import NumPyCode
 from pytest_dlbench.errors import DlbenchError
@@ -21,7 +21,7 @@ def native_call(adapter: Adapter, call: Call) -> Call:
             f"{layer!r} takes Input(...) arguments, so that every framework can make them."
         )
     shapes = _shapes(call)
-    built = adapter.build(layer, shapes)
+    built = require(adapter, SupportsZoo).build(layer, shapes)
     is_network = isinstance(layer, Network)
 
     def compute(inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
@@ -42,7 +42,8 @@ def native_call(adapter: Adapter, call: Call) -> Call:
         items=call.items or (shapes[0][0] if shapes[0] else None),
         flops=call.flops or _flops(call),
         model=is_network if call.model is None else call.model,
-        parameters=call.parameters or (_parameters(layer) if adapter.opaque else None),
+        parameters=call.parameters
+        or (None if supports(adapter, SupportsAutograd) else _parameters(layer)),
     )
 
 

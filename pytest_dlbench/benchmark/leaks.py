@@ -6,10 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import Adapter, SupportsMemory, supports
 from pytest_dlbench.results.records import Timing
-from pytest_dlbench.timing import memory, retention, stalls
-from pytest_dlbench.timing.engine import Workload, undisturbed_interpreter
+from pytest_dlbench.timing import (
+    LONGEST_PERIOD,
+    Workload,
+    memory_kept,
+    retained_per_call,
+    undisturbed_interpreter,
+)
 
 # More than sampling keeps for itself. After such growth, a leak in only some calls is looked for
 # too, in windows of as many calls as a stall may skip, if those take no longer than this.
@@ -28,7 +33,7 @@ class LeakSearch:
         calls = min(timing.measurements[0].calls_per_sample, self.workload.max_calls)
         batches = 1
         if grown > _NOTABLE_GROWTH or self.device != "cpu":
-            wanted = min(stalls.LONGEST_PERIOD, _WINDOW_SECONDS / timing.median.value)
+            wanted = min(LONGEST_PERIOD, _WINDOW_SECONDS / timing.median.value)
             batches = math.ceil(wanted / calls)
 
         def window() -> None:
@@ -37,11 +42,11 @@ class LeakSearch:
 
         with undisturbed_interpreter():
             gc.collect(0)
-            on_host = retention.per_call(window, batches * calls, memory.kept)
+            on_host = retained_per_call(window, batches * calls, memory_kept)
             on_device = None
-            if self.device != "cpu" and not self.adapter.opaque:
-                gauge = partial(self._kept_on_device, calls)
-                on_device = retention.per_call(window, batches * calls, gauge)
+            if self.device != "cpu" and supports(self.adapter, SupportsMemory):
+                gauge = partial(self._kept_on_device, self.adapter, calls)
+                on_device = retained_per_call(window, batches * calls, gauge)
         return replace(timing, retained_memory=on_host, retained_device_memory=on_device)
 
     def _batch(self, calls: int) -> None:
@@ -50,13 +55,15 @@ class LeakSearch:
             self.adapter.timer(self.device)(run)
         gc.collect(0)
 
-    def _kept_on_device(self, calls: int, run: Callable[[], None]) -> int | None:
+    def _kept_on_device(
+        self, adapter: SupportsMemory, calls: int, run: Callable[[], None]
+    ) -> int | None:
         """An adapter tells peaks alone. A batch peaks higher by what `run` kept before it."""
 
         def run_and_batch() -> None:
             run()
             self._batch(calls)
 
-        alone = self.adapter.device_memory(self.device, partial(self._batch, calls))
-        after = self.adapter.device_memory(self.device, run_and_batch)
+        alone = adapter.device_memory(self.device, partial(self._batch, calls))
+        after = adapter.device_memory(self.device, run_and_batch)
         return None if alone is None or after is None else after - alone

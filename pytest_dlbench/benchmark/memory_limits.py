@@ -7,7 +7,7 @@ from pytest_dlbench.checks.model import survey
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.errors import OutOfMemory
 from pytest_dlbench.report.units import size
-from pytest_dlbench.timing import memory
+from pytest_dlbench.timing import available_memory, memory_growth
 
 # Each element of an argument is held as values, tensors and gradients on both sides, with an
 # output and an upstream gradient to match, and the truth is in float64.
@@ -20,7 +20,7 @@ _BYTES_PER_ACTIVATION = 16
 
 
 def _require(needed: float, what: str) -> None:
-    if needed > (available := memory.available()):
+    if needed > (available := available_memory()):
         raise OutOfMemory(
             f"Would run out of memory: {what} about {size(needed)} on the host, "
             f"and {size(available)} is available.\nUse smaller sizes."
@@ -47,15 +47,15 @@ def for_activations(case: Case, found: survey.Survey, phase: str) -> bool:
     """Whether there is also room for a forward pass in float64. A GPU says for itself if not."""
     arguments, each = case.arguments, max(found.activations, 1.0) * _BYTES_PER_ACTIVATION
     count = survey.elements(arguments, arguments.timed_sizes)
-    if case.cell.device != "cpu" or count * each < memory.available():
+    if case.cell.device != "cpu" or count * each < available_memory():
         return True
     # The bound is loose, so measure a batch that surely fits, and scale it up.
-    example = Example(survey.shrunk(arguments, memory.available() / each / 4), 0)
+    example = Example(survey.shrunk(arguments, available_memory() / each / 4), 0)
     passes = Passes(case)
     given, request = case.values(example), passes.request(example, phase)
     passes.narrow.load(given, request)
-    grown = memory.growth(lambda: passes.run(passes.narrow, given, request))
+    grown = memory_growth(lambda: passes.run(passes.narrow, given, request))
     gradients = 8 * case.parameters if request.sources else 0
     needed = max(grown - gradients, 0) * count / survey.elements(arguments, example.sizes)
     _require(needed + gradients, f"judging by a smaller batch, its {phase} pass needs")
-    return 4 * needed < memory.available()
+    return 4 * needed < available_memory()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dlbench import frameworks, zoo
-from pytest_dlbench.adapter import Adapter, Shape
+from pytest_dlbench.adapter import Adapter, Shape, SupportsModelFiles, SupportsStockModels, require
 from pytest_dlbench.benchmark import from_zoo, ownership
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.checks.faults import summary
@@ -90,8 +90,10 @@ def find(name: str, folder: Path, sample: Shape | None) -> Model:
         return _users(name, folder, sample)
     known, absent = list(() if colon else zoo.MODELS), []
     for collection, framework in _COLLECTIONS.items():
+        if home not in ("", collection):
+            continue
         try:
-            names = frameworks.load(framework).stock_models() if home in ("", collection) else ()
+            names = require(frameworks.load(framework), SupportsStockModels).stock_models()
         except NotInstalled as error:
             absent.append(f" {collection}'s models were not looked at, because {error}.")
             continue
@@ -119,14 +121,14 @@ def _described(name: str, adapter: Adapter, quick: bool) -> Call:
 
 
 def _stock(name: str, adapter: Adapter, quick: bool) -> Call:
-    model, shape = adapter.stock_model(name, quick)
+    model, shape = require(adapter, SupportsStockModels).stock_model(name, quick)
     return Call(model, [_samples(shape, quick)], model=True)
 
 
-def _from_file(path: Path, sample: Shape | None, adapter: Any, quick: bool) -> Call:
+def _from_file(path: Path, sample: Shape | None, adapter: Adapter, quick: bool) -> Call:
     batch = Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0])
-    fn, inputs, reference, parameters = adapter.open(path, batch, sample)
-    return Call(fn, inputs, reference, model=True, parameters=parameters)
+    file = require(adapter, SupportsModelFiles).open_model(path, batch, sample)
+    return Call(file.fn, file.inputs, file.reference, model=True, parameters=file.parameters)
 
 
 def _users(name: str, folder: Path, sample: Shape | None) -> Model:

@@ -17,7 +17,7 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe, name_of
 from pytest_dlbench.results.records import Identity, Result
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 
 def _block() -> list[Input]:

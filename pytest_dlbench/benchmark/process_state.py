@@ -15,7 +15,7 @@ from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.process import own_random_state
 from pytest_dlbench.errors import DlbenchError, OutOfMemory
 from pytest_dlbench.settings import Cell, fraction
-from pytest_dlbench.timing import allocator
+from pytest_dlbench.timing import trim_heap
 
 _last_model: dict[Adapter, str] = {}
 
@@ -27,7 +27,7 @@ def clear_for(adapter: Adapter, model: str) -> None:
         del _last_model[user]
     _last_model[adapter] = model
     gc.collect()
-    allocator.trim()
+    trim_heap()
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def process(adapter: Adapter, cell: Cell, threads: int | None) -> Iterator[None]
             "Use smaller sizes. The check needs several times the memory of the timed call."
         ) from None
     finally:
-        allocator.trim()
+        trim_heap()
 
 
 def case(adapter: Adapter, cell: Cell, call: Call, fn: Callable[..., Any]) -> closing[Case]:

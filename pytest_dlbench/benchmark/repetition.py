@@ -10,8 +10,7 @@ from pytest_dlbench.benchmark.unseen import Unseen
 from pytest_dlbench.benchmark.workloads import Timed, TimedStep
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.timing import history, value_cache
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload, is_quicker_when_seen, read_and_growing
 
 _NEXT_STEP = "Pass that state as an argument, so that each call starts from it."
 _NAMED = 3
@@ -60,7 +59,7 @@ class Repetition:
         for new_tensors in (False, True):
             unseen = Unseen(case, timed.staged, new_tensors, new_values)
             workloads = timed.workload_on(None), timed.workload_on(unseen)
-            if value_cache.is_quicker_when_seen(*workloads, self._timer, size, integers):
+            if is_quicker_when_seen(*workloads, self._timer, size, integers):
                 timed.unseen = Unseen(case, timed.staged, new_tensors, new_values, every_row=True)
                 return True
         return False
@@ -75,7 +74,7 @@ class Repetition:
         find = partial(state.histories, self._case, self._sizes)
         # On the same values each time, since a cache of values grows on new ones.
         call = partial(self._call, self._timed.workload_on(None))
-        if names := history.read_and_growing(find, call):
+        if names := read_and_growing(find, call):
             grown = state.growth(self._sizes, state.sizes(self._case))
             cause = _listed([one for one in grown if one.name in names]) or f"{names[0]} grew"
             raise DlbenchError(

@@ -16,7 +16,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.timing.history import History
+from pytest_dlbench.timing import History
 
 # Enough for a model of a thousand modules, in a few hundredths of a second. Nearer ones come first.
 _MOST_OBJECTS = 20_000

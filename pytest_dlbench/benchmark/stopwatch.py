@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from pytest_dlbench.adapter import Adapter, Timer
+from pytest_dlbench.adapter import Adapter, SupportsKernelTiming, Timer, require, supports
 from pytest_dlbench.benchmark.leaks import LeakSearch
 from pytest_dlbench.benchmark.repetition import Repetition
 from pytest_dlbench.devices.monitor import Monitor
@@ -18,9 +18,18 @@ from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Conditions, Estimate, Measurement, Rival, Timing
 from pytest_dlbench.settings import Cell, TimingSettings
-from pytest_dlbench.timing import allocator, disturbance, memory
-from pytest_dlbench.timing.endurance import Endurance
-from pytest_dlbench.timing.engine import Engine, NextTurn, Workload, spin
+from pytest_dlbench.timing import (
+    Endurance,
+    Engine,
+    NextTurn,
+    Watch,
+    Workload,
+    allocator_is_pinned,
+    memory_growth_since,
+    memory_in_use,
+    new_watch,
+    spin,
+)
 
 # How much longer a race may go on while its interval straddles `min_speedup`.
 _OVERTIME = 4
@@ -53,7 +62,7 @@ class Pace:
 
     timer: Timer
     clock: Callable[[], float] = time.perf_counter
-    watch: Callable[[], disturbance.Watch | None] = disturbance.watch
+    watch: Callable[[], Watch | None] = new_watch
     is_throttled: Callable[[], bool | None] = lambda: None
     idle: Callable[[float], None] | None = None
 
@@ -71,9 +80,9 @@ def cache_for(adapter: Adapter, cell: Cell, asked: str | None, is_layer: bool) -
     """None on the CPU. A layer's inputs are seldom in the cache when a network gets to it."""
     if cell.device == "cpu":
         return None
-    able = hasattr(adapter, "kernel_timer")
-    if asked in ("cold", "graph") and not able:
-        raise CannotRun(f"{adapter.name} does not expose its stream, so its cache is always warm")
+    able = supports(adapter, SupportsKernelTiming)
+    if asked in ("cold", "graph"):
+        require(adapter, SupportsKernelTiming)
     if asked == "graph" and cell.phase != "forward":
         raise CannotRun("only the forward pass is replayed as a CUDA graph")
     return asked or ("cold" if able and is_layer else "warm")
@@ -122,7 +131,7 @@ class Stopwatch:
             least = max(settings.min_samples, estimates.FOR_PERCENTILES)
             settings = replace(settings, min_samples=least)
         engine_for = partial(pace.engine, progress=progress)
-        engine, memory_before = engine_for(settings), memory.in_use()
+        engine, memory_before = engine_for(settings), memory_in_use()
         own, race = self._sample(engine, workloads, settings, engine_for)
         for repetition, workload in zip(repetitions, workloads, strict=False):
             repetition.require_steady_state(partial(engine.rise_with_use, workload))
@@ -146,7 +155,7 @@ class Stopwatch:
             device_name=adapter.device_name(self.cell.device) or cpu_name(),
             threads=threads,
             timer=(workloads[0].timer or pace.timer).name,
-            allocator="pinned" if allocator.is_pinned() else "system",
+            allocator="pinned" if allocator_is_pinned() else "system",
         )
         timing = Timing(
             median,
@@ -161,7 +170,7 @@ class Stopwatch:
         )
         if not self.pace:
             leaks = LeakSearch(adapter, self.cell.device, plain, progress)
-            timing = leaks.added_to(timing, memory.growth_since(memory_before))
+            timing = leaks.added_to(timing, memory_growth_since(memory_before))
             timing = self._endured(
                 timing, Endurance(plain, pace.timer, median.value, progress), monitor
             )
@@ -180,7 +189,8 @@ class Stopwatch:
         """With a timer of its own, which has seen how it launches its work."""
         if not self.kernel_cache:
             return workload
-        timer = self.adapter.kernel_timer(self.cell.device, self.kernel_cache)  # type: ignore[attr-defined]
+        adapter = require(self.adapter, SupportsKernelTiming)
+        timer = adapter.kernel_timer(self.cell.device, self.kernel_cache)
         for _ in range(_SETTLING_CALLS):
             with workload.batch(1) as run:
                 timer(run)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pytest_dlbench.adapter import SupportsTransfers, require
 from pytest_dlbench.benchmark import process_state, stopwatch
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.checks import values
@@ -15,7 +16,7 @@ from pytest_dlbench.checks.explanation import failed
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.errors import CannotRun, DlbenchError, unknown
 from pytest_dlbench.results.records import Check, Identity, Result
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 DIRECTIONS = ("host_to_device", "device_to_host", "peer_to_peer")
 
@@ -27,8 +28,7 @@ def run(benchmark: Benchmark, direction: str, size: int) -> Result:
         raise unknown("direction", direction, DIRECTIONS)
     if type(size) is not int or size < 1 or cell.phase != "forward":
         raise DlbenchError('dlbench.transfer takes a number of bytes, and phases="forward".')
-    if not hasattr(adapter, "copier"):
-        raise CannotRun(f"{adapter.name} cannot copy into a buffer that is given")
+    adapter = require(adapter, SupportsTransfers)
     ends = ("cpu", cell.device) if direction == "host_to_device" else (cell.device, "cpu")
     if direction == "peer_to_peer":
         if cell.device == "cpu" or len(gpus := adapter.devices()[1:]) < 2:

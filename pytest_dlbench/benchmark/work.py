@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pytest_dlbench.adapter import SupportsFlopCounting, supports
 from pytest_dlbench.benchmark import from_zoo
 from pytest_dlbench.benchmark.call import Call, flops_of
 from pytest_dlbench.checks.arguments import Arguments
@@ -40,6 +41,8 @@ def _batch(arguments: Arguments) -> int | None:
 
 
 def _products(case: Case) -> list[int]:
+    if not supports(case.adapter, SupportsFlopCounting):
+        return []
     passes = Passes(case)
     request, side = passes.request(case.timed, case.cell.phase), passes.narrow
     given = case.values(case.timed)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Adapter
+from pytest_dlbench.adapter import FLOATS, Adapter, SupportsMemory, supports
 from pytest_dlbench.benchmark.unseen import Unseen
 from pytest_dlbench.checks import memos
 from pytest_dlbench.checks.arguments import UPSTREAM
@@ -14,8 +14,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.side import Staged
 from pytest_dlbench.checks.step import Step
-from pytest_dlbench.timing import memory
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload, memory_growth
 
 # Calls that each need their own tensors or graph are batched only this far, so that what they
 # work on stays about as warm as in a plain loop.
@@ -224,7 +223,7 @@ def _for_each_call(staged: Staged, unseen: Unseen | None, calls: int) -> list[St
 
 def peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:
     """The bytes that are `held`, plus the most that one call adds."""
-    if adapter.opaque:
+    if not supports(adapter, SupportsMemory):
         return None
     timer, kept = adapter.timer(device), []
 
@@ -232,5 +231,5 @@ def peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | 
         with workload.batch(1) as run:
             timer(lambda: kept.append(run()))
 
-    added = memory.growth(call) if device == "cpu" else adapter.device_memory(device, call)
+    added = memory_growth(call) if device == "cpu" else adapter.device_memory(device, call)
     return None if added is None else held + added

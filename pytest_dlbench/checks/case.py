@@ -1,4 +1,4 @@
-"""The call under test: a callable, its arguments and its variables, on loan until `close`."""
+"""The call under test: a callable, its arguments and its variables, borrowed until `close`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -6,7 +6,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter, Array, Modules, Part, Variable
+from pytest_dlbench.adapter import (
+    Adapter,
+    Array,
+    Modules,
+    Part,
+    SupportsAutograd,
+    Variable,
+    supports,
+)
 from pytest_dlbench.checks import discovery, values
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.examples import Example
@@ -46,8 +54,8 @@ class Case:
         self.is_rival = is_rival
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
-        self._loans = ExitStack()
-        self._loans.callback(arguments.restore)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(arguments.restore)
         bare = Side(adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True)
         # A training step is compiled as a whole, not its forward pass alone.
         mode = None if cell.phase == "train" else cell.mode
@@ -56,7 +64,7 @@ class Case:
 
     def close(self) -> None:
         self.kernel.compiled.clear()
-        self._loans.close()
+        self._cleanup.close()
 
     @property
     def has_modes(self) -> bool:
@@ -85,9 +93,9 @@ class Case:
 
     def adopt(self, found: Mapping[str, Any]) -> None:
         """Count these modules and parameters as the kernel's own."""
-        modules = self._borrow(found)
+        borrowed = self._borrow(found)
         variables = list(self.kernel.variables)
-        for native_name, variable in modules.variables.items():
+        for native_name, variable in _variables_of(borrowed).items():
             trainable = variable.trainable
             name = f"{'parameter' if trainable else 'buffer'} {native_name}"
             variables.append((name, variable))
@@ -95,7 +103,7 @@ class Case:
             self.initial[name] = self.adapter.to_numpy(variable.tensor)
             if trainable:
                 self.trainable.append(name)
-        every = [*self.kernel.modules, modules]
+        every = [*self.kernel.modules, *borrowed]
         self.kernel = replace(self.kernel, modules=every, variables=variables, compiled={})
 
     def values(self, example: Example, seed: int = 0) -> dict[str, Array]:
@@ -119,10 +127,11 @@ class Case:
         """A reference in the kernel's framework, and the kernel's variables that it shares."""
         # Put back first, so that variables which the reference shares are borrowed as found.
         self.put_back()
-        modules = self._borrow(self._found(fn))
+        borrowed = self._borrow(self._found(fn))
+        theirs = _variables_of(borrowed)
         ours = {variable.key: name for name, variable in self.kernel.variables}
-        shared = {ours[v.key] for v in modules.variables.values() if v.key in ours}
-        own = {name: v for name, v in modules.variables.items() if v.key not in ours}
+        shared = {ours[v.key] for v in theirs.values() if v.key in ours}
+        own = {name: v for name, v in theirs.items() if v.key not in ours}
         arrays = {name: self.adapter.to_numpy(variable.tensor) for name, variable in own.items()}
         free = {
             n: self.initial[name] for n, name in self._native_names.items() if name not in shared
@@ -134,7 +143,7 @@ class Case:
         side = replace(
             self.kernel,
             fn=fn,
-            modules=[*self.kernel.modules, modules],
+            modules=[*self.kernel.modules, *borrowed],
             variables=[*self.kernel.variables, *variables],
             defaults={f"reference's {name}": array for name, array in arrays.items()},
             under_test=False,
@@ -158,12 +167,14 @@ class Case:
                 bare.run(arrays, Request(self.timed, "fp32", training=False, record=False))
         return found
 
-    def _borrow(self, found: Mapping[str, Any]) -> Modules:
+    def _borrow(self, found: Mapping[str, Any]) -> list[Modules]:
+        if not supports(self.adapter, SupportsAutograd):
+            return []
         modules = self.adapter.modules(found)
-        self._loans.callback(modules.restore)
+        self._cleanup.callback(modules.restore)
         for variable in modules.variables.values():
-            self._loans.callback(variable.restore)
-        return modules
+            self._cleanup.callback(variable.restore)
+        return [modules]
 
     def put_back(self) -> None:
         """Leave the kernel's variables as they were found, until its next call."""
@@ -171,6 +182,10 @@ class Case:
             variable.restore()
         for modules in self.kernel.modules:
             modules.restore()
+
+
+def _variables_of(borrowed: list[Modules]) -> dict[str, Variable]:
+    return {name: v for modules in borrowed for name, v in modules.variables.items()}
 
 
 def _takes(fn: Callable[..., Any], name: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter, Array, Shape, Stepper, Tensor
+from pytest_dlbench.adapter import Adapter, Array, Shape, Stepper, SupportsTraining, Tensor, require
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
@@ -65,7 +65,8 @@ class Gate:
     """Every method raises `CheckFailed` if the optimizer is wrong."""
 
     def __init__(self, adapter: Adapter, cell: Cell, recipe: Recipe, seed: int) -> None:
-        self._adapter, self._cell, self._recipe, self._seed = adapter, cell, recipe, seed
+        self._adapter = require(adapter, SupportsTraining)
+        self._cell, self._recipe, self._seed = cell, recipe, seed
         self._format, self._is_fp32 = FORMATS[cell.dtype], cell.dtype == "fp32"
         self._floor = max(_FLOOR, 4 * self._format.floor)
         self._started, self._error, self._regimes = time.perf_counter(), 0.0, list[str]()

@@ -15,10 +15,15 @@ from pytest_dlbench.adapter import (
     Adapter,
     Array,
     Modules,
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsTraining,
     Tape,
     Tensor,
     TensorInfo,
     Variable,
+    require,
+    supports,
 )
 from pytest_dlbench.checks import layouts, tree
 from pytest_dlbench.checks.arguments import UPSTREAM, Arguments
@@ -129,8 +134,9 @@ class Side:
             fn: Callable[..., Any] = partial(self.fn, training=request.training)
         else:
             fn = self.adapter.in_mode(self.fn, request.training)
-        fn = self.adapter.autocast(fn, self.device) if mixed else fn
-        if self.mode is None:
+        if mixed:
+            fn = require(self.adapter, SupportsTraining).autocast(fn, self.device)
+        if self.mode is None or not supports(self.adapter, SupportsCompiling):
             return fn
         if (key := (self.dtype, request.training)) not in self.compiled:
             held = [variable.tensor for _, variable in self.variables]
@@ -205,7 +211,8 @@ class Side:
             given = {name: tensor for (name, _), tensor in zip(sources, traced, strict=True)}
             return compute({name: given.get(name, tensor) for name, tensor in tensors.items()})
 
-        return self.adapter.record(run, [tensor for _, tensor in sources], nested)
+        autograd = require(self.adapter, SupportsAutograd)
+        return autograd.record(run, [tensor for _, tensor in sources], nested)
 
     def execute(self, staged: Staged, request: Request) -> Outcome:
         adapter, outcome = self.adapter, Outcome()

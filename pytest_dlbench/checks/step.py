@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pytest_dlbench.adapter import FLOATS, Array, Shape, Stepper, Tensor
+from pytest_dlbench.adapter import FLOATS, Array, Shape, Stepper, SupportsTraining, Tensor, require
 from pytest_dlbench.checks import memos, optimizer, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
@@ -43,6 +43,7 @@ class Step:
         if not (case.trainable and first.has_backward):
             raise CannotRun("it has no parameters with a gradient, so there is nothing to train")
         self.case, self.recipe, self._seed, self._precision = case, recipe, seed, first.precision
+        self._adapter = require(case.adapter, SupportsTraining)
         self._values = case.values(case.timed)
         request = first.request(case.timed, "backward")
         self._request = replace(
@@ -103,7 +104,7 @@ class Step:
 
     def _bind(self, side: Side, recipe: Recipe) -> tuple[Stepper, Callable[[], Tensor]]:
         """A new optimizer's trainer, and its step on the timed batch."""
-        case, adapter = self.case, self.case.adapter
+        case, adapter = self.case, self._adapter
         fn = side.load(self._values, self._request)
         labels = {
             name: None if drawn is None else adapter.tensor(drawn, "int64", side.device)
@@ -212,7 +213,7 @@ class Step:
     def _verify_descent(self) -> None:
         case, rule = self.case, self.recipe.rule
         assert rule is not None
-        rule = placed(rule, case.adapter.epsilon_at(rule))
+        rule = placed(rule, self._adapter.epsilon_at(rule))
         self.trainer.reset()
         got = self._take(case.kernel, self.run)
         require_close(got, {"loss": self._loss}, FORMATS[self._precision].floor)

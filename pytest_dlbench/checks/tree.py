@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter, Pytree
+from pytest_dlbench.adapter import Adapter, Pytree, SupportsPytrees, supports
 from pytest_dlbench.checks import objects
 from pytest_dlbench.checks.objects import ATOMS, Contents
 from pytest_dlbench.errors import DlbenchError
@@ -94,7 +94,11 @@ def _children(adapter: Adapter, leaf: Leaf) -> list[Leaf] | None:
 
 def open_pytree(adapter: Adapter, value: Any) -> Pytree | None:
     """Python's own containers are not left to a framework, since JAX would sort their keys."""
-    if type(value) in ATOMS or type(value) in _PYTHONS_OWN or not hasattr(adapter, "open_pytree"):
+    if (
+        type(value) in ATOMS
+        or type(value) in _PYTHONS_OWN
+        or not supports(adapter, SupportsPytrees)
+    ):
         return None
     pytree: Pytree | None = adapter.open_pytree(value)
     return pytree

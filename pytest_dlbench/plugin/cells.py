@@ -7,6 +7,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from pytest_dlbench import frameworks
+from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin.marker import ALL, Support
 from pytest_dlbench.settings import Cell
@@ -31,16 +32,16 @@ class Cells:
             cells = self._cells[support] = {}
             for name in names:
                 adapter, absent = self._load(name)
-                opaque = adapter is not None and adapter.opaque
+                inference_only = adapter is not None and not supports(adapter, SupportsAutograd)
                 for (device, precision, obstacle), phase, mode in product(
                     list(self._offers(adapter, absent, support)),
                     support.phases,
                     _modes(adapter, support),
                 ):
-                    untrained = opaque and phase != "forward"
+                    untrained = inference_only and phase != "forward"
                     why = obstacle or (f"{name} runs inference only" if untrained else None)
                     # What an inference engine lacks is no news, unless the test asked for it.
-                    if not (opaque and why and support.frameworks == (ALL,)):
+                    if not (inference_only and why and support.frameworks == (ALL,)):
                         cells[Cell(name, device, precision, phase, mode)] = why
         return self._cells[support]
 

@@ -10,7 +10,7 @@ import pytest
 
 if TYPE_CHECKING:
     from pytest_dlbench.benchmark.ranks.world import World
-    from pytest_dlbench.timing.engine import NextTurn
+    from pytest_dlbench.timing import NextTurn
 
 
 @dataclass

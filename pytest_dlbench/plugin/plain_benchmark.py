@@ -24,7 +24,7 @@ from pytest_dlbench.results.records import (
     Timing,
 )
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
-from pytest_dlbench.timing.engine import Engine, Workload, spin
+from pytest_dlbench.timing import Engine, Workload, spin
 
 
 class PlainBenchmarks:

@@ -21,7 +21,7 @@ from pytest_dlbench.plugin import options, replay
 from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand, Findings
 from pytest_dlbench.plugin.matrix import is_benchmark, obstacle_of
 from pytest_dlbench.plugin.timeouts import PausableTimeout
-from pytest_dlbench.timing.engine import Block
+from pytest_dlbench.timing import Block
 from pytest_dlbench.workers import cores, heap_shuffle
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
 from pytest_dlbench.workers.origin import Origin

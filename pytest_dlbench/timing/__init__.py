@@ -1,1 +1,61 @@
-"""Turns a workload and a timer into samples. It knows nothing of frameworks."""
+"""Turns a workload and a timer into samples. It knows nothing of frameworks.
+
+Other packages import from here, and never from the modules inside.
+"""
+
+from pytest_dlbench.timing.allocator import allocator_is_pinned, pin_allocator, trim_heap
+from pytest_dlbench.timing.disturbance import (
+    TOLERATED_WAIT,
+    Watch,
+    is_usual,
+    new_watch,
+    undisturbed,
+)
+from pytest_dlbench.timing.endurance import Endurance
+from pytest_dlbench.timing.engine import (
+    Block,
+    Engine,
+    NextTurn,
+    Workload,
+    spin,
+    undisturbed_interpreter,
+)
+from pytest_dlbench.timing.history import History, read_and_growing
+from pytest_dlbench.timing.memory import (
+    available_memory,
+    memory_growth,
+    memory_growth_since,
+    memory_in_use,
+    memory_kept,
+)
+from pytest_dlbench.timing.retention import retained_per_call
+from pytest_dlbench.timing.stalls import LONGEST_PERIOD
+from pytest_dlbench.timing.value_cache import is_quicker_when_seen
+
+__all__ = [
+    "LONGEST_PERIOD",
+    "TOLERATED_WAIT",
+    "Block",
+    "Endurance",
+    "Engine",
+    "History",
+    "NextTurn",
+    "Watch",
+    "Workload",
+    "allocator_is_pinned",
+    "available_memory",
+    "is_quicker_when_seen",
+    "is_usual",
+    "memory_growth",
+    "memory_growth_since",
+    "memory_in_use",
+    "memory_kept",
+    "new_watch",
+    "pin_allocator",
+    "read_and_growing",
+    "retained_per_call",
+    "spin",
+    "trim_heap",
+    "undisturbed",
+    "undisturbed_interpreter",
+]

@@ -25,13 +25,13 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 @cache
-def pin() -> bool:
+def pin_allocator() -> bool:
     """False where there is no glibc to pin."""
     libc = _glibc()
     return bool(libc and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
 
 
-def trim() -> None:
+def trim_heap() -> None:
     """Hand back what is free, so that resident memory means memory in use."""
     if libc := _glibc():
         libc.malloc_trim(0)
@@ -47,6 +47,6 @@ def allocated() -> int | None:
     return int(info.uordblks + info.hblkhd)
 
 
-def is_pinned() -> bool:
+def allocator_is_pinned() -> bool:
     """It cannot be undone, so an earlier test may have settled this."""
-    return bool(pin.cache_info().currsize) and pin()
+    return bool(pin_allocator.cache_info().currsize) and pin_allocator()

@@ -49,7 +49,7 @@ class SchedulerWatch:
         return busy - ours > 0.15 * wall + 0.02 and idle < wall
 
 
-def watch() -> Watch | None:
+def new_watch() -> Watch | None:
     """None where the system does not report waits."""
     return SchedulerWatch() if os.path.exists(f"{_TASKS}/{os.getpid()}/schedstat") else None
 

@@ -90,7 +90,7 @@ class Engine:
         *,
         progress: Callable[[str], None] = lambda text: None,
         clock: Callable[[], float] = time.perf_counter,
-        watch: Callable[[], disturbance.Watch | None] = disturbance.watch,
+        watch: Callable[[], disturbance.Watch | None] = disturbance.new_watch,
         is_throttled: Callable[[], bool | None] = lambda: None,
         idle: Callable[[float], None] | None = None,
     ) -> None:

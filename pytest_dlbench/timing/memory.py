@@ -12,7 +12,7 @@ from pytest_dlbench.timing import allocator
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def growth(run: Callable[[], object]) -> int:
+def memory_growth(run: Callable[[], object]) -> int:
     """The most that resident memory rose while `run` ran.
 
     A pinned allocator keeps its peak resident, so the last reading has it. The watcher is for
@@ -26,7 +26,7 @@ def growth(run: Callable[[], object]) -> int:
             readings.append(process.memory_info().rss)
 
     watcher = threading.Thread(target=watch, daemon=True)
-    allocator.trim()
+    allocator.trim_heap()
     watcher.start()
     before = process.memory_info().rss
     try:
@@ -39,28 +39,28 @@ def growth(run: Callable[[], object]) -> int:
     return max(0, int(max(readings) - before))
 
 
-def in_use() -> tuple[int, int]:
+def memory_in_use() -> tuple[int, int]:
     """Two counts that each miss something, so a leak shows in at least one.
 
     The allocator's is exact, but leaves out what Python and others map for themselves. Resident
     memory has that, but not pages that were never written.
     """
-    allocator.trim()
+    allocator.trim_heap()
     return allocator.allocated() or 0, int(psutil.Process().memory_info().rss)
 
 
-def growth_since(before: tuple[int, int]) -> int:
-    return max(now - then for now, then in zip(in_use(), before, strict=True))
+def memory_growth_since(before: tuple[int, int]) -> int:
+    return max(now - then for now, then in zip(memory_in_use(), before, strict=True))
 
 
-def kept(run: Callable[[], object]) -> int:
+def memory_kept(run: Callable[[], object]) -> int:
     """The bytes that are still in use after `run`."""
-    before = in_use()
+    before = memory_in_use()
     run()
-    return growth_since(before)
+    return memory_growth_since(before)
 
 
-def available() -> int:
+def available_memory() -> int:
     """Bytes that this process can still take, within its container's limit if it has one."""
     free = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError):  # No cgroup, or the limit is "max".

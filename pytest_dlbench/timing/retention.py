@@ -15,7 +15,7 @@ _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 1024, 2.0, 2**28
 _LEAST_WINDOWS = 3
 
 
-def per_call(
+def retained_per_call(
     window: Callable[[], None],
     calls: int,
     gauge: Gauge,

@@ -10,7 +10,7 @@ from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Figure, Result, Verdict
-from pytest_dlbench.timing.engine import Block
+from pytest_dlbench.timing import Block
 from pytest_dlbench.workers import cores, counterparts, turns
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Answers, WorkerDied

@@ -297,7 +297,7 @@ def figure(*samples, period=50, stall=None, **fields):
 
 def test_a_leak_on_a_device_is_read_from_its_peaks():
     class Card:
-        opaque, held, peak = False, 0, 0
+        held, peak = 0, 0
 
         def timer(self, device):
             return lambda run: run()

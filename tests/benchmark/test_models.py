@@ -5,8 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from pytest_dlbench.timing import memory
-
 ZOO = """
     @pytest.mark.dlbench(
         precisions=["fp32", "bf16"], phases="forward", by_default=["lstm-fp32", "fcn5"]
@@ -94,7 +92,7 @@ def test_the_users_own_model_with_its_layers_a_trace_and_percentiles(project):
 def test_running_out_of_memory_is_an_outcome_only_where_the_test_says_so(
     project, monkeypatch, recorded
 ):
-    monkeypatch.setattr(memory, "available", lambda: 10**9)
+    monkeypatch.setattr("pytest_dlbench.benchmark.memory_limits.available_memory", lambda: 10**9)
     source = f"""
         @pytest.mark.dlbench(phases="forward", may_run_out_of_memory={recorded})
         @pytest.mark.parametrize("batch", [2, 10**6])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pytest_dlbench import Input, check, frameworks, zoo
+from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.checks import layouts
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.settings import Cell
@@ -38,7 +39,7 @@ def test_tensors_hold_exactly_the_rounded_values_in_any_layout(adapter, cell):
 
 @pytest.fixture
 def trains(adapter):
-    if adapter.opaque:
+    if not supports(adapter, SupportsAutograd):
         pytest.skip("it runs whole graphs, for inference only")
 
 

@@ -180,7 +180,7 @@ def test_the_interval_covers_the_true_median(memory):
 
 def test_there_is_no_watch_where_the_system_has_no_schedstat(monkeypatch, tmp_path):
     monkeypatch.setattr(disturbance, "_TASKS", str(tmp_path))
-    assert disturbance.watch() is None
+    assert disturbance.new_watch() is None
 
 
 def stalling(seconds, every):
@@ -396,4 +396,6 @@ def test_only_memory_that_goes_on_growing_is_retained(held, kept):
         run()
         return held(len(calls)) - before
 
-    assert retention.per_call(lambda: calls.extend(range(50)), 50, gauge, lambda: 0.0) == kept
+    assert (
+        retention.retained_per_call(lambda: calls.extend(range(50)), 50, gauge, lambda: 0.0) == kept
+    )

@@ -22,7 +22,7 @@ from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import name_of
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Result
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 # Sizes on either side of a spec's limit are checked, up to here.
 _LARGEST_LIMIT = 2**22

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from pytest_dlbench import frameworks
+from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.benchmark import memory_limits, plain_arguments, process_state
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
@@ -15,7 +16,7 @@ from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results.records import Identity, Result
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 _BATCH_BYTES, _BATCH_CALLS = 2**22, 256
 _UNUSED = {"rival": None, "order": 1, "recipe": None, "percentiles": False, "model": None}
@@ -99,7 +100,7 @@ def run(benchmark: Benchmark, ranks: Ranks, call: Call, extras: Extras | None = 
     with process_state.process(
         adapter, replace(cell, device=ranks.device), benchmark.settings.threads
     ):
-        gradients = "backward" in benchmark.phases and not adapter.opaque
+        gradients = "backward" in benchmark.phases and supports(adapter, SupportsAutograd)
         check = FunctionCheck(adapter, cell, ranks, call, benchmark.seed, gradients, extras.sizes)
         memory_limits.require_for_arguments(check.arguments, call.check)
         if cell.phase == "backward" and not check.sources:

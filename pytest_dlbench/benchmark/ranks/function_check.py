@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter, Array, Tensor
+from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, Tensor, require
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.ranks.lockstep import agree
 from pytest_dlbench.benchmark.ranks.world import Ranks
@@ -93,7 +93,8 @@ class FunctionCheck:
             given = {**tensors, **dict(zip(self.sources, sources, strict=True))}
             return self.forward({name: self._adapter.copy(t) for name, t in given.items()})
 
-        return self._adapter.record(run, [tensors[name] for name in self.sources])
+        autograd = require(self._adapter, SupportsAutograd)
+        return autograd.record(run, [tensors[name] for name in self.sources])
 
     def upstream(self, tape: Any, example: Example) -> dict[str, Tensor]:
         infos = {name: self._adapter.describe(tape.outputs[name]) for name in sorted(tape.tracked)}

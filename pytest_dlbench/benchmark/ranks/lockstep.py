@@ -11,7 +11,7 @@ from pytest_dlbench.benchmark.ranks import wire
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.errors import CheckFailed, Failure
 from pytest_dlbench.results.records import Distributed, Measurement, Timing, from_json
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 # Ranks leave a barrier some tens of microseconds apart. On shared cores, gloo's calls also wait
 # for the scheduler's tick, which a sample's first call escapes: at 25 ms that read 12% too fast.

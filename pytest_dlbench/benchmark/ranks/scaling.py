@@ -12,7 +12,7 @@ from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Estimate, Scaling
 from pytest_dlbench.schemes import Scheme
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 
 def measure(

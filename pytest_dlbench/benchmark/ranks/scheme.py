@@ -23,7 +23,7 @@ from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd
 from pytest_dlbench.results.records import Check, Result
 from pytest_dlbench.schemes import Scheme
-from pytest_dlbench.timing.engine import Workload
+from pytest_dlbench.timing import Workload
 
 # Timed steps go through this many batches with drawn labels, so that there is little to memorise.
 _BATCHES = 8

@@ -18,7 +18,7 @@ from pytest_dlbench.benchmark.training.plan import Plan
 from pytest_dlbench.datasets import Split
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Curve, Epoch, Training
-from pytest_dlbench.timing.engine import undisturbed_interpreter
+from pytest_dlbench.timing import undisturbed_interpreter
 
 _FIRST_LOSSES = 20
 

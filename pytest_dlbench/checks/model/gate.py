@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.checks import evaluation, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import unwritten
@@ -58,6 +59,7 @@ class ModelGate:
         output_dtype: str | None,
     ) -> None:
         self.case, self._survey, self._phases, self._seed = case, found, phases, seed
+        self._whole_graph = not supports(case.adapter, SupportsAutograd)
         self._started = time.perf_counter()
         self._notes: list[str] = []
         self._power: list[float] = []
@@ -97,7 +99,7 @@ class ModelGate:
         if reference is None or reference is case.kernel.fn:
             return None, set(case.trainable)
         numpy = case.numpy_reference(reference)
-        if numpy.is_certain or case.adapter.opaque:
+        if numpy.is_certain or self._whole_graph:
             return numpy, set(case.trainable if numpy.parameters else ())
         side, followed = case.native_reference(reference)
         return replace(side, dtype="fp64"), followed
@@ -106,7 +108,7 @@ class ModelGate:
         if order > 1:
             raise cannot_vouch("a model is checked to first order", "Pass model=False", self._seed)
         drawn = self._survey.example
-        if self.case.adapter.opaque:
+        if self._whole_graph:
             progress("checking the outputs")
             with self._judging(drawn):
                 given = self.case.values(drawn)
@@ -208,7 +210,7 @@ class ModelGate:
     def _require_reference(
         self, got: Tensors, given: Values, request: Request, compares_state: bool = False
     ) -> None:
-        opaque = self.case.adapter.opaque
+        opaque = self._whole_graph
         if self._reference is None:
             raise Discard("it has no reference, and no wider precision to be compared with")
         returned = tuple(name for name in got if name.startswith("output"))
@@ -292,7 +294,7 @@ class ModelGate:
         """Values at the timed shape, and what judges the timed callable's answer to them."""
         given = self.case.values(example, self._seed)
         request = replace(self.first.timed_request(example, phase), state_only=True)
-        if self.case.adapter.opaque:
+        if self._whole_graph:
             return given, request, lambda got: self._require_reference(got, given, request)
         return given, request, self._agreement(given, request).require
 
@@ -306,7 +308,7 @@ class ModelGate:
     def check_timed_shape(self) -> None:
         """If the layers were checked on a smaller batch, the outputs must be as good here."""
         case, passes = self.case, self._passes
-        if self._recorded.sizes == case.timed.sizes or case.adapter.opaque:
+        if self._recorded.sizes == case.timed.sizes or self._whole_graph:
             return
 
         def both(example: Example) -> list[Tensors]:
@@ -347,8 +349,8 @@ class ModelGate:
         kind = "reference" if isinstance(self._reference, Side) else "NumPy reference"
         against = [f"{kind} in fp64"] if self._reference else []
         against += ["finite differences"] if backward and kind != "reference" else []
-        against += [] if case.adapter.opaque else ["each layer against itself in fp64"]
-        if self._recorded.sizes != case.timed.sizes and not case.adapter.opaque:
+        against += [] if self._whole_graph else ["each layer against itself in fp64"]
+        if self._recorded.sizes != case.timed.sizes and not self._whole_graph:
             sizes = ", ".join(f"{name}={size}" for name, size in self._recorded.sizes.items())
             self._notes.append(f"layers were checked at {sizes}")
         if case.tolerance:

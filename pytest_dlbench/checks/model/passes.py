@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Part, Tensor, Watch
+from pytest_dlbench.adapter import FLOATS, Part, PartHook, SupportsAutograd, Tensor, require
 from pytest_dlbench.checks import tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
@@ -39,10 +39,11 @@ Handler = Callable[[Point, Tensor], Tensor]
 
 
 class Taps:
-    """A `Watch` that puts each floating-point tensor, and its gradient, through a handler."""
+    """A `PartHook` that puts each floating-point tensor, and its gradient, through a handler."""
 
     def __init__(self, case: Case, on_value: Handler, on_gradient: Handler) -> None:
-        self._adapter, self._on_value, self._on_gradient = case.adapter, on_value, on_gradient
+        self._adapter = require(case.adapter, SupportsAutograd)
+        self._on_value, self._on_gradient = on_value, on_gradient
         self._is_given_state = bool(case.arguments.changed or case.arguments.copied)
         self._stack: list[Part | None] = [None]
         self._count = 0
@@ -104,7 +105,7 @@ class Passes:
         )
 
     def run(
-        self, side: Side, values: Values, request: Request, watch: Watch | None = None
+        self, side: Side, values: Values, request: Request, watch: PartHook | None = None
     ) -> Outcome:
         phase = "backward" if request.sources else "forward"
         with explaining(self.case, phase), side.context(request.example), ExitStack() as stack:

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, Part, Tensor, Watch
+from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.model.passes import Passes, Point, Taps, name_of, untouched
@@ -120,7 +120,7 @@ class Slopes:
         spread = np.ptp([residuals[step], *filter(math.isfinite, between)])
         return step, max(4 * gap, 2 * float(spread))
 
-    def _slope(self, step: float, watches: tuple[Watch | None, ...] = (None, None)) -> float:
+    def _slope(self, step: float, watches: tuple[PartHook | None, ...] = (None, None)) -> float:
         request, passes = replace(self._request, sources=()), self._passes
         above, below = (
             passes.run(
@@ -165,7 +165,7 @@ class Slopes:
             gradients[point] = adapter.to_numpy(tensor)
             return tensor
 
-        def weigher(sign: int) -> Watch:
+        def weigher(sign: int) -> PartHook:
             def weigh(point: Point, tensor: Tensor) -> Tensor:
                 array = np.nan_to_num(adapter.to_numpy(tensor), posinf=0, neginf=0)
                 if point in gradients and gradients[point].shape == array.shape:

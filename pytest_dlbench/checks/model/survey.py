@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_dlbench.adapter import Part
+from pytest_dlbench.adapter import Part, SupportsAutograd, supports
 from pytest_dlbench.checks import examples, tree
 from pytest_dlbench.checks.arguments import Arguments, Sizes
 from pytest_dlbench.checks.case import Case
@@ -76,7 +76,7 @@ def take(case: Case, seed: int) -> Survey | None:
         example = Example(sizes, seed, examples.OFFSET if regime % 2 else examples.PLAIN)
         count = 0
         try:
-            if not case.adapter.opaque:
+            if supports(case.adapter, SupportsAutograd):
                 request = passes.request(example, "forward")
                 passes.run(passes.wide, case.values(example, seed), request, watch)
         except Fault:

@@ -36,14 +36,14 @@ def apart(name: str, *arguments: str) -> dict[str, Any]:
 def framework(name: str, measured: str) -> dict[str, Any]:
     """`measured` lists the devices whose ceilings are known already."""
     from pytest_dlbench.benchmark import ceilings, stopwatch
-    from pytest_dlbench.timing import allocator
+    from pytest_dlbench.timing import pin_allocator
 
     try:
         adapter = frameworks.load(name)
     except DlbenchError as error:
         return {"absent" if isinstance(error, NotInstalled) else "broken": str(error)}
     devices: dict[str, Any] = {}
-    allocator.pin()
+    pin_allocator()
     for device in adapter.devices():
         own = devices[device] = {"name": adapter.device_name(device) or stopwatch.cpu_name()}
         for precision in () if device in measured.split() else FORMATS:
@@ -60,11 +60,11 @@ def noise() -> dict[str, Any]:
     import numpy as np
     from threadpoolctl import threadpool_limits
 
-    from pytest_dlbench.timing import disturbance
+    from pytest_dlbench.timing import TOLERATED_WAIT, new_watch
     from pytest_dlbench.workers import turns
 
     matrix, large = np.ones((192, 192), np.float32), np.ones(2**20, np.float32)
-    watch, taken = disturbance.watch(), list[tuple[float, float]]()
+    watch, taken = new_watch(), list[tuple[float, float]]()
 
     def sample() -> tuple[float, float]:
         if watch:
@@ -81,7 +81,7 @@ def noise() -> dict[str, Any]:
 
     with threadpool_limits(1):
         ratio = turns.ratio(turn, turn, random.Random())
-    waited = statistics.fmean(wait > disturbance.TOLERATED_WAIT for _, wait in taken)
+    waited = statistics.fmean(wait > TOLERATED_WAIT for _, wait in taken)
     return {
         "ratio": ratio,
         "seconds": statistics.median(s for s, _ in taken),

@@ -1,7 +1,7 @@
 """The JAX adapter. It uses only what an adapter in another package could."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter
@@ -10,8 +10,22 @@ from typing import Any, Literal
 import jax
 from jax._src import xla_bridge
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
-from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.adapter import (
+    Built,
+    Modules,
+    Shape,
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsMemory,
+    SupportsPytrees,
+    SupportsTracing,
+    SupportsTraining,
+    SupportsZoo,
+    Timer,
+    lacking,
+)
+from pytest_dlbench.errors import CannotRun as CannotRun
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.jax import (
     autograd,
     layers,
@@ -27,14 +41,19 @@ from pytest_dlbench.settings import Cell, usable_cores
 _THREADS = "PJRT_NPROC"
 
 
-class JaxAdapter:
+class JaxAdapter(
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsTraining,
+    SupportsPytrees,
+    SupportsTracing,
+    SupportsMemory,
+    SupportsZoo,
+):
     name = "jax"
     modes: tuple[str, ...] = ("eager", "jit")
     usual_mode = "jit"
-    opaque = False
     channels_last = True
-    has_strides = False
-    seeds_cheaply = True  # Its random keys are arguments, so there is nothing to seed.
 
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
@@ -95,9 +114,6 @@ class JaxAdapter:
     def threads(self) -> int:
         return int(os.environ.get(_THREADS) or os.environ.get("NPROC") or usable_cores())
 
-    def seed(self, seed: int) -> None:
-        pass
-
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if isinstance(error, jax.errors.JaxRuntimeError):
             text = str(error)
@@ -120,15 +136,6 @@ class JaxAdapter:
     def modules(self, found: Mapping[str, Any]) -> Modules:
         return modules.JaxModules(found)
 
-    def is_lazy(self, module: Any) -> bool:
-        return False
-
-    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
-        return fn
-
-    def no_gradients(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def timer(self, device: str) -> Timer:
         return _BlockingTimer()
 
@@ -138,9 +145,6 @@ class JaxAdapter:
         run()
         peak = self.native_device(device).memory_stats()["peak_bytes_in_use"]
         return int(peak - before["bytes_in_use"]) if peak > before["peak_bytes_in_use"] else None
-
-    def products(self, run: Callable[[], object]) -> list[int] | None:
-        return None
 
     def trace(self, run: Callable[[], object], path: Path) -> Path:
         with jax.profiler.trace(path, create_perfetto_trace=True):
@@ -152,15 +156,6 @@ class JaxAdapter:
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         return layers.build(layer, shapes)
-
-    def stock_models(self) -> Collection[str]:
-        return ()
-
-    def stock_model(self, name: str, quick: bool) -> tuple[Callable[..., Any], Shape]:
-        raise CannotRun("JAX has no collection of models")
-
-    def sample_shape(self, model: Any) -> Shape | None:
-        return None
 
 
 class _BlockingTimer:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from pytest_dlbench.adapter import Array, Part, Variable, Watch
+from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.frameworks.jax import tensors
 from pytest_dlbench.frameworks.jax.tensors import Parameter
 
@@ -57,7 +57,7 @@ class Setting:
     training: bool = False
     mixed: bool = False
     fused: bool = True
-    watch: Watch | None = None
+    watch: PartHook | None = None
 
 
 SETTING = Setting()
@@ -116,7 +116,7 @@ class JaxModules:
         SETTING.training, SETTING.mixed = training, dtype == "autocast"
 
     @contextmanager
-    def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
+    def watched(self, watch: PartHook, dtype: str) -> Iterator[None]:
         before, SETTING.watch = SETTING.watch, watch
         try:
             yield

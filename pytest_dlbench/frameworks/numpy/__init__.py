@@ -1,23 +1,19 @@
 """NumPy arrays, for what ranks exchange over MPI. It has no layers and no gradients."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pytest_dlbench.adapter import Array, TensorInfo, Timer
+from pytest_dlbench.adapter import Adapter, Array, Shape, TensorInfo, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.settings import Cell, usable_cores
 
 
-class NumPyAdapter:
-    """The part of `Adapter` that a function on ranks needs."""
-
+class NumPyAdapter(Adapter):
     name = "numpy"
-    modes: tuple[str, ...] = ()
-    opaque = True
 
     def __init__(self) -> None:
         self._threads: int | None = None
@@ -27,9 +23,6 @@ class NumPyAdapter:
 
     def devices(self) -> list[str]:
         return ["cpu"]
-
-    def device_name(self, device: str) -> None:
-        return None
 
     def lacks(self, device: str, precision: str) -> str | None:
         return None if precision == "fp32" else "MPI has no arithmetic narrower than fp32"
@@ -49,20 +42,14 @@ class NumPyAdapter:
     def threads(self) -> int:
         return self._threads or usable_cores()
 
-    def classify(self, error: BaseException) -> None:
-        return None
-
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
-
-    def is_module(self, value: object) -> bool:
-        return False
 
     def describe(self, tensor: Array) -> TensorInfo:
         dtype = tensor.dtype.name.replace("float", "fp")
         return TensorInfo(tensor.shape, dtype, "cpu", tensor.nbytes, None, False)
 
-    def tensor(self, array: Array, dtype: str, device: str) -> Array:
+    def tensor(self, array: Array, dtype: str, device: str, strides: Shape | None = None) -> Array:
         return np.array(array, self.native_dtype(dtype), order="C")
 
     def refill(self, tensor: Array, array: Array) -> Array:
@@ -73,9 +60,6 @@ class NumPyAdapter:
         return tensor.copy()
 
     to_numpy = copy
-
-    def no_gradients(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def timer(self, device: str) -> Timer:
         return HostTimer()

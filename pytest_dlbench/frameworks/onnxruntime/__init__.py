@@ -1,58 +1,42 @@
 """The ONNX Runtime adapter, for inference on the CPU. It uses only what one elsewhere could."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, Literal, NoReturn
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
 
-from pytest_dlbench.adapter import Array, Built, Modules, Shape, TensorInfo, Timer
-from pytest_dlbench.errors import CannotRun, NotInstalled
+from pytest_dlbench.adapter import (
+    Array,
+    Built,
+    ModelFile,
+    Shape,
+    SupportsModelFiles,
+    SupportsTracing,
+    SupportsZoo,
+    TensorInfo,
+    Timer,
+)
+from pytest_dlbench.errors import CannotRun as CannotRun
+from pytest_dlbench.errors import NotInstalled
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.onnxruntime import sessions
 from pytest_dlbench.frameworks.onnxruntime.sessions import Session, Value
+from pytest_dlbench.inputs import Dim
 from pytest_dlbench.settings import Cell
 
 _FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
 _NAMES = {native: name for name, native in _FLOATS.items()}
 
 
-def _inference_only(*args: Any, **kwargs: Any) -> NoReturn:
-    raise CannotRun("ONNX Runtime runs inference only")
-
-
-class _NoModules:
-    """A graph's weights are constants, which the runtime folds and reorders."""
-
-    has_modes = False
-
-    def __init__(self) -> None:
-        self.variables: dict[str, Any] = {}
-        self.parts: list[Any] = []
-
-    def prepare(self, dtype: str, training: bool, seed: int) -> None:
-        pass
-
-    def watched(self, watch: Any, dtype: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def restore(self) -> None:
-        pass
-
-
-class OnnxRuntimeAdapter:
+class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
     name = "onnxruntime"
     modes: tuple[str, ...] = ("graph",)
     usual_mode = "graph"
-    opaque = True
-    channels_last = False
-    has_strides = False
-    seeds_cheaply = True
 
-    record = tap = autocast = loss = trainer = stock_model = staticmethod(_inference_only)
-    parameter = optimizer = epsilon_at = device_memory = staticmethod(_inference_only)
     trace = staticmethod(sessions.trace)
 
     def __init__(self) -> None:
@@ -60,19 +44,16 @@ class OnnxRuntimeAdapter:
         if find_spec("onnx") is None:
             raise NotInstalled("onnx is not installed: run `pip install onnx`")
 
-    def open(self, *arguments: Any) -> Any:
+    def open_model(self, path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
         from pytest_dlbench.frameworks.onnxruntime import files
 
-        return files.open_model(*arguments)
+        return ModelFile(*files.open_model(path, batch, sample))
 
     def versions(self) -> dict[str, str]:
         return {"onnxruntime": onnxruntime.__version__}
 
     def devices(self) -> list[str]:
         return ["cpu"]
-
-    def device_name(self, device: str) -> str | None:
-        return None
 
     def lacks(self, device: str, precision: str) -> str | None:
         # Given fp16, it mostly casts to fp32 and back, which would be timed under a false name.
@@ -92,14 +73,8 @@ class OnnxRuntimeAdapter:
         finally:
             sessions.OPTIONS.threads = before
 
-    def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def threads(self) -> int:
         return sessions.threads()
-
-    def seed(self, seed: int) -> None:
-        pass
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         text = str(error)
@@ -122,37 +97,8 @@ class OnnxRuntimeAdapter:
     def copy(self, tensor: Value) -> Value:
         return tensor.copy()
 
-    def as_real(self, tensor: Value) -> Value:
-        return tensor
-
     def to_numpy(self, tensor: Value) -> Array:
         return np.array(tensor, np.float32 if tensor.dtype == np.float16 else None)
-
-    def is_module(self, value: object) -> bool:
-        return False
-
-    def modules(self, found: Mapping[str, Any]) -> Modules:
-        return _NoModules()
-
-    def is_lazy(self, module: Any) -> bool:
-        return False
-
-    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
-        return fn
-
-    def no_gradients(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def compiled(
-        self, fn: Callable[..., Any], mode: str, variables: Sequence[Any]
-    ) -> Callable[..., Any]:
-        return fn
-
-    def products(self, run: Callable[[], object]) -> list[int] | None:
-        return None
-
-    def release(self) -> None:
-        pass
 
     def timer(self, device: str) -> Timer:
         return HostTimer()
@@ -161,9 +107,3 @@ class OnnxRuntimeAdapter:
         from pytest_dlbench.frameworks.onnxruntime import graphs
 
         return Built(Session(graphs.serialised(layer, shapes)), lambda held: layer.weights())
-
-    def stock_models(self) -> Collection[str]:
-        return ()
-
-    def sample_shape(self, model: Any) -> Shape | None:
-        return None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -11,7 +11,22 @@ import tensorflow as tf
 # Keras comes second, so that a missing TensorFlow is reported under its own name.
 import keras  # isort: skip
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
+from pytest_dlbench.adapter import (
+    Built,
+    Modules,
+    Shape,
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsFlopCounting,
+    SupportsMemory,
+    SupportsPytrees,
+    SupportsStockModels,
+    SupportsTracing,
+    SupportsTraining,
+    SupportsZoo,
+    Timer,
+    lacking,
+)
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
@@ -31,13 +46,21 @@ from pytest_dlbench.settings import usable_cores
 from pytest_dlbench.zoo import Network
 
 
-class TensorFlowAdapter:
+class TensorFlowAdapter(
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsTraining,
+    SupportsPytrees,
+    SupportsTracing,
+    SupportsMemory,
+    SupportsZoo,
+    SupportsFlopCounting,
+    SupportsStockModels,
+):
     name = "tensorflow"
     modes: tuple[str, ...] = ("eager", "function", "xla")
     usual_mode = "function"  # As in Keras's `fit` and `predict`.
-    opaque = False
     channels_last = True
-    has_strides = False
     flags_gradients = True
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
@@ -90,9 +113,6 @@ class TensorFlowAdapter:
             device, precision, lambda: self._details(device).get("compute_capability", (0, 0))[0]
         )
 
-    def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def threads(self) -> int:
         chosen: int = tf.config.threading.get_intra_op_parallelism_threads()
         return chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or usable_cores()
@@ -123,9 +143,6 @@ class TensorFlowAdapter:
 
     def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
         return partial(fn, training=training) if isinstance(fn, keras.Layer) else fn
-
-    def no_gradients(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def autocast(self, fn: Callable[..., Any], device: str) -> Callable[..., Any]:
         return fn  # It is a policy of each Keras layer.

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pytest_dlbench.adapter import Array, Part, Variable, Watch
+from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.tensorflow import tensors, training
 
@@ -163,7 +163,7 @@ class KerasModules:
         return training.stops_gradients(run)
 
     @contextmanager
-    def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
+    def watched(self, watch: PartHook, dtype: str) -> Iterator[None]:
         def around(call: Any, part: Part) -> Any:
             @wraps(call)
             def watching(*args: Any, **kwargs: Any) -> Any:

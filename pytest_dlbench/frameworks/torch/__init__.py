@@ -1,13 +1,30 @@
 """The PyTorch adapter."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 
-from pytest_dlbench.adapter import Built, Modules, Shape, Timer, lacking
+from pytest_dlbench.adapter import (
+    Built,
+    Modules,
+    Shape,
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsFlopCounting,
+    SupportsKernelTiming,
+    SupportsMemory,
+    SupportsPytrees,
+    SupportsStockModels,
+    SupportsTracing,
+    SupportsTraining,
+    SupportsTransfers,
+    SupportsZoo,
+    Timer,
+    lacking,
+)
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.torch import (
     autograd,
@@ -26,15 +43,24 @@ from pytest_dlbench.frameworks.torch.modules import TorchModules
 from pytest_dlbench.zoo import Network
 
 
-class TorchAdapter:
+class TorchAdapter(
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsTraining,
+    SupportsPytrees,
+    SupportsTracing,
+    SupportsMemory,
+    SupportsZoo,
+    SupportsFlopCounting,
+    SupportsStockModels,
+    SupportsKernelTiming,
+    SupportsTransfers,
+):
     name = "torch"
     modes: tuple[str, ...] = ("eager", "compile")
     usual_mode = "eager"
-    opaque = False
-    channels_last = False
     has_strides = True
     flags_gradients = True
-    seeds_cheaply = True
 
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
@@ -115,9 +141,6 @@ class TorchAdapter:
         parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()
         return any(map(torch.nn.parameter.is_lazy, parameters))
 
-    def in_mode(self, fn: Callable[..., Any], training: bool) -> Callable[..., Any]:
-        return fn
-
     def no_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
@@ -128,6 +151,3 @@ class TorchAdapter:
         if isinstance(layer, Network):
             return Built(networks.build(layer, layer.weights()))
         return layers.build(layer, layer.weights())
-
-    def sample_shape(self, model: Any) -> Shape | None:
-        return None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from pytest_dlbench.adapter import Array, Part, Variable, Watch
+from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.frameworks.torch import inference, tensors
 from pytest_dlbench.frameworks.torch.attributes import Attributes, Numbers
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
@@ -100,7 +100,7 @@ class TorchModules:
         self._flatten()
 
     @contextmanager
-    def watched(self, watch: Watch, dtype: str) -> Iterator[None]:
+    def watched(self, watch: PartHook, dtype: str) -> Iterator[None]:
         def entering(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             return watch(self._parts[module], True, (args, kwargs))
 

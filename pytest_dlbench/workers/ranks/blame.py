@@ -24,8 +24,8 @@ def stuck(arrived: Collection[int], stacks: Mapping[int, list[str] | None], limi
         verdict, shown = f"{name_ranks(astray)} hung, and did not go on in {limit}", astray
     elif arrived:
         verdict = (
-            f"{name_ranks(arrived)} skipped a collective or a message: {name_ranks(waiting)} still waited "
-            f"for it after {limit}"
+            f"{name_ranks(arrived)} skipped a collective or a message: "
+            f"{name_ranks(waiting)} still waited for it after {limit}"
         )
         shown = waiting
     else:
