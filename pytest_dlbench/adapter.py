@@ -204,6 +204,10 @@ class Adapter(Protocol):
     has_strides: bool = False
     seeds_cheaply: bool = True
 
+    def __hash__(self) -> int:
+        """By identity. What is measured once for a framework is cached under its adapter."""
+        return id(self)
+
     def versions(self) -> dict[str, str]: ...
 
     def devices(self) -> list[str]: ...

@@ -88,9 +88,10 @@ def test_a_borrowed_layer_computes_in_the_precision_and_comes_back_unchanged(ada
 def test_a_layer_has_the_zoos_weights(adapter):
     layer = zoo.Conv(3, 4, kernel=3, stride=2, pad=1)
     built = adapter.build(layer, [(1, 3, 8, 8)])
-    held = {
-        n: adapter.to_numpy(v.tensor) for n, v in adapter.modules({"": built.fn}).variables.items()
-    }
+    held = {}
+    if supports(adapter, SupportsAutograd):
+        variables = adapter.modules({"": built.fn}).variables
+        held = {name: adapter.to_numpy(variable.tensor) for name, variable in variables.items()}
     np.testing.assert_equal(dict(built.weights(held)), layer.weights())
 
 
