@@ -450,6 +450,10 @@ def require(adapter: Adapter, capability: type[Capable]) -> Capable:
     raise CannotRun(f"{adapter.name} {_WHAT_IS_LACKING[capability]}")
 
 
+def is_out_of_memory(adapter: Adapter, error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or adapter.classify(error) == "memory"
+
+
 @cache
 def _methods(capability: type) -> list[str]:
     return [name for name in vars(capability) if not name.startswith("_")]

@@ -33,7 +33,7 @@ from pytest_dlbench.benchmark.stopwatch import Stopwatch, cache_for
 from pytest_dlbench.benchmark.workloads import Timed, TimedStep
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.gate import Gate
-from pytest_dlbench.checks.model.gate import ModelGate
+from pytest_dlbench.checks.model.checker import ModelGate
 from pytest_dlbench.checks.step import Step
 from pytest_dlbench.devices import nvml
 from pytest_dlbench.devices.driver import Unavailable

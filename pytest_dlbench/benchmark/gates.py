@@ -9,7 +9,7 @@ from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.gate import Gate
 from pytest_dlbench.checks.model import survey
-from pytest_dlbench.checks.model.gate import ModelGate
+from pytest_dlbench.checks.model.checker import ModelGate
 from pytest_dlbench.results.records import Check
 
 

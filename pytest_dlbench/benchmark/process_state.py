@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import Adapter, is_out_of_memory
 from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.checks import nesting
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.process import own_random_state
 from pytest_dlbench.errors import DlbenchError, OutOfMemory
 from pytest_dlbench.settings import Cell, fraction

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array
+from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, tolerance, values
 from pytest_dlbench.checks.comparison import missing_gradient
 from pytest_dlbench.checks.faults import Fault, beyond
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.trial import Trial

@@ -7,8 +7,7 @@ So whichever gradients it does give are checked, and the rest are named in a not
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.checks.oracle import is_out_of_memory
+from pytest_dlbench.adapter import Adapter, is_out_of_memory
 from pytest_dlbench.checks.request import Outcome, Request
 
 NO_BACKWARD = "no backward pass in evaluation mode"

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pytest_dlbench.adapter import FLOATS
+from pytest_dlbench.adapter import FLOATS, is_out_of_memory
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, summary
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.writes import AFTERWARDS

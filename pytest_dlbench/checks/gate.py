@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks import examples, randomness
 from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
@@ -19,7 +20,6 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls, raised
 from pytest_dlbench.checks.judge import Judge
 from pytest_dlbench.checks.ledger import Ledger
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Values

@@ -13,12 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter, Array, Shape, Stepper, SupportsTraining, Tensor, require
+from pytest_dlbench.adapter import (
+    Adapter,
+    Array,
+    Shape,
+    Stepper,
+    SupportsTraining,
+    Tensor,
+    is_out_of_memory,
+    require,
+)
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond, summary
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.errors import DlbenchError

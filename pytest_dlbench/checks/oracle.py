@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
 from pytest_dlbench.checks.numpy_side import NumPySide
@@ -136,7 +136,3 @@ class WithoutGradients:
 
     def run(self, values: Values, request: Request) -> Outcome:
         return self.side.run(values, replace(request, sources=(), record=False))
-
-
-def is_out_of_memory(adapter: Adapter, error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or adapter.classify(error) == "memory"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pytest_dlbench import compressors
-from pytest_dlbench.benchmark.ranks.compressor_check import _on_an_edge
+from pytest_dlbench.checks.ranks.compressor import _on_an_edge
 from pytest_dlbench.workers.ranks import network
 
 TRAINING = """

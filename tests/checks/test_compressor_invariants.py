@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_dlbench.benchmark.ranks.compressor_invariants import Likeness
 from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.checks.ranks.compressor_invariants import Likeness
 
 SHAPES = {"wide": (256, 64), "bias": (256,), "square": (32, 32), "last": (10, 256), "tail": (10,)}
 

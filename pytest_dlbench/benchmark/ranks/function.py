@@ -10,10 +10,10 @@ from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.benchmark import memory_limits, plain_arguments, process_state
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ranks.function_check import FunctionCheck
 from pytest_dlbench.benchmark.ranks.lockstep import Lockstep, described
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.ranks.function import FunctionCheck
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results.records import Identity, Result
 from pytest_dlbench.timing import Workload

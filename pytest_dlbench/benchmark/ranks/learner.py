@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.benchmark.ranks.scheme_check import SchemeCheck
 from pytest_dlbench.benchmark.ranks.team import Team
+from pytest_dlbench.checks.ranks.scheme import SchemeCheck
 from pytest_dlbench.communication import Compressing, Reading
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import SupportsAutograd, supports
+from pytest_dlbench.adapter import SupportsAutograd, is_out_of_memory, supports
 from pytest_dlbench.checks import evaluation, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import unwritten
@@ -24,7 +24,6 @@ from pytest_dlbench.checks.model.layerwise import Layerwise
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.numpy_side import NumPyCode
-from pytest_dlbench.checks.oracle import is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Evaluator, Request, Values

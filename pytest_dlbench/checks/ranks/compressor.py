@@ -8,13 +8,13 @@ import numpy as np
 
 from pytest_dlbench import compressors
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.benchmark.ranks.compressor_invariants import Likeness
 from pytest_dlbench.benchmark.ranks.lockstep import agree
-from pytest_dlbench.benchmark.ranks.scheme_check import digest
 from pytest_dlbench.benchmark.ranks.team import Team
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond
+from pytest_dlbench.checks.ranks.compressor_invariants import Likeness
+from pytest_dlbench.checks.ranks.scheme import digest
 from pytest_dlbench.communication import Compressing
 
 _STEPS = 8
