@@ -21,7 +21,8 @@ from rich.table import Table
 
 from experiments.catalogue.entry import Entry, Op
 from pytest_dlbench import Dim, Input, frameworks
-from pytest_dlbench.checks import search, tree
+from pytest_dlbench.checks import search
+from pytest_dlbench.checks.arguments import tree
 
 OURS = ("dlbench", "no reference")
 THEIRS = ("gradcheck", "fast mode", "allclose")

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeGuard, TypeVar
+from typing import Any, Literal, Protocol, TypeGuard, TypeVar, runtime_checkable
 
 from numpy.typing import NDArray
 
@@ -55,10 +55,7 @@ class Pytree:
 
 
 class Variable(Protocol):
-    """A parameter or buffer that belongs to the user's code, which dlbench has borrowed.
-
-    It may also have a `constraint`: a function that its tensor goes through after each update.
-    """
+    """A parameter or buffer that belongs to the user's code, which dlbench has borrowed."""
 
     @property
     def key(self) -> int:
@@ -78,6 +75,19 @@ class Variable(Protocol):
         """Hand it back as it was found."""
 
 
+@runtime_checkable
+class ConstrainedVariable(Variable, Protocol):
+    """A variable of a framework whose weights may have constraints, as Keras's may."""
+
+    @property
+    def constraint(self) -> Callable[[Tensor], Tensor] | None:
+        """A function that its tensor goes through after each update."""
+
+
+def constraint_of(variable: Variable) -> Callable[[Tensor], Tensor] | None:
+    return variable.constraint if isinstance(variable, ConstrainedVariable) else None
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """A layer or a block of a model. `variables` are the keys of those that it holds itself."""
@@ -92,12 +102,7 @@ PartHook = Callable[[Part, bool, Any], Any]
 
 
 class Modules(Protocol):
-    """The modules or layers that a callable runs, which dlbench has borrowed.
-
-    They may also have `with_added_loss(loss)`, which after a call adds their own terms to the
-    training loss. None stands for no loss, in its argument and in its result. With it come
-    `weight_penalty()`, the part that depends on the weights alone, and `stops_gradients(run)`.
-    """
+    """The modules or layers that a callable runs, which dlbench has borrowed."""
 
     @property
     def variables(self) -> Mapping[str, Variable]: ...
@@ -116,6 +121,24 @@ class Modules(Protocol):
         """Run part by part, with nothing compiled across parts, and call `watch` around each."""
 
     def restore(self) -> None: ...
+
+
+class ModulesWithAddedLoss(Modules, Protocol):
+    """Layers that add terms of their own to the training loss, as Keras's regularizers do."""
+
+    def with_added_loss(self, loss: Tensor | None) -> Tensor | None:
+        """After a call, `loss` plus their terms. None stands for no loss."""
+
+    def weight_penalty(self) -> Tensor | None:
+        """The part of their terms that depends on the weights alone."""
+
+    def stops_gradients(self, run: Callable[[], object]) -> bool:
+        """Whether `run` stops a gradient on purpose anywhere."""
+
+
+def adds_loss(modules: Modules) -> TypeGuard[ModulesWithAddedLoss]:
+    # A timed training step asks this, and `isinstance` with a protocol takes microseconds.
+    return hasattr(modules, "with_added_loss")
 
 
 class Tape(Protocol):

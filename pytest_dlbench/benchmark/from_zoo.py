@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, SupportsZoo, require, supports
 from pytest_dlbench.benchmark.call import Call, flops_of
-from pytest_dlbench.checks.numpy_side import NumPyCode
+from pytest_dlbench.checks.numpy_reference import NumPyCode
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.zoo import Layer, Network, Weights

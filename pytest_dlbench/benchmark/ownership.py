@@ -5,7 +5,7 @@ import sys
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.checks import discovery, tree
+from pytest_dlbench.checks.arguments import discovery, tree
 
 
 def imported() -> list[Adapter]:

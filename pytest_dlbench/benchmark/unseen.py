@@ -13,7 +13,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.side import Staged
+from pytest_dlbench.checks.implementation import StagedTensors
 
 # Scaling down by up to a tenth leaves most domains intact, and no cache takes it for equality.
 _LEAST_FACTOR = 0.9
@@ -42,7 +42,7 @@ class Unseen:
     def __init__(
         self,
         case: Case,
-        staged: Staged,
+        staged: StagedTensors,
         new_tensors: bool,
         new_values: bool,
         every_row: bool = False,
@@ -52,11 +52,11 @@ class Unseen:
         self._upstream = {name: case.adapter.to_numpy(t) for name, t in staged.upstream.items()}
         # With no seed, since a cache may have met an earlier test's values.
         self._rng = np.random.default_rng()
-        self._pool: list[Staged] = []
+        self._pool: list[StagedTensors] = []
         slots = case.arguments.slots
         self._varied = [slot for slot in slots if self._is_safe_to_vary(slot)] or slots
 
-    def take(self, count: int) -> list[Staged]:
+    def take(self, count: int) -> list[StagedTensors]:
         """One set of arguments for each of `count` calls."""
         if self._new_tensors:
             # The last ones are alive until now, so these cannot have their addresses.
@@ -67,7 +67,7 @@ class Unseen:
         self._pool += [self._staged_anew() for _ in range(count - len(self._pool))]
         return self._pool[:count]
 
-    def _staged_anew(self) -> Staged:
+    def _staged_anew(self) -> StagedTensors:
         adapter = self._case.adapter
         staged = self._case.kernel.stage(self._values(), self._case.timed)
         for name, array in self._upstream.items():
@@ -76,7 +76,7 @@ class Unseen:
             staged.upstream[name] = adapter.tensor(scaled, info.dtype, info.device, info.strides)
         return staged
 
-    def _refill(self, staged: Staged) -> None:
+    def _refill(self, staged: StagedTensors) -> None:
         self._case.kernel.refill(staged, self._values())
         for name, array in self._upstream.items():
             scaled = self._scaled(array, self._case.cell.dtype)

@@ -8,12 +8,11 @@ from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter, SupportsMemory, supports
 from pytest_dlbench.benchmark.unseen import Unseen
-from pytest_dlbench.checks import memos
-from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
-from pytest_dlbench.checks.side import Staged
+from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.step import Step
+from pytest_dlbench.checks.tensor_names import UPSTREAM, is_argument_buffer
 from pytest_dlbench.timing import Workload, memory_growth
 
 # Calls that each need their own tensors or graph are batched only this far, so that what they
@@ -37,7 +36,7 @@ class Timed:
         self._written = first.written
         self._memos: dict[str, Any] = {}
         # A module that is an argument may be a cache, whose buffers move on with every call.
-        self._moving = {name for name in first.overwritten if name.startswith("buffer input ")}
+        self._moving = {name for name in first.overwritten if is_argument_buffer(name)}
         self.staged = case.kernel.stage(case.values(case.timed), case.timed)
         self.output_bytes = sum(info.nbytes for info in first.infos.values())
         self._outputs = {
@@ -54,7 +53,7 @@ class Timed:
         self._fn = self._kernel.load(self.staged.values, self._request)
         if self._backward:
             return  # Its forward passes, which do any setting up, are off the clock.
-        self._memos = memos.warmed(self._kernel, self.staged.tensors, self._request)
+        self._memos = self._kernel.warmed_arguments(self.staged.tensors, self._request)
         if self._memos and self._arguments.changed <= self._memos.keys():
             owner = self._arguments.owner
             self._overwritten = {name for name in self._written if owner(name) not in self._memos}
@@ -112,7 +111,7 @@ class Timed:
             yield run if kwargs else run_positional
 
     @contextmanager
-    def _on_copies(self, calls: list[Staged]) -> Iterator[Callable[[], object]]:
+    def _on_copies(self, calls: list[StagedTensors]) -> Iterator[Callable[[], object]]:
         fn = self._fn
 
         def run() -> object:
@@ -134,7 +133,7 @@ class Timed:
         }
 
     @contextmanager
-    def _backward_passes(self, calls: list[Staged]) -> Iterator[Callable[[], object]]:
+    def _backward_passes(self, calls: list[StagedTensors]) -> Iterator[Callable[[], object]]:
         """Each gets a forward pass of its own: a graph may free or reuse what it saved."""
         adapter, kernel, prepared = self._adapter, self._kernel, []
 
@@ -162,7 +161,7 @@ class TimedStep:
     def __init__(self, step: Step) -> None:
         self.output_bytes = 0  # A step returns only its loss.
         self._step, self.case = step, step.case
-        self.staged = Staged(self.case.values(self.case.timed), step.tensors)
+        self.staged = StagedTensors(self.case.values(self.case.timed), step.tensors)
         self.unseen: Unseen | None = None
 
     def load(self) -> None:
@@ -204,7 +203,7 @@ class TimedStep:
             for name, drawn in self._step.labels.items()
         }
         prepared = [
-            self.case.arguments.fill(staged.tensors, self._step.memos)
+            self.case.arguments.fill(staged.tensors, self._step.warmed_arguments)
             for staged in unseen.take(calls)
         ]
 
@@ -217,7 +216,7 @@ class TimedStep:
         yield run
 
 
-def _for_each_call(staged: Staged, unseen: Unseen | None, calls: int) -> list[Staged]:
+def _for_each_call(staged: StagedTensors, unseen: Unseen | None, calls: int) -> list[StagedTensors]:
     return unseen.take(calls) if unseen else [staged] * calls
 
 

@@ -15,13 +15,14 @@ from pytest_dlbench.adapter import (
     Variable,
     supports,
 )
-from pytest_dlbench.checks import discovery, values
-from pytest_dlbench.checks.arguments import Arguments
+from pytest_dlbench.checks import values
+from pytest_dlbench.checks.arguments import Arguments, discovery
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.numpy_side import NumPySide
+from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.request import Request
-from pytest_dlbench.checks.side import Side
+from pytest_dlbench.checks.tensor_names import is_buffer
 from pytest_dlbench.settings import Cell
 
 
@@ -32,7 +33,7 @@ class Case:
     trainable: The names of the variables that have gradients.
     varied: The variables that drawn examples give other values.
     tolerance: The relative error that the user allows, whatever the precision.
-    loudness: The scale of upstream gradients.
+    upstream_scale: The scale of upstream gradients.
     is_rival: Whether it is a rival with nothing but the kernel for a reference.
     """
 
@@ -50,13 +51,15 @@ class Case:
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
         self.varied: set[str] = set()
-        self.tolerance, self.loudness = tolerance, 1.0
+        self.tolerance, self.upstream_scale = tolerance, 1.0
         self.is_rival = is_rival
         self._native_names: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._cleanup = ExitStack()
         self._cleanup.callback(arguments.restore)
-        bare = Side(adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True)
+        bare = Implementation(
+            adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True
+        )
         # A training step is compiled as a whole, not its forward pass alone.
         mode = None if cell.phase == "train" else cell.mode
         self.kernel = replace(bare, mixed=cell.precision == "autocast", mode=mode)
@@ -89,7 +92,7 @@ class Case:
         return (*arguments, *self.trainable)
 
     def is_statistic(self, name: str) -> bool:
-        return name.startswith("buffer ") and self.initial[name].dtype.kind == "f"
+        return is_buffer(name) and self.initial[name].dtype.kind == "f"
 
     def adopt(self, found: Mapping[str, Any]) -> None:
         """Count these modules and parameters as the kernel's own."""
@@ -119,11 +122,11 @@ class Case:
             arrays[name] = self._rounded[key]
         return arrays
 
-    def numpy_reference(self, fn: Callable[..., Any]) -> NumPySide:
+    def numpy_reference(self, fn: Callable[..., Any]) -> NumPyReference:
         parameters = self._native_names if _takes(fn, "parameters") else None
-        return NumPySide(self.arguments, fn, parameters, self._passes_mode(fn))
+        return NumPyReference(self.arguments, fn, parameters, self._passes_mode(fn))
 
-    def native_reference(self, fn: Callable[..., Any]) -> tuple[Side, set[str]]:
+    def native_reference(self, fn: Callable[..., Any]) -> tuple[Implementation, set[str]]:
         """A reference in the kernel's framework, and the kernel's variables that it shares."""
         # Put back first, so that variables which the reference shares are borrowed as found.
         self.put_back()
@@ -160,7 +163,7 @@ class Case:
             self.adapter, fn, self.arguments.constants, self.arguments.private_modules
         )
         if any(map(self.adapter.is_lazy, found.values())):
-            bare = Side(self.adapter, "cpu", self.arguments, fn, (), (), {}, "fp32")
+            bare = Implementation(self.adapter, "cpu", self.arguments, fn, (), (), {}, "fp32")
             arrays = {s.name: values.argument(s, self.timed, "fp32") for s in self.arguments.slots}
             # If the call cannot work, the first real one will say why.
             with suppress(Exception):

@@ -6,13 +6,20 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, kinks
-from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Values
+from pytest_dlbench.checks.tensor_names import (
+    UPSTREAM,
+    input_key,
+    is_buffer,
+    is_output,
+    is_write,
+    write_name,
+    written_path,
+)
 from pytest_dlbench.checks.trial import Tensors, Trial
-from pytest_dlbench.checks.writes import AFTERWARDS, is_write
 
 # An error within this many times the tolerance has to show again with other values.
 _MARGINAL = 4
@@ -29,7 +36,7 @@ def compare(trial: Trial, outcome: Outcome) -> float:
     if not trial.oracle.has_reference:
         # Which entries an object gains may depend on the dtype, and on what it held already.
         given = trial.values.keys()
-        truth = {n: a for n, a in truth.items() if n.removesuffix(AFTERWARDS) in given}
+        truth = {n: a for n, a in truth.items() if written_path(n) in given}
     got = _comparable(trial, got | unwritten(trial.case, trial.values, got, truth))
     suspects = {name: array for name, array in got.items() if trial.excess(name, array) > 1}
     for name, array in list(suspects.items()):
@@ -65,15 +72,15 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
     arguments = trial.case.arguments
     generated = {slot.name for slot in arguments.slots if slot.spec and not slot.in_object}
     stored = {
-        name.removesuffix(AFTERWARDS): array
+        written_path(name): array
         for name, array in outcome.outputs.items()
         if is_write(name) and name not in trial.truth
     }
     for name, after in (outcome.changed | stored).items():
         owner = arguments.owner(name)
         is_given = owner is not None and name not in generated
-        is_state = name.startswith("buffer ") or (
-            name + AFTERWARDS in trial.truth and (trial.oracle.has_reference or is_given)
+        is_state = is_buffer(name) or (
+            write_name(name) in trial.truth and (trial.oracle.has_reference or is_given)
         )
         is_count = owner is not None and name not in trial.values and _is_whole_number(after)
         declared = name in arguments.inplace or arguments.is_declared(name)
@@ -81,7 +88,7 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
             continue
         if is_state or is_count or declared or (name in trial.case.trainable and arguments.inplace):
             continue
-        key = "upstream" if name == UPSTREAM else (owner or "").removeprefix("input ")
+        key = "upstream" if name == UPSTREAM else input_key(owner or "")
         how = "True" if name in trial.case.trainable else f"[{key if key.isdigit() else repr(key)}]"
         before = trial.values.get(name)
         if before is not None and before.shape != after.shape:
@@ -99,7 +106,7 @@ def _may_add_entries(trial: Trial, owner: str) -> bool:
     """A memo is the kernel's own affair, unless the reference says what the argument gains."""
     if not trial.oracle.has_reference:
         return True
-    paths = (name.removesuffix(AFTERWARDS) for name in trial.truth if is_write(name))
+    paths = (written_path(name) for name in trial.truth if is_write(name))
     return all(trial.case.arguments.owner(path) != owner for path in paths)
 
 
@@ -113,10 +120,10 @@ def unwritten(case: Case, values: Values, got: Tensors, truth: Tensors) -> Tenso
     Raises `Fault` if it left none.
     """
     slots = {slot.name: slot for slot in case.arguments.slots}
-    returned = [array for name, array in truth.items() if name.startswith("output")]
+    returned = [array for name, array in truth.items() if is_output(name)]
     left = {}
     for name in filter(is_write, truth.keys() - got.keys()):
-        path = name.removesuffix(AFTERWARDS)
+        path = written_path(name)
         slot = slots.get(path)
         if slot and not slot.in_object:
             # A reference may work in its argument's memory, as an in-place activation does.
@@ -150,7 +157,7 @@ def _require_same_shapes(trial: Trial, outcome: Outcome, got: Tensors) -> None:
 
 def _is_scratch(trial: Trial, name: str) -> bool:
     """A rival is held to the kernel, and need not leave what that leaves in its scratch space."""
-    case, path = trial.case, name.removesuffix(AFTERWARDS)
+    case, path = trial.case, written_path(name)
     return case.is_rival and name not in trial.outcome.outputs and case.arguments.is_declared(path)
 
 

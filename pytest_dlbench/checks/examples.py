@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_dlbench.checks import layouts
-from pytest_dlbench.checks.arguments import UPSTREAM, Arguments, Sizes
+from pytest_dlbench.checks.arguments import Arguments, Sizes
+from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.inputs import Dim
 
 PLAIN = "standard values"

@@ -12,7 +12,7 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.request import Outcome, Request
-from pytest_dlbench.checks.writes import AFTERWARDS
+from pytest_dlbench.checks.tensor_names import write_name
 from pytest_dlbench.errors import CannotRun, DlbenchError
 
 # Each try is a call that may have to be compiled.
@@ -78,7 +78,7 @@ class FirstCalls:
             outputs=self._names,
             constant=self._constant,
             seeded=self.seeded,
-            loudness=self._case.loudness,
+            upstream_scale=self._case.upstream_scale,
         )
         if example.evaluation and self.in_evaluation:
             reach = self.in_evaluation
@@ -107,10 +107,12 @@ class FirstCalls:
 
     def _settle_gradients(self) -> None:
         case, outcome = self._case, self.outcomes["backward"]
-        if outcome.strangers:
+        if outcome.unknown_parameters:
             # Parameters that only the call itself revealed. Without them, both the check and the
             # timed backward pass would leave out their gradients.
-            case.adopt({f"#{index + 1}": leaf for index, leaf in enumerate(outcome.strangers)})
+            case.adopt(
+                {f"#{index + 1}": leaf for index, leaf in enumerate(outcome.unknown_parameters)}
+            )
             self.sources = self.timed_sources = self._required()
             outcome = self.outcomes["backward"] = self._call("backward")
             self.seconds |= {"backward": outcome.seconds["backward"]} if outcome.tracked else {}
@@ -139,7 +141,7 @@ class FirstCalls:
         if not outcome.tracked - outcome.in_objects:
             return frozenset()
         renewed = {
-            name + AFTERWARDS for name in self._case.arguments.unflagged if name in self.sources
+            write_name(name) for name in self._case.arguments.unflagged if name in self.sources
         }
         return frozenset(
             outcome.outputs.keys() & ((outcome.in_objects - outcome.tracked) | renewed)

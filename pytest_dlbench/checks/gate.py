@@ -11,19 +11,19 @@ import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks import examples, randomness
-from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.comparison import compare
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls, raised
+from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.judge import Judge
 from pytest_dlbench.checks.ledger import Ledger
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Values
-from pytest_dlbench.checks.side import Staged
+from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.results.records import Check
 
 _REUSED = "new values in the same buffers"
@@ -246,7 +246,7 @@ class Gate:
 
     def prepare_recheck(
         self, phase: str, example: Example | None = None, when: str = f"after timing, {_REUSED}"
-    ) -> Callable[[Staged], None]:
+    ) -> Callable[[StagedTensors], None]:
         """Work out the truth for new values now. The result tries them in buffers used before.
 
         The truth comes first, because a kernel that goes wrong with use would otherwise be
@@ -266,7 +266,7 @@ class Gate:
         with own_numpy(), suppress(Discard):
             ready[examples.OFFSET] = trial_for(options[0])
 
-        def recheck(staged: Staged) -> None:
+        def recheck(staged: StagedTensors) -> None:
             for fresh in options:
                 try:
                     with own_numpy():

@@ -19,8 +19,8 @@ from pytest_dlbench.checks.first_call import FirstCalls, raised
 from pytest_dlbench.checks.oracle import Oracle, Oracles, is_out_of_memory
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.tensor_names import is_write
 from pytest_dlbench.checks.trial import Trial
-from pytest_dlbench.checks.writes import is_write
 
 _RETRIALS = 4
 _SECOND = "second order"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from pytest_dlbench.checks import layouts
-from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.judge import Finding, Judge
+from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.results.records import Check
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
-from pytest_dlbench.checks.numpy_side import NumPySide
+from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import wider_first
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
-from pytest_dlbench.checks.side import Side
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Oracle:
 
     def describe(self, backward: bool) -> str:
         side = self.outputs.side if isinstance(self.outputs, WithoutGradients) else self.outputs
-        kind = "NumPy reference" if isinstance(side, NumPySide) else "reference"
+        kind = "NumPy reference" if isinstance(side, NumPyReference) else "reference"
         text = f"{kind if self.has_reference else 'itself'} in {self.outputs.dtype}"
         return f"{text}, finite differences" if self.slopes and backward else text
 
@@ -51,7 +51,7 @@ class Oracles:
     def __init__(self, case: Case, reference: Callable[..., Any] | None) -> None:
         self._case = case
         self._reference = reference
-        self._native: Side | None = None
+        self._native: Implementation | None = None
         self.followed = set(case.trainable)
         if reference is not None:
             self._native, self.followed = case.native_reference(reference)
@@ -71,7 +71,7 @@ class Oracles:
         side, outcome = self._working_reference(self._native, values, request, numpy)
         rounded = replace(side, dtype=self._case.cell.dtype)
         trainable, reached = set(self._case.trainable), set(outcome.gradients) - outcome.missing
-        if isinstance(side, NumPySide):
+        if isinstance(side, NumPyReference):
             self.followed = trainable if side.parameters is not None else set()
         else:
             self.followed |= trainable & reached
@@ -89,12 +89,12 @@ class Oracles:
         return bool(outcome and outcome.outputs)
 
     def _working_reference(
-        self, native: Side, values: Values, request: Request, numpy_only: bool
-    ) -> tuple[Side | NumPySide, Outcome]:
+        self, native: Implementation, values: Values, request: Request, numpy_only: bool
+    ) -> tuple[Implementation | NumPyReference, Outcome]:
         numpy = self._case.numpy_reference(native.fn)
         natives = [replace(native, dtype=dtype) for dtype in wider_first(self._case.cell.dtype)]
         bare = replace(request, sources=(), record=False)
-        attempts: list[tuple[Side | NumPySide, Request]] = [(numpy, request)]
+        attempts: list[tuple[Implementation | NumPyReference, Request]] = [(numpy, request)]
         if not (numpy_only or numpy.is_certain):
             # Recording comes first, since torch then refuses to let NumPy code use its tensors.
             attempts.insert(0, (natives[0], request))
@@ -110,7 +110,7 @@ class Oracles:
             raise Discard("the reference returned no tensor", for_shape=True)
         raise Discard(f"the reference raised {summary(errors[0])}", for_shape=True) from errors[0]
 
-    def _own_side(self, dtype: str) -> Side:
+    def _own_side(self, dtype: str) -> Implementation:
         return replace(self._case.kernel, dtype=dtype, under_test=False)
 
     def _try(

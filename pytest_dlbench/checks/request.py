@@ -9,14 +9,11 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, TensorInfo
 from pytest_dlbench.checks import layouts, values
-from pytest_dlbench.checks.arguments import UPSTREAM
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.writes import AFTERWARDS, is_write
+from pytest_dlbench.checks.tensor_names import UPSTREAM, is_write, write_name
 
 Values = Mapping[str, Array]
-
-ADDED_LOSS = "the loss that its layers add"
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Request:
         ones: Use an upstream gradient of ones instead of a random one.
         seeded: Seed the framework before the call.
         meanwhile: Values for a second call, made before the first one's results are read.
-        loudness: Scales the random upstream gradient.
+        upstream_scale: Scales the random upstream gradient.
         state_only: Look for no changes in parameters, which spares a copy of every weight.
         added_loss: Give what the layers add to the training loss as one more output.
         weight_penalty: Of that loss, give only what the weights' regularizers add.
@@ -49,7 +46,7 @@ class Request:
     ones: bool = False
     seeded: bool = True
     meanwhile: Values | None = None
-    loudness: float = 1.0
+    upstream_scale: float = 1.0
     state_only: bool = False
     added_loss: bool = False
     weight_penalty: bool = False
@@ -61,8 +58,8 @@ class Request:
             return np.ones(shape, np.float32)
         if (name, shape) not in self.drawn:
             array = values.upstream(self.example, name, shape, self.dtype)
-            if self.loudness != 1:
-                array = rounded(array * self.loudness, self.dtype)
+            if self.upstream_scale != 1:
+                array = rounded(array * self.upstream_scale, self.dtype)
             self.drawn[name, shape] = layouts.conform(self.upstream_layout, array)
         return self.drawn[name, shape]
 
@@ -73,7 +70,7 @@ class Request:
     def tensors(self, outcome: "Outcome") -> dict[str, Array]:
         """All that was computed, under the names that messages use."""
         gradients = {self.gradient_name(name): g for name, g in outcome.gradients.items()}
-        state = {name + AFTERWARDS: array for name, array in outcome.changed.items()}
+        state = {write_name(name): array for name, array in outcome.changed.items()}
         # A slot can be overwritten and then replaced. What replaced it is an output, and counts.
         return {**outcome.outputs, **gradients, **state} | outcome.outputs
 
@@ -113,7 +110,7 @@ class Outcome:
     infos: dict[str, TensorInfo] = field(default_factory=dict)
     tracked: set[str] = field(default_factory=set)
     in_objects: set[str] = field(default_factory=set)
-    strangers: list[Any] = field(default_factory=list)
+    unknown_parameters: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
 
 

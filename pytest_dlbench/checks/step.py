@@ -11,20 +11,30 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pytest_dlbench.adapter import FLOATS, Array, Shape, Stepper, SupportsTraining, Tensor, require
-from pytest_dlbench.checks import memos, optimizer, tolerance, values
+from pytest_dlbench.adapter import (
+    FLOATS,
+    Array,
+    Shape,
+    Stepper,
+    SupportsTraining,
+    Tensor,
+    adds_loss,
+    constraint_of,
+    require,
+)
+from pytest_dlbench.checks import optimizer, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
+from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.agreement import Agreement, Tensors, require_close
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
-from pytest_dlbench.checks.request import ADDED_LOSS, Request, Values
-from pytest_dlbench.checks.side import Side
-from pytest_dlbench.checks.writes import is_write
+from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.tensor_names import ADDED_LOSS, is_write, update_name
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd, placed
 
@@ -66,17 +76,19 @@ class Step:
         self._constraints: dict[str, Callable[[Tensor], Tensor]] = {
             name: constraint
             for name, variable in case.kernel.variables
-            if name in case.trainable and (constraint := getattr(variable, "constraint", None))
+            if name in case.trainable and (constraint := constraint_of(variable))
         }
         self.tensors = case.kernel.stage(self._values, case.timed).tensors
-        self.memos: dict[str, Any] = {}
+        self.warmed_arguments: dict[str, Any] = {}
         # What an object keeps with a gradient depends on the weights, which every step changes.
         if not any(is_write(name) for name in first.infos.keys() - request.constant):
             case.kernel.load(self._values, self._request)
-            self.memos = memos.warmed(case.kernel, self.tensors, self._request)
-        if self.memos and case.arguments.changed <= self.memos.keys():
+            self.warmed_arguments = case.kernel.warmed_arguments(self.tensors, self._request)
+        if self.warmed_arguments and case.arguments.changed <= self.warmed_arguments.keys():
             owner = case.arguments.owner
-            self._overwritten = {name for name in first.written if owner(name) not in self.memos}
+            self._overwritten = {
+                name for name in first.written if owner(name) not in self.warmed_arguments
+            }
         with self._judging():
             self.trainer, self.run = self._bind(case.kernel, recipe)
             _, self.first_call = case.kernel.first_call(self.run)
@@ -102,7 +114,7 @@ class Step:
         except Discard as discard:
             raise cannot_vouch(str(discard), "Change the model or its inputs", self._seed) from None
 
-    def _bind(self, side: Side, recipe: Recipe) -> tuple[Stepper, Callable[[], Tensor]]:
+    def _bind(self, side: Implementation, recipe: Recipe) -> tuple[Stepper, Callable[[], Tensor]]:
         """A new optimizer's trainer, and its step on the timed batch."""
         case, adapter = self.case, self._adapter
         fn = side.load(self._values, self._request)
@@ -127,7 +139,7 @@ class Step:
         options: dict[str, Any] = {"constraints": constraints} if self._constraints else {}
         trainer = adapter.trainer(fn, loss, trainable, state, recipe, mode, **options)
         overwritten = self._overwritten & tensors.keys()
-        used = self.memos if side.under_test else {}
+        used = self.warmed_arguments if side.under_test else {}
         if not overwritten and case.arguments.changed <= used.keys():
             args, kwargs = case.arguments.fill(tensors, used)
             return trainer, partial(trainer.step, labels, *args, **kwargs)
@@ -168,7 +180,7 @@ class Step:
     def _verify_added_loss(self) -> None:
         """It is no output, so the gate has not seen its gradient."""
         passes = Passes(self.case)
-        layers: list[Any] = [m for m in self.case.kernel.modules if hasattr(m, "with_added_loss")]
+        layers = [modules for modules in self.case.kernel.modules if adds_loss(modules)]
         if not layers:
             return
         try:
@@ -226,7 +238,7 @@ class Step:
             )
             moved = self._constrained(name, moved, case.cell.dtype)
             expected += float(np.vdot(gradient, moved - start))
-            fall += float(np.vdot(gradient, got[f"update of {name}"]))
+            fall += float(np.vdot(gradient, got[update_name(name)]))
         allowed = max(_DESCENT, 16 * FORMATS[self._precision].floor)
         if not abs(fall - expected) <= allowed * abs(expected):
             error = abs(fall / expected - 1) if expected else math.inf
@@ -238,7 +250,7 @@ class Step:
         """`run` has made one step. The second from the same weights shows the momentum too."""
         epsilon = FORMATS[self.case.cell.dtype].epsilon
         grain = {
-            f"update of {n}": epsilon * tolerance.rms(self._values[n]) for n in self.case.trainable
+            update_name(n): epsilon * tolerance.rms(self._values[n]) for n in self.case.trainable
         }
         passes = Passes(self.case)
 
@@ -265,19 +277,19 @@ class Step:
             got = self._take(self.case.kernel, self.run)
             require_close(got, {"loss": self._loss}, FORMATS[self._precision].floor)
 
-    def _take(self, side: Side, run: Callable[[], Tensor]) -> Tensors:
+    def _take(self, side: Implementation, run: Callable[[], Tensor]) -> Tensors:
         adapter = self.case.adapter
         side.load(self._values, self._request)
         found = {"loss": adapter.to_numpy(run())}
         for name, variable in side.variables:
             if name in self.case.trainable:
-                found[f"update of {name}"] = adapter.to_numpy(variable.tensor) - self._values[name]
+                found[update_name(name)] = adapter.to_numpy(variable.tensor) - self._values[name]
         return found
 
     def gradients(
         self,
         passes: Passes,
-        side: Side,
+        side: Implementation,
         seed: int,
         given: Values,
         labels: Mapping[str, Array | None],
@@ -294,7 +306,9 @@ class Step:
             total += loss
         return total, passes.run(side, given, request).gradients
 
-    def _gradients(self, passes: Passes, side: Side, offset: int) -> tuple[float, dict[str, Array]]:
+    def _gradients(
+        self, passes: Passes, side: Implementation, offset: int
+    ) -> tuple[float, dict[str, Array]]:
         """On the timed batch, and after clipping."""
         seed = self._request.example.seed + offset
         total, gradients = self.gradients(passes, side, seed, self._values, self.labels)
@@ -302,14 +316,14 @@ class Step:
             gradients = {name: gradients.pop(name) * factor for name in list(gradients)}
         return total, gradients
 
-    def _expected(self, sgd: Sgd, passes: Passes, side: Side, offset: int) -> Tensors:
+    def _expected(self, sgd: Sgd, passes: Passes, side: Implementation, offset: int) -> Tensors:
         total, gradients = self._gradients(passes, side, offset)
         rate = sgd.learning_rate * (1 + sgd.momentum)
         found: dict[str, Array] = {"loss": np.array(total)}
         for name in list(gradients):
             start, moved = self._values[name], gradients.pop(name)
             moved = self._constrained(name, rounded(start - rate * moved, side.dtype), side.dtype)
-            found[f"update of {name}"] = moved - start
+            found[update_name(name)] = moved - start
         return found
 
 

@@ -14,14 +14,14 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
+from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.side import Side
+from pytest_dlbench.checks.tensor_names import is_gradient_or_update, is_output_or_loss, is_write
 from pytest_dlbench.checks.tolerance import Errors
 
 Tensors = Mapping[str, Array]
 
-_OUTPUTS, _DERIVED = ("output", "loss"), ("gradient", "update")
 _MARGIN = 4
 # One ReLU that flips can move a gradient this far, though the eager pass happened to flip none.
 _FLIP = 0.1
@@ -39,7 +39,7 @@ class Agreement:
         self,
         passes: Passes,
         precision: str,
-        expected: Callable[[Side, int], Tensors],
+        expected: Callable[[Implementation, int], Tensors],
         widened: Callable[[], Tensors],
         grain: Mapping[str, float] | None = None,
     ) -> None:
@@ -56,7 +56,7 @@ class Agreement:
         mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
         if mismatch is None and _first_miscount(got, self._eager) is None:
             return
-        outputs = {n: a for n, a in self._eager.items() if n.startswith(_OUTPUTS)}
+        outputs = {n: a for n, a in self._eager.items() if is_output_or_loss(n)}
         try:
             if mismatch:
                 self._require_within_noise(got, mismatch)
@@ -85,7 +85,7 @@ class Agreement:
             return tolerance.measure(tensors[name], truth[name], scales[name])
 
         def within_noise(name: str, scale: float, count: int) -> Errors:
-            least = _MARGIN * self._floor if name.startswith(_OUTPUTS) else _FLIP
+            least = _MARGIN * self._floor if is_output_or_loss(name) else _FLIP
             limit = max(_MARGIN * distance(self._eager, name).l2, least)
             return Errors(math.inf, limit, limit)
 
@@ -102,11 +102,11 @@ class Agreement:
         least = 2 * number.smallest / number.floor
         own = sizes(tensors)
         # A gradient that cancels is the rounding error of terms as large as its neighbours.
-        derived = [size for name, size in own.items() if name.startswith(_DERIVED)]
+        derived = [size for name, size in own.items() if is_gradient_or_update(name)]
         cancelled = statistics.median(derived or [0.0]) / 20
         return {
             name: max(
-                size, least, self._grain.get(name, 0.0) / 4, cancelled * name.startswith(_DERIVED)
+                size, least, self._grain.get(name, 0.0) / 4, cancelled * is_gradient_or_update(name)
             )
             for name, size in own.items()
         }
@@ -121,7 +121,7 @@ class Agreement:
 
 def _faint(tensors: Tensors) -> float:
     """Below this, a gradient is what rounding left of one that cancels."""
-    derived = (a for name, a in tensors.items() if name.startswith(_DERIVED))
+    derived = (a for name, a in tensors.items() if is_gradient_or_update(name))
     return 1e-6 * max(map(tolerance.rms, derived), default=0.0)
 
 
@@ -143,7 +143,7 @@ def first_fault(
 ) -> Fault | None:
     scales = scales or sizes(expected)
     for name, truth in expected.items():
-        if name.endswith("afterwards") and name not in got:
+        if is_write(name) and name not in got:
             continue  # A change too small for the precision.
         if name not in got or got[name].shape != truth.shape:
             return Fault(

@@ -18,16 +18,17 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, percent, summary
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
+from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.model import agreement, survey
 from pytest_dlbench.checks.model.agreement import Agreement, Tensors
 from pytest_dlbench.checks.model.layerwise import Layerwise
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.model.slopes import Slopes
-from pytest_dlbench.checks.numpy_side import NumPyCode
+from pytest_dlbench.checks.numpy_reference import NumPyCode
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Evaluator, Request, Values
-from pytest_dlbench.checks.side import Side, Staged
+from pytest_dlbench.checks.tensor_names import is_output
 from pytest_dlbench.results.records import Check
 
 # The most activations that `Layerwise` records, which takes about a gigabyte.
@@ -65,7 +66,7 @@ class ModelGate:
         self._error = 0.0
         self._examples = 0
         # A loss's gradient is far smaller than a standard normal one, which can overflow fp16.
-        case.loudness = 2**-5 if case.cell.dtype == "fp16" else 1.0
+        case.upstream_scale = 2**-5 if case.cell.dtype == "fp16" else 1.0
         with self._judging(case.timed):
             self.first = FirstCalls(case, own, output_dtype)
         self._passes = Passes(case)
@@ -151,7 +152,7 @@ class ModelGate:
         request = evaluation.narrowed(
             case.adapter, partial(passes.run, passes.narrow, given), asked
         )
-        if request.sources and isinstance(self._reference, Side):
+        if request.sources and isinstance(self._reference, Implementation):
             request = evaluation.narrowed(
                 case.adapter, partial(self._reference.run, given), request
             )
@@ -186,7 +187,7 @@ class ModelGate:
         """Returns the smallest error in each gradient that would have shown."""
         passes = self._passes
         self._examples += 1
-        if isinstance(self._reference, Side) or not request.sources:
+        if isinstance(self._reference, Implementation) or not request.sources:
             # A reference in the model's framework defines the gradients too.
             if self._reference:
                 outcome = passes.run(passes.wide, given, request)
@@ -212,7 +213,7 @@ class ModelGate:
         opaque = self._whole_graph
         if self._reference is None:
             raise Discard("it has no reference, and no wider precision to be compared with")
-        returned = tuple(name for name in got if name.startswith("output"))
+        returned = tuple(name for name in got if is_output(name))
         request = replace(request, outputs=request.outputs or returned)
         try:
             truth = request.tensors(self._reference.run(given, request))
@@ -276,7 +277,7 @@ class ModelGate:
     def _agreement(self, given: Values, request: Request) -> Agreement:
         request = replace(request, state_only=True)
 
-        def expected(side: Side, offset: int) -> Tensors:
+        def expected(side: Implementation, offset: int) -> Tensors:
             example = replace(request.example, seed=request.example.seed + offset)
             return request.tensors(self._passes.run(side, given, replace(request, example=example)))
 
@@ -330,13 +331,13 @@ class ModelGate:
                 given = case.values(example, self._seed)
                 self._require_reference(truth, given, passes.request(example, "forward"))
 
-    def prepare_recheck(self, phase: str) -> Callable[[Staged], None]:
+    def prepare_recheck(self, phase: str) -> Callable[[StagedTensors], None]:
         """Work out the truth for new values now. The result tries them in the timed buffers."""
         example, kernel = Example(self.case.timed.sizes, self._seed + 2), self.case.kernel
         with self._judging(example):
             given, request, require = self._judge_of(example, phase)
 
-        def recheck(staged: Staged) -> None:
+        def recheck(staged: StagedTensors) -> None:
             with self._judging(example, "after timing"), explaining(self.case, phase):
                 kernel.refill(staged, given)
                 require(request.tensors(kernel.execute(staged, request)))
@@ -345,7 +346,7 @@ class ModelGate:
 
     def _record(self) -> Check:
         case, backward = self.case, "backward" in self._phases
-        kind = "reference" if isinstance(self._reference, Side) else "NumPy reference"
+        kind = "reference" if isinstance(self._reference, Implementation) else "NumPy reference"
         against = [f"{kind} in fp64"] if self._reference else []
         against += ["finite differences"] if backward and kind != "reference" else []
         against += [] if self._whole_graph else ["each layer against itself in fp64"]

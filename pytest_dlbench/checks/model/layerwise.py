@@ -18,6 +18,7 @@ from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.model.passes import Passes, Point, Taps, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.tensor_names import is_buffer
 from pytest_dlbench.checks.tolerance import Errors
 
 # A nudge of an eighth of the floor, times this margin, allows about one floor for each unit of the
@@ -150,7 +151,7 @@ class Layerwise:
         for name, array in outcome.gradients.items():
             ends[_Place(name, True, owner(name), f"the gradient of {name}")] = array
         for name, before in self._values.items():
-            if name.startswith("buffer ") and self._request.training:
+            if is_buffer(name) and self._request.training:
                 after = outcome.changed.get(name, before)
                 ends[_Place(name, False, owner(name), f"{name} afterwards")] = after
         return {place: array for place, array in ends.items() if array.dtype.kind == "f"}

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Part, PartHook, SupportsAutograd, Tensor, require
-from pytest_dlbench.checks import tree
+from pytest_dlbench.checks.arguments import tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.first_call import explaining
+from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.request import Outcome, Request, Values
-from pytest_dlbench.checks.side import Side
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class Passes:
             training=backward and not example.evaluation,
             record=backward,
             sources=case.differentiated if backward else (),
-            loudness=case.loudness,
+            upstream_scale=case.upstream_scale,
             state_only=True,
         )
 
     def run(
-        self, side: Side, values: Values, request: Request, watch: PartHook | None = None
+        self, side: Implementation, values: Values, request: Request, watch: PartHook | None = None
     ) -> Outcome:
         phase = "backward" if request.sources else "forward"
         with explaining(self.case, phase), side.context(request.example), ExitStack() as stack:

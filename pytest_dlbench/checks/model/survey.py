@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_dlbench.adapter import Part, SupportsAutograd, supports
-from pytest_dlbench.checks import examples, tree
-from pytest_dlbench.checks.arguments import Arguments, Sizes
+from pytest_dlbench.checks import examples
+from pytest_dlbench.checks.arguments import Arguments, Sizes, tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault

@@ -13,8 +13,8 @@ from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, Tensor, req
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.ranks.lockstep import agree
 from pytest_dlbench.benchmark.ranks.world import Ranks
-from pytest_dlbench.checks import examples, tolerance, tree, values
-from pytest_dlbench.checks.arguments import Arguments
+from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks.arguments import Arguments, tree
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond

@@ -22,21 +22,29 @@ from pytest_dlbench.adapter import (
     Tensor,
     TensorInfo,
     Variable,
+    adds_loss,
     require,
     supports,
 )
-from pytest_dlbench.checks import layouts, tree
-from pytest_dlbench.checks.arguments import UPSTREAM, Arguments
+from pytest_dlbench.checks import layouts
+from pytest_dlbench.checks.arguments import Arguments, tree
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.request import ADDED_LOSS, Outcome, Request, Values
-from pytest_dlbench.checks.writes import AFTERWARDS, is_write
+from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.tensor_names import (
+    ADDED_LOSS,
+    UPSTREAM,
+    is_parameter,
+    is_write,
+    write_name,
+    written_path,
+)
 
 T = TypeVar("T")
 
 
 @dataclass
-class Staged:
+class StagedTensors:
     """An example's tensors, on the device."""
 
     values: Values
@@ -45,7 +53,7 @@ class Staged:
 
 
 @dataclass(frozen=True)
-class Side:
+class Implementation:
     """A callable at one dtype.
 
     Attributes:
@@ -91,7 +99,7 @@ class Side:
             return nullcontext()
         return self.adapter.exploring(self.dtype)
 
-    def stage(self, values: Values, example: Example) -> Staged:
+    def stage(self, values: Values, example: Example) -> StagedTensors:
         tensors = {}
         for slot in self.arguments.slots:
             array, strides = values[slot.name], None
@@ -102,9 +110,9 @@ class Side:
             widened = slot.floating and self.dtype == "fp64"
             dtype = self.dtype if widened else slot.dtype or self.dtype
             tensors[slot.name] = self.adapter.tensor(array, dtype, self.device, strides)
-        return Staged(values, tensors)
+        return StagedTensors(values, tensors)
 
-    def refill(self, staged: Staged, values: Values) -> None:
+    def refill(self, staged: StagedTensors, values: Values) -> None:
         staged.values = values
         for name, tensor in staged.tensors.items():
             staged.tensors[name] = self.adapter.refill(tensor, values[name])
@@ -170,7 +178,7 @@ class Side:
         if in_objects is not None:
             in_objects.update(written, (leaf.path for leaf in returned if leaf.in_object))
         copies = {
-            name + AFTERWARDS: tensor
+            write_name(name): tensor
             for name, tensor in own.items()
             if tensor is not tensors[name] or (name in arguments.inplace and not returned)
         }
@@ -180,17 +188,23 @@ class Side:
     def named(self, result: Any) -> dict[str, Any]:
         return {leaf.path: self._as_real(leaf.value) for leaf in tree.outputs(self.adapter, result)}
 
+    def warmed_arguments(self, tensors: Mapping[str, Tensor], request: Request) -> dict[str, Any]:
+        """Used copies of the arguments that a first call sets up and a second leaves, by name."""
+        from pytest_dlbench.checks.arguments import warm_up
+
+        return warm_up.warmed(self, tensors, request)
+
     def with_added_loss(self, loss: Tensor | None) -> Tensor | None:
         """After a call, `loss` plus what the layers add to it, such as Keras's regularizers."""
         for modules in self.modules:
-            if hasattr(modules, "with_added_loss"):
+            if adds_loss(modules):
                 loss = modules.with_added_loss(loss)
         return loss
 
     def _added_loss(self, request: Request) -> Tensor | None:
         if not request.weight_penalty:
             return self.with_added_loss(None)
-        every = (m.weight_penalty() for m in self.modules if hasattr(m, "weight_penalty"))
+        every = (m.weight_penalty() for m in self.modules if adds_loss(m))
         terms = [term for term in every if term is not None]
         return sum(terms) if terms else None
 
@@ -214,7 +228,7 @@ class Side:
         autograd = require(self.adapter, SupportsAutograd)
         return autograd.record(run, [tensor for _, tensor in sources], nested)
 
-    def execute(self, staged: Staged, request: Request) -> Outcome:
+    def execute(self, staged: StagedTensors, request: Request) -> Outcome:
         adapter, outcome = self.adapter, Outcome()
         fn = self.load(staged.values, request)
 
@@ -235,7 +249,7 @@ class Side:
                     compute, self.stage(request.meanwhile, request.example).tensors, request
                 )
             if request.example.timed_values:
-                outcome.strangers = self._strangers(tape.leaves(), staged)
+                outcome.unknown_parameters = self._unknown_parameters(tape.leaves(), staged)
         else:
             with adapter.no_gradients():
                 found = self._timed(outcome, "forward", request, partial(compute, staged.tensors))
@@ -271,11 +285,13 @@ class Side:
         timer(lambda: results.append(run()))
         return results[0], time.perf_counter() - start
 
-    def _strangers(self, leaves: Sequence[Any], staged: Staged) -> list[Any]:
+    def _unknown_parameters(self, leaves: Sequence[Any], staged: StagedTensors) -> list[Any]:
         known = {id(t) for t in (*staged.tensors.values(), *(v.tensor for _, v in self.variables))}
         return [leaf for leaf in leaves if id(leaf) not in known]
 
-    def upstream(self, staged: Staged, request: Request, name: str, info: TensorInfo) -> Tensor:
+    def upstream(
+        self, staged: StagedTensors, request: Request, name: str, info: TensorInfo
+    ) -> Tensor:
         array, held = request.upstream(name, info.shape), staged.upstream.get(name)
         if held is not None and self.adapter.describe(held).shape == info.shape:
             staged.upstream[name] = self.adapter.refill(held, array)
@@ -286,7 +302,9 @@ class Side:
             staged.upstream[name] = self.adapter.tensor(array, info.dtype, info.device, strides)
         return staged.upstream[name]
 
-    def _backward(self, tape: Tape, staged: Staged, request: Request, outcome: Outcome) -> None:
+    def _backward(
+        self, tape: Tape, staged: StagedTensors, request: Request, outcome: Outcome
+    ) -> None:
         sources = self.sources(staged.tensors, request)
         upstream = {
             name: self.upstream(staged, request, name, info)
@@ -340,10 +358,10 @@ class Side:
             if gradient is not None
         }
 
-    def _note_changes(self, staged: Staged, request: Request, outcome: Outcome) -> None:
+    def _note_changes(self, staged: StagedTensors, request: Request, outcome: Outcome) -> None:
         held = [*staged.tensors.items(), *((name, v.tensor) for name, v in self.variables)]
         for name, tensor in held:
-            if request.state_only and name.startswith("parameter "):
+            if request.state_only and is_parameter(name):
                 continue
             if name in staged.values and (self.under_test or name not in request.sources):
                 now = self.adapter.to_numpy(tensor)
@@ -369,7 +387,7 @@ def sorted_out(
     returns_nothing = all(map(is_write, arrays))
     outputs, changed = {}, {}
     for name, array in arrays.items():
-        path = name.removesuffix(AFTERWARDS)
+        path = written_path(name)
         if request.outputs:
             is_output = name in request.outputs
         elif arguments.is_declared(path):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Pytree, SupportsPytrees, supports
-from pytest_dlbench.checks import objects
-from pytest_dlbench.checks.objects import ATOMS, Contents
+from pytest_dlbench.checks.arguments import objects
+from pytest_dlbench.checks.arguments.objects import ATOMS, Contents
 from pytest_dlbench.errors import DlbenchError
 
 _PYTHONS_OWN = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque})

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.checks import objects
-from pytest_dlbench.checks.objects import ATOMS, Contents
+from pytest_dlbench.checks.arguments import objects
+from pytest_dlbench.checks.arguments.objects import ATOMS, Contents
 
 
 class Snapshot:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Pytree
-from pytest_dlbench.checks import objects, tree
-from pytest_dlbench.checks.objects import ATOMS, Contents
-from pytest_dlbench.checks.snapshot import is_copied_whole
+from pytest_dlbench.checks.arguments import objects, tree
+from pytest_dlbench.checks.arguments.objects import ATOMS, Contents
+from pytest_dlbench.checks.arguments.snapshot import is_copied_whole
 from pytest_dlbench.inputs import Input
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """Where in the arguments something is.
 
     Attributes:
@@ -55,14 +55,14 @@ class Template:
         self,
         adapter: Adapter,
         arguments: dict[str, Any],
-        take: Callable[[Place, Any], str | None],
+        take: Callable[[Location, Any], str | None],
     ) -> None:
         self._adapter, self._take = adapter, take
         self._opened: dict[int, _Node] = {}
         self._holders: dict[_Node, list[_Node]] = defaultdict(list)
         top = _Node(None)
         pending = [
-            (top, *entry) for entry in enumerate((Place(n), v) for n, v in arguments.items())
+            (top, *entry) for entry in enumerate((Location(n), v) for n, v in arguments.items())
         ]
         pending.reverse()
         fresh = []
@@ -79,7 +79,7 @@ class Template:
         self._roots = list(top.children.values())
         self._copy_from_now_on(fresh)
 
-    def _open(self, node: _Node, place: Place) -> Iterator[tuple[int, tuple[Place, Any]]]:
+    def _open(self, node: _Node, place: Location) -> Iterator[tuple[int, tuple[Location, Any]]]:
         adapter, value = self._adapter, node.value
         node.pytree = tree.open_pytree(adapter, value)
         if not (node.pytree and adapter.is_tensor(value)):
@@ -103,7 +103,7 @@ class Template:
         self._opened[id(value)] = node
         for position, (step, part) in enumerate(zip(steps, parts, strict=True)):
             if step is not None and not (is_private and objects.is_flat(part)):
-                inner = Place(place.name + step, in_object, is_private, place.trainable, is_held)
+                inner = Location(place.name + step, in_object, is_private, place.trainable, is_held)
                 yield position, (inner, part)
 
     def _stands_for_another(self, node: _Node, parent: _Node) -> bool:

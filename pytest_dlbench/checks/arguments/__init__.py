@@ -5,15 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter, Array
-from pytest_dlbench.checks import tree, writes
+from pytest_dlbench.checks.arguments import tree, writes
+from pytest_dlbench.checks.arguments.snapshot import Snapshot
+from pytest_dlbench.checks.arguments.template import Location, Template
+from pytest_dlbench.checks.arguments.tree import Leaf
 from pytest_dlbench.checks.faults import summary
-from pytest_dlbench.checks.snapshot import Snapshot
-from pytest_dlbench.checks.template import Place, Template
-from pytest_dlbench.checks.tree import Leaf
+from pytest_dlbench.checks.tensor_names import UPSTREAM, written_path
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import INTEGER_DTYPES, Dim, Input
-
-UPSTREAM = "upstream gradient"
 
 _VARIED_DTYPES = (*FLOATS, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
 
@@ -192,7 +191,7 @@ class Arguments:
             args, kwargs = self._split(filled)
             returned = tree.outputs(adapter, fn(*args, **kwargs))
         finally:
-            asked = {self.owner(name.removesuffix(writes.AFTERWARDS)) for name in wanted}
+            asked = {self.owner(written_path(name)) for name in wanted}
             changes = [snapshot.changed() for snapshot in snapshots]
             for index, name in enumerate(self._names):
                 if changes[index] or name in asked:
@@ -222,7 +221,7 @@ class Arguments:
     def is_leaf(self, value: object) -> bool:
         return self._adapter.is_tensor(value) or self._adapter.is_module(value)
 
-    def _take(self, place: Place, value: Any) -> str | None:
+    def _take(self, place: Location, value: Any) -> str | None:
         adapter, name = self._adapter, place.name
         if isinstance(value, Dim):
             raise DlbenchError(
@@ -264,7 +263,7 @@ class Arguments:
     def _is_immutable(self, value: Any) -> bool:
         return self._adapter.is_tensor(value) and self._adapter.copy(value) is value
 
-    def _given_slot(self, place: Place, tensor: Any) -> Slot:
+    def _given_slot(self, place: Location, tensor: Any) -> Slot:
         advice = "Close over it, or pass real tensors and build it inside the function."
         try:
             info, array = self._adapter.describe(tensor), self._adapter.to_numpy(tensor)

@@ -9,9 +9,9 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks.arguments import Arguments
+from pytest_dlbench.checks.implementation import as_array, sorted_out
 from pytest_dlbench.checks.request import Outcome, Request, Values
-from pytest_dlbench.checks.side import as_array, sorted_out
-from pytest_dlbench.checks.writes import AFTERWARDS
+from pytest_dlbench.checks.tensor_names import write_name
 
 _NUMERIC = np.ndarray | np.generic | float | int
 
@@ -27,7 +27,7 @@ class NumPyCode:
 
 
 @dataclass(frozen=True)
-class NumPySide:
+class NumPyReference:
     """Attributes:
     parameters: If the function takes them: its name for each variable, and the values' name.
     """
@@ -55,7 +55,7 @@ class NumPySide:
         returned, written = self.arguments.call(fn, arrays, request.outputs)
         # NumPy code often works in its arguments' memory, and means nothing by it.
         overwritten = {
-            slot.name + AFTERWARDS: arrays[slot.name]
+            write_name(slot.name): arrays[slot.name]
             for slot in self.arguments.slots
             if slot.in_object or slot.name in self.arguments.inplace
         }
@@ -64,7 +64,7 @@ class NumPySide:
         given = {
             slot.name: self._copy(values[slot.name])
             for slot in self.arguments.slots
-            if slot.name + AFTERWARDS in found
+            if write_name(slot.name) in found
         }
         outputs, changed = sorted_out(request.named(found), written, self.arguments, given, request)
         return Outcome(outputs=outputs, changed=changed)

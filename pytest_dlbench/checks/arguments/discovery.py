@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array
-from pytest_dlbench.checks import objects
+from pytest_dlbench.checks.arguments import objects
 
 # Far enough for a lambda that calls a helper that holds a list of layers.
 _DEPTH = 4

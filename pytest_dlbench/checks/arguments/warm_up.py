@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array
-from pytest_dlbench.checks import tolerance, tree
+from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.checks.arguments.snapshot import Snapshot
+from pytest_dlbench.checks.implementation import Implementation, as_array
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request
-from pytest_dlbench.checks.side import Side, as_array
-from pytest_dlbench.checks.snapshot import Snapshot
 
 
-def warmed(side: Side, tensors: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def warmed(side: Implementation, tensors: Mapping[str, Any], request: Request) -> dict[str, Any]:
     """Used copies of the arguments that a first call changes and a second does not, by name."""
     arguments = side.arguments
     if not (arguments.changed or any(slot.in_object for slot in arguments.slots)):
@@ -26,7 +27,7 @@ def warmed(side: Side, tensors: Mapping[str, Any], request: Request) -> dict[str
         return {}
 
 
-def _warmed(side: Side, tensors: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def _warmed(side: Implementation, tensors: Mapping[str, Any], request: Request) -> dict[str, Any]:
     adapter, arguments = side.adapter, side.arguments
     own = {name: adapter.copy(tensor) for name, tensor in tensors.items()}
     used = arguments.copies(own)
@@ -55,7 +56,7 @@ def _warmed(side: Side, tensors: Mapping[str, Any], request: Request) -> dict[st
 
 
 def _follows_inputs(
-    side: Side, tensors: Mapping[str, Any], memos: Mapping[str, Any], request: Request
+    side: Implementation, tensors: Mapping[str, Any], memos: Mapping[str, Any], request: Request
 ) -> bool:
     """Whether the used copies give a fresh one's result for other values too.
 
@@ -77,7 +78,7 @@ def _follows_inputs(
 
 
 def _call(
-    side: Side, tensors: Mapping[str, Any], used: Mapping[str, Any], request: Request
+    side: Implementation, tensors: Mapping[str, Any], used: Mapping[str, Any], request: Request
 ) -> tuple[dict[str, Array], set[str]]:
     """The outputs, and the names of the `used` arguments that the call changed."""
     adapter, fn = side.adapter, side.prepared(request)

@@ -9,15 +9,9 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.checks import tree
-from pytest_dlbench.checks.tree import Leaf
-
-AFTERWARDS = " afterwards"
-
-
-def is_write(name: str) -> bool:
-    """Whether a name stands for what an argument or a variable holds after the call."""
-    return name.endswith(AFTERWARDS)
+from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.checks.arguments.tree import Leaf
+from pytest_dlbench.checks.tensor_names import write_name
 
 
 def _without_dtype(path: str) -> str:
@@ -49,7 +43,7 @@ def found(
     written = {}
     for path, value in new.items():
         if is_tensor(value):
-            if not _is_same(value, old.get(path)) or path + AFTERWARDS in wanted:
+            if not _is_same(value, old.get(path)) or write_name(path) in wanted:
                 written[path] = value
         elif type(value) is int and has_tensors and not _is_same(value, old.get(path)):
             written[path] = value
@@ -71,7 +65,7 @@ def found(
         if shared != path and counts[shared] == 1:
             # If the pool came with this entry in another dtype, the other side is using that one.
             written[untouched.get(shared, shared)] = written.pop(path)
-    return {path + AFTERWARDS: value for path, value in written.items()}
+    return {write_name(path): value for path, value in written.items()}
 
 
 def _is_same(value: Any, before: Any) -> bool:
