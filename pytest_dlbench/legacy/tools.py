@@ -20,7 +20,7 @@ from pytest_dlbench.legacy.rows import OURS, Job
 from pytest_dlbench.results import disk
 from pytest_dlbench.results.records import Conditions, Identity, Reported, Result
 from pytest_dlbench.settings import usable_cores
-from pytest_dlbench.workers.family import Family
+from pytest_dlbench.workers.process_tree import ProcessTree
 
 TIME_LIMIT = 3600.0
 # How much of a tool's output is searched for its line, and how much it may write at all.
@@ -79,7 +79,7 @@ class Tool:
 
     def start(self, job: Job, log: Path) -> tuple[int | None, float]:
         """Its exit status, or None if it was stopped, and the seconds that it took."""
-        family = Family()
+        processes = ProcessTree()
         # Tools put their own folder before this name, so it cannot be a path.
         own_log = f"{self.name}-{job.network}-{secrets.token_hex(4)}.log"
         command = [self.python, self.script.name, *protocol.flags(job, own_log, usable_cores())]
@@ -91,7 +91,7 @@ class Tool:
                 process = subprocess.Popen(
                     command,
                     cwd=self.script.parent,
-                    env={**os.environ, **family.environment, "PYTHONUNBUFFERED": "1"},
+                    env={**os.environ, **processes.environment, "PYTHONUNBUFFERED": "1"},
                     stdin=subprocess.DEVNULL,
                     stdout=out,
                     stderr=out,
@@ -106,7 +106,7 @@ class Tool:
                     raise DlbenchError(f"{self.name} was stopped: it wrote over 1 GB to {log}")
             return process.returncode, time.monotonic() - start
         finally:
-            family.end()
+            processes.kill()
             process.kill()
             process.wait()
             if (left := self.script.parent / own_log).is_file():

@@ -71,7 +71,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         consistency.require(config)
         ensure.listener(config)
         if options.uses_workers(config):
-            ensure.director(config)
+            ensure.controller(config)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -91,7 +91,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any
         if matrix.launcher:
             ensure.launched(metafunc.config, matrix.launcher)
         elif matrix.needs_workers:
-            ensure.director(metafunc.config)
+            ensure.controller(metafunc.config)
     return result
 
 

@@ -12,8 +12,8 @@ from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.optimizers import Recipe, Update
-from pytest_dlbench.plugin import todays_inputs
 from pytest_dlbench.plugin.measurer import Measurer
+from pytest_dlbench.plugin.worker import todays_inputs
 from pytest_dlbench.results.records import Result
 from pytest_dlbench.samplers import Sampler, shuffled
 from pytest_dlbench.schemes import Scheme
@@ -33,7 +33,7 @@ class Bench:
     ) -> None:
         threads = threads or (ranks.world.threads if ranks else None)
         self._measurer, self._ranks = Measurer(request, benchmark, threads), ranks
-        self._item, self._errand = request.node, self._measurer.errand
+        self._item, self._task = request.node, self._measurer.task
 
     def __call__(self, fn: Any, /, *args: Any, **keywords: Any) -> Result:
         """Check `fn(*args)`, then time it. `runner.call.Call` describes the keywords."""
@@ -97,7 +97,7 @@ class Bench:
         def run(benchmark: Benchmark) -> Result:
             self._require_train("optimizer")
             recipe = Recipe(optimizer, reference=reference)
-            theirs = rival if self._errand.race else None
+            theirs = rival if self._task.is_first_process else None
             return runner.run(benchmark, recipe, weights, theirs, check)
 
         return self._measurer.measure(run)
@@ -176,4 +176,4 @@ class Bench:
 
     def _asked(self, call: Call) -> Call:
         """What is done once for a test is left out of its other processes."""
-        return call if self._errand.race else replace(call, rival=None, train=None)
+        return call if self._task.is_first_process else replace(call, rival=None, train=None)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_dlbench.plugin.director import Director
-    from pytest_dlbench.plugin.launched import Launcher
+    from pytest_dlbench.plugin.controller import Controller
     from pytest_dlbench.plugin.matrix import Matrix
+    from pytest_dlbench.workers.ranks.launchers import Launcher
 
-MATRIX, _LISTENER, _DIRECTOR = "dlbench-matrix", "dlbench-listener", "dlbench-director"
+MATRIX, _LISTENER, _CONTROLLER = "dlbench-matrix", "dlbench-listener", "dlbench-controller"
 _LAUNCHED = "dlbench-launched"
 
 
@@ -37,21 +37,23 @@ def no_listener(config: pytest.Config) -> None:
 
 
 def launched(config: pytest.Config, launcher: Launcher) -> None:
-    from pytest_dlbench.plugin.launched import Launched
+    from pytest_dlbench.plugin.launched import LaunchedRankPlugin
 
     if not config.pluginmanager.has_plugin(_LAUNCHED):
-        config.pluginmanager.register(Launched(config, launcher), _LAUNCHED)
+        config.pluginmanager.register(
+            LaunchedRankPlugin(config, launcher, lambda: no_listener(config)), _LAUNCHED
+        )
 
 
-def director(config: pytest.Config) -> None:
-    from pytest_dlbench.plugin.errand import ERRAND
+def controller(config: pytest.Config) -> None:
+    from pytest_dlbench.plugin.worker.task import WORKER_TASK
 
-    if ERRAND not in config.stash and not config.pluginmanager.has_plugin(_DIRECTOR):
-        from pytest_dlbench.plugin.director import Director
+    if WORKER_TASK not in config.stash and not config.pluginmanager.has_plugin(_CONTROLLER):
+        from pytest_dlbench.plugin.controller import Controller
 
-        config.pluginmanager.register(Director(config), _DIRECTOR)
+        config.pluginmanager.register(Controller(config), _CONTROLLER)
 
 
-def director_if_any(config: pytest.Config) -> Director | None:
-    found: Director | None = config.pluginmanager.get_plugin(_DIRECTOR)
+def controller_if_any(config: pytest.Config) -> Controller | None:
+    found: Controller | None = config.pluginmanager.get_plugin(_CONTROLLER)
     return found

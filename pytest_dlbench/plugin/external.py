@@ -17,9 +17,9 @@ def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) 
         pytest.skip(f"dlbench: an external tool cannot be checked, and timing is off ({off})")
     bridge.claim(benchmark)
     note = item.stash[NOTE] = Note(benchmark, str(item.nodeid))
-    director, message = ensure.director_if_any(item.config), None
+    controller, message = ensure.controller_if_any(item.config), None
     try:
-        result, message = director.judge(item, measure) if director else (measure(), None)
+        result, message = controller.judge(item, measure) if controller else (measure(), None)
     except DlbenchError as error:
         message = f"{error}\nNot timed."
     else:

@@ -11,13 +11,13 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import launched, options
+from pytest_dlbench.plugin import options
 from pytest_dlbench.plugin.cells import matches
-from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.settings import Cell
-from pytest_dlbench.workers.ranks import hosts, network
-from pytest_dlbench.workers.ranks.start import HERE, Formation, mpiexec
+from pytest_dlbench.workers.ranks import hosts, launchers, network
+from pytest_dlbench.workers.ranks.layout import HERE, RankLayout, mpiexec
 
 # MPI's launcher and TensorFlow's gRPC server listen on every interface, whatever they are told.
 _LISTEN_EVERYWHERE = ("numpy", "tensorflow")
@@ -29,8 +29,8 @@ class Formations:
         self._config = config
 
     @cached_property
-    def launcher(self) -> launched.Launcher | None:
-        return None if ERRAND in self._config.stash else launched.detect(os.environ)
+    def launcher(self) -> launchers.Launcher | None:
+        return None if WORKER_TASK in self._config.stash else launchers.detect(os.environ)
 
     def _hosts(self, support: Support) -> tuple[str, ...]:
         if support.ranks == (1,) and not support.hosts:
@@ -51,7 +51,7 @@ class Formations:
         given = [self.launcher.size] if self.launcher else self._config.getoption("dl_ranks")
         return given if given and support.ranks != (1,) else support.ranks
 
-    def of(self, support: Support, cell: Cell, count: int, nodeid: str) -> Formation | None:
+    def of(self, support: Support, cell: Cell, count: int, nodeid: str) -> RankLayout | None:
         """None for any GPU but the first, since its ranks take them all."""
         devices = [cell.device]
         if cell.device != "cpu":
@@ -71,28 +71,28 @@ class Formations:
             network.is_available() or not self._config.getoption("dl_open_ports")
         )
         own = tuple(devices or [cell.device])
-        return Formation(cell.framework, count, own, listed, private, only, cell.phase == "train")
+        return RankLayout(cell.framework, count, own, listed, private, only, cell.phase == "train")
 
-    def obstacle(self, formation: Formation) -> str | None:
-        launcher, crowd = self.launcher, max(Counter(formation.hosts).values(), default=0)
+    def obstacle(self, rank_layout: RankLayout) -> str | None:
+        launcher, crowd = self.launcher, max(Counter(rank_layout.hosts).values(), default=0)
         if os.name != "posix":
             return "ranks need a POSIX system"
-        if not frameworks.has_distributed(formation.framework):
-            return f"{formation.framework} does not run on ranks"
-        if launcher and formation.ranks != launcher.size:
+        if not frameworks.has_distributed(rank_layout.framework):
+            return f"{rank_layout.framework} does not run on ranks"
+        if launcher and rank_layout.ranks != launcher.size:
             return f"it runs in one process, and {launcher.name} has started {launcher.size}"
         gpus, crowd = (
-            len(formation.devices),
-            launcher.local if launcher else crowd or formation.ranks,
+            len(rank_layout.devices),
+            launcher.local if launcher else crowd or rank_layout.ranks,
         )
-        if formation.devices[0] != "cpu" and crowd > gpus:
+        if rank_layout.devices[0] != "cpu" and crowd > gpus:
             return f"{crowd} ranks on a host need a GPU each, and there are {gpus}"
-        if formation.over_mpi:
+        if rank_layout.over_mpi:
             if not (find_spec("mpi4py") and (launcher or mpiexec())):
                 return "MPI needs `pip install mpi4py mpich`, or mpi4py and a system's mpiexec"
-            if set(formation.hosts) - set(HERE) or (launcher and launcher.name != "mpiexec"):
+            if set(rank_layout.hosts) - set(HERE) or (launcher and launcher.name != "mpiexec"):
                 return "across hosts, MPI's tests run under mpiexec"
-        if formation.private and not network.is_available():
+        if rank_layout.private and not network.is_available():
             return (
                 "its engine listens on every interface, and no private network can be made for it "
                 "with unshare. Allow that with --dl-open-ports"

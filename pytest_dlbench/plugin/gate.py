@@ -8,14 +8,14 @@ import pytest
 
 from pytest_dlbench.compare import suite
 from pytest_dlbench.plugin import replay
-from pytest_dlbench.plugin.comparisons import SideBySide, Stored
+from pytest_dlbench.plugin.gate_methods import SideBySide, Stored
 from pytest_dlbench.plugin.listener import skipped_by_dlbench
 from pytest_dlbench.plugin.marker import Support
 from pytest_dlbench.plugin.matrix import PLACE, is_benchmark
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.results.records import Figure, Result, Verdict
 from pytest_dlbench.settings import Limits
-from pytest_dlbench.workers.track import Track
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
 
 _NODEID, _LOCATION = "dlbench::gate", ("dlbench", None, "gate")
 # These do not fail, and must not look like a pass either.
@@ -47,10 +47,10 @@ class Gate:
             support.max_memory_growth or option("dl_max_memory_growth"),
         )
 
-    def is_settled(self, item: pytest.Item, track: Track) -> bool:
+    def is_settled(self, item: pytest.Item, track: BenchmarkState) -> bool:
         return self._comparison.is_settled(track, self._limits(item), self._size)
 
-    def judge(self, item: pytest.Item, track: Track, reports: Sequence[Any]) -> None:
+    def judge(self, item: pytest.Item, track: BenchmarkState, reports: Sequence[Any]) -> None:
         """Give a test that ran in workers its verdict, and put that in its reports."""
         payload = reports[-1].dlbench
         if payload["result"] is None:
@@ -106,7 +106,7 @@ class Gate:
 
         Returns its result, and the message that fails it if it does.
         """
-        comparison, track = self._comparison, Track(str(item.nodeid), new=[measure()])
+        comparison, track = self._comparison, BenchmarkState(str(item.nodeid), new=[measure()])
         numbers = comparison if isinstance(comparison, Stored) else comparison.stored
         verdict = Verdict("not comparable", reason="it can only be compared with a saved baseline")
         if numbers:

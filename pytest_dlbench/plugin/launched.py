@@ -5,17 +5,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, ensure, options
-from pytest_dlbench.plugin.errand import BEAT, WORLD
+from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.worker.task import HEARTBEAT, WORLD
+from pytest_dlbench.workers.ranks.launchers import Launcher
 
 if TYPE_CHECKING:
     from pytest_dlbench.benchmark.ranks.world import World
@@ -24,37 +25,16 @@ _END = "the end of the test"
 # For a rank that has failed to hear from the others, before it ends the job.
 _GRACE = 10.0
 _TO_START = 300.0
-_VARIABLES = (
-    ("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-)
 
 
-@dataclass(frozen=True)
-class Launcher:
-    """`local` counts the ranks on this host."""
-
-    name: str
-    rank: int
-    size: int
-    local: int
-
-
-def detect(environment: Mapping[str, str]) -> Launcher | None:
-    for name, *variables in _VARIABLES:
-        rank, size, local = (environment.get(variable, "") for variable in variables)
-        complete = name != "torchrun" or "MASTER_ADDR" in environment
-        if complete and rank.isdecimal() and size.isdecimal() and int(size) > 1:
-            return Launcher(name, int(rank), int(size), int(local) if local.isdecimal() else 1)
-    return None
-
-
-class Launched:
+class LaunchedRankPlugin:
     """No parent of ours is watching, so each rank keeps the deadline, and ends the job on it."""
 
-    def __init__(self, config: pytest.Config, launcher: Launcher) -> None:
+    def __init__(
+        self, config: pytest.Config, launcher: Launcher, stop_recording: Callable[[], None]
+    ) -> None:
         self._config, self._launcher = config, launcher
+        self._stop_recording = stop_recording
         self._deadline: float | None = None
         self._last_words = ""
         self._log = os.dup(2)
@@ -62,8 +42,6 @@ class Launched:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        from pytest_dlbench.plugin.matrix import PLACE
-
         config, launcher = self._config, self._launcher
         if options.uses_workers(config):
             raise pytest.UsageError(
@@ -71,13 +49,13 @@ class Launched:
                 f"{launcher.name}. Or compare two runs' files with `dlbench compare`."
             )
         for item in items:
-            if PLACE in item.stash and not item.stash[PLACE].formation:
+            if PLACE in item.stash and not item.stash[PLACE].rank_layout:
                 reason = (
                     f"dlbench: it has no ranks, and every process of {launcher.name} would run it"
                 )
                 item.add_marker(pytest.mark.skip(reason=reason))
         if launcher.rank:
-            ensure.no_listener(config)
+            self._stop_recording()
             bridge.write_nothing(config)
             for plugin in config.pluginmanager.get_plugins():
                 if type(plugin).__name__ == "LogXML":
@@ -103,7 +81,7 @@ class Launched:
             return found
 
         world = self._config.stash[WORLD] = World(launcher.rank, launcher.size, allgather)
-        self._config.stash[BEAT] = lambda text: self._extend()
+        self._config.stash[HEARTBEAT] = lambda text: self._extend()
         self._config.option.dl_seed = world.share(options.seed(self._config), "the seed")[0]
         return world
 
@@ -131,10 +109,8 @@ class Launched:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        from pytest_dlbench.plugin.matrix import PLACE
-
         place = item.stash.get(PLACE, None)
-        if place and place.formation and place.obstacle is None:
+        if place and place.rank_layout and place.obstacle is None:
             self._world = self._world or self._join()
             self._extend(max(options.rank_timeout(self._config), _TO_START))
             self._world.share(None, f"the start of {item.nodeid}")

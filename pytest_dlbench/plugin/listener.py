@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.plugin import bridge, consistency, inventory, options, replay
-from pytest_dlbench.plugin.errand import ERRAND
+from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.report import terminal
 from pytest_dlbench.results import baselines, disk, git
 from pytest_dlbench.results.records import Figure, Result, Source, from_json
@@ -61,7 +61,7 @@ class Listener:
         self._inventory = inventory.Inventory(config)
         if config.getoption("dl_save"):
             config.pluginmanager.register(self._inventory)
-        if options.fixes_the_code(config) and ERRAND not in config.stash:
+        if options.fixes_the_code(config) and WORKER_TASK not in config.stash:
             _ = self._source  # Now, when the copy that the workers run is made.
 
     @cached_property
@@ -77,7 +77,7 @@ class Listener:
         items = [item for item in session.items if "benchmark" in getattr(item, "fixturenames", ())]
         self._benchmarks = {str(item.nodeid) for item in items}
         self._waiting = set(self._benchmarks)
-        if ERRAND in self._config.stash or self._config.option.collectonly:
+        if WORKER_TASK in self._config.stash or self._config.option.collectonly:
             return
         if options.gates(self._config) or not all(i.get_closest_marker("skip") for i in items):
             consistency.require_outputs(self._config)
@@ -113,7 +113,7 @@ class Listener:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if ERRAND in self._config.stash:
+        if WORKER_TASK in self._config.stash:
             return  # The parent keeps the results.
         nodeid = str(report.nodeid)
         if report.when == "setup":  # Also when a test is run again.
@@ -205,7 +205,7 @@ class Listener:
         except OSError as error:
             self._write_error = error
         name = self._config.getoption("dl_save")
-        saved = not name or ERRAND in self._config.stash or self._save(name, session)
+        saved = not name or WORKER_TASK in self._config.stash or self._save(name, session)
         lost = self._write_error or self._json_error or not saved
         if lost and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR

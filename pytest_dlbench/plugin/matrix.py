@@ -13,15 +13,15 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.plugin import consistency, marker, options
 from pytest_dlbench.plugin.cells import Cells, matches
-from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.marker import ALL, Support
 from pytest_dlbench.plugin.selection import Selection
+from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.settings import PRECISIONS, Cell
 
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.formations import Formations
-    from pytest_dlbench.plugin.launched import Launcher
-    from pytest_dlbench.workers.ranks.start import Formation
+    from pytest_dlbench.workers.ranks.launchers import Launcher
+    from pytest_dlbench.workers.ranks.layout import RankLayout
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Place:
     obstacle: DlbenchError | str | None
     model: str | None = None
     data: str | None = None
-    formation: Formation | None = None
+    rank_layout: RankLayout | None = None
 
     def group(self, nodeid: str) -> str:
         """The test's id without the words of its cell."""
@@ -169,17 +169,17 @@ class Matrix:
                 name = model.name if model else None
                 if cell.phase != "forward":
                     obstacle = obstacle or support.why_forward_only(cell, name)
-                formation = None
+                rank_layout = None
                 if (count := params.get("dl_ranks")) and not obstacle:
-                    formation = self._formations.of(support, cell, count, str(node.nodeid))
-                    if formation is None:
+                    rank_layout = self._formations.of(support, cell, count, str(node.nodeid))
+                    if rank_layout is None:
                         return False
-                    obstacle = self._formations.obstacle(formation)
-                if not (obstacle or formation) and "dlbench" in node.fixturenames:
+                    obstacle = self._formations.obstacle(rank_layout)
+                if not (obstacle or rank_layout) and "dlbench" in node.fixturenames:
                     swept = params.get("dl_threads") is not None
                     obstacle = consistency.worker_obstacle(self._config, support.contest, swept)
                 node.stash[PLACE] = Place(
-                    cell, support, obstacle, name, data and data.name, formation
+                    cell, support, obstacle, name, data and data.name, rank_layout
                 )
                 if isinstance(obstacle, str | NotInstalled):
                     node.add_marker(pytest.mark.skip(reason=f"dlbench: {obstacle}"))
@@ -205,7 +205,7 @@ class Matrix:
         if (
             session.testsfailed
             or hasattr(self._config, "workerinput")
-            or ERRAND in self._config.stash
+            or WORKER_TASK in self._config.stash
         ):
             return  # A collection error says more, and a worker leaves usage errors to its parent.
         places = [item.stash[PLACE] for item in items if PLACE in item.stash]
@@ -223,7 +223,7 @@ class Matrix:
         }
         needs["dl_energy"] = needs["dl_cache"]
         needs["dl_ranks"] = needs["dl_hosts"] = (
-            any(p.formation for p in places) or "a test on ranks"
+            any(p.rank_layout for p in places) or "a test on ranks"
         )
         for option, met in needs.items():
             if self._config.getoption(option) and met is not True:

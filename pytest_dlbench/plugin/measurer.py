@@ -16,10 +16,10 @@ from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.gates import Passed
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure, OutOfMemory
 from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.plugin.errand import ERRAND, Errand
 from pytest_dlbench.plugin.listener import NOTE, Note
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.plugin.worker.task import WORKER_TASK, WorkerTask
 from pytest_dlbench.report.units import ratio
 from pytest_dlbench.results.records import Result
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
@@ -33,7 +33,7 @@ class Measurer:
     def __init__(self, request: pytest.FixtureRequest, benchmark: Any, threads: int | None) -> None:
         self._request, self._item, self._config = request, request.node, request.config
         self._benchmark, self._threads = benchmark, threads
-        self.errand = self._config.stash.get(ERRAND, Errand())
+        self.task = self._config.stash.get(WORKER_TASK, WorkerTask())
         self.place = self._item.stash[PLACE]
         self._seed = options.seed(self._config)
         self._size = (
@@ -50,7 +50,7 @@ class Measurer:
             result = run(self._benchmark_for(progress))
         except CheckFailed as failed:
             self._note.failure = asdict(failed.failure)
-            self.errand.findings.note_error(failed)
+            self.task.details.note_error(failed)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
             message += _users_frames(failed.__cause__)
             if failed.__cause__ and own_model:
@@ -61,7 +61,7 @@ class Measurer:
             else:
                 raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
         except DlbenchError as error:
-            self.errand.findings.out_of_memory = isinstance(error, OutOfMemory)
+            self.task.details.out_of_memory = isinstance(error, OutOfMemory)
             if isinstance(error, OutOfMemory) and self.place.support.may_run_out_of_memory:
                 self._note.out_of_memory = str(error).partition("\n")[0]
                 raise pytest.skip.Exception(
@@ -86,15 +86,17 @@ class Measurer:
             max_time = _QUICK_MAX_TIME
         max_time = option("dl_max_time") or support.max_time or max_time
         settings = TimingSettings(
-            max_time=max_time * (WARMUP_IN_TURNS if self.errand.next_turn else 1),
+            max_time=max_time * (WARMUP_IN_TURNS if self.task.next_turn else 1),
             target=option("dl_target"),
             min_samples=min_rounds,
             pin_allocator=option("dl_allocator") == "pinned",
             threads=self._threads,
-            turn=self.errand.turn or TimingSettings.turn,
+            turn=self.task.turn or TimingSettings.turn,
             cache=option("dl_cache") or support.cache,
-            energy=option("dl_energy") and self.errand.race,
-            sustain=option("dl_sustain") if support.sustained and self.errand.race else None,
+            energy=option("dl_energy") and self.task.is_first_process,
+            sustain=option("dl_sustain")
+            if support.sustained and self.task.is_first_process
+            else None,
         )
         forward_only = support.why_forward_only(cell, self.place.model)
         phases = ("forward",) if forward_only else support.phases
@@ -106,14 +108,14 @@ class Measurer:
             settings=settings,
             timed=not bridge.timing_is_off(self._config),
             shared=self._shared_checks(),
-            full_check=self.errand.full_check,
-            min_speedup=support.min_speedup if self.errand.race else None,
+            full_check=self.task.full_check,
+            min_speedup=support.min_speedup if self.task.is_first_process else None,
             size=self._size,
             progress=progress,
-            next_turn=self.errand.next_turn,
-            whole=self.errand.race,
-            layers=option("dl_layers") and self.errand.race,
-            trace=self._trace() if option("dl_trace") and self.errand.race else None,
+            next_turn=self.task.next_turn,
+            whole=self.task.is_first_process,
+            layers=option("dl_layers") and self.task.is_first_process,
+            trace=self._trace() if option("dl_trace") and self.task.is_first_process else None,
         )
 
     def _trace(self) -> Path:
@@ -162,7 +164,7 @@ class Measurer:
         if models and (sample := self._config.getoption("dl_input")):
             models.append(f"--dl-input={'x'.join(map(str, sample))}")
         data = [f"--dl-data={name}" for name in self._config.getoption("dl_data")]
-        data += [f"--dl-ranks={self.place.formation.ranks}"] if self.place.formation else []
+        data += [f"--dl-ranks={self.place.rank_layout.ranks}"] if self.place.rank_layout else []
         return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models, *data])
 
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from pytest_dlbench.plugin import options
-from pytest_dlbench.plugin.errand import BEAT
+from pytest_dlbench.plugin.worker.task import HEARTBEAT
 
 # Save the cursor, stop wrapping, clear to the end of the line; then wrap again and go back.
 _BEGIN, _END = "\x1b7\x1b[?7l\x1b[K", "\x1b[?7h\x1b8"
@@ -22,7 +22,7 @@ class Progress:
             else config.pluginmanager.get_plugin("terminalreporter")
         )
         self._live = bool(self._reporter and self._reporter.isatty and self._reporter.hasmarkup)
-        self._beat = config.stash.get(BEAT, None)
+        self._beat = config.stash.get(HEARTBEAT, None)
         self._period = _ON_TERMINAL if self._live else _IN_LOG
         if self._beat:
             self._period = min(_TO_PARENT, options.rank_timeout(config) / 4)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
-from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 _GOODBYE_SECONDS = 30
 
@@ -45,7 +45,7 @@ class Answers(Protocol):
 class Worker:
     def __init__(
         self,
-        side: Side,
+        side: CodeVersion,
         program: str,
         folder: Path,
         setup: Message,

@@ -11,8 +11,7 @@ import pytest
 
 from pytest_dlbench import DlbenchError
 from pytest_dlbench.benchmark.ranks import world
-from pytest_dlbench.plugin import launched
-from pytest_dlbench.workers.ranks import blame, hosts, network
+from pytest_dlbench.workers.ranks import blame, hosts, launchers, network
 
 BIN = Path(sys.executable).parent
 RANKS = """
@@ -269,7 +268,7 @@ def test_single(dl_ranks): ...
     "environment", [{}, {"RANK": "0", "WORLD_SIZE": "2"}, {"PMI_RANK": "0", "PMI_SIZE": "1"}]
 )
 def test_stray_variables_are_no_launcher(environment):
-    assert launched.detect(environment) is None
+    assert launchers.detect(environment) is None
 
 
 def test_host_files(tmp_path):

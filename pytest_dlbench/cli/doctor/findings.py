@@ -18,7 +18,7 @@ from pytest_dlbench.devices.driver import Unavailable
 from pytest_dlbench.report import units
 from pytest_dlbench.settings import FORMATS, usable_cores
 from pytest_dlbench.workers.ranks import network
-from pytest_dlbench.workers.ranks.start import mpiexec
+from pytest_dlbench.workers.ranks.layout import mpiexec
 
 _WITH_CUDA = {
     "torch": "Install a build of torch with CUDA, for a CUDA that this driver supports.",

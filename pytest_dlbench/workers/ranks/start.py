@@ -3,26 +3,23 @@
 import json
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_dlbench.workers.channel import SETUP_VARIABLE, Channel, Message
-from pytest_dlbench.workers.family import Family
 from pytest_dlbench.workers.process import WorkerDied, excerpt
+from pytest_dlbench.workers.process_tree import ProcessTree
+from pytest_dlbench.workers.ranks.layout import HERE, RankLayout, mpiexec
 from pytest_dlbench.workers.ranks.network import PrivateNetwork
-from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
-HERE = ("localhost", "127.0.0.1")
 # What another host is told of this one's environment.
 _PASSED_ON = ("PYTHONPATH", "PYTHONHASHSEED", "NCCL_", "GLOO_", "TF_", "OMP_NUM", "DLBENCH_")
 # Open MPI would refuse more ranks than cores, or a container's root.
@@ -34,36 +31,6 @@ _MPI_ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class Formation:
-    """Tests with equal ones share their ranks.
-
-    Attributes:
-        devices: Those that each host's ranks take in order.
-        hosts: One for each rank, or none.
-        private: Whether it runs in a network of its own.
-        only: A test that needs fresh processes.
-        trains: Training pins the allocator for good, and the other tests leave it alone.
-    """
-
-    framework: str
-    ranks: int
-    devices: tuple[str, ...]
-    hosts: tuple[str, ...] = ()
-    private: bool = False
-    only: str | None = None
-    trains: bool = False
-
-    @property
-    def over_mpi(self) -> bool:
-        return self.framework == "numpy"
-
-
-def mpiexec(python: str = sys.executable) -> str | None:
-    """The one that was installed beside mpi4py comes first."""
-    return shutil.which("mpiexec", path=str(Path(python).parent)) or shutil.which("mpiexec")
-
-
 class Processes:
     """Attributes:
     channels, logs: By rank.
@@ -71,49 +38,49 @@ class Processes:
 
     def __init__(
         self,
-        formation: Formation,
-        side: Side,
+        rank_layout: RankLayout,
+        side: CodeVersion,
         program: str,
         folder: Path,
         setup: Message,
         environment: Mapping[str, str],
         shell: Sequence[str],
     ) -> None:
-        self._family, self._stack, self._folder = Family(), ExitStack(), folder
+        self._family, self._stack, self._folder = ProcessTree(), ExitStack(), folder
         self._started: list[subprocess.Popen[bytes]] = []
         self._listener: socket.socket | None = None
         self.channels: dict[int, Channel] = {}
         self.logs: dict[int, Path] = {}
-        self._size = formation.ranks
+        self._size = rank_layout.ranks
         # Not under the run's own folder, since a socket's path has to be short.
         self._scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="dl")))
         self._environment = {**environment, **side.environment, **self._family.environment}
         try:
-            self._start(formation, [side.python, "-c", program], setup, shell)
+            self._start(rank_layout, [side.python, "-c", program], setup, shell)
         except OSError as error:
             self.end()
             raise WorkerDied(f"its ranks cannot be started: {error}.") from None
 
     def _start(
-        self, formation: Formation, command: list[str], setup: Message, shell: Sequence[str]
+        self, rank_layout: RankLayout, command: list[str], setup: Message, shell: Sequence[str]
     ) -> None:
         prefix: list[str] = []
-        if formation.private:
+        if rank_layout.private:
             network = PrivateNetwork(self._environment)
             self._stack.callback(network.close)
             prefix = network.prefix
-        setup = {**setup, "ranks": formation.ranks, "scratch": str(self._scratch)}
-        if formation.over_mpi:
+        setup = {**setup, "ranks": rank_layout.ranks, "scratch": str(self._scratch)}
+        if rank_layout.over_mpi:
             self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(path := str(self._scratch / "socket"))
-            self._listener.listen(formation.ranks)
-            launcher = [str(mpiexec(command[0])), "-n", str(formation.ranks)]
+            self._listener.listen(rank_layout.ranks)
+            launcher = [str(mpiexec(command[0])), "-n", str(rank_layout.ranks)]
             own = {SETUP_VARIABLE: json.dumps({**setup, "socket": path}), **_MPI_ENVIRONMENT}
-            own |= {"HYDRA_IFACE": "lo"} if formation.private else {}
+            own |= {"HYDRA_IFACE": "lo"} if rank_layout.private else {}
             log = self._spawn([*prefix, *launcher, *command], own, subprocess.DEVNULL, None)
-            self.logs = dict.fromkeys(range(formation.ranks), log)
+            self.logs = dict.fromkeys(range(rank_layout.ranks), log)
             return
-        for rank, host in enumerate(formation.hosts or HERE[:1] * formation.ranks):
+        for rank, host in enumerate(rank_layout.hosts or HERE[:1] * rank_layout.ranks):
             own = {SETUP_VARIABLE: json.dumps({**setup, "rank": rank, "remote": host not in HERE})}
             line = (
                 [*prefix, *command] if host in HERE else [*shell, host, self._remote(command, own)]
@@ -183,7 +150,7 @@ class Processes:
         for channel in self.channels.values():
             channel.close()  # A rank on another host ends itself on that.
         self.channels = {}
-        self._family.end()
+        self._family.kill()
         for process in self._started:
             with suppress(ProcessLookupError, PermissionError):
                 if process.returncode is None:

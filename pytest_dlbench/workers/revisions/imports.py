@@ -19,7 +19,7 @@ _HARNESS = Path(__file__).resolve().parents[1]
 PACKAGE_FOLDERS = ("", "src", "python", "lib")
 
 
-class Origin:
+class ImportRedirector:
     """Attributes:
     changed: If this side is one of two revisions, the files in which they differ.
     installed: The folders of installed packages.

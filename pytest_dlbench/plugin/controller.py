@@ -12,24 +12,25 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, comparisons, launch, options, replay
+from pytest_dlbench.plugin import bridge, gate_methods, options, replay
 from pytest_dlbench.plugin.gate import Gate
 from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.plugin.worker import command
 from pytest_dlbench.results import git
 from pytest_dlbench.results.records import Result
-from pytest_dlbench.workers import scratch as scratch_folder
-from pytest_dlbench.workers import sides
-from pytest_dlbench.workers.arena import Arena, Seat
-from pytest_dlbench.workers.campaign import Campaign
-from pytest_dlbench.workers.copies import WorkingTree
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
+from pytest_dlbench.workers.contests import ContenderKind, ContestRunner
 from pytest_dlbench.workers.merging import merge
-from pytest_dlbench.workers.ranks.start import HERE, Formation
-from pytest_dlbench.workers.sides import Side
-from pytest_dlbench.workers.track import Track
+from pytest_dlbench.workers.ranks.layout import HERE, RankLayout
+from pytest_dlbench.workers.repetition import Repeater
+from pytest_dlbench.workers.revisions import scratch as scratch_folder
+from pytest_dlbench.workers.revisions import sides
+from pytest_dlbench.workers.revisions.copies import WorkingTree
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 
-class Director:
+class Controller:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._deselected: set[str] = set()
@@ -56,7 +57,7 @@ class Director:
         return self._cleanup.enter_context(scratch_folder.folder())
 
     @cached_property
-    def _today(self) -> Side:
+    def _today(self) -> CodeVersion:
         return sides.today(self._scratch, self._tree)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
@@ -79,7 +80,7 @@ class Director:
         with _as_usage_errors(), _interrupted_by_sigterm(), closing(self._cleanup):
             try:
                 if options.gates(self._config):
-                    comparison = comparisons.choose(
+                    comparison = gate_methods.choose(
                         self._config, self._scratch, self._tree, remotes
                     )
                     self._gate = Gate(self._config, comparison, len(remotes))
@@ -123,7 +124,7 @@ class Director:
         place = item.stash.get(PLACE, None)
         if obstacle_of(item):
             return False
-        if place and place.formation:
+        if place and place.rank_layout:
             return True
         if place is None or "dlbench" not in getattr(item, "fixturenames", ()):
             return is_benchmark(item) and options.times_plain_benchmarks(self._config)
@@ -139,7 +140,7 @@ class Director:
         new, old = gate.sides if gate else (self._today, None)
         processes = options.processes(self._config) or 1
 
-        def is_settled(track: Track) -> bool:
+        def is_settled(track: BenchmarkState) -> bool:
             decided = not gate or gate.is_settled(items[track.nodeid], track)
             # One sample, as from `benchmark.pedantic`, has no interval.
             samples = sum(len(result.timing.samples) for result in track.new if result.timing)
@@ -150,19 +151,19 @@ class Director:
         entrants = [] if gate else [item for item in placed if item.stash[PLACE].support.contest]
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         for station in dict.fromkeys(map(_station, others.values())):
-            threads, formation, framework = station
+            threads, rank_layout, framework = station
             given = self._config, self._progress, threads
             start = (
-                partial(launch.crew, *given, formation)
-                if formation
+                partial(command.crew, *given, rank_layout)
+                if rank_layout
                 else partial(
-                    launch.worker, *given, {"dl_framework": [framework]} if framework else {}
+                    command.worker, *given, {"dl_framework": [framework]} if framework else {}
                 )
             )
             # Other hosts have the checkout, and not a copy of it.
-            in_place = old is None and formation and set(formation.hosts) - set(HERE)
+            in_place = old is None and rank_layout and set(rank_layout.hosts) - set(HERE)
             side = sides.today(self._scratch, None) if in_place else new
-            campaign = Campaign(start, side, old, self._progress)
+            campaign = Repeater(start, side, old, self._progress)
             nodeids = [nodeid for nodeid, item in others.items() if _station(item) == station]
             try:
                 self._follow(session, items, campaign.run(nodeids, is_settled))
@@ -173,8 +174,8 @@ class Director:
             if gate:
                 gate.new_tests |= campaign.new_tests.keys()
                 gate.old_tests |= campaign.old_tests
-        arena = Arena(
-            partial(launch.contender, self._config, self._progress, self._scratch), self._progress
+        arena = ContestRunner(
+            partial(command.contender, self._config, self._progress, self._scratch), self._progress
         )
         self._follow(session, items, arena.run(self._contests(entrants), processes))
 
@@ -182,24 +183,26 @@ class Director:
         self,
         session: pytest.Session,
         items: dict[str, pytest.Item],
-        tracks: Generator[Track, None, None],
+        tracks: Generator[BenchmarkState, None, None],
     ) -> None:
         with closing(tracks):
             for track in tracks:
                 self._report(items[track.nodeid], track)
                 _stop_if_asked(session)
 
-    def _contests(self, entrants: Sequence[pytest.Item]) -> dict[str, dict[str, Seat]]:
+    def _contests(self, entrants: Sequence[pytest.Item]) -> dict[str, dict[str, ContenderKind]]:
         """Tests compete if their ids differ in framework and mode alone."""
-        contests: dict[str, dict[str, Seat]] = {}
+        contests: dict[str, dict[str, ContenderKind]] = {}
         for item in entrants:
             place, nodeid = item.stash[PLACE], str(item.nodeid)
             cell = place.cell
             name = f"{place.group(nodeid)} {cell.device} {cell.precision} {cell.phase}"
-            contests.setdefault(name, {})[nodeid] = Seat(cell.framework, cell.mode, _threads(item))
+            contests.setdefault(name, {})[nodeid] = ContenderKind(
+                cell.framework, cell.mode, _threads(item)
+            )
         return contests
 
-    def _report(self, item: pytest.Item, track: Track) -> None:
+    def _report(self, item: pytest.Item, track: BenchmarkState) -> None:
         self._progress.clear()
         if track.failure:
             reports = replay.failed(item.nodeid, item.location, track.failure)
@@ -225,14 +228,14 @@ def _threads(item: pytest.Item) -> int | None:
     return count
 
 
-def _station(item: pytest.Item) -> tuple[int | None, Formation | None, str | None]:
+def _station(item: pytest.Item) -> tuple[int | None, RankLayout | None, str | None]:
     """Tests with the same one share workers. TensorFlow fixes its thread count at first use."""
     if PLACE not in item.stash:
         return None, None, None
     cell = item.stash[PLACE].cell
     return (
         _threads(item),
-        item.stash[PLACE].formation,
+        item.stash[PLACE].rank_layout,
         None if cell.device == "cpu" else cell.framework,
     )
 

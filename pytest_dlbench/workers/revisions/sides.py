@@ -10,14 +10,14 @@ from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results import git
-from pytest_dlbench.workers import copies, lenient
-from pytest_dlbench.workers.copies import WorkingTree
+from pytest_dlbench.workers.revisions import copies, lenient
+from pytest_dlbench.workers.revisions.copies import WorkingTree
 
 _COMPILE_CACHES = ("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
-class Side:
+class CodeVersion:
     """Attributes:
     scratch: A folder of its own, which goes when the run ends.
     repository: The user's checkout, if this side runs in a copy of it.
@@ -41,21 +41,25 @@ class Side:
             return self.files / path.resolve().relative_to(self.repository)
         return path
 
-    def with_own_caches(self) -> "Side":
+    def with_own_caches(self) -> "CodeVersion":
         """A cache that is keyed by an extension's name would hand one side the other's build."""
         caches = {name: str(self.scratch / name.lower()) for name in _COMPILE_CACHES}
         return replace(self, environment={**self.environment, **caches})
 
 
-def today(scratch: Path, tree: WorkingTree | None) -> Side:
+def today(scratch: Path, tree: WorkingTree | None) -> CodeVersion:
     """The working tree. Outside git there is no copy of it."""
     if tree is None:
-        return Side("the working tree", scratch / "new")
+        return CodeVersion("the working tree", scratch / "new")
     tree.link_rest(tree.files)
-    return Side("the working tree", scratch / "new", repository=tree.repository, files=tree.files)
+    return CodeVersion(
+        "the working tree", scratch / "new", repository=tree.repository, files=tree.files
+    )
 
 
-def environments(scratch: Path, tree: WorkingTree | None, python: str) -> tuple[Side, Side]:
+def environments(
+    scratch: Path, tree: WorkingTree | None, python: str
+) -> tuple[CodeVersion, CodeVersion]:
     """Today's files in this environment, and in another."""
     ours = replace(today(scratch, tree), name="this environment")
     # Not resolved: a virtual environment's python is a link to one that knows nothing of it.
@@ -72,12 +76,12 @@ class Revisions:
         uninitialised: The submodules that neither has.
     """
 
-    new: Side
-    old: Side
+    new: CodeVersion
+    old: CodeVersion
     tests: Collection[Path]
     uninitialised: list[str]
 
-    def baseline_with_todays_tests(self) -> Side:
+    def baseline_with_todays_tests(self) -> CodeVersion:
         """A third copy, for a test that is new, renamed or changed."""
         old = self.old
         assert old.repository is not None
@@ -122,9 +126,9 @@ def revisions(
     else:
         new_files, changed = tree.files, tree.changed_in(old_files, tests)
 
-    def side(name: str, folder: str, files: Path, without: Collection[Path]) -> Side:
+    def side(name: str, folder: str, files: Path, without: Collection[Path]) -> CodeVersion:
         given = sys.executable, repository, files, changed, files != tree.files
-        made = Side(name, scratch / folder, *given).with_own_caches()
+        made = CodeVersion(name, scratch / folder, *given).with_own_caches()
         if build:
             made = _built(made, build)
         # Only now, or a build would write to the user's own build folder.
@@ -135,7 +139,7 @@ def revisions(
     return Revisions(new, side(name, "old", old_files, tests), tests, uninitialised)
 
 
-def _built(side: Side, command: str) -> Side:
+def _built(side: CodeVersion, command: str) -> CodeVersion:
     environment = {**side.environment, "DLBENCH_SITE": str(side.scratch / "site")}
     (side.scratch / "site").mkdir(parents=True)
     # With this environment's tools first, `python` and `pip` mean what the user expects.

@@ -30,7 +30,7 @@ class _Round:
         return {rank: answer for rank, answer in self.answers.items() if answer.get("summary")}
 
 
-class Crew:
+class RankGroup:
     def __init__(
         self, processes: Processes, size: int, timeout: float, progress: Callable[[str], None]
     ) -> None:

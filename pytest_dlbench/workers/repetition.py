@@ -11,11 +11,12 @@ from functools import partial
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Figure, Result, Verdict
 from pytest_dlbench.timing import Block
-from pytest_dlbench.workers import cores, counterparts, turns
+from pytest_dlbench.workers import cores, turns
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, Counterpart, result_of
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Answers, WorkerDied
-from pytest_dlbench.workers.sides import Side
-from pytest_dlbench.workers.track import Counterpart, Track, result_of
+from pytest_dlbench.workers.revisions import counterparts
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 # Today's side owes a result of its own, even where the baseline takes no turns.
 _TURNS_ALONE = 10
@@ -28,8 +29,8 @@ _NOT_COLLECTED = (
 class Baseline:
     """`with_todays_tests` gives the baseline's code under today's test files, if those differ."""
 
-    side: Side
-    with_todays_tests: Callable[[], Side] | None = None
+    side: CodeVersion
+    with_todays_tests: Callable[[], CodeVersion] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,15 @@ class _Ended(Exception):
         self.worker, self.answer = worker, answer
 
 
-class Campaign:
+class Repeater:
     """Attributes:
     new_tests, old_tests: The benchmarks that each side has, whether or not they are run.
     """
 
     def __init__(
         self,
-        start: Callable[[Side, int], Answers],
-        new: Side,
+        start: Callable[[CodeVersion, int], Answers],
+        new: CodeVersion,
         baseline: Baseline | None,
         progress: Callable[[str], None],
     ) -> None:
@@ -66,21 +67,21 @@ class Campaign:
         self._hash_seed = 0
         self._environment: dict[str, str] = {}
         self._core: int | None = None
-        self._pending: list[Track] = []
+        self._pending: list[BenchmarkState] = []
         self.new_tests: dict[str, None] = {}
         self.old_tests: dict[str, None] = {}
         self._old_errors: dict[str, Message] = {}
 
     @property
-    def unsettled(self) -> list[Track]:
+    def unsettled(self) -> list[BenchmarkState]:
         """The tests that have been measured, but not enough."""
         return [track for track in self._pending if track.new and not track.ended]
 
     def run(
-        self, nodeids: Sequence[str], is_settled: Callable[[Track], bool]
-    ) -> Generator[Track, None, None]:
+        self, nodeids: Sequence[str], is_settled: Callable[[BenchmarkState], bool]
+    ) -> Generator[BenchmarkState, None, None]:
         """Yields each test as soon as it is settled. Close it, and no worker is left."""
-        self._pending = [Track(nodeid) for nodeid in nodeids]
+        self._pending = [BenchmarkState(nodeid) for nodeid in nodeids]
         try:
             while pending := [track for track in self._pending if not track.ended]:
                 # It changes the interpreter's speed, so the two sides of a pair share one.
@@ -106,7 +107,7 @@ class Campaign:
             self._workers[key].kill(patient)
             del self._workers[key]
 
-    def _running(self, *sides: Side) -> Answers:
+    def _running(self, *sides: CodeVersion) -> Answers:
         """Start whichever are not running, at the same time. Returns the first one's worker."""
         absent = [s for s in sides if id(s) not in self._workers or not self._workers[id(s)].alive]
         try:
@@ -125,7 +126,7 @@ class Campaign:
                 self.old_tests, self._old_errors = dict.fromkeys(hello["tests"]), hello["errors"]
         return self._workers[id(sides[0])]
 
-    def _visit(self, track: Track) -> None:
+    def _visit(self, track: BenchmarkState) -> None:
         new = self._running(self._new, *([self._baseline.side] if self._baseline else []))
         order = {"run": track.nodeid, "full_check": not track.new, "race": not track.new}
         paired = self._baseline is not None and track.unpaired is None
@@ -153,7 +154,7 @@ class Campaign:
             self._add_pair(track, result, timed)
 
     def _side_by_side(
-        self, track: Track, new: Answers, order: Message
+        self, track: BenchmarkState, new: Answers, order: Message
     ) -> tuple[Message, _Timed | None]:
         """Returns today's answer, and the baseline's half of the pair."""
         answer, timed, took_turns = new.ask(order), None, False
@@ -171,7 +172,9 @@ class Campaign:
             timed = self._time_baseline(track, None)
         return answer, timed
 
-    def _one_after_the_other(self, track: Track, order: Message) -> tuple[Message, _Timed | None]:
+    def _one_after_the_other(
+        self, track: BenchmarkState, order: Message
+    ) -> tuple[Message, _Timed | None]:
         """Each in a process that has the device to itself."""
         track.unpaired, timed = None, None
         baseline_first = track.call is not None and self._rng.random() < 0.5
@@ -187,7 +190,7 @@ class Campaign:
             self._end_workers(patient=False)
         return answer, timed
 
-    def _time_baseline(self, track: Track, new: Answers | None) -> _Timed | None:
+    def _time_baseline(self, track: BenchmarkState, new: Answers | None) -> _Timed | None:
         """With the first counterpart that gives a time. It takes turns with `new`, if given."""
         if track.counterparts is None:
             gone = [nodeid for nodeid in self.old_tests if nodeid not in self.new_tests]
@@ -236,7 +239,7 @@ class Campaign:
         return worker if counterpart.nodeid in worker.hello["tests"] else None
 
     def _run_counterpart(
-        self, track: Track, counterpart: Counterpart, old: Answers, new: Answers | None
+        self, track: BenchmarkState, counterpart: Counterpart, old: Answers, new: Answers | None
     ) -> tuple[Message, float | None]:
         """Its last answer, and the ratio if the two took turns."""
         order = {
@@ -278,7 +281,7 @@ class Campaign:
         self._core = answer["core"]
         return [(seconds, wait) for seconds, wait in answer["block"]]
 
-    def _add_pair(self, track: Track, result: Result, timed: _Timed) -> None:
+    def _add_pair(self, track: BenchmarkState, result: Result, timed: _Timed) -> None:
         old, new = Figure.of(timed.result), Figure.of(result)
         if change := counterparts.mismatch(track, old, new, timed.call):
             self._drop_counterpart(
@@ -288,7 +291,7 @@ class Campaign:
             track.old.append(timed.result)
             track.ratios.append(timed.ratio or new.seconds / old.seconds)
 
-    def _drop_counterpart(self, track: Track, why: str) -> None:
+    def _drop_counterpart(self, track: BenchmarkState, why: str) -> None:
         assert track.counterparts
         del track.counterparts[0]
         track.old, track.ratios, track.why_new = [], [], why

@@ -18,15 +18,15 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.plugin import options, replay
-from pytest_dlbench.plugin.errand import BEAT, ERRAND, WORLD, Errand, Findings
 from pytest_dlbench.plugin.matrix import is_benchmark, obstacle_of
-from pytest_dlbench.plugin.timeouts import PausableTimeout
+from pytest_dlbench.plugin.worker.task import HEARTBEAT, WORKER_TASK, WORLD, TaskDetails, WorkerTask
+from pytest_dlbench.plugin.worker.timeouts import PausableTimeout
 from pytest_dlbench.timing import Block
 from pytest_dlbench.workers import cores, heap_shuffle
 from pytest_dlbench.workers.channel import PROTOCOL, SETUP_VARIABLE, Channel, Message
-from pytest_dlbench.workers.origin import Origin
-from pytest_dlbench.workers.own_code import OwnCode
 from pytest_dlbench.workers.ranks.link import Link
+from pytest_dlbench.workers.revisions.imports import ImportRedirector
+from pytest_dlbench.workers.revisions.own_code import OwnCode
 
 _PR_SET_PDEATHSIG = 1
 # What the parent does for the whole run, or what makes no sense without a terminal.
@@ -41,7 +41,7 @@ _SWITCHED_OFF = {
 }
 
 
-def main() -> None:
+def run_worker() -> None:
     setup = json.loads(os.environ.pop(SETUP_VARIABLE))
     if "ranks" in setup:
         channel: Channel | Link = Link(setup)
@@ -60,9 +60,9 @@ def main() -> None:
     origin = None
     if setup["files"]:
         changed = json.loads(Path(setup["changed"]).read_text()) if setup["changed"] else None
-        origin = Origin(Path(setup["repository"]), Path(setup["files"]), changed)
+        origin = ImportRedirector(Path(setup["repository"]), Path(setup["files"]), changed)
         origin.redirect()
-    status = pytest.main(setup["arguments"], plugins=[Servant(setup, channel, origin)])
+    status = pytest.main(setup["arguments"], plugins=[WorkerPlugin(setup, channel, origin)])
     if setup.get("remote"):
         shutil.rmtree(setup["scratch"], ignore_errors=True)
     sys.stdout.flush()
@@ -83,8 +83,10 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
 
-class Servant:
-    def __init__(self, setup: Message, channel: Channel | Link, origin: Origin | None) -> None:
+class WorkerPlugin:
+    def __init__(
+        self, setup: Message, channel: Channel | Link, origin: ImportRedirector | None
+    ) -> None:
         self._setup, self._channel, self._origin = setup, channel, origin
         self._own_code = None
         if origin and origin.changed is not None:
@@ -92,13 +94,13 @@ class Servant:
         self._errors: dict[str, Message] = {}
         self._reports: list[pytest.TestReport] = []
         self._test_files: set[Path] = set()
-        self._findings = Findings()
+        self._details = TaskDetails()
         self._timeouts = PausableTimeout()
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.pluginmanager.register(self._timeouts)
         if options.times_plain_benchmarks(config):
-            from pytest_dlbench.plugin.plain_benchmark import PlainBenchmarks
+            from pytest_dlbench.plugin.worker.plain_benchmark import PlainBenchmarks
 
             config.pluginmanager.register(PlainBenchmarks())
 
@@ -120,8 +122,8 @@ class Servant:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
-        config.stash[ERRAND] = Errand()
-        config.stash[BEAT] = lambda text: self._channel.send({"alive": text})
+        config.stash[WORKER_TASK] = WorkerTask()
+        config.stash[HEARTBEAT] = lambda text: self._channel.send({"alive": text})
         if isinstance(link := self._channel, Link):
             from pytest_dlbench.benchmark.ranks.world import World
 
@@ -136,11 +138,11 @@ class Servant:
         return (yield)
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: Any) -> None:
-        findings = Findings() if call.when == "collect" else self._findings
-        findings.note_error(call.excinfo.value if call.excinfo else None)
+        details = TaskDetails() if call.when == "collect" else self._details
+        details.note_error(call.excinfo.value if call.excinfo else None)
         if call.when == "collect":
             text = report.longreprtext.strip().splitlines()[-1].removeprefix("E").strip()
-            self._errors[str(report.nodeid)] = {"text": text, "lacks": findings.lacks}
+            self._errors[str(report.nodeid)] = {"text": text, "lacks": details.lacks}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
@@ -167,18 +169,18 @@ class Servant:
         return True
 
     def _run(self, item: pytest.Item, following: pytest.Item | None, order: Message) -> None:
-        config, self._reports, self._findings = item.config, [], Findings()
+        config, self._reports, self._details = item.config, [], TaskDetails()
         heap_shuffle.shift()
-        config.stash[ERRAND] = Errand(
+        config.stash[WORKER_TASK] = WorkerTask(
             full_check=order["full_check"],
-            race=order["race"],
+            is_first_process=order["race"],
             next_turn=self._next_turn if order["turns"] else None,
             turn=order.get("turn_seconds"),
             is_outside_tests=self._is_outside_tests if options.gates(config) else None,
             test_file_changed=bool(self._origin and self._origin.changes_test(item.path)),
             todays_call=order.get("todays_call"),
             renamed=order.get("renamed", False),
-            findings=self._findings,
+            details=self._details,
         )
         # Fixtures stay up for the test that usually comes next, which may have been settled.
         item.session._setupstate.teardown_exact(item)
@@ -192,7 +194,7 @@ class Servant:
                 "summary": replay.summary(last),
                 "failure": next((report.longreprtext for report in last if report.failed), None),
                 "origin": self._own_code and self._own_code.problem(),
-                **asdict(self._findings),
+                **asdict(self._details),
             }
         )
 
@@ -214,7 +216,7 @@ class Servant:
             self._channel.send({"block": block, "core": cores.current()})
         else:
             self._timeouts.pause()
-            self._channel.send({"ready": True, "call": self._findings.call})
+            self._channel.send({"ready": True, "call": self._details.call})
         order = self._channel.receive()
         cores.move_to(order.get("core"))
         heap_shuffle.shift()

@@ -19,7 +19,7 @@ class Counterpart:
 
 
 @dataclass
-class Track:
+class BenchmarkState:
     """One test, over all the processes that ran it.
 
     Attributes:

@@ -16,8 +16,8 @@ from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.benchmark import plain_arguments
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
-from pytest_dlbench.plugin.errand import ERRAND
 from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.worker.task import WORKER_TASK
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _ABSENT = object()
@@ -43,27 +43,27 @@ def exchange(
         file_changed, source: Whether the test's file differs between the sides, and a checksum of
             the test's own text.
     """
-    errand = item.config.stash.get(ERRAND, None)
-    if errand is None or errand.is_outside_tests is None:
+    task = item.config.stash.get(WORKER_TASK, None)
+    if task is None or task.is_outside_tests is None:
         return args, kwargs
     is_stateless = inspect.isbuiltin(fn) or (inspect.isfunction(fn) and not fn.__closure__)
     given = [list(args), dict(kwargs)]
-    own = errand.findings.call = {
+    own = task.details.call = {
         "cell": item.stash[PLACE].cell.words if PLACE in item.stash else "",
         "inputs": _encoded(adapter, given) if is_stateless else None,
         "function": fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
-        "held": _held(fn, errand.is_outside_tests),
-        "outside_tests": errand.is_outside_tests(_defining_file(fn)),
-        "file_changed": errand.test_file_changed,
+        "held": _held(fn, task.is_outside_tests),
+        "outside_tests": task.is_outside_tests(_defining_file(fn)),
+        "file_changed": task.test_file_changed,
         "source": _checksum(item),
     }
-    todays = errand.todays_call
-    if todays and errand.renamed and own["function"] != todays["function"]:
+    todays = task.todays_call
+    if todays and task.renamed and own["function"] != todays["function"]:
         raise CannotRun("it times another function")
     if todays and own["inputs"] and todays["inputs"] not in (None, own["inputs"]):
         with suppress(_NoCounterpart):
             args, kwargs = _decoded(adapter, todays["inputs"], given)
-            errand.findings.other_inputs = True
+            task.details.other_inputs = True
     return args, kwargs
 
 

@@ -12,9 +12,9 @@ from pytest_dlbench.compare import ranking
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Identity, Result
 from pytest_dlbench.timing import undisturbed
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Worker, WorkerDied
-from pytest_dlbench.workers.track import Track
 
 # Long enough for threads to wake and caches to fill, after several others have had the machine.
 _TURN_SECONDS = 0.04
@@ -24,7 +24,7 @@ _FEWEST_ROUNDS, _ENOUGH_SECONDS_EACH = 6, 3.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class ContenderKind:
     """A kind of contender. Its worker serves one contest after another."""
 
     framework: str
@@ -32,21 +32,21 @@ class Seat:
     threads: int | None
 
 
-class Arena:
+class ContestRunner:
     def __init__(
-        self, start: Callable[[Seat, int], Worker], progress: Callable[[str], None]
+        self, start: Callable[[ContenderKind, int], Worker], progress: Callable[[str], None]
     ) -> None:
         self._start, self._progress = start, progress
-        self._workers: dict[Seat, Worker] = {}
+        self._workers: dict[ContenderKind, Worker] = {}
         self._rng = random.Random()
 
     def run(
-        self, contests: Mapping[str, Mapping[str, Seat]], processes: int
-    ) -> Generator[Track, None, None]:
+        self, contests: Mapping[str, Mapping[str, ContenderKind]], processes: int
+    ) -> Generator[BenchmarkState, None, None]:
         """`contests` give each one's seats by test id. Close this, and no worker is left."""
         try:
             for name, seats in contests.items():
-                tracks = {nodeid: Track(nodeid) for nodeid in seats}
+                tracks = {nodeid: BenchmarkState(nodeid) for nodeid in seats}
                 rounds: list[dict[str, float]] = []
                 for repeat in range(processes):
                     running = {n: seat for n, seat in seats.items() if not tracks[n].ended}
@@ -59,7 +59,7 @@ class Arena:
             for worker in self._workers.values():
                 worker.kill()
 
-    def _dismiss(self, keep: set[Seat]) -> None:
+    def _dismiss(self, keep: set[ContenderKind]) -> None:
         leaving = [seat for seat, w in self._workers.items() if seat not in keep or not w.alive]
         for seat in leaving:
             self._workers[seat].dismiss()
@@ -68,7 +68,7 @@ class Arena:
             del self._workers[seat]
 
     def _hold(
-        self, seats: Mapping[str, Seat], tracks: Mapping[str, Track]
+        self, seats: Mapping[str, ContenderKind], tracks: Mapping[str, BenchmarkState]
     ) -> list[dict[str, float]]:
         """Every contender is checked before any is timed. Returns their times in each round."""
         absent, hash_seed = (
@@ -124,7 +124,7 @@ def _typical(block: list[list[float]]) -> float:
     return statistics.median(block[index][0] for index in kept)
 
 
-def _judge(name: str, tracks: list[Track], rounds: list[dict[str, float]]) -> None:
+def _judge(name: str, tracks: list[BenchmarkState], rounds: list[dict[str, float]]) -> None:
     if len(tracks) < 2:
         return
     if unfair := _inequality([track.new[0] for track in tracks]):

@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 
-from pytest_dlbench.workers.origin import PACKAGE_FOLDERS, Origin, clone_of
+from pytest_dlbench.workers.revisions.imports import PACKAGE_FOLDERS, ImportRedirector, clone_of
 
 _PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _PROJECT_NAME = re.compile(
@@ -30,7 +30,7 @@ _BUILD_IT = """pass --dl-build 'pip install --no-deps --target "$DLBENCH_SITE" .
 class OwnCode:
     """`is_working_tree` is true of the side that the checkout's ignored files were built from."""
 
-    def __init__(self, origin: Origin, is_working_tree: bool) -> None:
+    def __init__(self, origin: ImportRedirector, is_working_tree: bool) -> None:
         self._origin, self._is_working_tree = origin, is_working_tree
         self._changed = origin.changed or []
         self._seen: set[str] = set()

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from pytest_dlbench.compare import differences
 from pytest_dlbench.results.records import Figure, Verdict
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, Counterpart
 from pytest_dlbench.workers.channel import Message
-from pytest_dlbench.workers.track import Counterpart, Track
 
 # Each costs a run of the baseline's test up to its call of dlbench.
 _MOST_RENAMES = 8
@@ -39,7 +39,9 @@ def _parts(nodeid: str) -> tuple[str, str, str]:
     return file, name, parameters
 
 
-def mismatch(track: Track, old: Figure, new: Figure, old_call: Message | None) -> str | None:
+def mismatch(
+    track: BenchmarkState, old: Figure, new: Figure, old_call: Message | None
+) -> str | None:
     """How the counterpart in use turns out to have done other work than today's test."""
     assert track.counterparts
     call = track.call

@@ -17,11 +17,11 @@ from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.results import baselines, git, reader
 from pytest_dlbench.results.records import Figure, Run, Verdict
 from pytest_dlbench.settings import Limits
-from pytest_dlbench.workers import sides
-from pytest_dlbench.workers.campaign import Baseline
-from pytest_dlbench.workers.copies import WorkingTree
-from pytest_dlbench.workers.sides import Side
-from pytest_dlbench.workers.track import Track
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
+from pytest_dlbench.workers.repetition import Baseline
+from pytest_dlbench.workers.revisions import sides
+from pytest_dlbench.workers.revisions.copies import WorkingTree
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 _OTHER_INPUTS = "its inputs have changed, and the baseline was given today's"
 _TODAYS_CODE = (
@@ -33,7 +33,7 @@ _TODAYS_CODE = (
 @dataclass(frozen=True)
 class SideBySide:
     baseline: str
-    new: Side
+    new: CodeVersion
     old: Baseline
     note: str = ""
     stored: "Stored | None" = None  # For what cannot take turns, if the baseline was saved.
@@ -42,12 +42,12 @@ class SideBySide:
     def heading(self) -> str:
         return f"Against {self.baseline}, side by side, with 99% bounds.{self.note}"
 
-    def is_settled(self, track: Track, limits: Limits, suite_size: int) -> bool:
+    def is_settled(self, track: BenchmarkState, limits: Limits, suite_size: int) -> bool:
         return self._obstacle(track) is not None or side_by_side.is_settled(
             track.ratios, limits.time, suite_size, track.disturbed
         )
 
-    def verdict(self, track: Track, limits: Limits, suite_size: int) -> Verdict:
+    def verdict(self, track: BenchmarkState, limits: Limits, suite_size: int) -> Verdict:
         if obstacle := self._obstacle(track):
             return obstacle
         old, new = ([Figure.of(result) for result in side] for side in (track.old, track.new))
@@ -62,7 +62,7 @@ class SideBySide:
             return replace(found, reason="; ".join(filter(None, (found.reason, _OTHER_INPUTS))))
         return found
 
-    def _obstacle(self, track: Track) -> Verdict | None:
+    def _obstacle(self, track: BenchmarkState) -> Verdict | None:
         if track.unpaired or not track.old:
             return track.unpaired
         change = differences.in_hardware(Figure.of(track.old[0]), Figure.of(track.new[0]))
@@ -72,7 +72,7 @@ class SideBySide:
 @dataclass(frozen=True)
 class Stored:
     baseline: str
-    new: Side
+    new: CodeVersion
     run: Run
     why: str
     history: list[Run] = field(repr=False)
@@ -87,12 +87,12 @@ class Stored:
             + "".join(f" Left out of the history: {damage}" for damage in self.damaged)
         )
 
-    def is_settled(self, track: Track, limits: Limits, suite_size: int) -> bool:
+    def is_settled(self, track: BenchmarkState, limits: Limits, suite_size: int) -> bool:
         """A bad reading is tried again in a fresh process before it counts."""
         found = self.verdict(track, limits, suite_size)
         return not stored.needs_another_process(found, len(track.new))
 
-    def verdict(self, track: Track, limits: Limits, suite_size: int) -> Verdict:
+    def verdict(self, track: BenchmarkState, limits: Limits, suite_size: int) -> Verdict:
         old = self.run.figures.get(track.nodeid)
         if old is None:
             return Verdict("new")

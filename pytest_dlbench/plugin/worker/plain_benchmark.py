@@ -10,9 +10,10 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.benchmark import plain_arguments, stopwatch
-from pytest_dlbench.plugin import bridge, options, todays_inputs
-from pytest_dlbench.plugin.errand import ERRAND, WORLD
+from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.plugin.worker import todays_inputs
+from pytest_dlbench.plugin.worker.task import WORKER_TASK, WORLD
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import (
     PLAIN_BENCHMARK,
@@ -61,7 +62,7 @@ class _Test:
     def sample_in_turns(self, loop: Callable[[int], float]) -> Measurement | None:
         """None if there is nobody to take turns with. Ranks would each go their own way."""
         config = self.item.config
-        next_turn = config.stash[ERRAND].next_turn
+        next_turn = config.stash[WORKER_TASK].next_turn
         if next_turn is None or WORLD in config.stash:
             return None
         settings = TimingSettings(max_time=WARMUP_IN_TURNS * bridge.budget(self.fixture)[0])

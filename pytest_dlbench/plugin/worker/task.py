@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Findings:
+class TaskDetails:
     """What a test tells the parent, beyond its reports.
 
     Attributes:
@@ -35,7 +35,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Errand:
+class WorkerTask:
     """How to run one test.
 
     Attributes:
@@ -47,18 +47,18 @@ class Errand:
     """
 
     full_check: bool = True
-    race: bool = True
+    is_first_process: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None
     is_outside_tests: Callable[[str], bool] | None = None
     test_file_changed: bool = False
     todays_call: dict[str, Any] | None = None
     renamed: bool = False
-    findings: Findings = field(default_factory=Findings)
+    details: TaskDetails = field(default_factory=TaskDetails)
 
 
-ERRAND = pytest.StashKey[Errand]()
+WORKER_TASK = pytest.StashKey[WorkerTask]()
 # In a process that is one of several ranks.
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 # Tells whoever keeps the deadline that a long test has not hung.
-BEAT = pytest.StashKey[Callable[[str], None]]()
+HEARTBEAT = pytest.StashKey[Callable[[str], None]]()

@@ -13,11 +13,12 @@ import pytest
 
 from pytest_dlbench.plugin import bridge, options
 from pytest_dlbench.settings import physical_cores
-from pytest_dlbench.workers.arena import Seat
+from pytest_dlbench.workers.contests import ContenderKind
 from pytest_dlbench.workers.process import Worker
-from pytest_dlbench.workers.ranks.crew import Crew
-from pytest_dlbench.workers.ranks.start import Formation, Processes
-from pytest_dlbench.workers.sides import Side
+from pytest_dlbench.workers.ranks.group import RankGroup
+from pytest_dlbench.workers.ranks.layout import RankLayout
+from pytest_dlbench.workers.ranks.start import Processes
+from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 _PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
@@ -28,7 +29,7 @@ def worker(
     progress: Callable[[str], None],
     threads: int | None,
     given: dict[str, Any],
-    side: Side,
+    side: CodeVersion,
     hash_seed: int,
 ) -> Worker:
     """`given` overrides the options of the command line."""
@@ -40,23 +41,27 @@ def crew(
     config: pytest.Config,
     progress: Callable[[str], None],
     threads: int | None,
-    formation: Formation,
-    side: Side,
+    rank_layout: RankLayout,
+    side: CodeVersion,
     hash_seed: int,
-) -> Crew:
-    given: dict[str, Any] = {"dl_framework": [formation.framework]}
+) -> RankGroup:
+    given: dict[str, Any] = {"dl_framework": [rank_layout.framework]}
     timeout = options.rank_timeout(config)
     given |= {"dl_check_only": True} if bridge.timing_is_off(config) else {}
     folder, setup, environment = _start(config, threads, given, side, hash_seed)
     environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
     shell = shlex.split(config.getoption("dl_ssh"))
     setup |= {"timeout": timeout}
-    processes = Processes(formation, side, _PROGRAM, folder, setup, environment, shell)
-    return Crew(processes, formation.ranks, timeout, progress)
+    processes = Processes(rank_layout, side, _PROGRAM, folder, setup, environment, shell)
+    return RankGroup(processes, rank_layout.ranks, timeout, progress)
 
 
 def _start(
-    config: pytest.Config, threads: int | None, given: dict[str, Any], side: Side, hash_seed: int
+    config: pytest.Config,
+    threads: int | None,
+    given: dict[str, Any],
+    side: CodeVersion,
+    hash_seed: int,
 ) -> tuple[Path, dict[str, Any], dict[str, str]]:
     """The folder, the setup and the environment."""
     folder = side.moved(config.invocation_params.dir)
@@ -88,7 +93,7 @@ def _start(
     return folder, setup, environment
 
 
-def _list_changes(side: Side) -> str | None:
+def _list_changes(side: CodeVersion) -> str | None:
     """In a file, since there may be more of them than an environment variable holds."""
     if side.changed is None:
         return None
@@ -103,18 +108,18 @@ def contender(
     config: pytest.Config,
     progress: Callable[[str], None],
     scratch: Path,
-    seat: Seat,
+    seat: ContenderKind,
     hash_seed: int,
 ) -> Worker:
     """Frameworks differ on whether a hyperthread is a core, so all are given one count."""
     threads = seat.threads or options.single_thread_count(config) or physical_cores()
     given = {"dl_framework": [seat.framework]} | ({} if seat.threads else {"dl_threads": [threads]})
     # A cache of its own, or the time to compile would depend on what ran before.
-    side = Side(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
+    side = CodeVersion(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
     return worker(config, progress, threads, given, side, hash_seed)
 
 
-def _moved_argument(side: Side, argument: str) -> str:
+def _moved_argument(side: CodeVersion, argument: str) -> str:
     """Relative paths already mean this side's files, since it starts in its own folder."""
     flag, equals, value = (
         argument.partition("=") if argument.startswith("--") else ("", "", argument)

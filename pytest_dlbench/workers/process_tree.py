@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 
 
-class Family:
+class ProcessTree:
     """Start the first process with `environment`. The rest inherit the mark that it holds."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Family:
                     found += [process, *process.children(recursive=True)]
         return found
 
-    def end(self) -> None:
+    def kill(self) -> None:
         """More than once, since a member may start another while they are listed."""
         for _ in range(20):
             if not (members := self.members()):
