@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pytest_dlbench.adapter import Part, Tensor
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.model.passes import Passes, Point, Taps
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
 from pytest_dlbench.results.records import LayerTime
 
 _PASSES = 5
@@ -43,10 +43,10 @@ def _once(case: Case) -> dict[Part | None, float]:
         since[backward] = time.perf_counter()
         return onward
 
-    def forward(point: Point, tensor: Tensor) -> Tensor:
+    def forward(point: Boundary, tensor: Tensor) -> Tensor:
         return lap(point.before, False, tensor)
 
-    def backward(point: Point, tensor: Tensor) -> Tensor:
+    def backward(point: Boundary, tensor: Tensor) -> Tensor:
         return lap(point.after, True, tensor)
 
     # With a gradient for the data, the first layer's backward pass has an end that can be seen.
@@ -54,5 +54,7 @@ def _once(case: Case) -> dict[Part | None, float]:
     data = [slot.name for slot in case.arguments.slots if slot.floating]
     if request.sources:
         request = replace(request, sources=tuple(dict.fromkeys([*data, *request.sources])))
-    passes.run(passes.narrow, case.values(case.timed), request, Taps(case, forward, backward))
+    passes.run(
+        passes.as_timed, case.values(case.timed), request, BoundaryHook(case, forward, backward)
+    )
     return seconds

@@ -53,8 +53,8 @@ def for_activations(case: Case, found: survey.Survey, phase: str) -> bool:
     example = Example(survey.shrunk(arguments, available_memory() / each / 4), 0)
     passes = Passes(case)
     given, request = case.values(example), passes.request(example, phase)
-    passes.narrow.load(given, request)
-    grown = memory_growth(lambda: passes.run(passes.narrow, given, request))
+    passes.as_timed.load(given, request)
+    grown = memory_growth(lambda: passes.run(passes.as_timed, given, request))
     gradients = 8 * case.parameters if request.sources else 0
     needed = max(grown - gradients, 0) * count / survey.elements(arguments, example.sizes)
     _require(needed + gradients, f"judging by a smaller batch, its {phase} pass needs")

@@ -44,7 +44,7 @@ def _products(case: Case) -> list[int]:
     if not supports(case.adapter, SupportsFlopCounting):
         return []
     passes = Passes(case)
-    request, side = passes.request(case.timed, case.cell.phase), passes.narrow
+    request, side = passes.request(case.timed, case.cell.phase), passes.as_timed
     given = case.values(case.timed)
     tensors, fn = side.stage(given, case.timed).tensors, side.load(given, request)
     return case.adapter.products(lambda: side.forward(fn, tensors)) or []

@@ -10,15 +10,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
-from pytest_dlbench.checks import examples, randomness
+from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.comparison import compare
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls, raised
 from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.judge import Judge
+from pytest_dlbench.checks.kernel import randomness
+from pytest_dlbench.checks.kernel.comparison import compare
+from pytest_dlbench.checks.kernel.example_checker import ExampleChecker
 from pytest_dlbench.checks.ledger import Ledger
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.process import own_numpy
@@ -49,14 +50,14 @@ class Gate:
             self._fail(fault, case.timed)
 
     @cached_property
-    def _judge(self) -> Judge:
+    def _judge(self) -> ExampleChecker:
         if not any(outcome.outputs for outcome in self.first.outcomes.values()):
             self._give_up(
                 "the call returned no tensor",
                 "Return its result, or declare the arguments that it writes with inplace=",
             )
         try:
-            return Judge(self.case, self.first, self._reference, self._seed)
+            return ExampleChecker(self.case, self.first, self._reference, self._seed)
         except Discard as discard:
             self._give_up(
                 str(discard), "Give it the same arguments as the kernel", discard.__cause__
@@ -106,7 +107,7 @@ class Gate:
             self._seed,
             search.draws,
         )
-        if judge.random:
+        if judge.random_phases:
             # Random numbers are dealt out in memory order, so another layout is another draw.
             plan = [example for example in plan if set(example.layouts) <= {UPSTREAM}]
         if case.cell.dtype == "fp16" and not judge.reference:
@@ -133,7 +134,7 @@ class Gate:
         if not alone:
             judge.calibrate()
         try:
-            finding = judge.verdict(timed, self.first.outcomes, measure_power=alone)
+            finding = judge.check(timed, self.first.outcomes, measure_power=alone)
         except Discard as discard:
             self._give_up(
                 f"at the timed shape, {discard}",
@@ -155,7 +156,7 @@ class Gate:
         for sizes in (example.sizes, *others):
             example = replace(example, sizes=sizes)
             try:
-                finding = self._judge.verdict(example, order=order, measure_power=measure_power)
+                finding = self._judge.check(example, order=order, measure_power=measure_power)
             except Fault as fault:
                 self._shrink_and_fail(fault, example, order)
             except Refusal as refusal:
@@ -188,7 +189,7 @@ class Gate:
         try:
             outcome = self.case.kernel.run(values, replace(request, meanwhile=between))
             # Running statistics have rightly moved twice.
-            trial = judge.trial(values, request, "backward")
+            trial = judge.expectation(values, request, "backward")
             compare(trial, replace(outcome, changed=trial.outcome.changed))
         except Fault as fault:
             # Unless the example fails by itself too, in which case the plan has dealt with it.
@@ -221,7 +222,7 @@ class Gate:
 
     def _check_distributions(self) -> None:
         judge, timed = self._judge, self.case.timed
-        for phase in sorted(judge.random):
+        for phase in sorted(judge.random_phases):
             if judge.reference:
                 values, request = judge.values(timed), self.first.request(timed, phase)
                 try:
@@ -260,7 +261,7 @@ class Gate:
 
         def trial_for(fresh: Example) -> Any:
             request = self.first.timed_request(fresh, phase)
-            return request, judge.trial(self._new_values(fresh), request, phase)
+            return request, judge.expectation(self._new_values(fresh), request, phase)
 
         ready = {}
         with own_numpy(), suppress(Discard):
@@ -335,7 +336,7 @@ class Gate:
 
         def attempt(smaller: Example) -> Fault | None:
             try:
-                self._judge.verdict(smaller, order=order)
+                self._judge.check(smaller, order=order)
             except Fault as again:
                 # It must not slip into another fault, such as a size too small to be accepted.
                 same = (again.tensor, bool(again.__cause__)) == (

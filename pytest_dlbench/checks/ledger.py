@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pytest_dlbench.checks import layouts
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import percent
-from pytest_dlbench.checks.judge import Finding, Judge
+from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
 from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.results.records import Check
 
 
 @dataclass
 class Ledger:
-    judged: list[tuple[Example, Finding]] = field(default_factory=list)
+    judged: list[tuple[Example, ExampleSummary]] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     discards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -28,14 +28,14 @@ class Ledger:
             best |= {name: min(p, best.get(name, p)) for name, p in finding.power.items()}
         return max(best.items(), key=lambda pair: pair[1]) if best else (None, 0.0)
 
-    def record(self, judge: Judge, order: int, seconds: float) -> Check:
+    def record(self, judge: ExampleChecker, order: int, seconds: float) -> Check:
         first, (source, power) = judge.first, self.bluntest()
         constant = first.request(judge.probe, "backward").constant
         notes = [f"{name} has no gradient" for name in sorted(constant - first.in_objects)]
         notes += self.notes
         if judge.case.tolerance:
             notes.append(f"tolerance raised to {percent(judge.case.tolerance)}")
-        if judge.random:
+        if judge.random_phases:
             notes.append("draws random numbers, so inputs keep their timed layout")
         if source is None:
             why = "every gradient is zero" if first.has_backward else "only outputs were checked"

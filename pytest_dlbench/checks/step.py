@@ -24,13 +24,14 @@ from pytest_dlbench.adapter import (
 )
 from pytest_dlbench.checks import optimizer, tolerance, values
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.closeness import Tensors, require_close
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
 from pytest_dlbench.checks.implementation import Implementation
-from pytest_dlbench.checks.model.agreement import Agreement, Tensors, require_close
+from pytest_dlbench.checks.model.agreement import AgreementCheck
+from pytest_dlbench.checks.model.gradients import ModelGradientCheck
 from pytest_dlbench.checks.model.passes import Passes
-from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.request import Request, Values
@@ -188,7 +189,7 @@ class Step:
         except Fault:
             forward = replace(self._request, sources=(), record=False)
             if not layers[0].stops_gradients(
-                lambda: passes.run(passes.narrow, self._values, forward)
+                lambda: passes.run(passes.as_timed, self._values, forward)
             ):
                 raise
             # A commitment loss or a fixed target is not meant to have its derivative for a
@@ -197,7 +198,7 @@ class Step:
 
     def _verify_slopes(self, passes: Passes, request: Request) -> None:
         case, forward = self.case, replace(request, sources=(), record=False)
-        outputs = passes.run(passes.narrow, self._values, forward).outputs
+        outputs = passes.run(passes.as_timed, self._values, forward).outputs
         if ADDED_LOSS not in outputs:
             return
         # Weights of zero would hide a regularizer's factor, and sit on the kink of an L1.
@@ -207,7 +208,7 @@ class Step:
         }
         alone = replace(request, constant=frozenset(outputs) - {ADDED_LOSS}, drawn={})
         try:
-            slopes = Slopes(passes, given, alone)
+            slopes = ModelGradientCheck(passes, given, alone)
         except Fault:
             return  # It refuses float64, and the gate has done without finite differences too.
         try:
@@ -231,7 +232,7 @@ class Step:
         require_close(got, {"loss": self._loss}, FORMATS[self._precision].floor)
         passes = Passes(case)
         fall = expected = 0.0
-        for name, gradient in self._gradients(passes, passes.narrow, 0)[1].items():
+        for name, gradient in self._gradients(passes, passes.as_timed, 0)[1].items():
             start, state = self._values[name], optimizer.new_state(step=1)
             moved = rounded(
                 rule(start.astype(float), gradient.astype(float), state), case.cell.dtype
@@ -256,12 +257,12 @@ class Step:
 
         def widened() -> Tensors:
             with self.case.adapter.exploring("fp64", True):
-                _, wide = self._bind(passes.wide, recipe)
+                _, wide = self._bind(passes.in_fp64, recipe)
                 wide()
-                return self._take(passes.wide, wide)
+                return self._take(passes.in_fp64, wide)
 
         with self._judging():
-            agreement = Agreement(
+            agreement = AgreementCheck(
                 passes,
                 self._precision,
                 partial(self._expected, recipe.optimizer, passes),

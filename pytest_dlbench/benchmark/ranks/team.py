@@ -66,6 +66,6 @@ class Team:
         given = {**self.named(variables), case.arguments.slots[0].name: x}
         passes, seed = Passes(case), self.batch_seed(replica, turn)
         _, found = self.step.gradients(
-            passes, passes.narrow, seed, given, {self.step.logits[0]: labels}
+            passes, passes.as_timed, seed, given, {self.step.logits[0]: labels}
         )
         return [found[name] for name in case.trainable]

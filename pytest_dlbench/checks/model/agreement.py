@@ -9,18 +9,22 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
-from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
-from pytest_dlbench.checks.faults import Discard, Fault, beyond
+from pytest_dlbench.checks.closeness import (
+    Tensors,
+    first_fault,
+    first_integer_fault,
+    negligible_size,
+    require_close,
+    require_same_integers,
+    scales_of,
+)
+from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.tensor_names import is_gradient_or_update, is_output_or_loss, is_write
+from pytest_dlbench.checks.tensor_names import is_gradient_or_update, is_output_or_loss
 from pytest_dlbench.checks.tolerance import Errors
-
-Tensors = Mapping[str, Array]
 
 _MARGIN = 4
 # One ReLU that flips can move a gradient this far, though the eager pass happened to flip none.
@@ -28,7 +32,7 @@ _FLIP = 0.1
 _SHARP = 1e-3
 
 
-class Agreement:
+class AgreementCheck:
     """Args:
     expected: Given a side and an offset to the seed, what the checked model computes.
     widened: What the timed callable computes in float64.
@@ -46,7 +50,7 @@ class Agreement:
         self._passes, self._precision, self._grain = passes, precision, grain or {}
         self._expected, self._widened = expected, widened
         self._floor = max(FORMATS[precision].floor, passes.case.tolerance)
-        self._eager = expected(passes.narrow, 0)
+        self._eager = expected(passes.as_timed, 0)
 
     def require(self, got: Tensors) -> None:
         """Raises `Fault` or `Discard`."""
@@ -54,7 +58,7 @@ class Agreement:
             if array.dtype.kind == "f" and not math.isfinite(tolerance.rms(array)):
                 raise Discard(f"{name} is not finite in {self._precision}")
         mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
-        if mismatch is None and _first_miscount(got, self._eager) is None:
+        if mismatch is None and first_integer_fault(got, self._eager) is None:
             return
         outputs = {n: a for n, a in self._eager.items() if is_output_or_loss(n)}
         try:
@@ -63,7 +67,7 @@ class Agreement:
             else:
                 # Rounding may rightly change an integer, such as the best class. Float64 does not.
                 require_same_integers(
-                    self._widened(), self._expected(self._passes.wide, 0), "in float64 "
+                    self._widened(), self._expected(self._passes.in_fp64, 0), "in float64 "
                 )
         except Fault as fault:
             if (mismatch or fault).tensor in outputs and self._is_random(outputs):
@@ -71,12 +75,12 @@ class Agreement:
             raise
 
     def _is_random(self, outputs: Tensors) -> bool:
-        again = self._expected(self._passes.narrow, 1)
-        return bool(first_fault(again, outputs, self._close) or _first_miscount(again, outputs))
+        again = self._expected(self._passes.as_timed, 1)
+        return bool(first_fault(again, outputs, self._close) or first_integer_fault(again, outputs))
 
     def _require_within_noise(self, got: Tensors, mismatch: Fault) -> None:
         try:
-            truth = self._expected(self._passes.wide, 0)
+            truth = self._expected(self._passes.in_fp64, 0)
         except Fault:
             raise mismatch from None
         scales = self._scales(truth)
@@ -91,7 +95,7 @@ class Agreement:
 
         if fault := first_fault(got, truth, within_noise, scales):
             raise fault
-        sharp, faint = max(_SHARP, _MARGIN * self._floor), _faint(truth)
+        sharp, faint = max(_SHARP, _MARGIN * self._floor), negligible_size(truth)
         real = [name for name in scales if name in got and tolerance.rms(truth[name]) > faint]
         if any(distance(got, name).l2 > sharp for name in real):
             self._eager = {}  # Room for what follows.
@@ -100,7 +104,7 @@ class Agreement:
     def _scales(self, tensors: Tensors) -> dict[str, float]:
         number = FORMATS[self._precision]
         least = 2 * number.smallest / number.floor
-        own = sizes(tensors)
+        own = scales_of(tensors)
         # A gradient that cancels is the rounding error of terms as large as its neighbours.
         derived = [size for name, size in own.items() if is_gradient_or_update(name)]
         cancelled = statistics.median(derived or [0.0]) / 20
@@ -117,75 +121,3 @@ class Agreement:
         lean = rounding * min(1.0, 3 / math.sqrt(count))
         worst = math.inf if grain else 16 * self._floor
         return Errors(worst, _MARGIN * self._floor + rounding, self._floor + lean)
-
-
-def _faint(tensors: Tensors) -> float:
-    """Below this, a gradient is what rounding left of one that cancels."""
-    derived = (a for name, a in tensors.items() if is_gradient_or_update(name))
-    return 1e-6 * max(map(tolerance.rms, derived), default=0.0)
-
-
-def sizes(tensors: Tensors) -> dict[str, float]:
-    faint = _faint(tensors)
-    return {
-        name: max(tolerance.rms(a), faint) or 1.0
-        for name, a in tensors.items()
-        if a.dtype.kind == "f"
-    }
-
-
-def first_fault(
-    got: Tensors,
-    expected: Tensors,
-    allowed: Callable[[str, float, int], Errors],
-    scales: Mapping[str, float] | None = None,
-    when: str = "",
-) -> Fault | None:
-    scales = scales or sizes(expected)
-    for name, truth in expected.items():
-        if is_write(name) and name not in got:
-            continue  # A change too small for the precision.
-        if name not in got or got[name].shape != truth.shape:
-            return Fault(
-                f"{name} has the wrong shape", f"expected {list(truth.shape)}", tensor=name
-            )
-        array = got[name]
-        # Integers, such as the best class, may rightly differ after rounding.
-        if name not in scales or np.array_equal(array, truth):
-            continue
-        errors = tolerance.measure(array, truth, scales[name])
-        limits = allowed(name, scales[name], truth.size)
-        error, limit = (errors.l2, limits.l2) if errors.l2 > limits.l2 else errors.over(limits)
-        if not error <= limit:
-            size = beyond(error, limit) if math.isfinite(error) else "not finite"
-            return Fault(
-                f"{name} is wrong",
-                f"{when}it is {size}" if when else size,
-                tensor=name,
-                evidence=lambda: (array, truth),  # noqa: B023
-            )
-    return None
-
-
-def _first_miscount(got: Tensors, truth: Tensors, when: str = "") -> Fault | None:
-    for name, array in truth.items():
-        if array.dtype.kind != "f" and name in got and not np.array_equal(got[name], array):
-            wrong = (
-                int(np.sum(got[name] != array)) if got[name].shape == array.shape else array.size
-            )
-            return Fault(
-                f"{name} is wrong", f"{when}{wrong} of {array.size} elements differ", tensor=name
-            )
-    return None
-
-
-def require_same_integers(got: Tensors, truth: Tensors, when: str) -> None:
-    if fault := _first_miscount(got, truth, when):
-        raise fault
-
-
-def require_close(got: Tensors, truth: Tensors, floor: float, when: str = "") -> None:
-    if fault := first_fault(
-        got, truth, lambda *_: tolerance.allowance(floor, Errors()), None, when
-    ):
-        raise fault

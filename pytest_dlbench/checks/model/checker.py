@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import SupportsAutograd, is_out_of_memory, supports
-from pytest_dlbench.checks import evaluation, tolerance, values
+from pytest_dlbench.checks import evaluation_mode, tolerance, values
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.comparison import unwritten
+from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers, scales_of
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, percent, summary
 from pytest_dlbench.checks.first_call import FirstCalls, explaining
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
-from pytest_dlbench.checks.model import agreement, survey
-from pytest_dlbench.checks.model.agreement import Agreement, Tensors
-from pytest_dlbench.checks.model.layerwise import Layerwise
+from pytest_dlbench.checks.missing_writes import unwritten
+from pytest_dlbench.checks.model import survey
+from pytest_dlbench.checks.model.agreement import AgreementCheck
+from pytest_dlbench.checks.model.gradients import ModelGradientCheck
+from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
 from pytest_dlbench.checks.model.passes import Passes
-from pytest_dlbench.checks.model.slopes import Slopes
 from pytest_dlbench.checks.numpy_reference import NumPyCode
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
@@ -31,7 +32,7 @@ from pytest_dlbench.checks.request import Evaluator, Request, Values
 from pytest_dlbench.checks.tensor_names import is_output
 from pytest_dlbench.results.records import Check
 
-# The most activations that `Layerwise` records, which takes about a gigabyte.
+# The most activations that `LayerwiseCheck` records, which takes about a gigabyte.
 _RECORDED = 2**27
 # A gradient with so little power is one that cancels, underflows or is random.
 _BLUNT = 0.25
@@ -149,14 +150,14 @@ class ModelGate:
         statistics = set(filter(case.is_statistic, self._trained_state)) & self._followed
         given = self._unrounded(example, case.varied | statistics)
         asked = passes.request(example, "backward")
-        request = evaluation.narrowed(
-            case.adapter, partial(passes.run, passes.narrow, given), asked
+        request = evaluation_mode.with_available_gradients(
+            case.adapter, partial(passes.run, passes.as_timed, given), asked
         )
         if request.sources and isinstance(self._reference, Implementation):
-            request = evaluation.narrowed(
+            request = evaluation_mode.with_available_gradients(
                 case.adapter, partial(self._reference.run, given), request
             )
-        self._notes += evaluation.notes(asked, request)
+        self._notes += evaluation_mode.notes(asked, request)
         if not request.sources:
             return
         with self._judging(example):
@@ -190,18 +191,18 @@ class ModelGate:
         if isinstance(self._reference, Implementation) or not request.sources:
             # A reference in the model's framework defines the gradients too.
             if self._reference:
-                outcome = passes.run(passes.wide, given, request)
+                outcome = passes.run(passes.in_fp64, given, request)
                 named = replace(request, outputs=tuple(outcome.outputs))
                 try:
                     self._require_reference(request.tensors(outcome), given, named, True)
                 except Fault:
                     if request.sources:  # These can name the layer.
-                        Slopes(passes, given, request).verify()
+                        ModelGradientCheck(passes, given, request).verify()
                     raise
                 self._trained_state |= set(outcome.changed)
                 return [FORMATS["fp64"].floor]
             return []
-        slopes = Slopes(passes, given, request)
+        slopes = ModelGradientCheck(passes, given, request)
         if self._reference:
             self._require_reference(slopes.outputs, given, replace(request, sources=()))
         self._trained_state |= slopes.changed
@@ -232,9 +233,9 @@ class ModelGate:
             FORMATS[self.first.precision].floor * _WHOLE_GRAPH if opaque else FORMATS["fp64"].floor
         )
         when = "against the reference " + ("" if opaque else "in float64, ")
-        agreement.require_close(got, truth, max(floor, self.case.tolerance), when)
+        require_close(got, truth, max(floor, self.case.tolerance), when)
         if not opaque:
-            agreement.require_same_integers(got, truth, when)
+            require_same_integers(got, truth, when)
         self._examples += opaque
 
     def _check_layers(self, phase: str) -> None:
@@ -245,14 +246,14 @@ class ModelGate:
             del layers
             self._agreement(given, request).require(tapped)
 
-    def _sound_layers(self, first: Request) -> tuple[Layerwise, Values, Request]:
+    def _sound_layers(self, first: Request) -> tuple[LayerwiseCheck, Values, Request]:
         """A marginal fault counts if other values show it again, in the same tensor."""
         seen: set[str | None] = set()
         for attempt in count():
             example = replace(first.example, seed=first.example.seed + 7919 * attempt)
             given = self.case.values(example, self._seed)
             request = replace(first, example=example, drawn={})
-            layers = Layerwise(self._passes, given, request, self.first.precision)
+            layers = LayerwiseCheck(self._passes, given, request, self.first.precision)
             faults = layers.faults(record="backward" in self._phases)
             if not faults:
                 break
@@ -274,7 +275,7 @@ class ModelGate:
             )
         self._power += sharp
 
-    def _agreement(self, given: Values, request: Request) -> Agreement:
+    def _agreement(self, given: Values, request: Request) -> AgreementCheck:
         request = replace(request, state_only=True)
 
         def expected(side: Implementation, offset: int) -> Tensors:
@@ -286,7 +287,7 @@ class ModelGate:
             with explaining(self.case, "backward"), self.case.adapter.exploring("fp64", True):
                 return request.tensors(side.execute(side.stage(given, request.example), request))
 
-        return Agreement(self._passes, self.first.precision, expected, widened)
+        return AgreementCheck(self._passes, self.first.precision, expected, widened)
 
     def _judge_of(
         self, example: Example, phase: str
@@ -314,18 +315,17 @@ class ModelGate:
         def both(example: Example) -> list[Tensors]:
             given, request = case.values(example, self._seed), passes.request(example, "forward")
             return [
-                passes.run(side, given, request).outputs for side in (passes.narrow, passes.wide)
+                passes.run(side, given, request).outputs
+                for side in (passes.as_timed, passes.in_fp64)
             ]
 
         with self._judging(case.timed):
             got, truth = both(self._recorded)
-            usual = [
-                tolerance.measure(got[n], truth[n], s).l2 for n, s in agreement.sizes(truth).items()
-            ]
+            usual = [tolerance.measure(got[n], truth[n], s).l2 for n, s in scales_of(truth).items()]
             floor = max(FORMATS[self.first.precision].floor, case.tolerance, *usual)
             example = replace(self._recorded, sizes=case.timed.sizes)
             got, truth = both(example)
-            agreement.require_close(got, truth, 4 * floor, "against float64 ")
+            require_close(got, truth, 4 * floor, "against float64 ")
             # The zoo's own reference would take minutes and gigabytes at such a size.
             if self._reference and not self._is_zoo:
                 given = case.values(example, self._seed)

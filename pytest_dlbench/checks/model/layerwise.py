@@ -15,7 +15,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, Part, Tensor
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
-from pytest_dlbench.checks.model.passes import Passes, Point, Taps, name_of
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import is_buffer
@@ -58,7 +58,7 @@ class _Suspect:
         return error / allowed
 
 
-class Layerwise:
+class LayerwiseCheck:
     """Attributes:
     outcome: Of the pass at the timed precision.
     power: For each gradient, the smallest relative error in its scale that would have shown.
@@ -72,8 +72,8 @@ class Layerwise:
         self._largest = 1
         self.power: dict[_Place, float] = {}
         self.error = 0.0
-        taps = Taps(passes.case, self._keeper(False), self._keeper(True))
-        self.outcome = passes.run(passes.narrow, given, request, taps)
+        taps = BoundaryHook(passes.case, self._keeper(False), self._keeper(True))
+        self.outcome = passes.run(passes.as_timed, given, request, taps)
         self._record |= {(p.key, p.backward): a for p, a in self._ends(self.outcome).items()}
 
     def faults(self, record: bool) -> list[Fault]:
@@ -96,10 +96,10 @@ class Layerwise:
         wrong.sort(key=lambda pair: -pair[1].excess)
         return [self._fault(*pair) for pair in wrong]
 
-    def _keeper(self, backward: bool) -> Callable[[Point, Tensor], Tensor]:
+    def _keeper(self, backward: bool) -> Callable[[Boundary, Tensor], Tensor]:
         last = np.empty(0)
 
-        def keep(point: Point, tensor: Tensor) -> Tensor:
+        def keep(point: Boundary, tensor: Tensor) -> Tensor:
             nonlocal last
             array = self._adapter.to_numpy(tensor)
             # What leaves one layer mostly enters the next as it is.
@@ -118,8 +118,8 @@ class Layerwise:
     ) -> None:
         """The pass in float64. With `rng`, it goes on from slightly other values than recorded."""
 
-        def follower(backward: bool) -> Callable[[Point, Tensor], Tensor]:
-            def follow(point: Point, tensor: Tensor) -> Tensor:
+        def follower(backward: bool) -> Callable[[Boundary, Tensor], Tensor]:
+            def follow(point: Boundary, tensor: Tensor) -> Tensor:
                 truth = self._adapter.to_numpy(tensor)
                 recorded = self._record.get((point.index, backward))
                 if recorded is None and backward and not truth.any():
@@ -132,8 +132,8 @@ class Layerwise:
 
             return follow
 
-        taps = Taps(self._passes.case, follower(False), follower(True))
-        outcome = self._passes.run(self._passes.wide, self._values, request, taps)
+        taps = BoundaryHook(self._passes.case, follower(False), follower(True))
+        outcome = self._passes.run(self._passes.in_fp64, self._values, request, taps)
         for place, truth in self._ends(outcome).items():
             see(place, truth)
 
@@ -208,7 +208,7 @@ class Layerwise:
         )
 
 
-def _place(point: Point, backward: bool) -> _Place:
+def _place(point: Boundary, backward: bool) -> _Place:
     if backward:
         theirs = f"the gradient that it gives to {point.part.name}"
         what = "the gradient of its input" if point.entering else theirs

@@ -16,7 +16,7 @@ from pytest_dlbench.checks.request import Outcome, Request, Values
 
 
 @dataclass(frozen=True)
-class Point:
+class Boundary:
     """A tensor that enters or leaves `part`, which `parent` called. None is outside all parts."""
 
     index: int
@@ -35,10 +35,10 @@ class Point:
         return self.part if self.entering else self.parent
 
 
-Handler = Callable[[Point, Tensor], Tensor]
+Handler = Callable[[Boundary, Tensor], Tensor]
 
 
-class Taps:
+class BoundaryHook:
     """A `PartHook` that puts each floating-point tensor, and its gradient, through a handler."""
 
     def __init__(self, case: Case, on_value: Handler, on_gradient: Handler) -> None:
@@ -57,7 +57,7 @@ class Taps:
             if not adapter.is_tensor(leaf) or adapter.describe(leaf).dtype not in FLOATS:
                 return leaf
             if id(leaf) not in made:
-                point = Point(self._count, part, parent, entering)
+                point = Boundary(self._count, part, parent, entering)
                 self._count += 1
                 handlers = partial(self._on_value, point), partial(self._on_gradient, point)
                 made[id(leaf)] = adapter.tap(leaf, *handlers)
@@ -72,7 +72,7 @@ class Taps:
         return tree.replace(held, tap, lambda part: isinstance(part, tuple) or part is keywords)
 
 
-def untouched(_: Point, tensor: Tensor) -> Tensor:
+def untouched(_: Boundary, tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -89,8 +89,8 @@ class Passes:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.narrow = replace(case.kernel, mode=None)
-        self.wide = replace(self.narrow, dtype="fp64", under_test=False)
+        self.as_timed = replace(case.kernel, mode=None)
+        self.in_fp64 = replace(self.as_timed, dtype="fp64", under_test=False)
 
     def request(self, example: Example, phase: str) -> Request:
         case, backward = self.case, phase != "forward"
@@ -115,7 +115,7 @@ class Passes:
 
     def owner(self, source: str) -> Part | None:
         """The part that holds a variable."""
-        key = next((v.key for name, v in self.narrow.variables if name == source), None)
+        key = next((v.key for name, v in self.as_timed.variables if name == source), None)
         return next((part for part in self.case.parts if key in part.variables), None)
 
 

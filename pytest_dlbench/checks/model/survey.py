@@ -78,7 +78,7 @@ def take(case: Case, seed: int) -> Survey | None:
         try:
             if supports(case.adapter, SupportsAutograd):
                 request = passes.request(example, "forward")
-                passes.run(passes.wide, case.values(example, seed), request, watch)
+                passes.run(passes.in_fp64, case.values(example, seed), request, watch)
         except Fault:
             continue
         return Survey(example, count / elements(case.arguments, sizes))

@@ -15,10 +15,10 @@ from pytest_dlbench.benchmark.ranks.lockstep import agree
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks import examples, tolerance, values
 from pytest_dlbench.checks.arguments import Arguments, tree
+from pytest_dlbench.checks.closeness import first_fault
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond
-from pytest_dlbench.checks.model.agreement import first_fault
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.process import own_numpy
 from pytest_dlbench.checks.tolerance import Errors

@@ -11,11 +11,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array
+from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
-from pytest_dlbench.checks.oracle import Oracle, is_out_of_memory
+from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tolerance import Errors
@@ -33,7 +33,7 @@ _LARGE_VALUES_FLOOR = 0.1
 _COHERENT = {examples.OFFSET: 2, examples.NEGATIVE: 2, examples.TIES: 4, examples.WHOLE: 4}
 
 
-class Trial:
+class Expectation:
     """Attributes:
     usual: For a drawn example, each tensor's magnitude in a small example and at the timed shape.
     """

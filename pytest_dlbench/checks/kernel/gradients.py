@@ -8,11 +8,11 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, tolerance, values
-from pytest_dlbench.checks.comparison import missing_gradient
 from pytest_dlbench.checks.faults import Fault, beyond
+from pytest_dlbench.checks.kernel.comparison import missing_gradient
+from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Values
-from pytest_dlbench.checks.trial import Trial
 
 Direction = Mapping[str, Array]
 
@@ -41,10 +41,10 @@ class _Slope:
     step: float
 
 
-class Differences:
+class KernelGradientCheck:
     """Finite differences of `trial.oracle.slopes`, held against the oracle's gradients."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Expectation) -> None:
         assert trial.oracle.slopes is not None
         self._trial, self._side = trial, trial.oracle.slopes
         self._request = (

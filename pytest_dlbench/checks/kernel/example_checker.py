@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.checks import evaluation, examples, kinks, randomness
+from pytest_dlbench.adapter import is_out_of_memory
+from pytest_dlbench.checks import evaluation_mode, examples
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.comparison import compare
-from pytest_dlbench.checks.differences import Differences
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal
 from pytest_dlbench.checks.first_call import FirstCalls, raised
-from pytest_dlbench.checks.oracle import Oracle, Oracles, is_out_of_memory
+from pytest_dlbench.checks.kernel import kinks, randomness
+from pytest_dlbench.checks.kernel.comparison import compare
+from pytest_dlbench.checks.kernel.expectation import Expectation
+from pytest_dlbench.checks.kernel.gradients import KernelGradientCheck
+from pytest_dlbench.checks.kernel.oracle import Oracle, Oracles
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import is_write
-from pytest_dlbench.checks.trial import Trial
 
 _RETRIALS = 4
 _SECOND = "second order"
@@ -32,7 +34,7 @@ _SHAPE_ADVICE = (
 
 
 @dataclass
-class Finding:
+class ExampleSummary:
     """What a passed example showed.
 
     Attributes:
@@ -45,7 +47,7 @@ class Finding:
     power: dict[str, float] = field(default_factory=dict)
 
 
-class Judge:
+class ExampleChecker:
     """Attributes:
     probe: A small example that both sides accept, or else the timed one.
     random: The phases in which the kernel draws random numbers.
@@ -57,12 +59,12 @@ class Judge:
     ) -> None:
         self.case, self.first, self.seed = case, first, seed
         self.usual: dict[tuple[str, str], tuple[float, float]] = {}
-        self.random: set[str] = set()
+        self.random_phases: set[str] = set()
         self._oracles = Oracles(case, None if reference is case.kernel.fn else reference)
         self.probe, best = self._find_probe()
         self.reference = best.outputs if best.has_reference else None
         self.oracles = {phase: self._allow_for_randomness(phase, best) for phase in first.phases}
-        first.seeded = bool(self.random) or case.adapter.seeds_cheaply
+        first.seeded = bool(self.random_phases) or case.adapter.seeds_cheaply
         self._best = best
         case.varied = self._oracles.followed
         if best.has_reference and first.has_backward:
@@ -78,14 +80,14 @@ class Judge:
         if not stored:
             return
         with suppress(Discard):  # The check of the timed shape will say why.
-            truth = self.trial(self.values(self.case.timed), request, "backward").truth
+            truth = self.expectation(self.values(self.case.timed), request, "backward").truth
             if memos := stored - truth.keys():
                 self.first.hold_constant(memos)
 
     def values(self, example: Example) -> Values:
         return self.case.values(example, self.seed)
 
-    def trial(self, values: Values, request: Request, phase: str) -> Trial:
+    def expectation(self, values: Values, request: Request, phase: str) -> Expectation:
         kind = _SECOND if request.order > 1 else phase
         oracle = self.oracles[phase]
         if request.example.evaluation:
@@ -97,18 +99,18 @@ class Judge:
         # The truth is computed as training computes it, to expose a no-grad path that differs.
         request = replace(request, record="backward" in self.first.phases)
         drawn = not request.example.timed_values
-        return Trial(
+        return Expectation(
             self.case, oracle, values, request, self.first.precision, usual if drawn else {}
         )
 
-    def verdict(
+    def check(
         self,
         example: Example,
         outcomes: Mapping[str, Outcome] | None = None,
         *,
         order: int = 1,
         measure_power: bool = False,
-    ) -> Finding:
+    ) -> ExampleSummary:
         """Raises `Fault`, `Discard` or `Refusal`. `outcomes` are the kernel's, if it has run."""
         try:
             return self._judge(example, outcomes, order, measure_power)
@@ -117,7 +119,7 @@ class Judge:
 
     def confirm(
         self, fault: Fault, example: Example, order: int = 1, measure_power: bool = False
-    ) -> Finding:
+    ) -> ExampleSummary:
         """Raise `fault` unless it is doubtful and other values clear the kernel."""
         if not fault.doubtful:
             raise fault
@@ -152,16 +154,16 @@ class Judge:
         outcomes: Mapping[str, Outcome] | None,
         order: int,
         measure_power: bool,
-    ) -> Finding:
-        values, finding = self.values(example), Finding()
+    ) -> ExampleSummary:
+        values, finding = self.values(example), ExampleSummary()
         phases = self.first.phases if order == 1 and not example.evaluation else ["backward"]
         requests = {p: replace(self.first.request(example, p), order=order) for p in phases}
         # The kernel goes first, or a buffer that it never writes could hold the reference's answer.
         outcomes = outcomes or {p: self._run(values, requests[p], p) for p in phases}
-        trials: dict[str, Trial] = {}
+        trials: dict[str, Expectation] = {}
         for phase in reversed(phases):
             shared = None if self.case.has_modes else trials.get("backward")
-            trials[phase] = shared or self.trial(values, requests[phase], phase)
+            trials[phase] = shared or self.expectation(values, requests[phase], phase)
         for phase in phases:
             finding.error = max(finding.error, compare(trials[phase], outcomes[phase]))
             finding.sizes |= {(phase, name): size for name, size in trials[phase].sizes.items()}
@@ -180,7 +182,9 @@ class Judge:
         if example.evaluation:
             raise Refusal("a backward pass in evaluation mode")
         if oracle.has_reference:
-            trial = self.trial(values, request, phase)  # Discards if the reference raises too.
+            trial = self.expectation(
+                values, request, phase
+            )  # Discards if the reference raises too.
             if example.regime != examples.PLAIN and not trial.rounded and request.order == 1:
                 raise Discard(f"the reference raises in {self.case.cell.dtype} too")
         if example.layouts:
@@ -221,7 +225,9 @@ class Judge:
             # TensorFlow lets NumPy code run on its tensors, and then differentiates only the rest.
             tested = replace(oracle, slopes=oracle.outputs)
             try:
-                Differences(Trial(self.case, tested, values, request, "fp32", {})).verify()
+                KernelGradientCheck(
+                    Expectation(self.case, tested, values, request, "fp32", {})
+                ).verify()
             except Fault:
                 return self._oracles.best(values, request, outcome, numpy=True)
         return oracle
@@ -243,7 +249,7 @@ class Judge:
             spread = randomness.distance(start, onward)
         if spread <= noise or randomness.distance(start, draw(0)) > noise:
             return best
-        self.random.add(phase)
+        self.random_phases.add(phase)
         candidates = [best, *self._oracles.own(values, request)]
         values, request = self.values(self.case.timed), self.first.request(self.case.timed, phase)
         agreeing = (c for c in candidates if randomness.alike(kernel, c.outputs, values, request))
@@ -254,13 +260,13 @@ class Judge:
         values = self.values(self.probe)
         for phase in self.first.phases:
             with suppress(Discard):
-                sizes = self.trial(values, self.first.request(self.probe, phase), phase).sizes
+                sizes = self.expectation(values, self.first.request(self.probe, phase), phase).sizes
                 self.usual |= {(phase, name): (size, size) for name, size in sizes.items()}
 
     def calibrate_second_order(self) -> None:
         request = replace(self.first.request(self.probe, "backward"), order=2)
         with suppress(Discard):
-            sizes = self.trial(self.values(self.probe), request, "backward").sizes
+            sizes = self.expectation(self.values(self.probe), request, "backward").sizes
             self.usual |= {(_SECOND, name): (size, size) for name, size in sizes.items()}
 
     def calibrate_evaluation(self) -> list[str]:
@@ -268,28 +274,32 @@ class Judge:
         case, first = self.case, self.first
         probe = replace(self.probe, evaluation=True)
         values, asked = self.values(probe), first.request(probe, "backward")
-        request = evaluation.narrowed(case.adapter, partial(case.kernel.run, values), asked)
+        request = evaluation_mode.with_available_gradients(
+            case.adapter, partial(case.kernel.run, values), asked
+        )
         if not request.sources:
-            return evaluation.notes(asked, request)
+            return evaluation_mode.notes(asked, request)
         if "forward" not in self.oracles:
             self.oracles["forward"] = self._allow_for_randomness("forward", self._best)
-            first.seeded |= bool(self.random)
-            self.random.discard("forward")
+            first.seeded |= bool(self.random_phases)
+            self.random_phases.discard("forward")
             if self.reference and not self._forward_agrees(values):
                 return ["the reference does not describe evaluation mode"]
         truth = partial(self.oracles["forward"].evaluate, values)
-        request = evaluation.narrowed(case.adapter, truth, request)
+        request = evaluation_mode.with_available_gradients(case.adapter, truth, request)
         if request.sources:
             first.in_evaluation = request
-            sizes = self.trial(values, request, "backward").sizes
+            sizes = self.expectation(values, request, "backward").sizes
             self.usual |= {(_EVALUATION, name): (size, size) for name, size in sizes.items()}
-        return evaluation.notes(asked, request)
+        return evaluation_mode.notes(asked, request)
 
     def _forward_agrees(self, values: Values) -> bool:
         """A test that declares only `backward` may have a reference for training mode alone."""
         request = self.first.request(self.probe, "forward")
         try:
-            compare(self.trial(values, request, "forward"), self._run(values, request, "forward"))
+            compare(
+                self.expectation(values, request, "forward"), self._run(values, request, "forward")
+            )
         except (Fault, Discard):
             return False
         return True
@@ -301,18 +311,18 @@ class Judge:
         one, other = (r.tensors(self.case.kernel.run(values, r)) for r in requests)
         return one.keys() != other.keys() or any(not np.array_equal(one[n], other[n]) for n in one)
 
-    def note_timed(self, finding: Finding) -> None:
+    def note_timed(self, finding: ExampleSummary) -> None:
         for key, size in finding.sizes.items():
             self.usual[key] = (self.usual.get(key, (size,))[0], size)
 
 
-def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
+def _examine_gradients(trial: Expectation, measure_power: bool) -> dict[str, float]:
     oracle, example = trial.oracle, trial.request.example
     by_differences: dict[str, float] = {}
     exact = oracle.slopes and oracle.slopes.dtype == oracle.gradients.dtype == "fp64"
     too_coarse = example.regime == examples.TINY or (trial.extreme and not exact)
     if oracle.slopes and not (too_coarse or example.layouts or _undefined_gradient(trial)):
-        by_differences = Differences(trial).verify()
+        by_differences = KernelGradientCheck(trial).verify()
         if example.regime in (examples.WHOLE, examples.ZEROS) and trial.request.order == 1:
             kinks.require_between_slopes(trial, trust_truth=False)
     if not measure_power:
@@ -334,5 +344,5 @@ def _examine_gradients(trial: Trial, measure_power: bool) -> dict[str, float]:
     return power
 
 
-def _undefined_gradient(trial: Trial) -> bool:
+def _undefined_gradient(trial: Expectation) -> bool:
     return bool(trial.undefined.keys() & trial.gradient_names.keys())

@@ -5,27 +5,27 @@ import math
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import examples, kinks
-from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
+from pytest_dlbench.checks.kernel import kinks
+from pytest_dlbench.checks.kernel.expectation import Expectation, Tensors
+from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.request import Outcome, Values
+from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import (
     UPSTREAM,
     input_key,
     is_buffer,
-    is_output,
     is_write,
     write_name,
     written_path,
 )
-from pytest_dlbench.checks.trial import Tensors, Trial
 
 # An error within this many times the tolerance has to show again with other values.
 _MARGINAL = 4
 
 
-def compare(trial: Trial, outcome: Outcome) -> float:
+def compare(trial: Expectation, outcome: Outcome) -> float:
     """Raises `Fault` or `Discard`. Otherwise returns the largest relative L2 error."""
     _require_untouched(trial, outcome)
     got, truth = (
@@ -67,7 +67,7 @@ def compare(trial: Trial, outcome: Outcome) -> float:
     return 0.0 if trial.extreme else max((trial.errors(n, got[n]).l2 for n in floats), default=0.0)
 
 
-def _require_untouched(trial: Trial, outcome: Outcome) -> None:
+def _require_untouched(trial: Expectation, outcome: Outcome) -> None:
     """What the kernel alone writes, it has to declare."""
     arguments = trial.case.arguments
     generated = {slot.name for slot in arguments.slots if slot.spec and not slot.in_object}
@@ -102,7 +102,7 @@ def _require_untouched(trial: Trial, outcome: Outcome) -> None:
         )
 
 
-def _may_add_entries(trial: Trial, owner: str) -> bool:
+def _may_add_entries(trial: Expectation, owner: str) -> bool:
     """A memo is the kernel's own affair, unless the reference says what the argument gains."""
     if not trial.oracle.has_reference:
         return True
@@ -114,32 +114,7 @@ def _is_whole_number(array: Array) -> bool:
     return not array.shape and array.dtype.kind == "i"
 
 
-def unwritten(case: Case, values: Values, got: Tensors, truth: Tensors) -> Tensors:
-    """What the truth writes and the kernel does not, with the values that the kernel left there.
-
-    Raises `Fault` if it left none.
-    """
-    slots = {slot.name: slot for slot in case.arguments.slots}
-    returned = [array for name, array in truth.items() if is_output(name)]
-    left = {}
-    for name in filter(is_write, truth.keys() - got.keys()):
-        path = written_path(name)
-        slot = slots.get(path)
-        if slot and not slot.in_object:
-            # A reference may work in its argument's memory, as an in-place activation does.
-            is_scratch = slot.spec is not None and path not in case.arguments.inplace
-            if is_scratch or any(np.array_equal(array, truth[name]) for array in returned):
-                continue
-        if path in case.trainable:
-            continue
-        if path not in values or values[path].shape != truth[name].shape:
-            detail = "the reference changes it, and the call does not"
-            raise Fault(f"{path} was not written", detail, tensor=name)
-        left[name] = values[path]
-    return left
-
-
-def _require_same_shapes(trial: Trial, outcome: Outcome, got: Tensors) -> None:
+def _require_same_shapes(trial: Expectation, outcome: Outcome, got: Tensors) -> None:
     ours, theirs = (
         [name for name in side.outputs if not is_write(name)] for side in (outcome, trial.outcome)
     )
@@ -155,13 +130,13 @@ def _require_same_shapes(trial: Trial, outcome: Outcome, got: Tensors) -> None:
             raise Fault(f"{name} has the wrong shape", detail, tensor=name)
 
 
-def _is_scratch(trial: Trial, name: str) -> bool:
+def _is_scratch(trial: Expectation, name: str) -> bool:
     """A rival is held to the kernel, and need not leave what that leaves in its scratch space."""
     case, path = trial.case, written_path(name)
     return case.is_rival and name not in trial.outcome.outputs and case.arguments.is_declared(path)
 
 
-def _comparable(trial: Trial, got: Tensors) -> Tensors:
+def _comparable(trial: Expectation, got: Tensors) -> Tensors:
     """The tensors that have a right answer at this precision."""
     got = {name: array for name, array in got.items() if name in trial.truth}
     usable = {name: array for name, array in got.items() if not _out_of_reach(trial, name, array)}
@@ -183,7 +158,7 @@ def _comparable(trial: Trial, got: Tensors) -> Tensors:
     return usable
 
 
-def _gradient_has_digits(trial: Trial, name: str, array: Array) -> bool:
+def _gradient_has_digits(trial: Expectation, name: str, array: Array) -> bool:
     """If not, it is only asked to be finite wherever the reference's is."""
     regime = trial.request.example.regime
     if regime == examples.ZEROS:
@@ -198,7 +173,7 @@ def _gradient_has_digits(trial: Trial, name: str, array: Array) -> bool:
     return harmless or trial.acts_elementwise(trial.gradient_names[name])
 
 
-def _out_of_reach(trial: Trial, name: str, array: Array) -> str | None:
+def _out_of_reach(trial: Expectation, name: str, array: Array) -> str | None:
     truth = trial.truth[name]
     if name in trial.undefined:
         timed = trial.request.example.timed_values
@@ -215,13 +190,13 @@ def _out_of_reach(trial: Trial, name: str, array: Array) -> str | None:
     return None
 
 
-def _require_reference_to_fail_too(trial: Trial, name: str, array: Array) -> None:
+def _require_reference_to_fail_too(trial: Expectation, name: str, array: Array) -> None:
     if all(np.isfinite(trial.defined(n, other)).all() for n, other in trial.rounded.items()):
         raise _not_finite(trial, name, array, "is not finite")
     raise Discard(f"{name} overflows {trial.case.cell.dtype}, in the reference too")
 
 
-def _not_finite(trial: Trial, name: str, array: Array, claim: str) -> Fault:
+def _not_finite(trial: Expectation, name: str, array: Array, claim: str) -> Fault:
     truth = trial.truth[name]
     count = int((np.isfinite(array) != np.isfinite(truth)).sum())
     return Fault(
@@ -232,7 +207,7 @@ def _not_finite(trial: Trial, name: str, array: Array, claim: str) -> Fault:
     )
 
 
-def _wrong(trial: Trial, outcome: Outcome, name: str, array: Array, doubtful: bool) -> Fault:
+def _wrong(trial: Expectation, outcome: Outcome, name: str, array: Array, doubtful: bool) -> Fault:
     truth = trial.truth[name]
     if trial.gradient_names.get(name) in outcome.missing:
         return missing_gradient(name, array, truth)

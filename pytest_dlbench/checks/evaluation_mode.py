@@ -13,7 +13,9 @@ from pytest_dlbench.checks.request import Outcome, Request
 NO_BACKWARD = "no backward pass in evaluation mode"
 
 
-def narrowed(adapter: Adapter, run: Callable[[Request], Outcome], request: Request) -> Request:
+def with_available_gradients(
+    adapter: Adapter, run: Callable[[Request], Outcome], request: Request
+) -> Request:
     """`request`, with only the sources that get a gradient. None may be left."""
     try:
         outcome = run(request)

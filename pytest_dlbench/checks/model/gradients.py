@@ -16,7 +16,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.faults import Discard, Fault, percent
-from pytest_dlbench.checks.model.passes import Passes, Point, Taps, name_of, untouched
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of, untouched
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
 
@@ -55,10 +55,10 @@ class _Moved(Mapping[str, Array]):
         return len(self._start)
 
 
-class Slopes:
+class ModelGradientCheck:
     def __init__(self, passes: Passes, given: Values, request: Request) -> None:
         self._passes, self._values, self._request = passes, given, request
-        outcome = passes.run(passes.wide, given, request)
+        outcome = passes.run(passes.in_fp64, given, request)
         self.outputs, self.changed = outcome.outputs, set(outcome.changed)
         self._tracked = [n for n in outcome.outputs if n in outcome.tracked - request.constant]
         self._direction: dict[str, Array] = {}
@@ -124,7 +124,7 @@ class Slopes:
         request, passes = replace(self._request, sources=()), self._passes
         above, below = (
             passes.run(
-                passes.wide, _Moved(self._values, self._direction, at), request, watch
+                passes.in_fp64, _Moved(self._values, self._direction, at), request, watch
             ).outputs
             for at, watch in zip((step, -step), watches, strict=True)
         )
@@ -158,24 +158,24 @@ class Slopes:
     def _books(self, step: float) -> tuple[dict[Part | None, float], dict[Part | None, float]]:
         """For each part, the slope that it hands on, and that less the slope that it takes in."""
         passes, adapter = self._passes, self._passes.case.adapter
-        gradients: dict[Point, Array] = {}
-        flows: dict[Point, float] = defaultdict(float)
+        gradients: dict[Boundary, Array] = {}
+        flows: dict[Boundary, float] = defaultdict(float)
 
-        def keep(point: Point, tensor: Tensor) -> Tensor:
+        def keep(point: Boundary, tensor: Tensor) -> Tensor:
             gradients[point] = adapter.to_numpy(tensor)
             return tensor
 
         def weigher(sign: int) -> PartHook:
-            def weigh(point: Point, tensor: Tensor) -> Tensor:
+            def weigh(point: Boundary, tensor: Tensor) -> Tensor:
                 array = np.nan_to_num(adapter.to_numpy(tensor), posinf=0, neginf=0)
                 if point in gradients and gradients[point].shape == array.shape:
                     flows[point] += sign * _dot(gradients[point], array) / (2 * step)
                 return adapter.copy(tensor)
 
-            return Taps(passes.case, weigh, untouched)
+            return BoundaryHook(passes.case, weigh, untouched)
 
-        taps = Taps(passes.case, lambda _, tensor: adapter.copy(tensor), keep)
-        passes.run(passes.wide, self._values, self._request, taps)
+        taps = BoundaryHook(passes.case, lambda _, tensor: adapter.copy(tensor), keep)
+        passes.run(passes.in_fp64, self._values, self._request, taps)
         total = self._slope(step, (weigher(1), weigher(-1)))
         handed_on: dict[Part | None, float] = defaultdict(float, {None: total})
         unbalanced: dict[Part | None, float] = defaultdict(float, {None: total})

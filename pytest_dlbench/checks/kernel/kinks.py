@@ -13,8 +13,8 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.checks.kernel.expectation import Expectation, Tensors
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.trial import Tensors, Trial
 
 # A change of this share of a tensor's scale, for a step a thousand times smaller, is a jump.
 _JUMP = 2**-10
@@ -29,7 +29,7 @@ class Excused:
     saw_kinks: bool = False
 
 
-def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
+def excuse(trial: Expectation, got: Tensors, suspects: Sequence[str]) -> Excused:
     """Raises `Fault` if the kernel's choice at a kink is no subgradient."""
     names = [name for name in got if name in suspects or name in trial.gradient_names]
     truth = {name: trial.defined(name, trial.truth[name]).astype(np.float64) for name in names}
@@ -87,7 +87,7 @@ def excuse(trial: Trial, got: Tensors, suspects: Sequence[str]) -> Excused:
     return excused
 
 
-def _like(trial: Trial, name: str, array: Array) -> Array:
+def _like(trial: Expectation, name: str, array: Array) -> Array:
     truth = trial.truth[name]
     return np.asarray(array, np.float64 if truth.dtype.kind == "f" else truth.dtype)
 
@@ -96,16 +96,16 @@ def _less(difference: Array, slack: Array) -> Array:
     return np.asarray(difference - np.clip(difference, -slack, slack))
 
 
-def _is_jump(trial: Trial, name: str, change: Array) -> Array:
+def _is_jump(trial: Expectation, name: str, change: Array) -> Array:
     return np.asarray(change > _JUMP * (np.abs(trial.truth[name] * 1.0) + trial.scale(name)))
 
 
-def _is_wrong(trial: Trial, name: str, difference: Array) -> Array:
+def _is_wrong(trial: Expectation, name: str, difference: Array) -> Array:
     size = np.abs(trial.truth[name] * 1.0) + trial.scale(name)
     return np.asarray(np.abs(difference) > trial.allowed(name).worst * size)
 
 
-def _at_kink(trial: Trial, name: str, difference: Array, jumps: Array) -> Array:
+def _at_kink(trial: Expectation, name: str, difference: Array, jumps: Array) -> Array:
     if trial.truth[name].dtype.kind != "f":
         return np.asarray(jumps > 0)
     free = _is_jump(trial, name, jumps)
@@ -117,7 +117,7 @@ def _at_kink(trial: Trial, name: str, difference: Array, jumps: Array) -> Array:
     return free
 
 
-def _directions(trial: Trial, wrong: Tensors) -> Iterator[dict[str, Array]]:
+def _directions(trial: Expectation, wrong: Tensors) -> Iterator[dict[str, Array]]:
     """Tiny steps that break every tie: all up, towards the kernel's choice, then at random."""
     size = 2.0**-20 if trial.oracle.gradients.dtype == "fp64" else 2.0**-15
     rng = values.generator(trial.request.example.seed, "ties")
@@ -140,14 +140,14 @@ def _directions(trial: Trial, wrong: Tensors) -> Iterator[dict[str, Array]]:
         yield {name: step * rng.uniform(-1, 1, np.shape(step)) for name, step in reach.items()}
 
 
-def _both_ways(trial: Trial, steps: dict[str, Array]) -> list[Tensors]:
+def _both_ways(trial: Expectation, steps: dict[str, Array]) -> list[Tensors]:
     return [trial.attempt(trial.moved(steps, sign)) or {} for sign in (1, -1)]
 
 
 class _TiedSums:
     """However a gradient is shared among tied values, their shares add up to the same."""
 
-    def __init__(self, trial: Trial, names: Sequence[str]) -> None:
+    def __init__(self, trial: Expectation, names: Sequence[str]) -> None:
         self._trial, self.names = trial, names
         inputs = self._joined({n: trial.values[trial.gradient_names[n]] for n in names})
         self._levels, self._groups = np.unique(np.abs(inputs), return_inverse=True)
@@ -192,9 +192,9 @@ class _TiedSums:
             )
 
 
-def require_between_slopes(trial: Trial, trust_truth: bool) -> None:
+def require_between_slopes(trial: Expectation, trust_truth: bool) -> None:
     """Where the sum of the outputs has one slope on each side, the gradient lies between them."""
-    ones = Trial(
+    ones = Expectation(
         trial.case,
         trial.oracle,
         trial.values,
