@@ -23,7 +23,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from pytest_dlbench.compare import suite
+from pytest_dlbench.compare.verdicts import fails_gate
 from pytest_dlbench.results.records import Verdict, from_json
 
 METHODS = ("side-by-side", "pytest-benchmark", "stored")
@@ -89,7 +89,7 @@ def one_run(method: str, machine: str, folder: Path) -> dict[str, Any]:
     verdicts = {e["params"]["workload"]: e["extra_info"]["dlbench"]["verdict"] for e in entries}
     if len(verdicts) != 12:
         raise SystemExit(output)
-    slower = [name for name, v in verdicts.items() if suite.fails(from_json(Verdict, v), False)]
+    slower = [name for name, v in verdicts.items() if fails_gate(from_json(Verdict, v), False)]
     return {"seconds": seconds, "slower": slower, "verdicts": verdicts}
 
 

@@ -68,7 +68,7 @@ def test_an_unknown_level_is_named(capsys):
 
 
 def test_running_with_no_framework_is_an_error(capsys, monkeypatch):
-    monkeypatch.setattr(cli.suite, "find_spec", lambda name: None)
+    monkeypatch.setattr(cli.run, "find_spec", lambda name: None)
     assert cli.main(["run"]) == 4
     assert "No framework is installed" in capsys.readouterr().err
 

@@ -259,7 +259,7 @@ class Benchmark:
         if self._card is None:
             return train(self.progress)
         monitor = Monitor(self._card)
-        return replace(train(monitor.along(self.progress)), telemetry=monitor.record())
+        return replace(train(monitor.with_readings(self.progress)), telemetry=monitor.record())
 
 
 @contextmanager

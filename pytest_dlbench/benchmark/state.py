@@ -16,7 +16,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.timing import History
+from pytest_dlbench.timing import GrowingContainer
 
 # Enough for a model of a thousand modules, in a few hundredths of a second. Nearer ones come first.
 _MOST_OBJECTS = 20_000
@@ -63,9 +63,9 @@ def sizes(case: Case) -> dict[str, Size]:
     return found
 
 
-def histories(case: Case, before: Mapping[str, Size]) -> dict[str, History]:
+def histories(case: Case, before: Mapping[str, Size]) -> dict[str, GrowingContainer]:
     """The containers of tensors that the kernel reaches, and that have no limit of their own."""
-    found: dict[str, History] = {}
+    found: dict[str, GrowingContainer] = {}
     for name, value, _ in _reached(case):
         if not isinstance(value, list | deque | dict) or not value:
             continue
@@ -82,7 +82,7 @@ def histories(case: Case, before: Mapping[str, Size]) -> dict[str, History]:
             if size.unit == "elements" and size.amount > 1
         ]
         if held:
-            found.setdefault(name, History(value, start, sum(held)))
+            found.setdefault(name, GrowingContainer(value, start, sum(held)))
     return found
 
 

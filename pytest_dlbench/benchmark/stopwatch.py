@@ -16,18 +16,25 @@ from pytest_dlbench.benchmark.repetition import Repetition
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results import estimates
-from pytest_dlbench.results.records import Conditions, Estimate, Measurement, Rival, Timing
+from pytest_dlbench.results.records import (
+    ENERGY_NOT_REQUESTED,
+    Conditions,
+    Estimate,
+    Measurement,
+    Rival,
+    Timing,
+)
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing import (
     Endurance,
     Engine,
     NextTurn,
-    Watch,
+    WaitMeter,
     Workload,
     allocator_is_pinned,
     memory_growth_since,
     memory_in_use,
-    new_watch,
+    new_wait_meter,
     spin,
 )
 
@@ -62,7 +69,7 @@ class Pace:
 
     timer: Timer
     clock: Callable[[], float] = time.perf_counter
-    watch: Callable[[], Watch | None] = new_watch
+    watch: Callable[[], WaitMeter | None] = new_wait_meter
     is_throttled: Callable[[], bool | None] = lambda: None
     idle: Callable[[float], None] | None = None
 
@@ -121,7 +128,7 @@ class Stopwatch:
         pace = self.pace or Pace(adapter.timer(self.cell.device), idle=spin)
         if monitor and not self.pace:
             pace = replace(pace, is_throttled=monitor.is_throttled)
-        progress = monitor.along(self.progress) if monitor else self.progress
+        progress = monitor.with_readings(self.progress) if monitor else self.progress
         peak_memory, plain = timed[0].peak_memory(), timed[0].workload()
         workloads, settings = [self._on_device(one.workload()) for one in timed], self.settings
         if percentiles:
@@ -247,7 +254,7 @@ class Stopwatch:
             "retained_device_memory": elsewhere if self.pace or not self.card else unseen,
             "host": elsewhere,
             "telemetry": elsewhere,
-            "energy": elsewhere if self.settings.energy else "--dl-energy was not given",
+            "energy": elsewhere if self.settings.energy else ENERGY_NOT_REQUESTED,
             "sustained": "it is for a test marked sustained=, with --dl-sustain",
         }
         found = {name: why for name, why in reasons.items() if getattr(timing, name) is None}

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from pytest_dlbench.cli import bisect, compare, conform, doctor, qualify, report, suite, sweep, tool
+from pytest_dlbench.cli import bisect, compare, conform, doctor, qualify, report, run, sweep, tool
 from pytest_dlbench.errors import DlbenchError
 
 _COMMANDS = {
-    "run": suite,
+    "run": run,
     "compare": compare,
     "report": report,
     "bisect": bisect,
@@ -20,7 +20,7 @@ _COMMANDS = {
     "conform": conform,
 }
 # These hand what they do not know on to pytest.
-_RUN_PYTEST = (suite, bisect, sweep, conform)
+_RUN_PYTEST = (run, bisect, sweep, conform)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -36,7 +36,7 @@ def _verdicts(old: str, new: str, arguments: Sequence[str]) -> tuple[dict[str, V
         every = {
             name: figure.result.verdict
             for file in Path(folder).glob("*.json")
-            for name, figure in reader.read(file).figures.items()
+            for name, figure in reader.read(file).benchmarks.items()
             if figure.result and figure.result.verdict
         }
     return {name: v for name, v in every.items() if v.ratio}, _why(every, done)

@@ -35,7 +35,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench.compare import stored, suite
+    from pytest_dlbench.compare import stored
+    from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
     from pytest_dlbench.report import verdicts as text
     from pytest_dlbench.results import baselines, reader
 
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     verdicts = stored.between(old, new, list(reader.recent(options.storage)), limits)
     lost = _lost(old, new)
     verdicts |= {name: Verdict("not compared", reason=reason) for name, reason in lost.items()}
-    objection = suite.objection(verdicts)
+    objection = gate_objection(verdicts)
     if lost:
         objection = (
             f"The comparison fails. Tests that failed or lost their time in {options.new}: "
@@ -62,15 +63,15 @@ def run(options: argparse.Namespace) -> int:
         print(text.markdown(verdicts, heading, objection), end="")
     else:
         print(*text.terminal(verdicts, heading, objection), sep="\n")
-    failed = objection or any(suite.fails(verdict, options.strict) for verdict in verdicts.values())
+    failed = objection or any(fails_gate(verdict, options.strict) for verdict in verdicts.values())
     return 1 if failed else 0
 
 
 def _lost(old: "SavedRun", new: "SavedRun") -> dict[str, str]:
     """Why each test has no time in `new`, unless it was deleted, deselected or marked to skip."""
     lost = dict(new.broken)
-    for name in old.figures:
-        if name in new.figures or name in lost:
+    for name in old.benchmarks:
+        if name in new.benchmarks or name in lost:
             continue
         if name in new.not_timed:
             lost[name] = new.not_timed[name]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dlbench.cli import sweep
-from pytest_dlbench.cli.suite import run_pytest
+from pytest_dlbench.cli.run import run_pytest
 
 
 def describe(parser: argparse.ArgumentParser) -> None:

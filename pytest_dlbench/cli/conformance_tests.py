@@ -7,13 +7,13 @@ import pytest
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.legacy import protocol
-from pytest_dlbench.legacy.rows import CPU, Job
+from pytest_dlbench.legacy.rows import CPU, SweepJob
 
 JOBS = [
-    Job("fc", "fcn5", (CPU,), 0, 64, 2, 256, 0.05),
-    Job("cnn", "alexnet", (CPU,), 0, 64, 2, 256, 0.01),
-    Job("cnn", "resnet", (CPU,), 0, 8, 2, 32, 0.01),
-    Job("rnn", "lstm", (CPU,), 0, 8, 2, 32, 0.1),
+    SweepJob("fc", "fcn5", (CPU,), 0, 64, 2, 256, 0.05),
+    SweepJob("cnn", "alexnet", (CPU,), 0, 64, 2, 256, 0.01),
+    SweepJob("cnn", "resnet", (CPU,), 0, 8, 2, 32, 0.01),
+    SweepJob("rnn", "lstm", (CPU,), 0, 8, 2, 32, 0.1),
 ]
 DEVICES = {"cpu": (CPU,), "one_gpu": (0,), "two_gpus": (0, 1)}
 
@@ -21,7 +21,7 @@ DEVICES = {"cpu": (CPU,), "one_gpu": (0,), "two_gpus": (0, 1)}
 @pytest.mark.parametrize("devices", DEVICES.values(), ids=list(DEVICES))
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.network)
 def test_a_run(
-    pytestconfig: pytest.Config, tmp_path: Path, job: Job, devices: tuple[int, ...]
+    pytestconfig: pytest.Config, tmp_path: Path, job: SweepJob, devices: tuple[int, ...]
 ) -> None:
     (tool, gpus), log = pytestconfig.option.dl_conform, tmp_path / "output.log"
     if max(devices) >= gpus:

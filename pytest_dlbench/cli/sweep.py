@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_dlbench.cli.suite import run_pytest
+from pytest_dlbench.cli.run import run_pytest
 from pytest_dlbench.errors import DlbenchError
 
 
@@ -87,14 +87,14 @@ def script(text: str) -> Path:
 
 def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     from pytest_dlbench import datasets
-    from pytest_dlbench.legacy import files
+    from pytest_dlbench.legacy import sweep_file
     from pytest_dlbench.results import disk
 
     rest = list(options.rest)
     if not options.config and (not rest or rest[0].startswith("-")):
         raise DlbenchError("Name the file first, as in `dlbench sweep runs.csv`.")
     file = Path(options.config or rest.pop(0))
-    files.read(file)
+    sweep_file.read(file)
     for text in options.data:
         datasets.named(text)
     if options.tools and not Path(options.tools).is_dir():

@@ -43,7 +43,7 @@ def _job(options: argparse.Namespace) -> Any:
     total = take("gpuCount", rows.whole(1)) if host_file and rows.CPU not in devices else None
     if rows.CPU not in devices and not host_file:
         take("gpuCount", lambda text: rows.require_count(devices, rows.whole(1)(text)))
-    return rows.Job(
+    return rows.SweepJob(
         take("netType", rows.kind, ""),
         take("network", rows.name),
         devices,

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 
-from pytest_dlbench.results.records import PLAIN_BENCHMARK, Figure, Identity
+from pytest_dlbench.results.records import PLAIN_BENCHMARK, BenchmarkTime, Identity
 
 
-def in_hardware(old: Figure, new: Figure) -> str | None:
+def in_hardware(old: BenchmarkTime, new: BenchmarkTime) -> str | None:
     """The first way in which the machines differ."""
     if old.result and new.result:
         fields = ["device_name", "hosts"]
@@ -16,7 +16,7 @@ def in_hardware(old: Figure, new: Figure) -> str | None:
     return _first({"CPU": old.hardware}, {"CPU": new.hardware}) if known else None
 
 
-def in_settings(old: Figure, new: Figure) -> str | None:
+def in_settings(old: BenchmarkTime, new: BenchmarkTime) -> str | None:
     """The first way in which two runs were told to measure differently."""
     if not (old.result and new.result):
         ours = old.result or new.result
@@ -29,7 +29,9 @@ def in_settings(old: Figure, new: Figure) -> str | None:
     return _first(_conditions(old, fields), _conditions(new, fields))
 
 
-def in_benchmark(old: Figure, new: Figure, same_test_file: bool = False) -> str | None:
+def in_benchmark(
+    old: BenchmarkTime, new: BenchmarkTime, same_test_file: bool = False
+) -> str | None:
     """The first way in which the work that the test asks for differs.
 
     If both ran the same test file, the code under test chose what its own objects hold, and how
@@ -50,13 +52,13 @@ def in_benchmark(old: Figure, new: Figure, same_test_file: bool = False) -> str 
     return _first(before, after)
 
 
-def chosen_by_code(old: Figure, new: Figure) -> list[str]:
+def chosen_by_code(old: BenchmarkTime, new: BenchmarkTime) -> list[str]:
     """What a reader should be told of two results that are compared all the same."""
     if not (old.result and new.result):
         return []
     fields = ["threads", "timer", "allocator"]
     before, after = (
-        {"outputs": result.identity.outputs} | _conditions(Figure.of(result), fields)
+        {"outputs": result.identity.outputs} | _conditions(BenchmarkTime.of(result), fields)
         for result in (old.result, new.result)
     )
     if old.result.parameters != new.result.parameters:
@@ -77,7 +79,7 @@ def _work(identity: Identity) -> Identity:
     )
 
 
-def _conditions(figure: Figure, fields: list[str]) -> dict[str, object]:
+def _conditions(figure: BenchmarkTime, fields: list[str]) -> dict[str, object]:
     assert figure.result is not None
     return {name: getattr(figure.result.conditions, name) for name in fields}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from pytest_dlbench.results.records import Figure, Timing
+from pytest_dlbench.results.records import BenchmarkTime, Timing
 
 # Resident memory is not exact below this.
 _MEMORY_SLACK = 1_000_000
@@ -10,7 +10,9 @@ _MEMORY_SLACK = 1_000_000
 LEAK_SLACK = 4096
 
 
-def growth(old: Sequence[Figure], new: Sequence[Figure], limit: float | None) -> str | None:
+def growth(
+    old: Sequence[BenchmarkTime], new: Sequence[BenchmarkTime], limit: float | None
+) -> str | None:
     """Describes it if every new process passed the limit over every old one."""
     before = [figure.timing for figure in old if figure.timing]
     after = [figure.timing for figure in new if figure.timing]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from pytest_dlbench.compare import stored
-from pytest_dlbench.results.records import Figure, Run, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Run, Verdict
 from pytest_dlbench.settings import Limits
 
 # For a device's benchmarks taken together, which is far steadier than any one of them.
@@ -33,12 +33,12 @@ class Qualification:
     differences: dict[str, tuple[str, str]]
 
 
-def _counterpart(name: str, trusted: Run) -> Figure | None:
+def _counterpart(name: str, trusted: Run) -> BenchmarkTime | None:
     """A card that the trusted machine lacks is held against its first."""
-    return trusted.figures.get(name) or trusted.figures.get(_GPU.sub("cuda0", name))
+    return trusted.benchmarks.get(name) or trusted.benchmarks.get(_GPU.sub("cuda0", name))
 
 
-def _on_hardware_of(old: Figure, new: Figure) -> Figure:
+def _on_hardware_of(old: BenchmarkTime, new: BenchmarkTime) -> BenchmarkTime:
     """`new`, as if it had the machine of `old`. What is measured, and how, still has to match."""
     if not (old.result and new.result and old.timing and new.timing):
         return replace(new, hardware=old.hardware)
@@ -54,20 +54,20 @@ def _on_hardware_of(old: Figure, new: Figure) -> Figure:
 def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
     verdicts = {
         name: Verdict("missing", reason="the trusted machine has it, and this one gave no time")
-        for name in trusted.figures.keys() - new.figures.keys()
+        for name in trusted.benchmarks.keys() - new.benchmarks.keys()
     }
     verdicts |= dict.fromkeys(new.failed, Verdict("missing", reason="it failed its check"))
     logs, objections, doubts = defaultdict(list), list[str](), list[str]()
     unsure = dict.fromkeys(("trusted", "new"), 0)
     # One benchmark alone is noisy, so it has to be far out.
     each = Limits(max(limit, math.expm1(3 * stored.UNKNOWN_DRIFT)))
-    for name, figure in new.figures.items():
+    for name, figure in new.benchmarks.items():
         if (old := _counterpart(name, trusted)) is None:
             verdicts[name] = Verdict("new")
             continue
         moved = [_on_hardware_of(old, figure)]
         found = verdicts[name] = stored.verdict(
-            old, moved, stored.UNKNOWN_DRIFT, each, len(new.figures)
+            old, moved, stored.UNKNOWN_DRIFT, each, len(new.benchmarks)
         )
         if found.outcome == "new":  # Both ran one suite, so they were given other sizes or modes.
             verdicts[name] = replace(found, outcome="not comparable")
@@ -80,7 +80,7 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
         if found.reason == stored.DISTURBED:
             doubts.append(f"{name.partition('::')[2]} is far slower")
     overall = {device: math.exp(statistics.fmean(own)) for device, own in sorted(logs.items())}
-    busy = [run for run, count in unsure.items() if count > _FEW * len(new.figures)]
+    busy = [run for run, count in unsure.items() if count > _FEW * len(new.benchmarks)]
     doubts += [f"{unsure[run]} of the {run} machine's results may be too long" for run in busy]
     (doubts if "new" in busy else objections).extend(
         f"{device} takes {ratio - 1:.0%} longer overall, and the limit is {limit:.0%}"
@@ -101,11 +101,11 @@ def qualify(trusted: Run, new: Run, limit: float = LIMIT) -> Qualification:
     return Qualification(objections, doubts, verdicts, overall, differences)
 
 
-def _is_disturbed(figure: Figure) -> bool:
+def _is_disturbed(figure: BenchmarkTime) -> bool:
     return bool(figure.timing and figure.timing.disturbed)
 
 
-def _fading(name: str, old: Figure, new: Figure, limit: float) -> list[str]:
+def _fading(name: str, old: BenchmarkTime, new: BenchmarkTime, limit: float) -> list[str]:
     before, after = (side.timing.sustained if side.timing else None for side in (old, new))
     if after and after.slowdown > max(before.slowdown if before else 0.0, 0.0) + limit:
         return [f"{name.partition('::')[2]} slows by {after.slowdown:.0%} under sustained load"]
@@ -114,7 +114,7 @@ def _fading(name: str, old: Figure, new: Figure, limit: float) -> list[str]:
 
 def _setup(run: Run) -> dict[str, str]:
     found = dict(run.machine)
-    for result in (figure.result for figure in run.figures.values() if figure.result):
+    for result in (figure.result for figure in run.benchmarks.values() if figure.result):
         found |= result.versions
         if (timing := result.timing) and not result.distributed:
             device = result.identity.device

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from pytest_dlbench.compare import verdicts
-from pytest_dlbench.results.records import Figure, Measurement, Run, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Measurement, Run, Verdict
 from pytest_dlbench.settings import Limits
 
 METHOD = "stored numbers"
@@ -32,11 +32,11 @@ _STALL_LIMIT = 0.2
 _NORMAL = statistics.NormalDist()
 
 
-def _measurements(figures: Sequence[Figure]) -> list[Measurement]:
+def _measurements(figures: Sequence[BenchmarkTime]) -> list[Measurement]:
     return [one for figure in figures if figure.timing for one in figure.timing.measurements]
 
 
-def _readings(figures: Sequence[Figure], stalls: bool = False) -> list[tuple[float, float]]:
+def _readings(figures: Sequence[BenchmarkTime], stalls: bool = False) -> list[tuple[float, float]]:
     """Each process's time and its relative standard error, the fastest first.
 
     With `stalls`, a process whose median would leave them out counts with its mean.
@@ -59,7 +59,7 @@ def _stall_share(measurement: Measurement) -> float:
     return measurement.stall.share if measurement.stall else 0.0
 
 
-def _added_by_stalls(old: Figure, new: Sequence[Figure]) -> float:
+def _added_by_stalls(old: BenchmarkTime, new: Sequence[BenchmarkTime]) -> float:
     """The share of a call that stalls add in the usual new process, beyond the usual old one's."""
     before = [_stall_share(one) for one in _measurements([old])]
     after = [one.stall.share if one.stall else 0.0 for one in _measurements(new)]
@@ -75,9 +75,9 @@ def needs_another_process(found: Verdict, processes: int) -> bool:
     return found.regressed or found.outcome == "inconclusive" or processes == 2
 
 
-def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
+def drift(name: str, figure: BenchmarkTime, history: Iterable[Run]) -> float:
     """From the steps between one benchmark's successive runs under the same conditions."""
-    past = [run.figures[name] for run in history if name in run.figures]
+    past = [run.benchmarks[name] for run in history if name in run.benchmarks]
     times = [_readings([run])[0][0] for run in past if verdicts.incomparable(run, figure) is None]
     steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
     # A real change is one large step, and must not teach that anything goes.
@@ -87,7 +87,7 @@ def drift(name: str, figure: Figure, history: Iterable[Run]) -> float:
 
 
 def verdict(
-    old: Figure, new: Sequence[Figure], drift: float, limits: Limits, suite_size: int
+    old: BenchmarkTime, new: Sequence[BenchmarkTime], drift: float, limits: Limits, suite_size: int
 ) -> Verdict:
     """`new` has one figure for each process, or one for them all."""
     if refused := verdicts.incomparable(old, new[0]):
@@ -126,13 +126,15 @@ def verdict(
 
 def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[str, Verdict]:
     # The step that is being judged must not count as drift.
-    others = [run for run in history if run.figures != new.figures]
-    found = {name: Verdict("missing") for name in old.figures if name not in new.figures}
+    others = [run for run in history if run.benchmarks != new.benchmarks]
+    found = {name: Verdict("missing") for name in old.benchmarks if name not in new.benchmarks}
     found |= dict.fromkeys(new.failed, Verdict("missing", reason="it failed its check"))
-    for name, figure in new.figures.items():
-        if name in old.figures:
-            known = drift(name, old.figures[name], others)
-            found[name] = verdict(old.figures[name], [figure], known, limits, len(new.figures))
+    for name, figure in new.benchmarks.items():
+        if name in old.benchmarks:
+            known = drift(name, old.benchmarks[name], others)
+            found[name] = verdict(
+                old.benchmarks[name], [figure], known, limits, len(new.benchmarks)
+            )
         else:
             found[name] = Verdict("new")
     return found

@@ -1,14 +1,15 @@
 """What both methods of comparison have in common."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pytest_dlbench.compare import differences, memory
-from pytest_dlbench.results.records import Estimate, Figure, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Estimate, Verdict, VerdictOutcome
 
 # The chance that an unchanged suite has any benchmark called slower, however many it has.
 SUITE_FALSE_ALARMS = 0.01
+_DECIDED = ("same", "faster", "slower")
 
 
 def decide(
@@ -26,6 +27,7 @@ def decide(
     """
     allowed = math.log1p(limit)
     threshold = max(allowed + reach, suite_reach)
+    outcome: VerdictOutcome
     if centre > threshold:
         outcome = "slower"
     elif centre < -allowed:
@@ -38,7 +40,7 @@ def decide(
     return Verdict(outcome, method, ratio, limit, math.expm1(threshold), list(ratios))
 
 
-def incomparable(old: Figure, new: Figure) -> Verdict | None:
+def incomparable(old: BenchmarkTime, new: BenchmarkTime) -> Verdict | None:
     """The verdict, if they are not the same benchmark on the same machine."""
     if change := differences.in_settings(old, new) or differences.in_hardware(old, new):
         return Verdict("not comparable", reason=change)
@@ -48,7 +50,10 @@ def incomparable(old: Figure, new: Figure) -> Verdict | None:
 
 
 def annotated(
-    verdict: Verdict, old: Sequence[Figure], new: Sequence[Figure], memory_limit: float | None
+    verdict: Verdict,
+    old: Sequence[BenchmarkTime],
+    new: Sequence[BenchmarkTime],
+    memory_limit: float | None,
 ) -> Verdict:
     """With what else a reader has to know. Each side has a figure for each process."""
     notes = differences.chosen_by_code(old[0], new[0])
@@ -56,3 +61,30 @@ def annotated(
         notes.append("UNCHECKED")
     growth = memory.growth(old, new, memory_limit)
     return replace(verdict, reason="; ".join(notes) or None, memory=growth)
+
+
+def fails_gate(verdict: Verdict, strict: bool) -> bool:
+    if verdict.regressed or verdict.unproven or verdict.outcome == "not compared":
+        return True
+    return strict and verdict.outcome not in (*_DECIDED, "new")
+
+
+def gate_objection(verdicts: Mapping[str, Verdict]) -> str | None:
+    """Why the gate cannot pass, even if no benchmark is slower."""
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    if outcomes & set(_DECIDED):
+        return None
+    if detectable := [v.detectable for v in verdicts.values() if v.detectable is not None]:
+        least = min(detectable)
+        return (
+            f"The gate decided nothing: every comparison was inconclusive, and the smallest "
+            f"slowdown that could have been detected was {least:.0%}. Raise the limit, use a "
+            "quieter machine, or compare with a commit, which can be run side by side."
+        )
+    found = (
+        f"every benchmark was {' or '.join(sorted(outcomes))}" if outcomes else "nothing was timed"
+    )
+    return (
+        f"The gate compared nothing: {found}. See any failures above, and check the selection. "
+        "If the benchmarks changed on purpose, move the baseline forward."
+    )

@@ -50,7 +50,7 @@ class Monitor:
                 self.missing[name] = str(reason)
         return None
 
-    def along(self, progress: Callable[[str], None]) -> Callable[[str], None]:
+    def with_readings(self, progress: Callable[[str], None]) -> Callable[[str], None]:
         """`progress`, which is called between samples and batches, with a reading now and then."""
 
         def both(text: str) -> None:
@@ -76,7 +76,7 @@ class Monitor:
     def record(self) -> Telemetry:
         if not self._seen:
             self._due = 0.0
-            self.along(lambda text: None)("")
+            self.with_readings(lambda text: None)("")
         # One that worked at first and then failed may have missed its peak.
         found = {
             n: None if n in self.missing else how(self._seen[n]) for n, how in _SUMMARIES.items()

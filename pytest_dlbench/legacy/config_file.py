@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.legacy import rows
-from pytest_dlbench.legacy.rows import CPU, Job, Problems, Row, Sweep
+from pytest_dlbench.legacy.rows import CPU, Problems, Row, Sweep, SweepJob
 from pytest_dlbench.workers.ranks import hosts
 
 _LABELS = ("flag", "cpu_name", "gpu_name", "device_name", "cuda", "cudnn", "cuda_driver")
@@ -82,7 +82,7 @@ def _sections(lines: Sequence[str], problems: Problems) -> tuple[Lines, list[tup
 
 def _job(
     line: int, text: str, cpu_count: int | None, host_file: Path | None, problems: Problems
-) -> Job | None:
+) -> SweepJob | None:
     values = text.strip().rstrip(";").split(";")
     if len(values) != len(_PARSERS):
         fields = "; ".join(_PARSERS)
@@ -104,7 +104,9 @@ def _job(
         except (ValueError, DlbenchError) as error:
             problems.add(line, cells["device count"][0], str(error))
     batch, epochs, epoch_size, rate = rest
-    return Job(kind, network, devices, threads, batch, epochs, epoch_size, rate, host_file, total)
+    return SweepJob(
+        kind, network, devices, threads, batch, epochs, epoch_size, rate, host_file, total
+    )
 
 
 def _devices_on_all_hosts(devices: Sequence[int], count: int, host_file: Path | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.legacy import rows
-from pytest_dlbench.legacy.rows import CPU, Job, Problems, Row, Sweep
+from pytest_dlbench.legacy.rows import CPU, Problems, Row, Sweep, SweepJob
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "framework": rows.name,
@@ -96,7 +96,7 @@ def _row(line: int, cells: dict[str, tuple[str, str]], problems: Problems) -> Ro
             devices = (CPU,) * max(count, 1)
         else:
             rows.require_count(named, count)
-        job = Job(
+        job = SweepJob(
             given["network_type"],
             given["network_name"],
             devices,

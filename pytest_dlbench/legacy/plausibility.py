@@ -1,7 +1,7 @@
 """Whether what a tool says of its run can be true. Sweeps and `dlbench conform` both ask."""
 
 from pytest_dlbench.legacy.protocol import Line
-from pytest_dlbench.legacy.rows import Job
+from pytest_dlbench.legacy.rows import SweepJob
 
 # A training step is many kernels, and launching just one takes microseconds.
 _SHORTEST_BATCH = 1e-5
@@ -9,7 +9,7 @@ _SHORTEST_BATCH = 1e-5
 _CLOCK_SLACK, _AVERAGE_SLACK = 1.01, 1.1
 
 
-def require(line: Line, job: Job, elapsed: float) -> None:
+def require(line: Line, job: SweepJob, elapsed: float) -> None:
     """`elapsed` is how long the tool really ran. Raises `ValueError`."""
     _require_times(line, job, elapsed)
     _require_epochs(line, job)
@@ -22,14 +22,14 @@ def require(line: Line, job: Job, elapsed: float) -> None:
             raise ValueError(f"epoch {epoch.epoch} has {accuracy:g}, which is no accuracy")
 
 
-def _fewest_batches(job: Job) -> int:
+def _fewest_batches(job: SweepJob) -> int:
     # Language models are given -1 or ignore the size, and unlisted hosts may share an epoch.
     if job.epoch_size < 0 or job.kind == "rnn" or (job.host_file and not job.devices_on_all_hosts):
         return job.epochs
     return max(job.epochs * (job.epoch_size // (job.batch * job.device_count)), 1)
 
 
-def _require_times(line: Line, job: Job, elapsed: float) -> None:
+def _require_times(line: Line, job: SweepJob, elapsed: float) -> None:
     total, each = line.seconds or elapsed, line.seconds_per_batch
     if total > _CLOCK_SLACK * elapsed:
         raise ValueError(f"-t is longer than the tool ran: {total:g} s against {elapsed:.3g} s")
@@ -43,7 +43,7 @@ def _require_times(line: Line, job: Job, elapsed: float) -> None:
         )
 
 
-def _require_epochs(line: Line, job: Job) -> None:
+def _require_epochs(line: Line, job: SweepJob) -> None:
     """Each exception here is for what one of dlbench's own tools prints."""
     # TensorFlow's has 0:-:- when it has nothing to list, and may list an epoch more than once.
     listed = [one.epoch for one in line.epochs if (one.accuracy, one.loss) != (None, None)]

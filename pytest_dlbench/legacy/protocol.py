@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_dlbench.legacy.rows import Job
+from pytest_dlbench.legacy.rows import SweepJob
 from pytest_dlbench.results.records import Progression, Training
 
 EXAMPLE = "-t 41.2 -a 0.034 -I 0:-:2.33,1:-:2.19"
@@ -19,7 +19,7 @@ class Line:
     epochs: list[Progression]
 
 
-def flags(job: Job, log: str, cores: int) -> list[str]:
+def flags(job: SweepJob, log: str, cores: int) -> list[str]:
     """`cores` is what a thread count of 0 stands for."""
     count = ("-cpuCount", job.threads or cores) if job.on_cpu else ("-gpuCount", job.device_count)
     pairs = [

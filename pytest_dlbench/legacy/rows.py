@@ -22,7 +22,7 @@ _MOST_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     """One training run, as the tool protocol's flags describe it.
 
     Attributes:
@@ -70,7 +70,7 @@ class Row:
     line: int
     tool: str
     framework: str | None
-    job: Job
+    job: SweepJob
     synthetic: bool | None
 
 

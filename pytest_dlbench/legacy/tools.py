@@ -16,7 +16,7 @@ from pathlib import Path
 from pytest_dlbench.benchmark.stopwatch import cpu_name
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.legacy import plausibility, protocol
-from pytest_dlbench.legacy.rows import OURS, Job
+from pytest_dlbench.legacy.rows import OURS, SweepJob
 from pytest_dlbench.results import disk
 from pytest_dlbench.results.records import Conditions, Identity, Reported, Result
 from pytest_dlbench.settings import usable_cores
@@ -53,7 +53,7 @@ class Tool:
     def name(self) -> str:
         return self.script.stem.removesuffix("bm").lower()
 
-    def run(self, job: Job, log: Path) -> Result:
+    def run(self, job: SweepJob, log: Path) -> Result:
         """Its output goes to `log`, and a log of its own is moved beside that."""
         with disk.writing(log, "-log_dir"):
             status, elapsed = self.start(job, log)
@@ -77,7 +77,7 @@ class Tool:
         )
         return Result(identity, {}, None, None, reported=said)
 
-    def start(self, job: Job, log: Path) -> tuple[int | None, float]:
+    def start(self, job: SweepJob, log: Path) -> tuple[int | None, float]:
         """Its exit status, or None if it was stopped, and the seconds that it took."""
         processes = ProcessTree()
         # Tools put their own folder before this name, so it cannot be a path.

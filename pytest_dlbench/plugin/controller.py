@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
@@ -18,7 +17,7 @@ from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.plugin.worker import command
 from pytest_dlbench.results import git
-from pytest_dlbench.results.records import Result
+from pytest_dlbench.results.records import Result, to_json
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.contests import ContenderKind, ContestRunner
 from pytest_dlbench.workers.merging import merge
@@ -43,7 +42,7 @@ class Controller:
         if options.fixes_the_code(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             with _as_usage_errors():
-                if repository := git.holding(config.rootpath):
+                if repository := git.repository_containing(config.rootpath):
                     started_in = config.invocation_params.dir.resolve()
                     self._tree = WorkingTree(repository, self._scratch / "new", started_in)
             if self._tree and not config.getoption("dl_build"):
@@ -211,7 +210,7 @@ class Controller:
         payload = reports[-1].dlbench
         passed = replay.outcome(replay.last_attempt(reports)) == "passed"
         if payload["result"] and passed and track.new:
-            payload["result"] = asdict(merge(track.new))
+            payload["result"] = to_json(merge(track.new))
         elif not payload.get("judged"):
             payload["result"] = None
         if self._gate and is_benchmark(item):

@@ -1,14 +1,13 @@
 """A test whose number comes from another program."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import bridge, ensure
 from pytest_dlbench.plugin.listener import NOTE, Note
-from pytest_dlbench.results.records import Result
+from pytest_dlbench.results.records import Result, to_json
 
 
 def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) -> None:
@@ -23,6 +22,6 @@ def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) 
     except DlbenchError as error:
         message = f"{error}\nNot timed."
     else:
-        note.result, note.judged = asdict(result), message is not None
+        note.result, note.judged = to_json(result), message is not None
     if message:
         pytest.fail(message, pytrace=False)

@@ -1,19 +1,19 @@
 """The regression gate of one run. Every test that either side times gets one verdict here."""
 
 from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from pytest_dlbench.compare import suite
+from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
 from pytest_dlbench.plugin import replay
 from pytest_dlbench.plugin.gate_methods import SideBySide, Stored
 from pytest_dlbench.plugin.listener import skipped_by_dlbench
 from pytest_dlbench.plugin.marker import Support
 from pytest_dlbench.plugin.matrix import PLACE, is_benchmark
 from pytest_dlbench.report import verdicts as text
-from pytest_dlbench.results.records import Figure, Result, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict, to_json
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
 
@@ -37,7 +37,7 @@ class Gate:
         self._objection: str | None = None
         self.sides = comparison.new, comparison.old
         self.new_tests: set[str] = set()
-        self.old_tests = dict.fromkeys(comparison.run.figures if comparison.old is None else ())
+        self.old_tests = dict.fromkeys(comparison.run.benchmarks if comparison.old is None else ())
 
     def _limits(self, item: pytest.Item) -> Limits:
         support = item.stash[PLACE].support if PLACE in item.stash else Support()
@@ -62,7 +62,7 @@ class Gate:
         else:
             verdict = Verdict("inconclusive", ratios=track.ratios, reason=_INTERRUPTED)
             replay.skip(reports, _INTERRUPTED)
-        payload["result"]["verdict"], payload["judged"] = asdict(verdict), True
+        payload["result"]["verdict"], payload["judged"] = to_json(verdict), True
         self._record(verdict, reports)
 
     def _judge_untimed(self, baseline_timed: bool, reports: Sequence[Any]) -> None:
@@ -81,7 +81,7 @@ class Gate:
         else:
             why = why or "it returns before it is timed"
             verdict = Verdict("not compared", reason=f"the baseline timed it, and now: {why}")
-        payload["verdict"] = asdict(verdict)
+        payload["verdict"] = to_json(verdict)
         self._record(verdict, reports)
 
     def _record(self, verdict: Verdict, reports: Sequence[Any]) -> None:
@@ -95,9 +95,9 @@ class Gate:
 
     def _failure(self, verdict: Verdict) -> str | None:
         sentence = text.sentence(verdict, self._comparison.baseline)
-        if suite.fails(verdict, strict=False):
+        if fails_gate(verdict, strict=False):
             return sentence
-        return f"The gate is strict. {sentence}" if suite.fails(verdict, self._strict) else None
+        return f"The gate is strict. {sentence}" if fails_gate(verdict, self._strict) else None
 
     def judge_alone(
         self, item: pytest.Item, measure: Callable[[], Result]
@@ -115,7 +115,7 @@ class Gate:
                 track.new.append(measure())
             verdict = numbers.verdict(track, limits, size)
         self._verdicts[track.nodeid] = verdict
-        result = min(track.new, key=lambda result: Figure.of(result).seconds)
+        result = min(track.new, key=lambda result: BenchmarkTime.of(result).seconds)
         return replace(result, verdict=verdict), self._failure(verdict)
 
     @pytest.hookimpl(tryfirst=True)
@@ -145,7 +145,7 @@ class Gate:
             report.user_properties.append(("dlbench_verdict", verdict.outcome))
             report.dlbench = getattr(report, "dlbench", {})
             if not report.dlbench.get("result"):
-                report.dlbench["verdict"] = asdict(verdict)
+                report.dlbench["verdict"] = to_json(verdict)
         return report
 
     def close(self, session: pytest.Session, deselected: Collection[str]) -> None:
@@ -158,10 +158,10 @@ class Gate:
                 file, _, name = nodeid.partition("::")
                 reports = replay.passed(nodeid, (file, None, name))
                 verdict = Verdict("missing", reason="the baseline has it, and this run does not")
-                reports[-1].dlbench["verdict"] = asdict(verdict)
+                reports[-1].dlbench["verdict"] = to_json(verdict)
                 self._record(verdict, reports)
                 self._log_extra(session, reports)
-        self._objection = suite.objection(self._verdicts)
+        self._objection = gate_objection(self._verdicts)
         expected = (*selected, *self._hidden)
         if dropped := [n for n in expected if n not in self._verdicts and n not in self._untimed]:
             lost = Verdict("not compared", reason="it ran without the gate")

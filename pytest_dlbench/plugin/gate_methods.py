@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.compare import differences, side_by_side, stored, suite, verdicts
+from pytest_dlbench.compare import differences, side_by_side, stored, verdicts
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import options
 from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.results import baselines, git, reader
-from pytest_dlbench.results.records import Figure, Run, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Run, Verdict
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.repetition import Baseline
@@ -50,12 +50,14 @@ class SideBySide:
     def verdict(self, track: BenchmarkState, limits: Limits, suite_size: int) -> Verdict:
         if obstacle := self._obstacle(track):
             return obstacle
-        old, new = ([Figure.of(result) for result in side] for side in (track.old, track.new))
+        old, new = (
+            [BenchmarkTime.of(result) for result in side] for side in (track.old, track.new)
+        )
         found = side_by_side.verdict(track.ratios, limits.time, suite_size, track.disturbed)
         found = verdicts.annotated(found, old, new, limits.memory)
         # The sides differ in the repository's code alone, so a change is real. No change may only
         # mean that today's code ran on both.
-        changed = found.outcome == "faster" or suite.fails(found, strict=False)
+        changed = found.outcome == "faster" or verdicts.fails_gate(found, strict=False)
         if track.may_be_todays_code and not changed:
             return Verdict("new", reason=_TODAYS_CODE)
         if track.on_todays_inputs:
@@ -65,7 +67,9 @@ class SideBySide:
     def _obstacle(self, track: BenchmarkState) -> Verdict | None:
         if track.unpaired or not track.old:
             return track.unpaired
-        change = differences.in_hardware(Figure.of(track.old[0]), Figure.of(track.new[0]))
+        change = differences.in_hardware(
+            BenchmarkTime.of(track.old[0]), BenchmarkTime.of(track.new[0])
+        )
         return Verdict("not comparable", reason=change) if change else None
 
 
@@ -93,11 +97,13 @@ class Stored:
         return not stored.needs_another_process(found, len(track.new))
 
     def verdict(self, track: BenchmarkState, limits: Limits, suite_size: int) -> Verdict:
-        old = self.run.figures.get(track.nodeid)
+        old = self.run.benchmarks.get(track.nodeid)
         if old is None:
             return Verdict("new")
         drift = stored.drift(track.nodeid, old, self.history)
-        return stored.verdict(old, [Figure.of(r) for r in track.new], drift, limits, suite_size)
+        return stored.verdict(
+            old, [BenchmarkTime.of(r) for r in track.new], drift, limits, suite_size
+        )
 
 
 def choose(
@@ -181,7 +187,7 @@ def _cannot_rerun(run: Run, repository: Path | None, used: Collection[str]) -> s
     if repository is None:
         return "this is not a git repository"
     then, now = {"Python": _minor(run.python)}, {"Python": _minor(platform.python_version())}
-    for figure in run.figures.values():
+    for figure in run.benchmarks.values():
         if figure.result and figure.result.identity.framework in used:
             then |= figure.result.versions
             now |= frameworks.load(figure.result.identity.framework).versions()

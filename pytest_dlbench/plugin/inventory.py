@@ -9,7 +9,7 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.plugin import options
 from pytest_dlbench.results import baselines
-from pytest_dlbench.results.records import Figure
+from pytest_dlbench.results.records import BenchmarkTime
 
 # These change which tests a function makes. Other options only deselect some.
 _MATRIX_OPTIONS = ("framework", "model", "data", "threads", "ranks", "hosts", "sustain", "size")
@@ -51,11 +51,11 @@ class Inventory:
         same_matrix = old.matrix_options == matrix_options(self._config)
         return [
             nodeid
-            for nodeid, figure in old.figures.items()
+            for nodeid, figure in old.benchmarks.items()
             if nodeid not in timed and self._may_exist(nodeid, figure, same_matrix)
         ]
 
-    def _may_exist(self, nodeid: str, figure: Figure, same_matrix: bool) -> bool:
+    def _may_exist(self, nodeid: str, figure: BenchmarkTime, same_matrix: bool) -> bool:
         if nodeid in self._made or nodeid in self._retired:
             return nodeid in self._made
         parent, _, test = nodeid.partition("::")
@@ -77,7 +77,7 @@ def _is_retired(node: pytest.Item) -> bool:
     return any(not str(mark.kwargs.get("reason")).startswith("dlbench: ") for mark in marks)
 
 
-def _could_run_here(figure: Figure) -> bool:
+def _could_run_here(figure: BenchmarkTime) -> bool:
     """No test is made for a GPU that this machine lacks."""
     if figure.result is None or figure.result.identity.framework not in frameworks.names():
         return True

@@ -13,8 +13,8 @@ from pytest_dlbench.plugin import bridge, consistency, inventory, options, repla
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.report import terminal
 from pytest_dlbench.results import baselines, disk, git
-from pytest_dlbench.results.records import Figure, Result, Source, from_json
-from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, finite, top_level
+from pytest_dlbench.results.records import BenchmarkTime, Result, Source, from_json
+from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, non_finite_to_null, top_level
 
 _SKIP_PREFIX = "Skipped: dlbench: "
 _LONGEST_REASON = 300
@@ -158,7 +158,7 @@ class Listener:
             described["group"] = described["group"] or payload["group"]
             described["extra_info"]["dlbench"] = payload["result"]
             timing = result.timing
-            samples = timing.samples if timing else [Figure.of(result).seconds]
+            samples = timing.samples if timing else [BenchmarkTime.of(result).seconds]
             calls = timing.measurements[0].calls_per_sample if timing else 1
             self._timed.add(nodeid)
             self._write("benchmarks", bridge.publish(self._config, described, samples, calls))
@@ -194,9 +194,9 @@ class Listener:
         return [(name, rows) for name, rows in theirs if rows]
 
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
-        output_json["benchmarks"] = finite(output_json["benchmarks"])
+        output_json["benchmarks"] = non_finite_to_null(output_json["benchmarks"])
         ending = {"finished": not self._waiting, "copy": True}
-        output_json["dlbench"] = finite(self._top_level | self._untimed | ending)
+        output_json["dlbench"] = non_finite_to_null(self._top_level | self._untimed | ending)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         try:

@@ -5,7 +5,7 @@ import re
 import shlex
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,7 +21,7 @@ from pytest_dlbench.plugin.matrix import PLACE
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WorkerTask
 from pytest_dlbench.report.units import ratio
-from pytest_dlbench.results.records import Result
+from pytest_dlbench.results.records import Result, to_json
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
 
 _CHECKS = pytest.StashKey[dict[str, dict[Hashable, Passed | Failure]]]()
@@ -49,7 +49,7 @@ class Measurer:
         try:
             result = run(self._benchmark_for(progress))
         except CheckFailed as failed:
-            self._note.failure = asdict(failed.failure)
+            self._note.failure = to_json(failed.failure)
             self.task.details.note_error(failed)
             message = f"{failed.failure.message}\nNot timed. Replay: {self._replay()}"
             message += _users_frames(failed.__cause__)
@@ -72,7 +72,7 @@ class Measurer:
             self._require_speedup(result)
             threads = self._threads or options.offered_threads(self._config)
             result = replace(result, offered_threads=threads)
-            self._note.result = asdict(result)
+            self._note.result = to_json(result)
             return result
         finally:
             progress.clear()

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_dlbench import datasets
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled
-from pytest_dlbench.legacy import files, own, tools
+from pytest_dlbench.legacy import native, sweep_file, tools
 from pytest_dlbench.legacy.rows import Row
 from pytest_dlbench.plugin import ensure, external
 from pytest_dlbench.plugin.sweep_summary import ENTRY, Entry, Recorder
@@ -73,7 +73,7 @@ class SweepFile(pytest.Module):
         """A module of tests that exists only in memory."""
         settings, module = self.config.stash[_SETTINGS], ModuleType("sweep")
         try:
-            sweep = files.read(self.path)
+            sweep = sweep_file.read(self.path)
             named = {datasets.named(text): text.partition("=")[2] for text in settings.data}
         except DlbenchError as error:
             raise self.CollectError(str(error)) from None
@@ -123,7 +123,7 @@ def _test(
             folders = list(map(Path, settings.folders))
             script = Path(settings.scripts.get(row.tool) or tools.find(row.tool, folders))
             return _external(row, script, settings, info), Entry(row, source=str(script))
-        data = own.data_for(row.job, row.synthetic, list(named))
+        data = native.data_for(row.job, row.synthetic, list(named))
         name = data.name
         return _own(row, row.framework, data, info), Entry(row, name, source=named.get(data, ""))
     except DlbenchError as error:
@@ -140,18 +140,18 @@ def _test(
 
 
 def _own(row: Row, framework: str, data: datasets.Data, info: dict[str, Any]) -> Any:
-    job, parallel = row.job, own.is_parallel(row.job)
+    job, parallel = row.job, native.is_parallel(row.job)
     # Either gives the row processes of its own, so that a crash is that row's alone.
     apart: dict[str, Any] = {"ranks": len(job.devices), "hosts": job.host_file} if parallel else {}
     apart |= {"threads": job.threads or usable_cores()} if job.threads or not parallel else {}
 
     @pytest.mark.dlbench(
-        frameworks=framework, devices=own.devices(job, framework), phases="train", **apart
+        frameworks=framework, devices=native.devices(job, framework), phases="train", **apart
     )
     def test(dlbench: Any, benchmark: Any) -> None:
         benchmark.extra_info["sweep"] = info
-        train = partial(dlbench.scheme, own.scheme(framework)) if parallel else dlbench.fit
-        train(**own.arguments(job, data))
+        train = partial(dlbench.scheme, native.scheme(framework)) if parallel else dlbench.fit
+        train(**native.arguments(job, data))
 
     return test
 

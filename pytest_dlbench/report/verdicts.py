@@ -6,8 +6,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping
 
-from pytest_dlbench.compare import suite
 from pytest_dlbench.compare.qualification import Qualification
+from pytest_dlbench.compare.verdicts import fails_gate
 from pytest_dlbench.report.terminal import WIDTH
 from pytest_dlbench.results.records import Verdict
 
@@ -93,7 +93,7 @@ def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
     def rank(pair: tuple[str, Verdict]) -> tuple[bool, int, float]:
         verdict = pair[1]
         return (
-            not suite.fails(verdict, strict=False),
+            not fails_gate(verdict, strict=False),
             _ORDER.index(word(verdict)),
             -(verdict.ratio.value if verdict.ratio else 0),
         )
@@ -188,7 +188,7 @@ def markdown(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
         "|---|---|--:|--:|--:|--:|---|",
     ]
     for name, verdict in _worst_first(verdicts):
-        outcome = f"**{word(verdict)}**" if suite.fails(verdict, strict=False) else word(verdict)
+        outcome = f"**{word(verdict)}**" if fails_gate(verdict, strict=False) else word(verdict)
         cells = [
             _literal(name),
             outcome,

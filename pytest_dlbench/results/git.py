@@ -36,7 +36,7 @@ def root(folder: Path) -> Path | None:
     return Path(found).resolve() if found else None
 
 
-def holding(folder: Path) -> Path | None:
+def repository_containing(folder: Path) -> Path | None:
     """The repository that has this folder's files. It has none that it ignores, or an install's."""
     repository = root(folder)
     if repository is None or repository == folder.resolve():

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pytest_dlbench.results import reader
-from pytest_dlbench.results.run_file import finite
+from pytest_dlbench.results.run_file import non_finite_to_null
 
 NULL = Raw(b"null")
 
@@ -96,7 +96,7 @@ def _decoded(content: bytes) -> Outline:
         return _DECODER.decode(content)
     try:
         # pytest-benchmark writes Infinity, which is not JSON.
-        return _DECODER.decode(json.dumps(finite(json.loads(content))))
+        return _DECODER.decode(json.dumps(non_finite_to_null(json.loads(content))))
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results import layout
-from pytest_dlbench.results.records import Figure, Run, from_json
+from pytest_dlbench.results.records import BenchmarkTime, Run, from_json
 from pytest_dlbench.results.run_file import FORMAT_VERSION
 
 LARGEST_FILE = 500_000_000
@@ -122,9 +122,9 @@ def _run(path: Path, content: Any) -> SavedRun:
     )
 
 
-def _figure(entry: layout.Entry, hardware: str | None) -> Figure:
+def _figure(entry: layout.Entry, hardware: str | None) -> BenchmarkTime:
     result = entry.extra_info.dlbench
-    figure = Figure.of(result) if result else Figure(entry.stats.median, hardware)
+    figure = BenchmarkTime.of(result) if result else BenchmarkTime(entry.stats.median, hardware)
     require_time(entry.fullname, figure.seconds)
     if timing := figure.timing:
         if not timing.measurements or not all(one.samples for one in timing.measurements):

@@ -4,14 +4,13 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pytest_dlbench.results.growing import GrowingFile, GrowingText
-from pytest_dlbench.results.records import Source
+from pytest_dlbench.results.incremental_json import GrowingFile, GrowingText
+from pytest_dlbench.results.records import Source, to_json
 
 FORMAT_VERSION = 1
 # Under the top-level key `dlbench`, for tests that have no entry among the benchmarks.
@@ -22,23 +21,23 @@ def top_level(source: Source, matrix_options: Mapping[str, Any]) -> dict[str, An
     return {
         "format": FORMAT_VERSION,
         "version": version("pytest-dlbench"),
-        "source": asdict(source),
+        "source": to_json(source),
         "matrix_options": dict(matrix_options),
     }
 
 
-def finite(value: Any) -> Any:
+def non_finite_to_null(value: Any) -> Any:
     """`value` with null for every NaN and infinity, which JSON does not have."""
     if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
+        return {key: non_finite_to_null(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
+        return [non_finite_to_null(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _dumps(value: Any) -> bytes:
     # A test's parameters can be any object.
-    return json.dumps(finite(value), default=repr, skipkeys=True).encode()
+    return json.dumps(non_finite_to_null(value), default=repr, skipkeys=True).encode()
 
 
 class RunFile:

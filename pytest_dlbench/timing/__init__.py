@@ -6,10 +6,10 @@ Other packages import from here, and never from the modules inside.
 from pytest_dlbench.timing.allocator import allocator_is_pinned, pin_allocator, trim_heap
 from pytest_dlbench.timing.disturbance import (
     TOLERATED_WAIT,
-    Watch,
-    is_usual,
-    new_watch,
-    undisturbed,
+    WaitMeter,
+    most_samples_waited,
+    new_wait_meter,
+    undisturbed_samples,
 )
 from pytest_dlbench.timing.endurance import Endurance
 from pytest_dlbench.timing.engine import (
@@ -20,7 +20,7 @@ from pytest_dlbench.timing.engine import (
     spin,
     undisturbed_interpreter,
 )
-from pytest_dlbench.timing.history import History, read_and_growing
+from pytest_dlbench.timing.growing_state import GrowingContainer, read_and_growing
 from pytest_dlbench.timing.memory import (
     available_memory,
     memory_growth,
@@ -38,24 +38,24 @@ __all__ = [
     "Block",
     "Endurance",
     "Engine",
-    "History",
+    "GrowingContainer",
     "NextTurn",
-    "Watch",
+    "WaitMeter",
     "Workload",
     "allocator_is_pinned",
     "available_memory",
     "is_quicker_when_seen",
-    "is_usual",
     "memory_growth",
     "memory_growth_since",
     "memory_in_use",
     "memory_kept",
-    "new_watch",
+    "most_samples_waited",
+    "new_wait_meter",
     "pin_allocator",
     "read_and_growing",
     "retained_per_call",
     "spin",
     "trim_heap",
-    "undisturbed",
     "undisturbed_interpreter",
+    "undisturbed_samples",
 ]

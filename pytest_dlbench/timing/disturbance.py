@@ -13,7 +13,7 @@ _TASKS = "/proc/self/task"
 TOLERATED_WAIT = 0.02
 
 
-class Watch(Protocol):
+class WaitMeter(Protocol):
     def waited(self) -> float:
         """Seconds that this process's threads have spent waiting for a core since the last call."""
 
@@ -24,7 +24,7 @@ class Watch(Protocol):
         """Around a wait for this process's turn, when others rightly have the cores."""
 
 
-class SchedulerWatch:
+class SchedulerWaitMeter:
     def __init__(self) -> None:
         self._waits = _run_queue_waits()
         self._start: Sequence[float] = _usage()
@@ -49,9 +49,9 @@ class SchedulerWatch:
         return busy - ours > 0.15 * wall + 0.02 and idle < wall
 
 
-def new_watch() -> Watch | None:
+def new_wait_meter() -> WaitMeter | None:
     """None where the system does not report waits."""
-    return SchedulerWatch() if os.path.exists(f"{_TASKS}/{os.getpid()}/schedstat") else None
+    return SchedulerWaitMeter() if os.path.exists(f"{_TASKS}/{os.getpid()}/schedstat") else None
 
 
 def _run_queue_waits() -> dict[str, int]:
@@ -81,12 +81,14 @@ def without_waits(seconds: float, waited: float) -> float:
     return seconds * max(1 - waited, 0.1)
 
 
-def is_usual(waits: Sequence[float]) -> bool:
+def most_samples_waited(waits: Sequence[float]) -> bool:
     """Whether most samples waited."""
     return statistics.median(waits) > TOLERATED_WAIT
 
 
-def undisturbed(waits: Sequence[float], contended: bool, needed: int) -> tuple[list[int], bool]:
+def undisturbed_samples(
+    waits: Sequence[float], contended: bool, needed: int
+) -> tuple[list[int], bool]:
     """Which samples to keep, given each one's wait as a share of its length.
 
     A workload with more threads than cores makes itself wait, and that is part of its cost. So

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 from pytest_dlbench.adapter import Timer
 from pytest_dlbench.results import estimates
-from pytest_dlbench.results.records import Measurement, Stall
+from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, slowing, stalls
 
@@ -75,7 +75,7 @@ class _Taken:
     early: int
     dropped: int
     disturbed: bool | None
-    stopped_by: str
+    stopped_by: StopReason
 
 
 class Engine:
@@ -90,7 +90,7 @@ class Engine:
         *,
         progress: Callable[[str], None] = lambda text: None,
         clock: Callable[[], float] = time.perf_counter,
-        watch: Callable[[], disturbance.Watch | None] = disturbance.new_watch,
+        watch: Callable[[], disturbance.WaitMeter | None] = disturbance.new_wait_meter,
         is_throttled: Callable[[], bool | None] = lambda: None,
         idle: Callable[[float], None] | None = None,
     ) -> None:
@@ -102,7 +102,7 @@ class Engine:
         self._slowed = False
         self._timer, self._settings = timer, settings
         self._progress, self._clock, self._new_watch = progress, clock, watch
-        self._watch: disturbance.Watch | None = None
+        self._watch: disturbance.WaitMeter | None = None
 
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
         """Sample k of every workload comes from the same round, so that they can be paired."""
@@ -172,12 +172,12 @@ class Engine:
                 block = block[1:] or block
                 taken += block
         waits = [wait for _, wait in taken]
-        kept, _ = disturbance.undisturbed(waits, False, 2)
+        kept, _ = disturbance.undisturbed_samples(waits, False, 2)
         samples = [taken[index][0] for index in kept]
         steady = 1 / _DRIFT < estimates.trend(samples) < _DRIFT
         disturbed = None
         if self._watch:
-            disturbed = self._watch.contended() and disturbance.is_usual(waits)
+            disturbed = self._watch.contended() and disturbance.most_samples_waited(waits)
         return Measurement(
             samples,
             calls,
@@ -313,13 +313,15 @@ class Engine:
             next_look = min(1.3 * elapsed, budget) if elapsed < budget else 1.3 * elapsed
             kept, disturbed = list(range(len(rounds))), None
             if self._watch:
-                kept, disturbed = disturbance.undisturbed(waits, self._watch.contended(), needed)
+                kept, disturbed = disturbance.undisturbed_samples(
+                    waits, self._watch.contended(), needed
+                )
             series = [[rounds[at][index] for at in kept] for index in range(len(workloads))]
             early = min(max(map(estimates.slow_start, series)), len(kept) - needed)
             series = [samples[early:] for samples in series]
             precise = not disturbed and self._is_precise(series)
             if precise or elapsed >= budget * (_PATIENCE if disturbed else 1):
-                stopped_by = "precision" if precise else "time"
+                stopped_by: StopReason = "precision" if precise else "time"
                 return _Taken(series, early, len(rounds) - len(kept), disturbed, stopped_by)
 
     def _is_precise(self, series: list[list[float]]) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pytest_dlbench.compare import ranking
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Identity, Result
-from pytest_dlbench.timing import undisturbed
+from pytest_dlbench.timing import undisturbed_samples
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.channel import Message
 from pytest_dlbench.workers.process import Worker, WorkerDied
@@ -120,7 +120,7 @@ class ContestRunner:
 
 
 def _typical(block: list[list[float]]) -> float:
-    kept, _ = undisturbed([wait for _, wait in block], False, 1)
+    kept, _ = undisturbed_samples([wait for _, wait in block], False, 1)
     return statistics.median(block[index][0] for index in kept)
 
 

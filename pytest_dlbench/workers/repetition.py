@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.results.records import Figure, Result, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
 from pytest_dlbench.timing import Block
 from pytest_dlbench.workers import cores, turns
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, Counterpart, result_of
@@ -282,7 +282,7 @@ class Repeater:
         return [(seconds, wait) for seconds, wait in answer["block"]]
 
     def _add_pair(self, track: BenchmarkState, result: Result, timed: _Timed) -> None:
-        old, new = Figure.of(timed.result), Figure.of(result)
+        old, new = BenchmarkTime.of(timed.result), BenchmarkTime.of(result)
         if change := counterparts.mismatch(track, old, new, timed.call):
             self._drop_counterpart(
                 track, f"the baseline's code cannot be given its inputs: {change}"

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from pytest_dlbench.timing import TOLERATED_WAIT, Block, is_usual, undisturbed
+from pytest_dlbench.timing import TOLERATED_WAIT, Block, most_samples_waited, undisturbed_samples
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 10, 24
 # For calls so long that ten rounds would take minutes.
@@ -44,7 +44,7 @@ def ratio(
 def _clean(blocks: Sequence[Block]) -> dict[int, list[float]]:
     """By round, one side's samples that nothing disturbed."""
     samples = [(index, *sample) for index, block in enumerate(blocks) for sample in block]
-    kept, _ = undisturbed([wait for _, _, wait in samples], False, 2)
+    kept, _ = undisturbed_samples([wait for _, _, wait in samples], False, 2)
     clean: dict[int, list[float]] = {}
     for index, seconds, _ in map(samples.__getitem__, kept):
         clean.setdefault(index, []).append(seconds)
@@ -57,7 +57,7 @@ def _with_rare_spikes(typical: float, rounds: Sequence[tuple[Block, Block]]) -> 
     One spike may be the machine's, and so may any that come while threads wait for a core.
     """
     sides = [[sample for block in side for sample in block] for side in zip(*rounds, strict=True)]
-    if any(is_usual([wait for _, wait in side]) for side in sides):
+    if any(most_samples_waited([wait for _, wait in side]) for side in sides):
         return typical
     new, old = (
         sorted(seconds for seconds, wait in side if wait <= TOLERATED_WAIT) for side in sides

@@ -16,7 +16,7 @@ from pytest_dlbench.compare import memory, stored
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results import records
 from pytest_dlbench.settings import Cell, Limits, TimingSettings
-from pytest_dlbench.timing import allocator, history
+from pytest_dlbench.timing import allocator, growing_state
 from pytest_dlbench.timing.engine import Workload
 
 MISS = 0.003
@@ -212,7 +212,7 @@ def test_a_tensor_that_grows_is_named_and_gets_no_time(fn, name):
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_list_of_keys_and_values_that_is_read_gets_no_time(phase, monkeypatch):
-    monkeypatch.setattr(history, "_MOST_ENTRIES", 100)
+    monkeypatch.setattr(growing_state, "_MOST_ENTRIES", 100)
     past = []
 
     def fn(x):
@@ -292,7 +292,7 @@ def figure(*samples, period=50, stall=None, **fields):
     median, conditions = records.Estimate(*[samples[0]] * 3), records.Conditions("", 1, "", "")
     found = records.Timing(median, 1, [measurement], conditions, *[None] * 5, {})
     identity = records.Identity("", "", "", "", {}, {})
-    return records.Figure.of(records.Result(identity, {}, None, replace(found, **fields)))
+    return records.BenchmarkTime.of(records.Result(identity, {}, None, replace(found, **fields)))
 
 
 def test_a_leak_on_a_device_is_read_from_its_peaks():

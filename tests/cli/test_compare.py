@@ -83,4 +83,4 @@ def write_run(folder, name):
 def test_two_writers_keep_two_whole_files(tmp_path):
     with ProcessPoolExecutor(2, get_context("fork")) as pool:
         list(pool.map(write_run, [tmp_path] * 2, "ab"))
-    assert [len(run.figures) for run in reader.recent(tmp_path)] == [30, 30]
+    assert [len(run.benchmarks) for run in reader.recent(tmp_path)] == [30, 30]

@@ -6,12 +6,13 @@ import statistics
 
 import pytest
 
-from pytest_dlbench.compare import side_by_side, stored, suite
+from pytest_dlbench.compare import side_by_side, stored
+from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.results.records import (
+    BenchmarkTime,
     Conditions,
     Estimate,
-    Figure,
     Identity,
     Measurement,
     Result,
@@ -76,7 +77,7 @@ def test_wild_pairs_clear_unchanged_code_only_if_others_disturbed_them():
 def test_inconclusive_fails_with_an_estimate_past_twice_the_limit(ratios, fails):
     found = side_by_side.verdict(ratios, None, 12)
     assert found.outcome == "inconclusive"
-    assert suite.fails(found, strict=False) is fails
+    assert fails_gate(found, strict=False) is fails
     assert ("not shown to be within the limit" in text.sentence(found, "main")) is fails
     assert side_by_side.is_settled(ratios[:12], None, 12) is fails
     assert not side_by_side.is_settled(ratios[:12], None, 12, disturbed=True)
@@ -102,7 +103,7 @@ def stored_figure(seconds, threads=1, offered=1, timer="clock", outputs="fp32[4]
     conditions = Conditions("", threads, timer, "")
     timing = Timing(Estimate(*[seconds] * 3), 1, [measurement], conditions, *[None] * 5, {})
     described = Identity("", "", "", "", {}, {"output": outputs}, **identity)
-    return Figure.of(Result(described, {}, None, timing, offered_threads=offered))
+    return BenchmarkTime.of(Result(described, {}, None, timing, offered_threads=offered))
 
 
 @pytest.mark.parametrize(
@@ -154,11 +155,11 @@ def test_turns_see_a_call_that_is_slow_once_in_a_while():
 
 
 def history(*seconds, hardware="one"):
-    return [Run("", {"t": Figure(s, hardware)}, Source(None, False), None) for s in seconds]
+    return [Run("", {"t": BenchmarkTime(s, hardware)}, Source(None, False), None) for s in seconds]
 
 
 def test_drift_is_cautious_until_learned_and_ignores_real_steps_and_other_hardware():
-    figure = Figure(1.0, "one")
+    figure = BenchmarkTime(1.0, "one")
     unknown = stored.drift("t", figure, [])
     assert stored.drift("t", figure, history(*[1.0, 1.01] * 10, hardware="other")) == unknown
     assert stored.drift("t", figure, history(*[1.0, 1.01] * 10, *[3.0, 3.01] * 3)) < 0.6 * unknown
@@ -177,17 +178,17 @@ def test_drift_is_cautious_until_learned_and_ignores_real_steps_and_other_hardwa
     ],
 )
 def test_stored_numbers(seconds, limit, outcome):
-    new = [Figure(s, "one") for s in seconds]
-    verdict = stored.verdict(Figure(1.0, "one"), new, 0.1, Limits(limit), 8)
+    new = [BenchmarkTime(s, "one") for s in seconds]
+    verdict = stored.verdict(BenchmarkTime(1.0, "one"), new, 0.1, Limits(limit), 8)
     assert verdict.outcome == outcome
     assert verdict.stale is (outcome == "faster")
 
 
 def test_a_gate_that_compared_or_decided_nothing_objects():
-    assert "compared nothing" in suite.objection({})
-    assert "missing or new" in suite.objection({"a": Verdict("new"), "b": Verdict("missing")})
-    assert "decided nothing" in suite.objection({"a": Verdict("inconclusive", detectable=0.3)})
-    assert suite.objection({"a": Verdict("new"), "b": Verdict("same")}) is None
+    assert "compared nothing" in gate_objection({})
+    assert "missing or new" in gate_objection({"a": Verdict("new"), "b": Verdict("missing")})
+    assert "decided nothing" in gate_objection({"a": Verdict("inconclusive", detectable=0.3)})
+    assert gate_objection({"a": Verdict("new"), "b": Verdict("same")}) is None
 
 
 def test_limits_are_percentages_or_fractions():
@@ -202,7 +203,7 @@ def test_a_slow_spell_while_saving_does_not_hide_a_slowdown():
         measurements = [Measurement([s, s], 1, 1, True, 0, False, "time") for s in seconds]
         median = Estimate(*[statistics.median(seconds)] * 3)
         timing = Timing(median, 1, measurements, Conditions("", 1, "", ""), *[None] * 5, {})
-        return Figure.of(Result(Identity("", "", "", "", {}, {}), {}, None, timing))
+        return BenchmarkTime.of(Result(Identity("", "", "", "", {}, {}), {}, None, timing))
 
     baseline = figure(1.8, 1.0, 1.8)
     assert stored.verdict(baseline, [figure(2.0)], 0.1, Limits(), 8).outcome == "slower"

@@ -153,7 +153,10 @@ class Device:
 
     def measure(self):
         monitor = Monitor("cuda0", self.clock)
-        hooks = {"progress": monitor.along(lambda _: None), "is_throttled": monitor.is_throttled}
+        hooks = {
+            "progress": monitor.with_readings(lambda _: None),
+            "is_throttled": monitor.is_throttled,
+        }
         engine = Engine(self, TimingSettings(), clock=self.clock, watch=lambda: None, **hooks)
         return engine.measure([self.workload])[0], monitor.record()
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_dlbench import DlbenchError
-from pytest_dlbench.legacy import csv_file, files, protocol
-from pytest_dlbench.legacy.rows import Job
+from pytest_dlbench.legacy import csv_file, protocol, sweep_file
+from pytest_dlbench.legacy.rows import SweepJob
 from pytest_dlbench.report.spreadsheet import as_text
 from pytest_dlbench.results.records import Progression
 
@@ -18,8 +18,8 @@ TABLE = [
     ["mxnet", "rnn", "lstm", "0", "1", "0", "32", "1", "100", "0.1", "0", "0"],
 ]
 JOBS = [
-    Job("cnn", "alexnet", (0, 1), 0, 1024, 40, 50_000, 0.01),
-    Job("fc", "fcn5", (-1,), 4, 64, 2, -1, 0.05),
+    SweepJob("cnn", "alexnet", (0, 1), 0, 1024, 40, 50_000, 0.01),
+    SweepJob("fc", "fcn5", (-1,), 4, 64, 2, -1, 0.05),
 ]
 CONFIG = """\
 flag:\t\tnightly\t#a comment
@@ -48,7 +48,7 @@ def each(change):
 def read(tmp_path):
     def read(text):
         (tmp_path / "file").write_bytes(text.encode() if isinstance(text, str) else text)
-        return files.read(tmp_path / "file")
+        return sweep_file.read(tmp_path / "file")
 
     return read
 
@@ -129,8 +129,8 @@ def test_what_is_no_sweep_is_refused(read, content, message):
 def test_a_config(read, count, extra, threads):
     sweep = read(CONFIG % count + extra)
     jobs = [
-        Job("cnn", "resnet", (0, 1), 4 if extra else 0, 128, 2, 50_000, 0.01),
-        Job("rnn", "lstm", (-1,), threads, 32, 2, -1, 0.1),
+        SweepJob("cnn", "resnet", (0, 1), 4 if extra else 0, 128, 2, 50_000, 0.01),
+        SweepJob("rnn", "lstm", (-1,), threads, 32, 2, -1, 0.1),
     ]
     assert [row.job for row in sweep.rows] == jobs * 3
     assert [row.framework for row in sweep.rows[::2]] == [None, None, "torch"]

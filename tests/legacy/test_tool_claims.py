@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_dlbench.legacy import plausibility, protocol
-from pytest_dlbench.legacy.rows import Job
+from pytest_dlbench.legacy.rows import SweepJob
 
-JOB = Job("cnn", "alexnet", (0, 1), 0, 50, 3, 10_000, 0.01)
+JOB = SweepJob("cnn", "alexnet", (0, 1), 0, 50, 3, 10_000, 0.01)
 EPOCHS = "-I 0:0.4:1.9,1:0.5:1.5,2:0.6:1.2"
 
 

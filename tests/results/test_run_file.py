@@ -74,7 +74,7 @@ def test_a_kill_at_any_moment_loses_nothing(tmp_path, at_least):
     os.kill(writer.pid, signal.SIGKILL)
     writer.join()
     [run] = reader.recent(tmp_path, pytest.fail)
-    assert list(run.figures)[: done.value] == [str(index) for index in range(done.value)]
+    assert list(run.benchmarks)[: done.value] == [str(index) for index in range(done.value)]
     assert not run.finished
 
 
@@ -228,10 +228,10 @@ def edited(project):
 
 
 def test_an_unknown_field_is_ignored_at_any_depth(project, edited):
-    whole = reader.read(project.path / "out.json").figures
+    whole = reader.read(project.path / "out.json").benchmarks
     for path in ([], ["identity"], ["timing", "conditions"], ["timing", "measurements", 0]):
         file = edited([*path, "later"], {"a": [1]})
-        assert reader.read(file).figures == whole
+        assert reader.read(file).benchmarks == whole
         history = series.load([file, project.path / "out.json"])
         assert ([len(one.points) for one in history.series], history.damaged) == ([2, 2], [])
 

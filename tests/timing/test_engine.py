@@ -180,7 +180,7 @@ def test_the_interval_covers_the_true_median(memory):
 
 def test_there_is_no_watch_where_the_system_has_no_schedstat(monkeypatch, tmp_path):
     monkeypatch.setattr(disturbance, "_TASKS", str(tmp_path))
-    assert disturbance.new_watch() is None
+    assert disturbance.new_wait_meter() is None
 
 
 def stalling(seconds, every):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pytest_dlbench.compare import ranking
-from pytest_dlbench.timing.disturbance import SchedulerWatch
+from pytest_dlbench.timing.disturbance import SchedulerWaitMeter
 
 
 def test_drift_cancels_and_what_cannot_be_told_apart_is_a_tie():
@@ -46,10 +46,10 @@ def test_jax_and_torch_are_checked_then_ranked_and_an_unfair_contest_is_refused(
     """
     # Other tests run beside this one, and a disturbed contest is not ranked.
     project.pytester.makeconftest(
-        "from pytest_dlbench.timing.disturbance import SchedulerWatch\n"
-        "SchedulerWatch.contended = lambda self: False"
+        "from pytest_dlbench.timing.disturbance import SchedulerWaitMeter\n"
+        "SchedulerWaitMeter.contended = lambda self: False"
     )
-    monkeypatch.setattr(SchedulerWatch, "contended", SchedulerWatch.contended)
+    monkeypatch.setattr(SchedulerWaitMeter, "contended", SchedulerWaitMeter.contended)
     outcome = project.run(source)
     outcome.assert_outcomes(passed=5, failed=4)
     outcome.stdout.fnmatch_lines(["The contest is not fair: * differ in input shapes*"])
@@ -76,10 +76,10 @@ def test_jax_and_torch_are_not_ranked_when_disturbed_or_with_other_recipes(proje
             dlbench(zoo.Chain(zoo.Dense(4, 4)), Input(2, 4), recipe=recipe)
     """
     for name in ("contended", "waited"):
-        monkeypatch.setattr(SchedulerWatch, name, getattr(SchedulerWatch, name))
+        monkeypatch.setattr(SchedulerWaitMeter, name, getattr(SchedulerWaitMeter, name))
     project.pytester.makeconftest(
-        "from pytest_dlbench.timing.disturbance import SchedulerWatch\n"
-        "SchedulerWatch.contended = SchedulerWatch.waited = lambda self: True"
+        "from pytest_dlbench.timing.disturbance import SchedulerWaitMeter\n"
+        "SchedulerWaitMeter.contended = SchedulerWaitMeter.waited = lambda self: True"
     )
     outcome = project.run(source)
     outcome.assert_outcomes(passed=2, failed=2)

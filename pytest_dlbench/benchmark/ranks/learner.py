@@ -14,7 +14,7 @@ from pytest_dlbench.checks.ranks.scheme import SchemeCheck
 from pytest_dlbench.communication import Compressing, Reading
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.results.records import Epoch, Training
+from pytest_dlbench.results.records import Epoch, Training, from_json, to_json
 from pytest_dlbench.schemes import ParameterServerStrategy, Scheme
 
 
@@ -73,8 +73,8 @@ class _Learner:
 
     def agreed(self, epoch: Epoch, losses: list[float]) -> tuple[Epoch, list[float]]:
         """The slowest rank's time, the workers' mean loss, and the first rank's accuracy."""
-        every = self._team.ranks.share([vars(epoch), losses], "the end of an epoch")
-        epochs, workers = [Epoch(**own) for own, _ in every], every[self._scheme.servers :]
+        every = self._team.ranks.share([to_json(epoch), losses], "the end of an epoch")
+        epochs, workers = [from_json(Epoch, own) for own, _ in every], every[self._scheme.servers :]
         slowest = max(epochs, key=lambda own: own.seconds)
         loss = statistics.fmean(own["loss"] for own, _ in workers)
         whole = replace(epochs[0], seconds=slowest.seconds, waiting=slowest.waiting, loss=loss)

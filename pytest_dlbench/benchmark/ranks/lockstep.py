@@ -10,7 +10,7 @@ from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.ranks import wire
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.errors import CheckFailed, Failure
-from pytest_dlbench.results.records import Distributed, Measurement, Timing, from_json
+from pytest_dlbench.results.records import Distributed, Measurement, Timing, from_json, to_json
 from pytest_dlbench.timing import Workload
 
 # Ranks leave a barrier some tens of microseconds apart. On shared cores, gloo's calls also wait
@@ -101,7 +101,7 @@ def agree(ranks: Ranks, check: Callable[[], object]) -> None:
         check()
         own = None
     except CheckFailed as failed:
-        own = vars(failed.failure)
+        own = to_json(failed.failure)
     every = ranks.share(own, "the verdict")
     if wrong := [rank for rank, failure in enumerate(every) if failure]:
         failure = from_json(Failure, every[wrong[0]])

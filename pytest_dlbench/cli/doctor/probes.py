@@ -60,11 +60,11 @@ def noise() -> dict[str, Any]:
     import numpy as np
     from threadpoolctl import threadpool_limits
 
-    from pytest_dlbench.timing import TOLERATED_WAIT, new_watch
+    from pytest_dlbench.timing import TOLERATED_WAIT, new_wait_meter
     from pytest_dlbench.workers import turns
 
     matrix, large = np.ones((192, 192), np.float32), np.ones(2**20, np.float32)
-    watch, taken = new_watch(), list[tuple[float, float]]()
+    watch, taken = new_wait_meter(), list[tuple[float, float]]()
 
     def sample() -> tuple[float, float]:
         if watch:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from pytest_dlbench.plugin.worker import todays_inputs
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WORLD
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import (
+    ENERGY_NEEDS_FIXTURE,
     PLAIN_BENCHMARK,
     Conditions,
     Estimate,
@@ -23,6 +24,7 @@ from pytest_dlbench.results.records import (
     Measurement,
     Result,
     Timing,
+    to_json,
 )
 from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
 from pytest_dlbench.timing import Engine, Workload, spin
@@ -89,7 +91,7 @@ class _Test:
         result = Result(
             identity, {}, None, _timing(measurement, conditions), offered_threads=threads
         )
-        self.item.stash[NOTE] = Note(self.fixture, str(self.item.nodeid), asdict(result))
+        self.item.stash[NOTE] = Note(self.fixture, str(self.item.nodeid), to_json(result))
 
 
 def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
@@ -99,7 +101,7 @@ def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
     timing = Timing(median, samples[0], [measurement], conditions, None, None, None, None, None, {})
     absent = (name for name, value in vars(timing).items() if value is None)
     missing = dict.fromkeys(absent, "it needs the dlbench fixture")
-    return replace(timing, missing=missing | {"energy": "--dl-energy needs the dlbench fixture"})
+    return replace(timing, missing=missing | {"energy": ENERGY_NEEDS_FIXTURE})
 
 
 def _shape(value: Any) -> str | None:

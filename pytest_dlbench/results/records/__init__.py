@@ -1,18 +1,20 @@
 """What a benchmark leaves behind. Times are seconds and sizes are bytes."""
 
 from pytest_dlbench.results.records.checks import Check
-from pytest_dlbench.results.records.comparisons import Standing, Verdict
+from pytest_dlbench.results.records.comparisons import Standing, Verdict, VerdictOutcome
+from pytest_dlbench.results.records.conversion import from_json, to_json
 from pytest_dlbench.results.records.distributed import Compression, Distributed, Scaling
 from pytest_dlbench.results.records.results import (
     PLAIN_BENCHMARK,
-    Figure,
+    BenchmarkTime,
     Identity,
     Result,
     Run,
     Source,
 )
-from pytest_dlbench.results.records.reviving import from_json
 from pytest_dlbench.results.records.timing import (
+    ENERGY_NEEDS_FIXTURE,
+    ENERGY_NOT_REQUESTED,
     Conditions,
     Estimate,
     LayerTime,
@@ -20,6 +22,7 @@ from pytest_dlbench.results.records.timing import (
     Rival,
     Roofline,
     Stall,
+    StopReason,
     Sustained,
     Telemetry,
     Timing,
@@ -34,7 +37,10 @@ from pytest_dlbench.results.records.training import (
 )
 
 __all__ = [
+    "ENERGY_NEEDS_FIXTURE",
+    "ENERGY_NOT_REQUESTED",
     "PLAIN_BENCHMARK",
+    "BenchmarkTime",
     "Check",
     "Compression",
     "Conditions",
@@ -42,7 +48,6 @@ __all__ = [
     "Distributed",
     "Epoch",
     "Estimate",
-    "Figure",
     "Identity",
     "LabelBias",
     "LayerTime",
@@ -57,10 +62,13 @@ __all__ = [
     "Source",
     "Stall",
     "Standing",
+    "StopReason",
     "Sustained",
     "Telemetry",
     "Timing",
     "Training",
     "Verdict",
+    "VerdictOutcome",
     "from_json",
+    "to_json",
 ]

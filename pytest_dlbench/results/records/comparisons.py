@@ -1,10 +1,27 @@
 """How a result stands against a baseline, or against its rivals."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
 from pytest_dlbench.results.records.timing import (
     Estimate,
 )
+
+# mypy holds the code to these words. At run time any string will do, since a later release may
+# save one that this release does not know.
+if TYPE_CHECKING:
+    VerdictOutcome = Literal[
+        "same",
+        "faster",
+        "slower",
+        "inconclusive",
+        "not compared",
+        "not comparable",
+        "new",
+        "missing",
+    ]
+else:
+    VerdictOutcome = str
 
 
 @dataclass(frozen=True)
@@ -20,7 +37,7 @@ class Verdict:
         memory: How peak memory passed its limit, if it did.
     """
 
-    outcome: str
+    outcome: VerdictOutcome
     method: str | None = None
     ratio: Estimate | None = None
     limit: float | None = None

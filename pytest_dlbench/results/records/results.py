@@ -88,7 +88,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Figure:
+class BenchmarkTime:
     """What a comparison needs of a benchmark. A plain pytest-benchmark entry has no `result`."""
 
     seconds: float
@@ -96,7 +96,7 @@ class Figure:
     result: Result | None = None
 
     @classmethod
-    def of(cls, result: Result) -> "Figure":
+    def of(cls, result: Result) -> "BenchmarkTime":
         if reported := result.reported:
             return cls(reported.seconds_per_batch, reported.conditions.device_name, result)
         if result.timing is None:
@@ -110,10 +110,10 @@ class Figure:
 
 @dataclass(frozen=True)
 class Run:
-    """A run file, read. `figures` go by test id."""
+    """A run file, read. `benchmarks` go by test id."""
 
     path: str
-    figures: dict[str, Figure]
+    benchmarks: dict[str, BenchmarkTime]
     source: Source
     python: str | None
     failed: tuple[str, ...] = ()

@@ -1,6 +1,18 @@
 """How long a call took, and under what conditions."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+# mypy holds the code to these words. At run time any string will do, since a later release may
+# save one that this release does not know.
+if TYPE_CHECKING:
+    StopReason = Literal["precision", "time", "turns"]
+else:
+    StopReason = str
+
+# The reasons in `Timing.missing["energy"]` that are no fault, and that a summary does not mention.
+ENERGY_NOT_REQUESTED = "--dl-energy was not given"
+ENERGY_NEEDS_FIXTURE = "--dl-energy needs the dlbench fixture"
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class Measurement:
     steady: bool
     dropped: int
     disturbed: bool | None
-    stopped_by: str
+    stopped_by: StopReason
     throttled: int | None = None
     slowed: bool = False
     calls_in_a_row: int | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from pytest_dlbench.compare import differences
-from pytest_dlbench.results.records import Figure, Verdict
+from pytest_dlbench.results.records import BenchmarkTime, Verdict
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, Counterpart
 from pytest_dlbench.workers.channel import Message
 
@@ -40,7 +40,7 @@ def _parts(nodeid: str) -> tuple[str, str, str]:
 
 
 def mismatch(
-    track: BenchmarkState, old: Figure, new: Figure, old_call: Message | None
+    track: BenchmarkState, old: BenchmarkTime, new: BenchmarkTime, old_call: Message | None
 ) -> str | None:
     """How the counterpart in use turns out to have done other work than today's test."""
     assert track.counterparts

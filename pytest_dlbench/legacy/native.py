@@ -9,7 +9,7 @@ from pytest_dlbench import datasets, frameworks, schemes, zoo
 from pytest_dlbench.benchmark import models
 from pytest_dlbench.datasets import Data
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.legacy.rows import Job
+from pytest_dlbench.legacy.rows import SweepJob
 
 # What "the whole data set" is for synthetic data: MNIST's, CIFAR's, PTB's or else ImageNet's size.
 _SAMPLES = {
@@ -23,7 +23,7 @@ _IMAGENET = 1_281_167
 _SCHEMES = {"torch": schemes.Ddp(), "tensorflow": schemes.MultiWorkerMirrored()}
 
 
-def data_for(job: Job, synthetic: bool | None, named: Sequence[Data]) -> Data:
+def data_for(job: SweepJob, synthetic: bool | None, named: Sequence[Data]) -> Data:
     """The first that was named and that suits the network. With none named, a real one at hand."""
     entry = zoo.MODELS[job.model]
     tokens, offered = (
@@ -41,7 +41,7 @@ def data_for(job: Job, synthetic: bool | None, named: Sequence[Data]) -> Data:
     raise CannotRun(f"--data names no real data that {job.network} takes. Add --data {usual}=PATH")
 
 
-def is_parallel(job: Job) -> bool:
+def is_parallel(job: SweepJob) -> bool:
     return len(job.devices) > 1 or job.host_file is not None
 
 
@@ -49,7 +49,7 @@ def scheme(framework: str) -> schemes.Scheme:
     return _SCHEMES[framework]
 
 
-def devices(job: Job, framework: str) -> list[str]:
+def devices(job: SweepJob, framework: str) -> list[str]:
     """As in test ids. Raises `CannotRun` if the framework or a device is absent."""
     present = frameworks.load(framework).devices()
     wanted = ["cpu" if job.on_cpu else f"cuda{index}" for index in job.devices]
@@ -60,7 +60,7 @@ def devices(job: Job, framework: str) -> list[str]:
     return wanted
 
 
-def arguments(job: Job, data: Data) -> dict[str, Any]:
+def arguments(job: SweepJob, data: Data) -> dict[str, Any]:
     """For `dlbench.fit` or `dlbench.scheme`. The network keeps its own momentum and clipping."""
     model = replace(models.find(job.model, Path(), None), quick=False)
     model = model.with_classes(100) if data.name == "cifar100" else model

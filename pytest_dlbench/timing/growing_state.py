@@ -23,7 +23,7 @@ _PLACES = (1 / 8, 2 / 8, 3 / 8)
 
 
 @dataclass(frozen=True)
-class History:
+class GrowingContainer:
     """A container whose newest entry holds `entry_bytes` of tensors. It began with `start`."""
 
     entries: list[Any] | deque[Any] | dict[Any, Any]
@@ -36,7 +36,7 @@ class History:
 
 
 def read_and_growing(
-    find: Callable[[], Mapping[str, History]],
+    find: Callable[[], Mapping[str, GrowingContainer]],
     call: Callable[[], object],
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[str]:
@@ -51,10 +51,10 @@ def read_and_growing(
 
 
 def _still_growing(
-    find: Callable[[], Mapping[str, History]],
+    find: Callable[[], Mapping[str, GrowingContainer]],
     call: Callable[[], object],
     clock: Callable[[], float],
-) -> dict[str, History]:
+) -> dict[str, GrowingContainer]:
     """This comes first because a call that raises halfway may leave a window in disorder."""
     growing = {name: one for name, one in find().items() if one.added > 0}
     if not growing:
@@ -78,7 +78,7 @@ def _still_growing(
 
 
 def _is_missed(
-    find: Callable[[], Mapping[str, History]],
+    find: Callable[[], Mapping[str, GrowingContainer]],
     names: list[str],
     place: float,
     call: Callable[[], object],
@@ -105,7 +105,7 @@ def _is_missed(
     return False
 
 
-def _put_back(history: History, gap: object, entry: Any) -> None:
+def _put_back(history: GrowingContainer, gap: object, entry: Any) -> None:
     """The call may have moved the gap, by adding an entry in front of it."""
     entries = history.entries
     pairs = entries.items() if isinstance(entries, dict) else enumerate(entries)

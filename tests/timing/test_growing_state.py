@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pytest_dlbench.timing.history import History, read_and_growing
+from pytest_dlbench.timing.growing_state import GrowingContainer, read_and_growing
 
 
 class Code:
@@ -20,7 +20,7 @@ class Code:
 
     def verdict(self):
         return read_and_growing(
-            lambda: {"past": History(self.entries, 0, self.entry_bytes)},
+            lambda: {"past": GrowingContainer(self.entries, 0, self.entry_bytes)},
             self.call,
             lambda: self.calls * self.seconds,
         )
@@ -61,7 +61,9 @@ def test_a_dict_by_step_is_a_history():
     def call():
         past[len(past)] = sum(past.values()) * 0
 
-    assert read_and_growing(lambda: {"past": History(past, 0, 16)}, call, past.__len__) == ["past"]
+    assert read_and_growing(
+        lambda: {"past": GrowingContainer(past, 0, 16)}, call, past.__len__
+    ) == ["past"]
 
 
 @pytest.mark.parametrize(
