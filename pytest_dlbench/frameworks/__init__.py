@@ -6,12 +6,13 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pytest_dlbench.errors import DlbenchError, NotInstalled, unknown
 
 if TYPE_CHECKING:
     from pytest_dlbench.adapter import Adapter
+    from pytest_dlbench.communication import DistributedModule
 
 
 @cache
@@ -45,8 +46,8 @@ def has_distributed(name: str) -> bool:
         return False
 
 
-def distributed(name: str) -> Any:
-    """The adapter's optional module, as `communication` describes it."""
+def distributed(name: str) -> DistributedModule:
+    """The adapter's optional module for several ranks."""
     try:
         return import_module(_distributed_module(name))
     except (ImportError, RuntimeError) as error:

@@ -68,9 +68,12 @@ class LaunchedRankPlugin:
 
         launcher = self._launcher
         threading.Thread(target=self._watch, daemon=True).start()
+        from pytest_dlbench.communication import require_collectives
+
         self._extend(max(options.rank_timeout(self._config), _TO_START))
         try:
-            module = frameworks.distributed("torch" if launcher.name == "torchrun" else "numpy")
+            framework = "torch" if launcher.name == "torchrun" else "numpy"
+            module = require_collectives(frameworks.distributed(framework), framework)
             channel = module.launcher_channel(launcher.rank, launcher.size)
         except DlbenchError as error:
             pytest.exit(f"dlbench: under {launcher.name}, {error}", pytest.ExitCode.USAGE_ERROR)

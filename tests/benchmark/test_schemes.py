@@ -107,9 +107,9 @@ def test_unequal_at_the_start(verdict, dl_ranks):
 
 def test_one_scheme_is_not_another(verdict, monkeypatch):
     for scheme, other in [
-        (schemes.RingNeighbours(), replicas.Independent),
-        (schemes.LocalSteps(3), replicas.Independent),
-        (schemes.Independent(), replicas.ParameterServer),
+        (schemes.RingNeighbours(), replicas.IndependentReplicas),
+        (schemes.LocalSteps(3), replicas.IndependentReplicas),
+        (schemes.Independent(), replicas.ParameterServerReplicas),
     ]:
         monkeypatch.setitem(replicas._KINDS, type(scheme), other)
         assert "is wrong" in verdict(scheme)

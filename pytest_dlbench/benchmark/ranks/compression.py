@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytest_dlbench.benchmark.ranks.team import Team
-from pytest_dlbench.communication import Compressing, Reading
+from pytest_dlbench.communication import CompressedReplicas, ExchangeReading
 from pytest_dlbench.results.records import Compression, Training
 
 _STEPS = 25
@@ -14,7 +14,7 @@ _STEPS = 25
 _COMPRESSED = 0.95
 
 
-def readings(team: Team, sides: Sequence[Compressing]) -> list[Reading]:
+def readings(team: Team, sides: Sequence[CompressedReplicas]) -> list[ExchangeReading]:
     """A typical step of each, taken in alternation."""
     batches = team.batches(sides[0].numbers, 0)
     with ExitStack() as meters:
@@ -24,21 +24,23 @@ def readings(team: Team, sides: Sequence[Compressing]) -> list[Reading]:
     return [_typical(team, steps) for steps in taken]
 
 
-def _typical(team: Team, readings: Sequence[Reading]) -> Reading:
+def _typical(team: Team, readings: Sequence[ExchangeReading]) -> ExchangeReading:
     """A rank that waits in a collective is waiting for another's encoding."""
     own = {key: statistics.median(vars(r)[key] for r in readings) for key in vars(readings[0])}
     for key in ("payload", "sent", "collectives"):  # Some compressors send only now and then.
         own[key] = statistics.fmean(vars(r)[key] for r in readings)
     every = team.ranks.share(own, "the meters")
     how: dict[str, Any] = {"encode": max, "decode": max, "exchange": min}
-    return Reading(**{key: how.get(key, statistics.fmean)([r[key] for r in every]) for key in own})
+    return ExchangeReading(
+        **{key: how.get(key, statistics.fmean)([r[key] for r in every]) for key in own}
+    )
 
 
 def record(
-    ours: Reading,
-    twin: Reading,
+    ours: ExchangeReading,
+    twin: ExchangeReading,
     sent: Sequence[float],
-    trained: Sequence[Reading],
+    trained: Sequence[ExchangeReading],
     twin_training: Training | None,
 ) -> tuple[Compression, dict[str, str]]:
     """`sent` has the compressor's bytes and the twin's, and `trained` each step of its training."""

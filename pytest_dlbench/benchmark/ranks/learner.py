@@ -11,7 +11,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.benchmark.ranks.team import Team
 from pytest_dlbench.checks.ranks.scheme import SchemeCheck
-from pytest_dlbench.communication import Compressing, Reading
+from pytest_dlbench.communication import CompressedReplicas, ExchangeReading
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.results.records import Epoch, Training, from_json, to_json
@@ -19,7 +19,7 @@ from pytest_dlbench.schemes import ParameterServerStrategy, Scheme
 
 
 def train(
-    team: Team, scheme: Scheme, readings: list[Reading], progress: Callable[[str], None]
+    team: Team, scheme: Scheme, readings: list[ExchangeReading], progress: Callable[[str], None]
 ) -> Training:
     """Each worker takes its own part of every batch. A compressor's steps go into `readings`."""
     if isinstance(scheme, ParameterServerStrategy):
@@ -40,7 +40,7 @@ class _Learner:
 
     def __init__(self, team: Team, scheme: Scheme, plain: Any, meters: ExitStack) -> None:
         self._team, self._scheme, self._plain, self._meters = team, scheme, plain, meters
-        self.readings: list[list[Reading]] = []
+        self.readings: list[list[ExchangeReading]] = []
 
     def restart(self, seed: int) -> None:
         self._meters.close()
@@ -51,7 +51,9 @@ class _Learner:
             adapter.seed(seed * self._team.ranks.size + self._team.ranks.rank)
         if isinstance(self._scheme, Compressor):
             self.readings.append(
-                self._meters.enter_context(cast(Compressing, self._replicas).metered(timed=False))
+                self._meters.enter_context(
+                    cast(CompressedReplicas, self._replicas).metered(timed=False)
+                )
             )
 
     def begin_epoch(self) -> None:

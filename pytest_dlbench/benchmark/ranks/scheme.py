@@ -17,7 +17,7 @@ from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks.ranks.compressor import CompressorCheck
 from pytest_dlbench.checks.ranks.scheme import SchemeCheck
 from pytest_dlbench.checks.step import Step
-from pytest_dlbench.communication import Reading, Replicas
+from pytest_dlbench.communication import ExchangeReading, Replicas, require_schemes
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd
@@ -55,7 +55,7 @@ def run(benchmark: Benchmark, ranks: Ranks, job: Job) -> Result:
         raise CannotRun("a scheme runs in fp32 or tf32, and in its framework's usual mode")
     if scheme.workers(ranks.size) < 1:
         raise CannotRun(f"{scheme} needs a rank beside its server")
-    module = frameworks.distributed(cell.framework)
+    module = require_schemes(frameworks.distributed(cell.framework), cell.framework)
     link = ranks.world.communicator(cell.framework, ranks.device)
     maker = module.prepare(scheme, ranks.world.site, link, ranks.device, benchmark.settings.threads)
     # TensorFlow has just been shown this rank's GPU alone.
@@ -145,7 +145,7 @@ class _Run:
         """Training, and what is measured beside the step. Returns more fields for the record."""
         team, progress, trains = self._team, self._benchmark.progress, self._job.trains
         found, missing = scaling.measure(team, self._scheme, timer, own)
-        trained: list[Reading] = []
+        trained: list[ExchangeReading] = []
         train = partial(learner.train, team, self._scheme, trained)
         training = self._benchmark.watching(train) if trains else None
         fields = {"scaling": found, "missing": missing}

@@ -11,7 +11,7 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.step import Step
-from pytest_dlbench.communication import Batch, Maker, Replicas
+from pytest_dlbench.communication import Batch, Replicas, ReplicasBuilder
 from pytest_dlbench.schemes import Scheme
 
 Variables = tuple[list[Array], list[Array]]
@@ -24,7 +24,7 @@ class Team:
     ranks: Ranks
     step: Step
     fit: Fit
-    maker: Maker
+    maker: ReplicasBuilder
     seed: int
 
     def replicas(self, scheme: Scheme, seed: int = 0) -> Replicas:

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.communication import Communicator, Site
+from pytest_dlbench.communication import Communicator, RankInfo, SupportsCollectives
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.settings import physical_cores, usable_cores
 
@@ -55,13 +55,13 @@ class World:
         return self.share(own | {"addresses": _addresses()}, "joining")
 
     @cached_property
-    def site(self) -> Site:
+    def site(self) -> RankInfo:
         names = [place["host"] for place in self._places]
         hosts = tuple(list(dict.fromkeys(names)).index(name) for name in names)
         address, interface = _loopback()
         if any(hosts):
             address, interface = _route([p["addresses"] for p in self._places], hosts, self.rank)
-        return Site(self.rank, self.size, self.share, hosts, address, interface)
+        return RankInfo(self.rank, self.size, self.share, hosts, address, interface)
 
     def _neighbours(self, rank: int) -> list[int]:
         """Those on its machine, itself included."""
@@ -89,9 +89,12 @@ class World:
 
     def communicator(self, framework: str, device: str) -> Communicator | None:
         """None for a framework that has only training schemes."""
-        make = getattr(frameworks.distributed(framework), "Communicator", None)
-        if make and (framework, device) not in self._communicators:
-            self._communicators[framework, device] = make(self.site, device)
+        module = frameworks.distributed(framework)
+        if (
+            isinstance(module, SupportsCollectives)
+            and (framework, device) not in self._communicators
+        ):
+            self._communicators[framework, device] = module.open_communicator(self.site, device)
         return self._communicators.get((framework, device))
 
 

@@ -15,7 +15,7 @@ from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.ranks.compressor_invariants import Likeness
 from pytest_dlbench.checks.ranks.scheme import digest
-from pytest_dlbench.communication import Compressing
+from pytest_dlbench.communication import CompressedReplicas
 
 _STEPS = 8
 # With no reference, a small model gets more steps, until about this many elements have gone in.
@@ -54,7 +54,7 @@ class CompressorCheck:
         rng = values.generator(self._team.batch_seed(rank, turn), "gradients")
         return [np.asarray(rng.standard_normal(shape, np.float32)) for shape in self._shapes]
 
-    def verify(self, replicas: Compressing) -> None:
+    def verify(self, replicas: CompressedReplicas) -> None:
         ranks = self._team.ranks
         [batch] = self._team.batches([ranks.rank], 0)
         for turn in range(1, self._steps + 1):

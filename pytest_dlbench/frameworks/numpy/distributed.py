@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.communication import Site
+from pytest_dlbench.communication import Communicator, RankInfo
 from pytest_dlbench.errors import DlbenchError
 
 
@@ -41,10 +41,16 @@ def versions() -> dict[str, str]:
     return {"mpi4py": mpi4py.__version__, vendor: ".".join(map(str, version))}
 
 
-class Communicator:
+def open_communicator(site: RankInfo, device: str) -> Communicator:
+    return MpiCommunicator(site)
+
+
+class MpiCommunicator:
+    """The collectives of MPI's world, on NumPy arrays."""
+
     name = "mpi"
 
-    def __init__(self, site: Site, device: str) -> None:
+    def __init__(self, site: RankInfo) -> None:
         _require_size(site.size)
         self.rank, self.size, self.hosts = site.rank, site.size, site.hosts
         self.native = MPI.COMM_WORLD

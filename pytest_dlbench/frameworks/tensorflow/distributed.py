@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from pytest_dlbench import schemes
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.communication import Batch, Maker, Site
+from pytest_dlbench.communication import Batch, RankInfo, ReplicasBuilder
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.frameworks.tensorflow import tensors, training
 from pytest_dlbench.optimizers import Recipe
@@ -23,13 +23,13 @@ def versions() -> dict[str, str]:
     return {}
 
 
-def _addresses(site: Site) -> list[str]:
+def _addresses(site: RankInfo) -> list[str]:
     """A free port for each rank, held until all have one."""
     with socket.create_server((site.address, 0)) as held:
         return site.share(f"{site.address}:{held.getsockname()[1]}", "ports")
 
 
-def _strategy(scheme: schemes.Scheme, site: Site, device: str) -> Any:
+def _strategy(scheme: schemes.Scheme, site: RankInfo, device: str) -> Any:
     gpus = tf.config.list_physical_devices("GPU")
     if isinstance(scheme, schemes.Mirrored):
         if site.size > 1:
@@ -63,10 +63,13 @@ def _strategy(scheme: schemes.Scheme, site: Site, device: str) -> Any:
     return tf.distribute.ParameterServerStrategy(resolver)
 
 
-def prepare(scheme: schemes.Scheme, site: Site, link: None, device: str, threads: int) -> Maker:
+def prepare(
+    scheme: schemes.Scheme, site: RankInfo, link: None, device: str, threads: int | None
+) -> ReplicasBuilder:
     if context.context()._initialized:
         raise CannotRun("a strategy needs a process in which TensorFlow has done nothing else")
-    os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
+    if threads is not None:
+        os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
     strategy = _strategy(scheme, site, device)
     coordinator = None
     if scheme.servers and strategy:
@@ -103,7 +106,7 @@ class _Replicas:
         self,
         strategy: Any,
         coordinator: Any,
-        site: Site,
+        site: RankInfo,
         build: Callable[[], Any],
         recipe: Recipe,
         example: Batch,

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytest_dlbench.communication import Site
+from pytest_dlbench.communication import Communicator, RankInfo
 from pytest_dlbench.frameworks.torch.tensors import native_device
 
 # torch 2.13 renamed these two.
@@ -42,7 +42,7 @@ def versions() -> dict[str, str]:
     return {}
 
 
-def _join(site: Site) -> None:
+def _join(site: RankInfo) -> None:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if site.interface else ():
         if site.on_one_host or variable not in os.environ:
             os.environ[variable] = str(site.interface)
@@ -78,10 +78,17 @@ def _subgroup(world: Any, engine: str, members: tuple[int, ...]) -> Any:
     return kind(store, members.index(world.rank()), len(members))
 
 
-class Communicator:
-    """An empty tensor never reaches the engine, since gloo can hang on one."""
+def open_communicator(site: RankInfo, device: str) -> Communicator:
+    return TorchCommunicator(site, device)
 
-    def __init__(self, site: Site, device: str) -> None:
+
+class TorchCommunicator:
+    """The collectives of torch's default process group.
+
+    An empty tensor never reaches the engine, since gloo can hang on one.
+    """
+
+    def __init__(self, site: RankInfo, device: str) -> None:
         self.rank, self.size, self.hosts = site.rank, site.size, site.hosts
         self.name, self._device = "gloo" if device == "cpu" else "nccl", native_device(device)
         if device != "cpu":

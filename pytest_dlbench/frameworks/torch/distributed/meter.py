@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_dlbench.communication import Communicator, Reading, all_but_own
+from pytest_dlbench.communication import Communicator, ExchangeReading, all_but_own
 from pytest_dlbench.frameworks.torch.distributed.hooks import Bound
 
 # Which argument of a process group's method is sent, and how many times a rank sends it on average.
@@ -34,13 +34,13 @@ class Meter:
 
     def __init__(self, link: Communicator) -> None:
         self._link = link
-        self.readings: list[Reading] | None = None
+        self.readings: list[ExchangeReading] | None = None
         self.timed = False
         self._since = 0.0
 
     def next_step(self) -> None:
         if self.readings is not None:
-            self.readings.append(Reading())
+            self.readings.append(ExchangeReading())
 
     def around(self, hook: Bound) -> Callable[[Any, Any], Any]:
         def metered(state: Any, bucket: Any) -> Any:
@@ -69,7 +69,7 @@ class Meter:
         return self._since - before
 
     @contextmanager
-    def _counting(self, reading: Reading) -> Iterator[None]:
+    def _counting(self, reading: ExchangeReading) -> Iterator[None]:
         def counted(method: Any, index: int, times: Callable[[int], float]) -> Any:
             def call(group: Any, *args: Any, **kwargs: Any) -> Any:
                 reading.collectives += 1

@@ -12,7 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pytest_dlbench import schemes
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.communication import Batch, Communicator, Maker, Reading, Site
+from pytest_dlbench.communication import (
+    Batch,
+    Communicator,
+    ExchangeReading,
+    RankInfo,
+    ReplicasBuilder,
+)
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.frameworks.torch import optimizers, tensors, training
@@ -30,7 +36,7 @@ def _scatter(flat: Tensor, targets: Iterable[Tensor]) -> None:
             target.copy_(piece.view(target.shape))
 
 
-class Independent:
+class IndependentReplicas:
     """The others override `_wrap`, `_exchange` or `_update`."""
 
     def __init__(self, scheme: Any, link: Communicator, model: nn.Module, recipe: Recipe) -> None:
@@ -103,7 +109,7 @@ class Independent:
         return [(list(map(whole, self._weights)), list(map(whole, fixed.values())))]
 
 
-class Ddp(Independent):
+class DdpReplicas(IndependentReplicas):
     def _wrap(self, model: nn.Module) -> nn.Module:
         wrapped = DistributedDataParallel(model)
         if self._scheme.hook:
@@ -111,7 +117,7 @@ class Ddp(Independent):
         return wrapped
 
 
-class Compressed(Independent):
+class CompressedDdpReplicas(IndependentReplicas):
     def _wrap(self, model: nn.Module) -> nn.Module:
         wrapped, self._meter = DistributedDataParallel(model), Meter(self._link)
         wrapped.register_comm_hook(None, self._meter.around(hooks.of(self._scheme, self._link)))
@@ -130,7 +136,7 @@ class Compressed(Independent):
         return list(map(tensors.to_numpy, self._gradients()))
 
     @contextmanager
-    def metered(self, timed: bool) -> Iterator[list[Reading]]:
+    def metered(self, timed: bool) -> Iterator[list[ExchangeReading]]:
         self._meter.readings, self._meter.timed = [], timed
         try:
             yield self._meter.readings
@@ -138,7 +144,7 @@ class Compressed(Independent):
             self._meter.readings = None
 
 
-class Fsdp(Independent):
+class FsdpReplicas(IndependentReplicas):
     def _wrap(self, model: nn.Module) -> nn.Module:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
@@ -157,7 +163,7 @@ class Fsdp(Independent):
         return model
 
 
-class Own(Independent):
+class OwnExchangeReplicas(IndependentReplicas):
     def _start_alike(self, model: nn.Module) -> None:
         """That is part of the user's scheme, and is checked."""
 
@@ -166,7 +172,7 @@ class Own(Independent):
         self._scheme.exchange(list(self._weights))
 
 
-class ParameterServer(Independent):
+class ParameterServerReplicas(IndependentReplicas):
     def _update(self) -> None:
         link, flat = self._link, self._flat_gradients()
         if link.rank:
@@ -184,7 +190,7 @@ class ParameterServer(Independent):
             _scatter(flat, self._weights)
 
 
-class AsyncParameterServer(Independent):
+class AsyncParameterServerReplicas(IndependentReplicas):
     def step(self, batches: Sequence[Batch]) -> Tensor | None:
         """The server takes as many gradients as there are workers, from whichever are ready."""
         link = self._link
@@ -204,7 +210,7 @@ class AsyncParameterServer(Independent):
         return None
 
 
-class LocalSteps(Independent):
+class LocalStepsReplicas(IndependentReplicas):
     def _update(self) -> None:
         super()._update()
         if self._steps % self._scheme.period == 0:
@@ -212,7 +218,7 @@ class LocalSteps(Independent):
             _scatter(flat / self._link.size, self._weights)
 
 
-class RingNeighbours(Independent):
+class RingNeighboursReplicas(IndependentReplicas):
     def _exchange(self) -> None:
         link, own = self._link, self._flat_weights()
         total, spare = own.clone(), torch.empty_like(own)
@@ -225,21 +231,21 @@ class RingNeighbours(Independent):
         _scatter(total / (1 + len(offsets)), self._weights)
 
 
-_KINDS: dict[type, type[Independent]] = {
-    schemes.Ddp: Ddp,
-    schemes.Fsdp: Fsdp,
-    schemes.Own: Own,
-    schemes.ParameterServer: ParameterServer,
-    schemes.AsyncParameterServer: AsyncParameterServer,
-    schemes.LocalSteps: LocalSteps,
-    schemes.RingNeighbours: RingNeighbours,
-    schemes.Independent: Independent,
+_KINDS: dict[type, type[IndependentReplicas]] = {
+    schemes.Ddp: DdpReplicas,
+    schemes.Fsdp: FsdpReplicas,
+    schemes.Own: OwnExchangeReplicas,
+    schemes.ParameterServer: ParameterServerReplicas,
+    schemes.AsyncParameterServer: AsyncParameterServerReplicas,
+    schemes.LocalSteps: LocalStepsReplicas,
+    schemes.RingNeighbours: RingNeighboursReplicas,
+    schemes.Independent: IndependentReplicas,
 }
 
 
 def prepare(
-    scheme: schemes.Scheme, site: Site, link: Communicator, device: str, threads: int
-) -> Maker:
+    scheme: schemes.Scheme, site: RankInfo, link: Communicator, device: str, threads: int | None
+) -> ReplicasBuilder:
     if isinstance(scheme, schemes.AsyncParameterServer) and device != "cpu":
         raise CannotRun("NCCL cannot receive from whichever rank is ready")
     on_cpus = isinstance(scheme, schemes.Fsdp) and device == "cpu"
@@ -251,7 +257,7 @@ def prepare(
     ) -> Any:
         # A copy, since the model may be the user's own, and a scheme takes its parameters over.
         model = copy.deepcopy(build()).to(tensors.native_device(device))
-        kind = Compressed if isinstance(scheme, Compressor) else _KINDS[type(scheme)]
+        kind = CompressedDdpReplicas if isinstance(scheme, Compressor) else _KINDS[type(scheme)]
         return kind(scheme, link, model, recipe)
 
     return make
