@@ -119,7 +119,7 @@ def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     }
     own = [
         "-p",
-        "pytest_dlbench.plugin.sweep",
+        "pytest_dlbench.plugin.legacy.sweep",
         f"--dl-sweep={json.dumps(settings)}",
         "--noconftest",
     ]

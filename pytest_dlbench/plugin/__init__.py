@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import ensure, options
+from pytest_dlbench.plugin import options, registration
 from pytest_dlbench.plugin.fixtures import (
     dl_data,
     dl_device,
@@ -64,40 +64,40 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if any(config.getoption(name) for name in (*options.AXES, "dl_model", "dl_input", "dl_data")):
-        ensure.matrix(config).require_named_to_exist()
+        registration.matrix(config).require_named_to_exist()
     if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
-        from pytest_dlbench.plugin import consistency
+        from pytest_dlbench.plugin import validation
 
-        consistency.require(config)
-        ensure.listener(config)
+        validation.require(config)
+        registration.listener(config)
         if options.uses_workers(config):
-            ensure.controller(config)
+            registration.controller(config)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
     """xdist's controller collects nothing itself, and has only the ids to go by."""
     if any(re.search(r"-(cpu|cuda\d+)-\w+-\w+", nodeid) for nodeid in ids):
-        ensure.listener(node.config)
+        registration.listener(node.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
     result = yield  # Last of all, so that markers on a `pytest.param` can be seen.
     if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
-        ensure.listener(metafunc.config)
-        matrix = ensure.matrix(metafunc.config)
+        registration.listener(metafunc.config)
+        matrix = registration.matrix(metafunc.config)
         matrix.parametrize(metafunc)
         if matrix.launcher:
-            ensure.launched(metafunc.config, matrix.launcher)
+            registration.launched(metafunc.config, matrix.launcher)
         elif matrix.needs_workers:
-            ensure.controller(metafunc.config)
+            registration.controller(metafunc.config)
     return result
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
     made = yield
-    if isinstance(made, list) and collector.config.pluginmanager.has_plugin(ensure.MATRIX):
-        return [node for node in made if ensure.matrix(collector.config).admit(node)]
+    if isinstance(made, list) and collector.config.pluginmanager.has_plugin(registration.MATRIX):
+        return [node for node in made if registration.matrix(collector.config).admit(node)]
     return made

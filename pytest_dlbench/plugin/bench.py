@@ -169,7 +169,7 @@ class Bench:
             raise DlbenchError(
                 f"dlbench.{method} runs in one process. On ranks, use dlbench.scheme."
             )
-        if self._measurer.place.cell.phase != "train":
+        if self._measurer.variant.cell.phase != "train":
             raise DlbenchError(
                 f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
             )

@@ -11,9 +11,14 @@ from pathlib import Path
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, gate_methods, options, replay
+from pytest_dlbench.plugin import (
+    gate_methods,
+    options,
+    pytest_internals,
+    replay,
+)
 from pytest_dlbench.plugin.gate import Gate
-from pytest_dlbench.plugin.matrix import PLACE, is_benchmark, obstacle_of
+from pytest_dlbench.plugin.items import VARIANT, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.plugin.worker import command
 from pytest_dlbench.results import git
@@ -39,7 +44,7 @@ class Controller:
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         self._tree: WorkingTree | None = None
-        if options.fixes_the_code(config) and not config.option.collectonly:
+        if options.needs_code_snapshot(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             with _as_usage_errors():
                 if repository := git.repository_containing(config.rootpath):
@@ -48,8 +53,7 @@ class Controller:
             if self._tree and not config.getoption("dl_build"):
                 self._cleanup.callback(self._tree.hand_back)
         if config.getoption("dl_at"):  # These failures are another commit's, and no news for --lf.
-            config.pluginmanager.set_blocked("lfplugin")
-            config.pluginmanager.set_blocked("nfplugin")
+            pytest_internals.leave_last_failed_cache_alone(config)
 
     @cached_property
     def _scratch(self) -> Path:
@@ -71,8 +75,8 @@ class Controller:
             or (session.testsfailed and not option.continue_on_collection_errors)
         ):
             return None
-        places = (item.stash[PLACE] for item in session.items if PLACE in item.stash)
-        on_gpus = {p.cell.framework for p in places if p.cell.device != "cpu" and not p.obstacle}
+        variants = (item.stash[VARIANT] for item in session.items if VARIANT in item.stash)
+        on_gpus = {p.cell.framework for p in variants if p.cell.device != "cpu" and not p.obstacle}
         # TensorFlow and JAX never hand a card's memory back, short of ending their process.
         self._share_a_card = len(on_gpus) > 1
         remotes = [item for item in session.items if self._needs_worker(item)]
@@ -106,7 +110,7 @@ class Controller:
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         if self._directs or not self._needs_worker(item):
             return None
-        item.session._setupstate.teardown_exact(None)
+        pytest_internals.tear_down_fixtures(item.session, next_item=None)
         self._run_remote(item.session, {str(item.nodeid): item})
         return True
 
@@ -120,18 +124,18 @@ class Controller:
         return [list(run) for _, run in runs]
 
     def _needs_worker(self, item: pytest.Item) -> bool:
-        place = item.stash.get(PLACE, None)
+        variant = item.stash.get(VARIANT, None)
         if obstacle_of(item):
             return False
-        if place and place.rank_layout:
+        if variant and variant.rank_layout:
             return True
-        if place is None or "dlbench" not in getattr(item, "fixturenames", ()):
+        if variant is None or "dlbench" not in getattr(item, "fixturenames", ()):
             return is_benchmark(item) and options.times_plain_benchmarks(self._config)
-        if self._share_a_card and place.cell.device != "cpu":
+        if self._share_a_card and variant.cell.device != "cpu":
             return True
-        if bridge.timing_is_off(self._config):
+        if options.timing_is_off(self._config):
             return False
-        apart = place.support.contest or _threads(item) is not None
+        apart = variant.marker.contest or _threads(item) is not None
         return apart or options.uses_workers(self._config)
 
     def _run_remote(self, session: pytest.Session, items: dict[str, pytest.Item]) -> None:
@@ -147,7 +151,7 @@ class Controller:
 
         # In a gate, a contender is held against its own past instead.
         placed = (item for item in items.values() if "dlbench" in getattr(item, "fixturenames", ()))
-        entrants = [] if gate else [item for item in placed if item.stash[PLACE].support.contest]
+        entrants = [] if gate else [item for item in placed if item.stash[VARIANT].marker.contest]
         others = {nodeid: item for nodeid, item in items.items() if item not in entrants}
         for station in dict.fromkeys(map(_station, others.values())):
             threads, rank_layout, framework = station
@@ -193,9 +197,9 @@ class Controller:
         """Tests compete if their ids differ in framework and mode alone."""
         contests: dict[str, dict[str, ContenderKind]] = {}
         for item in entrants:
-            place, nodeid = item.stash[PLACE], str(item.nodeid)
-            cell = place.cell
-            name = f"{place.group(nodeid)} {cell.device} {cell.precision} {cell.phase}"
+            variant, nodeid = item.stash[VARIANT], str(item.nodeid)
+            cell = variant.cell
+            name = f"{variant.group(nodeid)} {cell.device} {cell.precision} {cell.phase}"
             contests.setdefault(name, {})[nodeid] = ContenderKind(
                 cell.framework, cell.mode, _threads(item)
             )
@@ -223,18 +227,20 @@ class Controller:
 
 
 def _threads(item: pytest.Item) -> int | None:
-    count: int | None = item.callspec.params.get("dl_threads") if PLACE in item.stash else None  # type: ignore[attr-defined]
+    count: int | None = (
+        pytest_internals.parameters(item).get("dl_threads") if VARIANT in item.stash else None
+    )
     return count
 
 
 def _station(item: pytest.Item) -> tuple[int | None, RankLayout | None, str | None]:
     """Tests with the same one share workers. TensorFlow fixes its thread count at first use."""
-    if PLACE not in item.stash:
+    if VARIANT not in item.stash:
         return None, None, None
-    cell = item.stash[PLACE].cell
+    cell = item.stash[VARIANT].cell
     return (
         _threads(item),
-        item.stash[PLACE].rank_layout,
+        item.stash[VARIANT].rank_layout,
         None if cell.device == "cpu" else cell.framework,
     )
 

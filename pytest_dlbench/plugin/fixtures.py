@@ -123,10 +123,10 @@ def dl_ranks(request: pytest.FixtureRequest, dl_device: str) -> Ranks | None:
         return None
     from pytest_dlbench.benchmark.ranks.world import Ranks
     from pytest_dlbench.errors import CannotRun
-    from pytest_dlbench.plugin.matrix import PLACE
+    from pytest_dlbench.plugin.items import VARIANT
     from pytest_dlbench.plugin.worker.task import WORLD
 
-    rank_layout = request.node.stash[PLACE].rank_layout
+    rank_layout = request.node.stash[VARIANT].rank_layout
     try:
         return Ranks.join(request.config.stash[WORLD], rank_layout.framework, rank_layout.devices)
     except CannotRun as reason:

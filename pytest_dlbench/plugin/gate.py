@@ -9,9 +9,9 @@ import pytest
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
 from pytest_dlbench.plugin import replay
 from pytest_dlbench.plugin.gate_methods import SideBySide, Stored
-from pytest_dlbench.plugin.listener import skipped_by_dlbench
-from pytest_dlbench.plugin.marker import Support
-from pytest_dlbench.plugin.matrix import PLACE, is_benchmark
+from pytest_dlbench.plugin.items import VARIANT, is_benchmark
+from pytest_dlbench.plugin.marker import Marker
+from pytest_dlbench.plugin.reports import skipped_by_dlbench
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict, to_json
 from pytest_dlbench.settings import Limits
@@ -40,7 +40,7 @@ class Gate:
         self.old_tests = dict.fromkeys(comparison.run.benchmarks if comparison.old is None else ())
 
     def _limits(self, item: pytest.Item) -> Limits:
-        support = item.stash[PLACE].support if PLACE in item.stash else Support()
+        support = item.stash[VARIANT].marker if VARIANT in item.stash else Marker()
         option = self._config.getoption
         return Limits(
             support.max_slowdown or option("dl_max_slowdown"),

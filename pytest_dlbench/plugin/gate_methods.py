@@ -13,7 +13,7 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.compare import differences, side_by_side, stored, verdicts
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import options
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.results import baselines, git, reader
 from pytest_dlbench.results.records import BenchmarkTime, Run, Verdict
 from pytest_dlbench.settings import Limits
@@ -131,7 +131,7 @@ def choose(
         return _with_commit(config, scratch, tree, items, sha, f"{against} ({sha[:10]})")
     storage = options.storage(config)
     run, label = baselines.load(storage, name), f"baseline {name}"
-    used = {item.stash[PLACE].cell.framework for item in items if PLACE in item.stash}
+    used = {item.stash[VARIANT].cell.framework for item in items if VARIANT in item.stash}
     why = (
         "--dl-stored was given"
         if config.getoption("dl_stored")

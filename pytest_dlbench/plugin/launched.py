@@ -1,6 +1,5 @@
 """A run that torchrun or mpiexec started: every rank is a pytest, and the first one reports."""
 
-import io
 import os
 import sys
 import threading
@@ -13,8 +12,8 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin import options, pytest_benchmark_internals, pytest_internals
+from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.plugin.worker.task import HEARTBEAT, WORLD
 from pytest_dlbench.workers.ranks.launchers import Launcher
 
@@ -49,19 +48,16 @@ class LaunchedRankPlugin:
                 f"{launcher.name}. Or compare two runs' files with `dlbench compare`."
             )
         for item in items:
-            if PLACE in item.stash and not item.stash[PLACE].rank_layout:
+            if VARIANT in item.stash and not item.stash[VARIANT].rank_layout:
                 reason = (
                     f"dlbench: it has no ranks, and every process of {launcher.name} would run it"
                 )
                 item.add_marker(pytest.mark.skip(reason=reason))
         if launcher.rank:
             self._stop_recording()
-            bridge.write_nothing(config)
-            for plugin in config.pluginmanager.get_plugins():
-                if type(plugin).__name__ == "LogXML":
-                    vars(plugin)["logfile"] = os.devnull
-            if reporter := config.pluginmanager.get_plugin("terminalreporter"):
-                reporter._tw = type(reporter._tw)(io.StringIO())
+            pytest_benchmark_internals.write_nothing(config)
+            pytest_internals.discard_junit_xml(config)
+            pytest_internals.silence_terminal(config)
 
     def _join(self) -> "World":
         from pytest_dlbench.benchmark.ranks.world import World
@@ -112,8 +108,8 @@ class LaunchedRankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        place = item.stash.get(PLACE, None)
-        if place and place.rank_layout and place.obstacle is None:
+        variant = item.stash.get(VARIANT, None)
+        if variant and variant.rank_layout and variant.obstacle is None:
             self._world = self._world or self._join()
             self._extend(max(options.rank_timeout(self._config), _TO_START))
             self._world.share(None, f"the start of {item.nodeid}")

@@ -28,7 +28,7 @@ ALL, NAMED = "all", "named"
 
 
 @dataclass(frozen=True)
-class Support:
+class Marker:
     """What a test declares. ("all",) stands for whatever exists on the machine."""
 
     frameworks: tuple[str, ...] = ("torch",)
@@ -69,9 +69,9 @@ class Support:
         return next((reason for words, reason in self.forward_only if words <= here), None)
 
 
-def read(marks: Iterable[pytest.Mark]) -> Support:
+def read(marks: Iterable[pytest.Mark]) -> Marker:
     """Later marks override earlier ones, keyword by keyword."""
-    known = [field.name for field in fields(Support)]
+    known = [field.name for field in fields(Marker)]
     settings: dict[str, Any] = {}
     for mark in marks:
         if mark.name != "dlbench":
@@ -89,7 +89,7 @@ def read(marks: Iterable[pytest.Mark]) -> Support:
         raise DlbenchError('The marker needs ranks= beside hosts= or frameworks="numpy".')
     if settings.get("ranks") and settings.get("contest"):
         raise DlbenchError("A test on ranks cannot be a contest. Drop ranks= or contest=.")
-    return Support(**settings)
+    return Marker(**settings)
 
 
 def _refuse_misspelling(mark: pytest.Mark, keywords: list[str]) -> None:

@@ -15,10 +15,10 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.gates import Passed
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure, OutOfMemory
-from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.plugin.listener import NOTE, Note
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin import options, pytest_benchmark_internals, pytest_internals
+from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.plugin.progress import Progress
+from pytest_dlbench.plugin.reports import REPORT_DATA, ReportData
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WorkerTask
 from pytest_dlbench.report.units import ratio
 from pytest_dlbench.results.records import Result, to_json
@@ -34,16 +34,18 @@ class Measurer:
         self._request, self._item, self._config = request, request.node, request.config
         self._benchmark, self._threads = benchmark, threads
         self.task = self._config.stash.get(WORKER_TASK, WorkerTask())
-        self.place = self._item.stash[PLACE]
+        self.variant = self._item.stash[VARIANT]
         self._seed = options.seed(self._config)
         self._size = (
             str(request.getfixturevalue("dl_size")) if "dl_size" in request.fixturenames else None
         )
-        self._note = self._item.stash[NOTE] = Note(benchmark, self.place.group(self._item.nodeid))
+        self._note = self._item.stash[REPORT_DATA] = ReportData(
+            benchmark, self.variant.group(self._item.nodeid)
+        )
 
     def measure(self, run: Callable[[Benchmark], Result], own_model: bool = False) -> Result:
         __tracebackhide__ = True
-        if not bridge.claim(self._benchmark):
+        if not pytest_benchmark_internals.claim(self._benchmark):
             _fail("A test has one result, so it may time one call. Use parametrize for more.")
         progress = Progress(self._config, self._item.name)
         try:
@@ -59,14 +61,12 @@ class Measurer:
             if failed_by_name := self._named_precision(reason):
                 message = failed_by_name
             else:
-                raise pytest.skip.Exception(f"dlbench: {reason}", _use_item_location=True) from None
+                raise pytest_internals.skip_exception(f"dlbench: {reason}") from None
         except DlbenchError as error:
             self.task.details.out_of_memory = isinstance(error, OutOfMemory)
-            if isinstance(error, OutOfMemory) and self.place.support.may_run_out_of_memory:
+            if isinstance(error, OutOfMemory) and self.variant.marker.may_run_out_of_memory:
                 self._note.out_of_memory = str(error).partition("\n")[0]
-                raise pytest.skip.Exception(
-                    self._note.out_of_memory, _use_item_location=True
-                ) from None
+                raise pytest_internals.skip_exception(self._note.out_of_memory) from None
             message = f"{error}\nNot timed."
         else:
             self._require_speedup(result)
@@ -80,8 +80,8 @@ class Measurer:
         raise pytest.fail.Exception(message, pytrace=False)
 
     def _benchmark_for(self, progress: Progress) -> Benchmark:
-        option, support, cell = self._config.getoption, self.place.support, self.place.cell
-        max_time, min_rounds = bridge.budget(self._benchmark)
+        option, support, cell = self._config.getoption, self.variant.marker, self.variant.cell
+        max_time, min_rounds = pytest_benchmark_internals.budget(self._benchmark)
         if self._size == "quick" and max_time == TimingSettings.max_time:
             max_time = _QUICK_MAX_TIME
         max_time = option("dl_max_time") or support.max_time or max_time
@@ -98,7 +98,7 @@ class Measurer:
             if support.sustained and self.task.is_first_process
             else None,
         )
-        forward_only = support.why_forward_only(cell, self.place.model)
+        forward_only = support.why_forward_only(cell, self.variant.model)
         phases = ("forward",) if forward_only else support.phases
         return Benchmark(
             adapter=frameworks.load(cell.framework),
@@ -106,7 +106,7 @@ class Measurer:
             phases=phases,
             seed=self._seed,
             settings=settings,
-            timed=not bridge.timing_is_off(self._config),
+            timed=not options.timing_is_off(self._config),
             shared=self._shared_checks(),
             full_check=self.task.full_check,
             min_speedup=support.min_speedup if self.task.is_first_process else None,
@@ -128,27 +128,25 @@ class Measurer:
 
     def _shared_checks(self) -> dict[Hashable, Passed | Failure]:
         """A test that can see its phase may do something else in each, and shares nothing."""
-        info = self._item._fixtureinfo
-        users = [
-            name for name, defs in info.name2fixturedefs.items() if "dl_phase" in defs[-1].argnames
-        ]
-        if "dl_phase" in info.argnames or users != ["dlbench"] or "request" in info.argnames:
+        arguments = pytest_internals.direct_arguments(self._item)
+        users = pytest_internals.fixtures_using(self._item, "dl_phase")
+        if "dl_phase" in arguments or users != ["dlbench"] or "request" in arguments:
             return {}
-        cell = self.place.cell
+        cell = self.variant.cell
         key = f"{self._note.group} {cell.framework} {cell.device} {cell.precision} {cell.mode}"
         return self._config.stash.setdefault(_CHECKS, {}).setdefault(key, {})
 
     def _named_precision(self, reason: CannotRun) -> str | None:
-        precision = self.place.cell.precision
+        precision = self.variant.cell.precision
         if reason.__cause__ and precision in options.named(self._config)["precision"]:
             return f"--dl-precision {precision} cannot run: {reason}.\nNot timed."
         return None
 
     def _require_speedup(self, result: Result) -> None:
         __tracebackhide__ = True
-        least = self.place.support.min_speedup
+        least = self.variant.marker.min_speedup
         rival = result.timing.rival if result.timing else None
-        if least and (off := bridge.timing_is_off(self._config)):
+        if least and (off := options.timing_is_off(self._config)):
             self._note.untested = f"it is right, but min_speedup was not tested ({off})"
         if least and rival and rival.speedup.value < least:
             _fail(
@@ -164,7 +162,7 @@ class Measurer:
         if models and (sample := self._config.getoption("dl_input")):
             models.append(f"--dl-input={'x'.join(map(str, sample))}")
         data = [f"--dl-data={name}" for name in self._config.getoption("dl_data")]
-        data += [f"--dl-ranks={self.place.rank_layout.ranks}"] if self.place.rank_layout else []
+        data += [f"--dl-ranks={self.variant.rank_layout.ranks}"] if self.variant.rank_layout else []
         return shlex.join(["pytest", test, "--dl-seed", str(self._seed), *size, *models, *data])
 
 

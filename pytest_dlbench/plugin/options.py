@@ -191,6 +191,19 @@ def _add_gate(parser: pytest.Parser) -> None:
     )
 
 
+def timing_is_off(config: pytest.Config) -> str | None:
+    """The reason, if this run times nothing."""
+    from pytest_dlbench.plugin import pytest_benchmark_internals
+
+    if config.getoption("dl_check_only"):
+        return "--dl-check-only"
+    if not pytest_benchmark_internals.is_disabled(config):
+        return None
+    if config.getoption("benchmark_disable"):
+        return "--benchmark-disable"
+    return "xdist runs tests side by side"
+
+
 def gates(config: pytest.Config) -> bool:
     return any(config.getoption(name) is not None for name in ("dl_against", "dl_compare"))
 
@@ -205,14 +218,14 @@ def uses_workers(config: pytest.Config) -> bool:
     return gates(config) or processes(config) is not None
 
 
-def fixes_the_code(config: pytest.Config) -> bool:
+def needs_code_snapshot(config: pytest.Config) -> bool:
     """Whether the run's numbers stand for one state of the code: in a gate, or as a baseline."""
     return gates(config) or bool(config.getoption("dl_save") and uses_workers(config))
 
 
 def times_plain_benchmarks(config: pytest.Config) -> bool:
     """Whether tests of pytest-benchmark's own fixture go to workers too. A sweep has none."""
-    return fixes_the_code(config) and not config.getoption("dl_sweep", None)
+    return needs_code_snapshot(config) and not config.getoption("dl_sweep", None)
 
 
 def timeout(config: pytest.Config) -> float:

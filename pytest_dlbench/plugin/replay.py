@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.plugin.reports import failure_headline
 from pytest_dlbench.workers.channel import Message
 
 
@@ -74,9 +75,7 @@ def summary(reports: Sequence[Any]) -> str | None:
         return None
     if isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ").removeprefix("dlbench: ")
-    crash = getattr(report.longrepr, "reprcrash", None)
-    text = str(crash.message if crash else report.longreprtext)
-    return text.strip().partition("\n")[0].removeprefix("Failed: ")
+    return failure_headline(report).removeprefix("Failed: ")
 
 
 def log(config: pytest.Config, nodeid: Any, location: Any, reports: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin import options
 from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.contests import ContenderKind
 from pytest_dlbench.workers.process import Worker
@@ -47,7 +47,7 @@ def crew(
 ) -> RankGroup:
     given: dict[str, Any] = {"dl_framework": [rank_layout.framework]}
     timeout = options.rank_timeout(config)
-    given |= {"dl_check_only": True} if bridge.timing_is_off(config) else {}
+    given |= {"dl_check_only": True} if options.timing_is_off(config) else {}
     folder, setup, environment = _start(config, threads, given, side, hash_seed)
     environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
     shell = shlex.split(config.getoption("dl_ssh"))

@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_dlbench.benchmark import plain_arguments, stopwatch
-from pytest_dlbench.plugin import bridge, options
-from pytest_dlbench.plugin.listener import NOTE, Note
+from pytest_dlbench.plugin import options, pytest_benchmark_internals
+from pytest_dlbench.plugin.reports import REPORT_DATA, ReportData
 from pytest_dlbench.plugin.worker import todays_inputs
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WORLD
 from pytest_dlbench.results import estimates
@@ -39,7 +39,9 @@ class PlainBenchmarks:
         if fixturedef.argname == "benchmark" and "dlbench" not in request.fixturenames:
             test = _Test(request.node, fixture)
             exchange = partial(todays_inputs.exchange, request.node, None)
-            bridge.intercept(fixture, exchange, test.sample_in_turns, test.record)
+            pytest_benchmark_internals.intercept(
+                fixture, exchange, test.sample_in_turns, test.record
+            )
         return fixture
 
 
@@ -67,13 +69,15 @@ class _Test:
         next_turn = config.stash[WORKER_TASK].next_turn
         if next_turn is None or WORLD in config.stash:
             return None
-        settings = TimingSettings(max_time=WARMUP_IN_TURNS * bridge.budget(self.fixture)[0])
+        settings = TimingSettings(
+            max_time=WARMUP_IN_TURNS * pytest_benchmark_internals.budget(self.fixture)[0]
+        )
         workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
         self.in_turns = Engine(_OwnTimer(), settings, idle=spin).take_turns(workload, next_turn)
         return self.in_turns
 
     def record(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        samples, calls = bridge.samples(self.fixture)
+        samples, calls = pytest_benchmark_internals.samples(self.fixture)
         measurement = self.in_turns or Measurement(samples, calls, 0, True, 0, None, "time")
         given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
         shapes = {name: _shape(value) for name, value in given.items()}
@@ -91,7 +95,9 @@ class _Test:
         result = Result(
             identity, {}, None, _timing(measurement, conditions), offered_threads=threads
         )
-        self.item.stash[NOTE] = Note(self.fixture, str(self.item.nodeid), to_json(result))
+        self.item.stash[REPORT_DATA] = ReportData(
+            self.fixture, str(self.item.nodeid), to_json(result)
+        )
 
 
 def _timing(measurement: Measurement, conditions: Conditions) -> Timing:

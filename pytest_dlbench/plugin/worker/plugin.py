@@ -17,8 +17,8 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import options, replay
-from pytest_dlbench.plugin.matrix import is_benchmark, obstacle_of
+from pytest_dlbench.plugin import options, pytest_internals, replay
+from pytest_dlbench.plugin.items import is_benchmark, obstacle_of
 from pytest_dlbench.plugin.worker.task import HEARTBEAT, WORKER_TASK, WORLD, TaskDetails, WorkerTask
 from pytest_dlbench.plugin.worker.timeouts import PausableTimeout
 from pytest_dlbench.timing import Block
@@ -183,7 +183,7 @@ class WorkerPlugin:
             details=self._details,
         )
         # Fixtures stay up for the test that usually comes next, which may have been settled.
-        item.session._setupstate.teardown_exact(item)
+        pytest_internals.tear_down_fixtures(item.session, next_item=item)
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         serialise = config.hook.pytest_report_to_serializable
         last = replay.last_attempt(self._reports)

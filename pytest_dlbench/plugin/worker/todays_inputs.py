@@ -16,7 +16,7 @@ from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.benchmark import plain_arguments
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 
 _CONTAINERS = {"list": list, "tuple": tuple}
@@ -49,7 +49,7 @@ def exchange(
     is_stateless = inspect.isbuiltin(fn) or (inspect.isfunction(fn) and not fn.__closure__)
     given = [list(args), dict(kwargs)]
     own = task.details.call = {
-        "cell": item.stash[PLACE].cell.words if PLACE in item.stash else "",
+        "cell": item.stash[VARIANT].cell.words if VARIANT in item.stash else "",
         "inputs": _encoded(adapter, given) if is_stateless else None,
         "function": fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
         "held": _held(fn, task.is_outside_tests),

@@ -3,46 +3,23 @@
 import textwrap
 from collections import Counter
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import bridge, consistency, inventory, options, replay
+from pytest_dlbench.plugin import inventory, options, pytest_benchmark_internals, replay, validation
+from pytest_dlbench.plugin.reports import REPORT_DATA, skipped_by_dlbench
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.report import terminal
 from pytest_dlbench.results import baselines, disk, git
 from pytest_dlbench.results.records import BenchmarkTime, Result, Source, from_json
 from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, non_finite_to_null, top_level
 
-_SKIP_PREFIX = "Skipped: dlbench: "
 _LONGEST_REASON = 300
 
 
-@dataclass
-class Note:
-    """What a test leaves for its reports.
-
-    Attributes:
-        group: Its id without the matrix's words.
-        judged: It passed, and its outcome is now the gate's.
-        untested: Why it is to count as skipped, though it passed.
-    """
-
-    benchmark: Any
-    group: str
-    result: dict[str, Any] | None = None
-    failure: dict[str, Any] | None = None
-    out_of_memory: str | None = None
-    judged: bool = False
-    untested: str | None = None
-
-
-NOTE = pytest.StashKey[Note]()
-
-
-class Listener:
+class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._reports: dict[str, list[pytest.TestReport]] = {}
@@ -61,7 +38,7 @@ class Listener:
         self._inventory = inventory.Inventory(config)
         if config.getoption("dl_save"):
             config.pluginmanager.register(self._inventory)
-        if options.fixes_the_code(config) and WORKER_TASK not in config.stash:
+        if options.needs_code_snapshot(config) and WORKER_TASK not in config.stash:
             _ = self._source  # Now, when the copy that the workers run is made.
 
     @cached_property
@@ -73,14 +50,14 @@ class Listener:
         return top_level(self._source, inventory.matrix_options(self._config))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        bridge.on_failed_save(self._config, self._note_json_error)
+        pytest_benchmark_internals.on_failed_save(self._config, self._note_json_error)
         items = [item for item in session.items if "benchmark" in getattr(item, "fixturenames", ())]
         self._benchmarks = {str(item.nodeid) for item in items}
         self._waiting = set(self._benchmarks)
         if WORKER_TASK in self._config.stash or self._config.option.collectonly:
             return
         if options.gates(self._config) or not all(i.get_closest_marker("skip") for i in items):
-            consistency.require_outputs(self._config)
+            validation.require_outputs(self._config)
         if self._config.option.continue_on_collection_errors:
             # This plugin may have been registered after the file that could not be imported.
             reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
@@ -93,7 +70,7 @@ class Listener:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        if note := item.stash.get(NOTE, None):
+        if note := item.stash.get(REPORT_DATA, None):
             self._unfinished = item.name
             if report.when == "call" and report.passed and note.untested:
                 replay.mark_skipped(report, f"dlbench: {note.untested}")
@@ -101,14 +78,14 @@ class Listener:
             if report.when == "teardown":
                 # Plain JSON, so that it crosses from a worker with the report.
                 report.dlbench = {
-                    "entry": bridge.describe(note.benchmark),
+                    "entry": pytest_benchmark_internals.describe(note.benchmark),
                     "group": note.group,
                     "result": note.result,
                     "failure": note.failure,
                     "out_of_memory": note.out_of_memory,
                     "judged": note.judged,
                 }
-                del item.stash[NOTE]
+                del item.stash[REPORT_DATA]
                 self._unfinished = None
         return report
 
@@ -147,8 +124,8 @@ class Listener:
                 self._keep_untimed(nodeid, "passed", "it returned before it was timed")
             elif reason := next(filter(None, map(skipped_by_dlbench, reports)), None):
                 self._keep_untimed(nodeid, "skipped", reason)
-            elif not bridge.timing_is_off(self._config):
-                bridge.withhold(self._config)
+            elif not options.timing_is_off(self._config):
+                pytest_benchmark_internals.withhold(self._config)
 
     def _keep_result(self, nodeid: str, payload: dict[str, Any]) -> None:
         result = from_json(Result, payload["result"])
@@ -161,21 +138,26 @@ class Listener:
             samples = timing.samples if timing else [BenchmarkTime.of(result).seconds]
             calls = timing.measurements[0].calls_per_sample if timing else 1
             self._timed.add(nodeid)
-            self._write("benchmarks", bridge.publish(self._config, described, samples, calls))
+            self._write(
+                "benchmarks",
+                pytest_benchmark_internals.publish(self._config, described, samples, calls),
+            )
 
     def _keep_untimed(self, nodeid: str, outcome: str, reason: str) -> None:
         self._keep("untimed", {"fullname": nodeid, "outcome": outcome, "reason": reason})
 
     def _keep(self, name: str, item: dict[str, Any]) -> None:
         self._untimed[name].append(item)
-        if not bridge.timing_is_off(self._config):
-            bridge.withhold(self._config)
+        if not options.timing_is_off(self._config):
+            pytest_benchmark_internals.withhold(self._config)
             self._write(name, item)
 
     def _write(self, name: str, item: dict[str, Any]) -> None:
         if self._file is None:
             folder = options.storage(self._config)
-            self._file = RunFile(folder, bridge.header(self._config), self._top_level)
+            self._file = RunFile(
+                folder, pytest_benchmark_internals.header(self._config), self._top_level
+            )
         try:
             self._file.add(name, item)
             self._write_error = None
@@ -186,7 +168,7 @@ class Listener:
     def pytest_benchmark_group_stats(self) -> Generator[None, Any, Any]:
         """Keep our results out of pytest-benchmark's table, so that there is one summary."""
         groups = yield
-        if bridge.wants_own_table(self._config):
+        if pytest_benchmark_internals.wants_own_table(self._config):
             return groups
         theirs = [
             (name, [b for b in rows if "dlbench" not in b["extra_info"]]) for name, rows in groups
@@ -251,7 +233,7 @@ class Listener:
         if not (self._results or self._failed or self._file or any(notes) or any(errors)):
             return
         too_large = [entry["fullname"].partition("::")[2] for entry in out_of_memory]
-        timing_off = bridge.timing_is_off(self._config)
+        timing_off = options.timing_is_off(self._config)
         lines = terminal.summary(self._results, self._failed, self._skipped, timing_off, too_large)
         if exitstatus == pytest.ExitCode.INTERRUPTED and self._unfinished:
             lines.append(f"Interrupted, and not timed: {self._unfinished}")
@@ -268,12 +250,6 @@ class Listener:
         terminalreporter.section("dlbench")
         for line in lines:
             terminalreporter.write_line(line)
-
-
-def skipped_by_dlbench(report: pytest.TestReport) -> str | None:
-    """The reason, if it was."""
-    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
-    return reason.removeprefix(_SKIP_PREFIX) if reason.startswith(_SKIP_PREFIX) else None
 
 
 def _reason(failed: pytest.TestReport | pytest.CollectReport) -> str:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pytest_dlbench.plugin.matrix import Matrix
     from pytest_dlbench.workers.ranks.launchers import Launcher
 
-MATRIX, _LISTENER, _CONTROLLER = "dlbench-matrix", "dlbench-listener", "dlbench-controller"
+MATRIX, _LISTENER, _CONTROLLER = "dlbench-matrix", "dlbench-recorder", "dlbench-controller"
 _LAUNCHED = "dlbench-launched"
 
 
@@ -27,13 +27,9 @@ def matrix(config: pytest.Config) -> Matrix:
 
 def listener(config: pytest.Config) -> None:
     if not config.pluginmanager.has_plugin(_LISTENER):
-        from pytest_dlbench.plugin.listener import Listener
+        from pytest_dlbench.plugin.recorder import Recorder
 
-        config.pluginmanager.register(Listener(config), _LISTENER)
-
-
-def no_listener(config: pytest.Config) -> None:
-    config.pluginmanager.set_blocked(_LISTENER)
+        config.pluginmanager.register(Recorder(config), _LISTENER)
 
 
 def launched(config: pytest.Config, launcher: Launcher) -> None:
@@ -41,7 +37,10 @@ def launched(config: pytest.Config, launcher: Launcher) -> None:
 
     if not config.pluginmanager.has_plugin(_LAUNCHED):
         config.pluginmanager.register(
-            LaunchedRankPlugin(config, launcher, lambda: no_listener(config)), _LAUNCHED
+            LaunchedRankPlugin(
+                config, launcher, lambda: config.pluginmanager.set_blocked(_LISTENER)
+            ),
+            _LAUNCHED,
         )
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin import bridge, options
+from pytest_dlbench.plugin import options, pytest_benchmark_internals
 from pytest_dlbench.results import baselines, disk
 
 
@@ -24,7 +24,7 @@ def require_outputs(config: pytest.Config) -> None:
     try:
         if file := config.getoption("dl_markdown"):
             disk.require_file(config.invocation_params.dir / file, "--dl-markdown")
-        if bridge.timing_is_off(config):
+        if options.timing_is_off(config):
             return
         disk.require_folder(options.storage(config), "--dl-storage")
         if name := config.getoption("dl_save"):
@@ -32,7 +32,7 @@ def require_outputs(config: pytest.Config) -> None:
             disk.require_folder(folder, "--dl-storage")
         if config.getoption("dl_trace"):
             disk.require_folder(options.folder(config, "dl_trace"), "--dl-trace")
-        if file := bridge.json_path(config):
+        if file := pytest_benchmark_internals.json_path(config):
             disk.require_file(file, "--benchmark-json")
     except DlbenchError as error:
         raise pytest.UsageError(f"dlbench: {error}") from None
@@ -47,7 +47,7 @@ def _problem(config: pytest.Config) -> str | None:
     if len(given("against", "compare")) > 1:
         return "--dl-against and --dl-compare each name a baseline. Choose one."
     if (timed := given("against", "compare", "save", "processes")) and (
-        off := bridge.timing_is_off(config)
+        off := options.timing_is_off(config)
     ):
         return f"{timed[0]} needs timing, which is off ({off}). Run it on its own."
     if given("markdown") and not options.gates(config):
@@ -61,7 +61,7 @@ def _problem(config: pytest.Config) -> str | None:
 
 def worker_obstacle(config: pytest.Config, contest: bool, threads: bool) -> DlbenchError | None:
     """Why a contender, or a test for one count of threads, cannot be timed on this system."""
-    if os.name == "posix" or bridge.timing_is_off(config) or not (contest or threads):
+    if os.name == "posix" or options.timing_is_off(config) or not (contest or threads):
         return None
     if contest:
         what, instead = "A contest", "leave out contest=True"

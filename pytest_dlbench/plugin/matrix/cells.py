@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.plugin.marker import ALL, Marker
 from pytest_dlbench.settings import Cell
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ class Cells:
     def __init__(self, selected: Sequence[str]) -> None:
         """If any frameworks are `selected`, no other is imported."""
         self._selected = selected
-        self._cells: dict[Support, dict[Cell, DlbenchError | str | None]] = {}
+        self._cells: dict[Marker, dict[Cell, DlbenchError | str | None]] = {}
 
-    def of(self, support: Support) -> dict[Cell, DlbenchError | str | None]:
+    def of(self, support: Marker) -> dict[Cell, DlbenchError | str | None]:
         if support not in self._cells:
             names = frameworks.names() if support.frameworks == (ALL,) else support.frameworks
             cells = self._cells[support] = {}
@@ -54,7 +54,7 @@ class Cells:
             return None, error
 
     def _offers(
-        self, adapter: Adapter | None, absent: DlbenchError | None, support: Support
+        self, adapter: Adapter | None, absent: DlbenchError | None, support: Marker
     ) -> Iterator[tuple[str, str, DlbenchError | str | None]]:
         """The devices and precisions to collect for one framework."""
         present = adapter.devices() if adapter else ["cpu"]
@@ -74,7 +74,7 @@ class Cells:
                     yield device, precision, obstacle
 
 
-def _modes(adapter: Adapter | None, support: Support) -> Sequence[str | None]:
+def _modes(adapter: Adapter | None, support: Marker) -> Sequence[str | None]:
     if not (adapter and support.modes):
         return [None]
     return [mode for mode in adapter.modes if mode in support.modes or ALL in support.modes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,49 +11,17 @@ import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
-from pytest_dlbench.plugin import consistency, marker, options
-from pytest_dlbench.plugin.cells import Cells, matches
-from pytest_dlbench.plugin.marker import ALL, Support
-from pytest_dlbench.plugin.selection import Selection
+from pytest_dlbench.plugin import marker, options, validation
+from pytest_dlbench.plugin.items import VARIANT, Variant, obstacle_of
+from pytest_dlbench.plugin.marker import ALL, Marker
+from pytest_dlbench.plugin.matrix.cells import Cells, matches
+from pytest_dlbench.plugin.matrix.selection import Selection
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.settings import PRECISIONS, Cell
 
 if TYPE_CHECKING:
-    from pytest_dlbench.plugin.formations import Formations
+    from pytest_dlbench.plugin.matrix.ranks import Formations
     from pytest_dlbench.workers.ranks.launchers import Launcher
-    from pytest_dlbench.workers.ranks.layout import RankLayout
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a test stands in the matrix. `obstacle` says why it cannot run, if it cannot."""
-
-    cell: Cell
-    support: Support
-    obstacle: DlbenchError | str | None
-    model: str | None = None
-    data: str | None = None
-    rank_layout: RankLayout | None = None
-
-    def group(self, nodeid: str) -> str:
-        """The test's id without the words of its cell."""
-        head, _, tail = nodeid.rpartition(self.cell.words)
-        return f"{head.removesuffix('-')}{tail}".replace("[-", "[").removesuffix("[]")
-
-
-PLACE = pytest.StashKey[Place]()
-
-
-def is_benchmark(item: pytest.Item) -> bool:
-    """Whether it has the `dlbench` fixture, or pytest-benchmark's own."""
-    if "benchmark" in getattr(item, "fixturenames", ()):
-        return True
-    code = getattr(getattr(item, "function", None), "__code__", None)
-    return bool(code and "getfixturevalue" in code.co_names and "benchmark" in code.co_consts)
-
-
-def obstacle_of(item: pytest.Item) -> DlbenchError | str | None:
-    return item.stash[PLACE].obstacle if PLACE in item.stash else None
 
 
 class Matrix:
@@ -69,7 +37,7 @@ class Matrix:
 
     @cached_property
     def _formations(self) -> Formations:
-        from pytest_dlbench.plugin.formations import Formations
+        from pytest_dlbench.plugin.matrix.ranks import Formations
 
         return Formations(self._config)
 
@@ -92,7 +60,7 @@ class Matrix:
         rare += [("precision", word) for word in self._named["precision"] if word == "tf32"]
         if rare:
             devices = tuple(self._named["device"]) or (ALL,)
-            everything = self._cells.of(Support(tuple(frameworks.names()), devices, PRECISIONS))
+            everything = self._cells.of(Marker(tuple(frameworks.names()), devices, PRECISIONS))
             for axis, word in rare:
                 self._require_runnable(axis, word, list(everything.items()))
 
@@ -136,10 +104,10 @@ class Matrix:
             ids = [f"ranks{count or ''}" for count in ranks]
             metafunc.parametrize("dl_ranks", ranks, indirect=True, ids=ids)
 
-    def _rank_counts(self, support: Support) -> Sequence[int | None]:
+    def _rank_counts(self, support: Marker) -> Sequence[int | None]:
         return self._formations.counts(support) if support.ranks else [None]
 
-    def _thread_counts(self, support: Support) -> Sequence[int | None]:
+    def _thread_counts(self, support: Marker) -> Sequence[int | None]:
         """The counts that get a test each. A single one as an option is only a setting."""
         asked = self._config.getoption("dl_threads") or ()
         return (asked if len(asked) > 1 or (support.threads and asked) else support.threads) or [
@@ -177,8 +145,8 @@ class Matrix:
                     obstacle = self._formations.obstacle(rank_layout)
                 if not (obstacle or rank_layout) and "dlbench" in node.fixturenames:
                     swept = params.get("dl_threads") is not None
-                    obstacle = consistency.worker_obstacle(self._config, support.contest, swept)
-                node.stash[PLACE] = Place(
+                    obstacle = validation.worker_obstacle(self._config, support.contest, swept)
+                node.stash[VARIANT] = Variant(
                     cell, support, obstacle, name, data and data.name, rank_layout
                 )
                 if isinstance(obstacle, str | NotInstalled):
@@ -190,12 +158,12 @@ class Matrix:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
-        placed = [item for item in items if PLACE in item.stash]
+        placed = [item for item in items if VARIANT in item.stash]
         unwanted = {item for item in placed if not self._wanted(item)}
         for item in placed:
-            place = item.stash[PLACE]
+            place = item.stash[VARIANT]
             if item not in unwanted and not self._selection.covers(
-                place.support, place.cell, place.model, item.name
+                place.marker, place.cell, place.model, item.name
             ):
                 unwanted.add(item)
                 self._left_out += 1
@@ -208,16 +176,16 @@ class Matrix:
             or WORKER_TASK in self._config.stash
         ):
             return  # A collection error says more, and a worker leaves usage errors to its parent.
-        places = [item.stash[PLACE] for item in items if PLACE in item.stash]
+        places = [item.stash[VARIANT] for item in items if VARIANT in item.stash]
         self._require_options_to_apply(places)
 
-    def _require_options_to_apply(self, places: Sequence[Place]) -> None:
+    def _require_options_to_apply(self, places: Sequence[Variant]) -> None:
         for axis, words in self._named.items():
             for word in words:
                 self._require_runnable(axis, word, [(p.cell, p.obstacle) for p in places])
 
         needs = {
-            "dl_sustain": any(place.support.sustained for place in places)
+            "dl_sustain": any(place.marker.sustained for place in places)
             or "a test marked sustained=",
             "dl_cache": any(place.cell.device != "cpu" for place in places) or "a test on a GPU",
         }
@@ -254,7 +222,7 @@ class Matrix:
 
     def _wanted(self, item: pytest.Item) -> bool:
         used = item.callspec.params  # type: ignore[attr-defined]
-        place, models = item.stash[PLACE], [model.name for model in self._selection.named_models]
+        place, models = item.stash[VARIANT], [model.name for model in self._selection.named_models]
         if self._selection.named_data and not place.data:
             return False
         return (not models or place.model in models) and all(
@@ -283,7 +251,7 @@ def _words(cell: Cell, fixtures: Sequence[str]) -> tuple[str | None, ...]:
     )
 
 
-def _support(node: Any, param_marks: Sequence[pytest.Mark]) -> Support:
+def _support(node: Any, param_marks: Sequence[pytest.Mark]) -> Marker:
     return marker.read(
         [*(mark for parent in node.listchain() for mark in parent.own_markers), *param_marks]
     )

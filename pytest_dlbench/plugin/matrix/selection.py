@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dlbench.plugin import marker, options
-from pytest_dlbench.plugin.marker import ALL, NAMED, Support
+from pytest_dlbench.plugin.marker import ALL, NAMED, Marker
 from pytest_dlbench.settings import Cell
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Selection:
     def named_models(self) -> list[Model]:
         return [self._find(name) for name in dict.fromkeys(self._exact["model"])]
 
-    def models(self, supports: Sequence[Support]) -> list[Model]:
+    def models(self, supports: Sequence[Marker]) -> list[Model]:
         """The zoo's, and any others that were named."""
         from pytest_dlbench.zoo import MODELS
 
@@ -58,7 +58,7 @@ class Selection:
     def named_data(self) -> list[Data]:
         return list(map(self._open, dict.fromkeys(self._config.getoption("dl_data"))))
 
-    def data(self, support: Support) -> list[Data]:
+    def data(self, support: Marker) -> list[Data]:
         """Those on the command line that the marker takes, or else those of its own at hand."""
         from pytest_dlbench.datasets import needs_path
 
@@ -67,7 +67,7 @@ class Selection:
         named = [data for data in self.named_data if taken & {NAMED, data.name}]
         return named if self.named_data else own
 
-    def can_feed(self, data: Data | None, support: Support, model: Model | None) -> bool:
+    def can_feed(self, data: Data | None, support: Marker, model: Model | None) -> bool:
         from pytest_dlbench.zoo import MODELS
 
         if data not in self.data(support):
@@ -75,10 +75,10 @@ class Selection:
         entry = MODELS.get(model.name) if model else None
         return not entry or data.suits(entry.full[1:], entry.describe().vocabulary is not None)
 
-    def suits(self, model: Model, support: Support, framework: str) -> bool:
+    def suits(self, model: Model, support: Marker, framework: str) -> bool:
         return _takes(support, model.name) and model.framework in (None, framework)
 
-    def covers(self, support: Support, cell: Cell, model: str | None, name: str) -> bool:
+    def covers(self, support: Marker, cell: Cell, model: str | None, name: str) -> bool:
         """A word that is named takes the place of its like in the first entry of `by_default`."""
         if not support.by_default or self._config.getoption("dl_all"):
             return True
@@ -99,7 +99,7 @@ class Selection:
         return all(word in own or marker.axis_of(word) in lifted for word in support.by_default[0])
 
 
-def _takes(support: Support, name: str) -> bool:
+def _takes(support: Marker, name: str) -> bool:
     return support.models in ((), (ALL,)) or name in support.models
 
 

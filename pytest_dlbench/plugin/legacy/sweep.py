@@ -16,8 +16,9 @@ from pytest_dlbench import datasets
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled
 from pytest_dlbench.legacy import native, sweep_file, tools
 from pytest_dlbench.legacy.rows import Row
-from pytest_dlbench.plugin import ensure, external
-from pytest_dlbench.plugin.sweep_summary import ENTRY, Entry, Recorder
+from pytest_dlbench.plugin import registration
+from pytest_dlbench.plugin.legacy import external
+from pytest_dlbench.plugin.legacy.summary import ENTRY, Entry, Recorder
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.results.records import Result
 from pytest_dlbench.settings import usable_cores
@@ -47,7 +48,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     settings = config.stash[_SETTINGS] = Settings(**config.getoption("dl_sweep"))
-    ensure.listener(config)
+    registration.listener(config)
     if WORKER_TASK not in config.stash:
         summary, logs = Path(settings.summary), Path(settings.logs)
         recorder = Recorder(config, summary, logs, settings.resume, settings.dry_run)

@@ -12,8 +12,8 @@ import pytest
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import options
-from pytest_dlbench.plugin.cells import matches
-from pytest_dlbench.plugin.marker import ALL, Support
+from pytest_dlbench.plugin.marker import ALL, Marker
+from pytest_dlbench.plugin.matrix.cells import matches
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.settings import Cell
 from pytest_dlbench.workers.ranks import hosts, launchers, network
@@ -32,7 +32,7 @@ class Formations:
     def launcher(self) -> launchers.Launcher | None:
         return None if WORKER_TASK in self._config.stash else launchers.detect(os.environ)
 
-    def _hosts(self, support: Support) -> tuple[str, ...]:
+    def _hosts(self, support: Marker) -> tuple[str, ...]:
         if support.ranks == (1,) and not support.hosts:
             return ()
         if support.hosts:
@@ -40,7 +40,7 @@ class Formations:
         named = self._config.getoption("dl_hosts")
         return hosts.read(options.folder(self._config, "dl_hosts")) if named else ()
 
-    def counts(self, support: Support) -> Sequence[int | None]:
+    def counts(self, support: Marker) -> Sequence[int | None]:
         """A test of one rank means just that. Any other takes the count that the run was given."""
         if not support.ranks:
             return [None]
@@ -51,7 +51,7 @@ class Formations:
         given = [self.launcher.size] if self.launcher else self._config.getoption("dl_ranks")
         return given if given and support.ranks != (1,) else support.ranks
 
-    def of(self, support: Support, cell: Cell, count: int, nodeid: str) -> RankLayout | None:
+    def of(self, support: Marker, cell: Cell, count: int, nodeid: str) -> RankLayout | None:
         """None for any GPU but the first, since its ranks take them all."""
         devices = [cell.device]
         if cell.device != "cpu":

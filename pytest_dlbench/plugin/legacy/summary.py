@@ -11,8 +11,8 @@ import pytest
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.legacy.rows import Row
 from pytest_dlbench.legacy.summary import Summary
-from pytest_dlbench.plugin import bridge
-from pytest_dlbench.plugin.matrix import PLACE
+from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.report import training
 from pytest_dlbench.results import disk
 from pytest_dlbench.results.records import Result, from_json
@@ -108,7 +108,7 @@ class Recorder:
         kept = payload.get("result") and (bad is None or payload.get("judged"))
         result = from_json(Result, payload["result"]) if kept else None
         text = "" if bad is None else bad.longrepr[2] if bad.skipped else bad.longreprtext  # type: ignore[index]
-        if bridge.timing_is_off(self._config) and not (bad and bad.failed):
+        if options.timing_is_off(self._config) and not (bad and bad.failed):
             status = "not timed"
         elif bad:
             status = entry.status or ("failed the gate" if result else "failed")
@@ -152,5 +152,5 @@ class Recorder:
 
 def _obstacle(item: pytest.Item) -> str | None:
     """Why a row cannot run, where that is known beforehand."""
-    place = item.stash.get(PLACE, None)
+    place = item.stash.get(VARIANT, None)
     return item.stash[ENTRY].reason or (str(place.obstacle) if place and place.obstacle else None)

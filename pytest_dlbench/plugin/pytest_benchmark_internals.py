@@ -20,17 +20,9 @@ def _session(config: pytest.Config) -> Any:
     return config._benchmarksession  # type: ignore[attr-defined]
 
 
-def timing_is_off(config: pytest.Config) -> str | None:
-    """The reason, if it is."""
-    if config.getoption("dl_check_only"):
-        return "--dl-check-only"
-    if not _session(config).disabled:
-        return None
-    return (
-        "--benchmark-disable"
-        if config.getoption("benchmark_disable")
-        else "xdist runs tests side by side"
-    )
+def is_disabled(config: pytest.Config) -> bool:
+    """Whether timing is off, by --benchmark-disable or because xdist is in use."""
+    return bool(_session(config).disabled)
 
 
 def budget(fixture: Any) -> tuple[float, int]:

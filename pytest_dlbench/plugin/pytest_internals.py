@@ -1,0 +1,89 @@
+"""The only module that uses pytest's private names. Look here first when a new pytest breaks us."""
+
+import io
+import os
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+
+class InMemoryModule(pytest.Module):
+    """A file that is not Python, collected as the module of tests that `build_module` returns."""
+
+    def build_module(self) -> ModuleType:
+        raise NotImplementedError
+
+    def _getobj(self) -> ModuleType:
+        return self.build_module()
+
+
+def marks_of_parameter_sets(metafunc: pytest.Metafunc) -> list[Sequence[pytest.Mark]]:
+    """The marks of each parameter set made so far. It is empty if the test has no parameters."""
+    return [call.marks for call in metafunc._calls]
+
+
+def parameter_marks(item: pytest.Item | pytest.Collector) -> Sequence[pytest.Mark]:
+    """The marks that came with the test's parameters, from `pytest.param(..., marks=)`."""
+    callspec = getattr(item, "callspec", None)
+    return callspec.marks if callspec else ()
+
+
+def parameters(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
+    """The values that the test was parametrised with, by name."""
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}
+
+
+def direct_arguments(item: pytest.Function) -> Sequence[str]:
+    """The fixtures that the test function itself asks for."""
+    return item._fixtureinfo.argnames
+
+
+def fixtures_using(item: pytest.Function, name: str) -> list[str]:
+    """Those of the test's fixtures that ask for the fixture `name`."""
+    return [
+        fixture
+        for fixture, definitions in item._fixtureinfo.name2fixturedefs.items()
+        if name in definitions[-1].argnames
+    ]
+
+
+def tear_down_fixtures(session: pytest.Session, next_item: pytest.Item | None) -> None:
+    """Tear down every fixture that `next_item` does not share. With None, tear down all."""
+    session._setupstate.teardown_exact(next_item)
+
+
+def skip_exception(reason: str) -> BaseException:
+    """A skip that is reported at the test's line, and not at the line that raises it."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def crash_message(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """The message of the exception that failed a test, or else the report's whole text."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext)
+
+
+def collection_errors(config: pytest.Config) -> list[pytest.CollectReport]:
+    """The files that could not be collected so far, even before our plugins were registered."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    return list(reporter.stats.get("error", ())) if reporter else []
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        reporter._tw = type(reporter._tw)(io.StringIO())
+
+
+def discard_junit_xml(config: pytest.Config) -> None:
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            vars(plugin)["logfile"] = os.devnull
+
+
+def leave_last_failed_cache_alone(config: pytest.Config) -> None:
+    """Keep this run out of what --last-failed and --new-first remember."""
+    config.pluginmanager.set_blocked("lfplugin")
+    config.pluginmanager.set_blocked("nfplugin")
