@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_dlbench.benchmark.plain import check
+    from pytest_dlbench.benchmark.check_only import check
     from pytest_dlbench.errors import CheckFailed, DlbenchError
     from pytest_dlbench.inputs import Dim, Input
     from pytest_dlbench.optimizers import Recipe
@@ -21,7 +21,7 @@ _HOMES = {
     "Dim": "inputs",
     "Input": "inputs",
     "Recipe": "optimizers",
-    "check": "benchmark.plain",
+    "check": "benchmark.check_only",
 }
 
 

@@ -16,21 +16,14 @@ from pytest_dlbench.adapter import (
     require,
     supports,
 )
-from pytest_dlbench.benchmark import (
-    breakdown,
-    ceilings,
-    from_zoo,
-    identity,
-    plain_arguments,
-    process_state,
-    work,
-)
+from pytest_dlbench.benchmark import process_state, roofline
 from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls import from_zoo, identity, layer_times, plain_arguments, work
+from pytest_dlbench.benchmark.calls.repetition import Repetition
+from pytest_dlbench.benchmark.calls.workloads import Timed, TimedStep
 from pytest_dlbench.benchmark.gates import Gates, Passed, is_model
 from pytest_dlbench.benchmark.models import Model
-from pytest_dlbench.benchmark.repetition import Repetition
 from pytest_dlbench.benchmark.stopwatch import Stopwatch, cache_for
-from pytest_dlbench.benchmark.workloads import Timed, TimedStep
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.gate import Gate
 from pytest_dlbench.checks.model.checker import ModelGate
@@ -238,11 +231,11 @@ class Benchmark:
         for one in ready:
             with nullcontext() if one is ready[0] else blaming_the_rival():
                 one.recheck()
-        layers = breakdown.of(case) if self.layers and len(case.parts) > 1 else None
-        roofline = None
+        layers = layer_times.of(case) if self.layers and len(case.parts) > 1 else None
+        share = None
         if self.whole:
-            roofline = ceilings.roofline(self.adapter, self.cell, timing, cache == "cold")
-        result = replace(result, identity=replace(result.identity, cache=cache), roofline=roofline)
+            share = roofline.roofline(self.adapter, self.cell, timing, cache == "cold")
+        result = replace(result, identity=replace(result.identity, cache=cache), roofline=share)
         return replace(result, timing=timing, flops=amounts["flops"], layers=layers, trace=trace)
 
     @property

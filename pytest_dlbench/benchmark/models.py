@@ -10,8 +10,8 @@ from typing import Any
 
 from pytest_dlbench import frameworks, zoo
 from pytest_dlbench.adapter import Adapter, Shape, SupportsModelFiles, SupportsStockModels, require
-from pytest_dlbench.benchmark import from_zoo, ownership
 from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls import from_zoo, ownership
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, unknown
 from pytest_dlbench.inputs import Dim, Input

@@ -1,18 +1,16 @@
 """Times checked code, and its rival if it has one, and records the conditions."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, Protocol
 
 from pytest_dlbench.adapter import Adapter, SupportsKernelTiming, Timer, require, supports
+from pytest_dlbench.benchmark.calls.repetition import Repetition
 from pytest_dlbench.benchmark.leaks import LeakSearch
-from pytest_dlbench.benchmark.repetition import Repetition
+from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results import estimates
@@ -284,12 +282,3 @@ def _host_time(long: Endurance) -> float:
 def _speedup(measurements: Sequence[Measurement]) -> Estimate:
     ours, theirs = (measurement.samples for measurement in measurements)
     return estimates.median([slow / fast for fast, slow in zip(ours, theirs, strict=True)])
-
-
-@cache
-def cpu_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

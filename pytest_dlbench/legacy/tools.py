@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from pytest_dlbench.benchmark.stopwatch import cpu_name
+from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.legacy import plausibility, protocol
 from pytest_dlbench.legacy.rows import OURS, SweepJob

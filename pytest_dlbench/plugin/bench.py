@@ -45,9 +45,9 @@ class Bench:
             return replace(asked, args=given[0], kwargs=given[1])
 
         if ranks := self._ranks:
-            from pytest_dlbench.benchmark.ranks import function
+            from pytest_dlbench.benchmark.subjects import function_on_ranks
 
-            return self._measurer.measure(lambda b: function.run(b, ranks, call(b)))
+            return self._measurer.measure(lambda b: function_on_ranks.run(b, ranks, call(b)))
         own_model = isinstance(fn, Model) and fn.is_users
         return self._measurer.measure(lambda b: b.run(call(b)), own_model)
 
@@ -68,7 +68,7 @@ class Bench:
     ) -> Result:
         """Check and time a training step of `model`, then train it on `data` with that step."""
         __tracebackhide__ = True
-        from pytest_dlbench.benchmark.fit import Fit
+        from pytest_dlbench.benchmark.training.fit import Fit
         from pytest_dlbench.benchmark.training.plan import Plan
 
         def run(benchmark: Benchmark) -> Result:
@@ -92,7 +92,7 @@ class Bench:
     ) -> Result:
         """Check an optimizer against its rule, then time its step on weights of these shapes."""
         __tracebackhide__ = True
-        from pytest_dlbench.benchmark import optimizer as runner
+        from pytest_dlbench.benchmark.subjects import optimizer as runner
 
         def run(benchmark: Benchmark) -> Result:
             self._require_train("optimizer")
@@ -105,7 +105,7 @@ class Bench:
     def transfer(self, direction: str, size: int, /) -> Result:
         """Check and time a copy of so many bytes to, from or between devices."""
         __tracebackhide__ = True
-        from pytest_dlbench.benchmark import transfer
+        from pytest_dlbench.benchmark.subjects import transfer
 
         return self._measurer.measure(lambda benchmark: transfer.run(benchmark, direction, size))
 
@@ -114,11 +114,11 @@ class Bench:
     ) -> Result:
         """Check a collective against NumPy, then time it on so many bytes."""
         __tracebackhide__ = True
-        from pytest_dlbench.benchmark.ranks import collectives
+        from pytest_dlbench.benchmark.subjects import collective
 
         def run(benchmark: Benchmark) -> Result:
             ranks = self._require_ranks("collective")
-            return collectives.run(benchmark, ranks, name, size, algorithm, check)
+            return collective.run(benchmark, ranks, name, size, algorithm, check)
 
         return self._measurer.measure(run)
 
@@ -144,8 +144,8 @@ class Bench:
         """
         __tracebackhide__ = True
         from pytest_dlbench import datasets
-        from pytest_dlbench.benchmark.fit import Fit
-        from pytest_dlbench.benchmark.ranks import scheme as runner
+        from pytest_dlbench.benchmark.subjects import scheme as runner
+        from pytest_dlbench.benchmark.training.fit import Fit
         from pytest_dlbench.benchmark.training.plan import Plan
 
         def run(benchmark: Benchmark) -> Result:

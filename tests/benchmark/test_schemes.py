@@ -33,7 +33,7 @@ def hook(scale=1 / 3, drop=None):
 def verdict(dlbench):
     \"""A failed check's message. It goes round the fixture, which would end the ranks.\"""
     from pytest_dlbench.benchmark.ranks import scheme as runner
-    from pytest_dlbench.benchmark.fit import Fit
+    from pytest_dlbench.benchmark.training.fit import Fit
     from pytest_dlbench.benchmark.training.plan import Plan
 
     def verdict(scheme, network=model):

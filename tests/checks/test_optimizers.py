@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pytest_dlbench import CheckFailed, Dim, DlbenchError, Input, Recipe, frameworks, optimizers
-from pytest_dlbench.benchmark import optimizer as runner
 from pytest_dlbench.benchmark.benchmark import Benchmark
+from pytest_dlbench.benchmark.subjects import optimizer as runner
 from pytest_dlbench.checks.optimizer import new_state
 from pytest_dlbench.optimizers import AdaGrad, Adam, AdamW, RmsProp, Sgd
 from pytest_dlbench.settings import Cell, TimingSettings

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_dlbench import cli
-from pytest_dlbench.benchmark import ceilings
+from pytest_dlbench.benchmark import roofline
 from pytest_dlbench.cli.doctor import findings
 from pytest_dlbench.devices import driver
 from pytest_dlbench.report import devices
@@ -27,9 +27,9 @@ def test_long(dlbench):
 
 
 def test_the_share_is_of_the_nearer_ceiling():
-    assert ceilings.share(50, 100, 8, 10).bound == "memory"
-    assert ceilings.share(90, 100, 8, 10).share == 0.9
-    assert ceilings.share(None, None, None, None) is None
+    assert roofline.share(50, 100, 8, 10).bound == "memory"
+    assert roofline.share(90, 100, 8, 10).share == 0.9
+    assert roofline.share(None, None, None, None) is None
 
 
 def test_work_that_cannot_have_been_done_is_flagged(project):

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
-from pytest_dlbench.benchmark.ranks.lockstep import Lockstep
 from pytest_dlbench.benchmark.ranks.team import Team
+from pytest_dlbench.benchmark.ranks.timer import Lockstep
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Estimate, Scaling
 from pytest_dlbench.schemes import Scheme

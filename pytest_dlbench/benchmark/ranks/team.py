@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.benchmark.fit import Fit
 from pytest_dlbench.benchmark.ranks.world import Ranks
+from pytest_dlbench.benchmark.training.fit import Fit
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.model.passes import Passes

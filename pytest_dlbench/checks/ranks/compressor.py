@@ -8,8 +8,8 @@ import numpy as np
 
 from pytest_dlbench import compressors
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.benchmark.ranks.lockstep import agree
 from pytest_dlbench.benchmark.ranks.team import Team
+from pytest_dlbench.benchmark.ranks.timer import agree
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Fault, beyond

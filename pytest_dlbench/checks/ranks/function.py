@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, Tensor, require
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ranks.lockstep import agree
+from pytest_dlbench.benchmark.ranks.timer import agree
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks import examples, tolerance, values
 from pytest_dlbench.checks.arguments import Arguments, tree

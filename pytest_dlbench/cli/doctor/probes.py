@@ -35,7 +35,8 @@ def apart(name: str, *arguments: str) -> dict[str, Any]:
 
 def framework(name: str, measured: str) -> dict[str, Any]:
     """`measured` lists the devices whose ceilings are known already."""
-    from pytest_dlbench.benchmark import ceilings, stopwatch
+    from pytest_dlbench.benchmark import roofline
+    from pytest_dlbench.devices.cpu import cpu_name
     from pytest_dlbench.timing import pin_allocator
 
     try:
@@ -45,13 +46,13 @@ def framework(name: str, measured: str) -> dict[str, Any]:
     devices: dict[str, Any] = {}
     pin_allocator()
     for device in adapter.devices():
-        own = devices[device] = {"name": adapter.device_name(device) or stopwatch.cpu_name()}
+        own = devices[device] = {"name": adapter.device_name(device) or cpu_name()}
         for precision in () if device in measured.split() else FORMATS:
             if not adapter.lacks(device, precision):
                 with adapter.configured(Cell(name, device, precision, "forward"), None):
                     threads = adapter.threads()
-                    own[precision] = ceilings.matmul_rate(adapter, device, precision, threads)
-                    own["bandwidth"] = ceilings.bandwidth(adapter, device, threads)
+                    own[precision] = roofline.matmul_rate(adapter, device, precision, threads)
+                    own["bandwidth"] = roofline.bandwidth(adapter, device, threads)
     return {"versions": adapter.versions(), "devices": devices}
 
 

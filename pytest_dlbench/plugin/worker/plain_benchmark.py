@@ -9,7 +9,8 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.benchmark import plain_arguments, stopwatch
+from pytest_dlbench.benchmark.calls import plain_arguments
+from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.plugin import options, pytest_benchmark_internals
 from pytest_dlbench.plugin.reports import REPORT_DATA, ReportData
 from pytest_dlbench.plugin.worker import todays_inputs
@@ -91,7 +92,7 @@ class _Test:
             arguments=plain_arguments.describe(args, kwargs),
         )
         threads = options.offered_threads(self.item.config)
-        conditions = Conditions(stopwatch.cpu_name(), threads, _OwnTimer.name, "system")
+        conditions = Conditions(cpu_name(), threads, _OwnTimer.name, "system")
         result = Result(
             identity, {}, None, _timing(measurement, conditions), offered_threads=threads
         )

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.benchmark import plain_arguments
+from pytest_dlbench.benchmark.calls import plain_arguments
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.plugin.items import VARIANT

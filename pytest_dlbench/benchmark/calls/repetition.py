@@ -6,8 +6,8 @@ from functools import partial
 
 from pytest_dlbench.adapter import FLOATS
 from pytest_dlbench.benchmark import state
-from pytest_dlbench.benchmark.unseen import Unseen
-from pytest_dlbench.benchmark.workloads import Timed, TimedStep
+from pytest_dlbench.benchmark.calls.unseen import Unseen
+from pytest_dlbench.benchmark.calls.workloads import Timed, TimedStep
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.timing import Workload, is_quicker_when_seen, read_and_growing

@@ -7,7 +7,7 @@ from functools import partial
 
 from pytest_dlbench.benchmark import stopwatch
 from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.ranks import wire
+from pytest_dlbench.benchmark.ranks import tcp_counters
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.errors import CheckFailed, Failure
 from pytest_dlbench.results.records import Distributed, Measurement, Timing, from_json, to_json
@@ -71,8 +71,8 @@ class Lockstep:
             meet = partial(self._ranks.share, None, "counting bytes")
             meet()
             meeting, own = (
-                wire.sent_during(meet),
-                wire.sent_during(lambda: (self._own(run), meet())),
+                tcp_counters.sent_during(meet),
+                tcp_counters.sent_during(lambda: (self._own(run), meet())),
             )
         every = self._ranks.share(own and max(own - (meeting or 0), 0), "the bytes sent")
         return None if None in every else float(sum(every) / len(every) / calls / self._per_call)

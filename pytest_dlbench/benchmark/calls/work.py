@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from pytest_dlbench.adapter import SupportsFlopCounting, supports
-from pytest_dlbench.benchmark import from_zoo
 from pytest_dlbench.benchmark.call import Call, flops_of
+from pytest_dlbench.benchmark.calls import from_zoo
 from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls

@@ -7,7 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Adapter, SupportsMemory, supports
-from pytest_dlbench.benchmark.unseen import Unseen
+from pytest_dlbench.benchmark.calls.unseen import Unseen
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors

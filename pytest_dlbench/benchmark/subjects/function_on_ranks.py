@@ -7,10 +7,11 @@ from itertools import repeat
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import SupportsAutograd, supports
-from pytest_dlbench.benchmark import memory_limits, plain_arguments, process_state
+from pytest_dlbench.benchmark import memory_limits, process_state
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ranks.lockstep import Lockstep, described
+from pytest_dlbench.benchmark.calls import plain_arguments
+from pytest_dlbench.benchmark.ranks.timer import Lockstep, described
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.ranks.function import FunctionCheck

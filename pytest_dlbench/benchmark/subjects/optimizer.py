@@ -10,7 +10,7 @@ from typing import Any
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.benchmark import memory_limits, process_state
 from pytest_dlbench.benchmark.benchmark import Benchmark, blaming_the_rival
-from pytest_dlbench.benchmark.workloads import peak
+from pytest_dlbench.benchmark.calls.workloads import peak
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.optimizer import Gate, Live, shapes_of
 from pytest_dlbench.errors import DlbenchError

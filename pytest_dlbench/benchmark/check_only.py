@@ -7,7 +7,7 @@ from typing import Any
 from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ownership import owner
+from pytest_dlbench.benchmark.calls.ownership import owner
 from pytest_dlbench.errors import CannotRun, CheckFailed, unknown
 from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import PASSES, PRECISIONS, Cell, TimingSettings

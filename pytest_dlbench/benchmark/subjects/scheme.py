@@ -9,11 +9,11 @@ from typing import Any
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.fit import Fit
 from pytest_dlbench.benchmark.ranks import compression, learner, scaling
-from pytest_dlbench.benchmark.ranks.lockstep import Lockstep, described
 from pytest_dlbench.benchmark.ranks.team import Team
+from pytest_dlbench.benchmark.ranks.timer import Lockstep, described
 from pytest_dlbench.benchmark.ranks.world import Ranks
+from pytest_dlbench.benchmark.training.fit import Fit
 from pytest_dlbench.checks.ranks.compressor import CompressorCheck
 from pytest_dlbench.checks.ranks.scheme import SchemeCheck
 from pytest_dlbench.checks.step import Step

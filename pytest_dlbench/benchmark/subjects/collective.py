@@ -13,9 +13,9 @@ from pytest_dlbench import algorithms
 from pytest_dlbench.adapter import Array, Tensor
 from pytest_dlbench.benchmark.benchmark import Benchmark
 from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ranks import function
-from pytest_dlbench.benchmark.ranks.lockstep import Lockstep
+from pytest_dlbench.benchmark.ranks.timer import Lockstep
 from pytest_dlbench.benchmark.ranks.world import Ranks
+from pytest_dlbench.benchmark.subjects import function_on_ranks
 from pytest_dlbench.communication import Communicator, all_but_own
 from pytest_dlbench.errors import CannotRun, DlbenchError, unknown
 from pytest_dlbench.inputs import Dim, Input
@@ -154,7 +154,9 @@ def run(
     )
     label = name + (f" by {name_of(algorithm)}" if algorithm else "")
     sizes = [0, *(limit + step for limit in limits for step in (0, 1))]
-    return function.run(benchmark, ranks, call, function.Extras(label, True, sizes, measure))
+    return function_on_ranks.run(
+        benchmark, ranks, call, function_on_ranks.Extras(label, True, sizes, measure)
+    )
 
 
 def _bound(operation: _Operation, link: Communicator, algorithm: Any) -> Callable[[Tensor], Any]:

@@ -1,0 +1,1 @@
+"""What the subjects that call a function or a model have in common."""
