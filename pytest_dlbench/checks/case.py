@@ -1,4 +1,4 @@
-"""The call under test: a callable, its arguments and its variables, borrowed until `close`."""
+"""The call under test, and the references that it can be compared with."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,19 +22,22 @@ from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.request import Request
-from pytest_dlbench.checks.tensor_names import is_buffer
+from pytest_dlbench.checks.tensor_names import is_buffer, reference_variable_name, variable_name
 from pytest_dlbench.settings import Cell
 
 
 class Case:
-    """Attributes:
-    kernel: The callable as it is timed.
-    initial: The values of its variables, named "parameter weight" or "buffer running_mean".
-    trainable: The names of the variables that have gradients.
-    varied: The variables that drawn examples give other values.
-    tolerance: The relative error that the user allows, whatever the precision.
-    upstream_scale: The scale of upstream gradients.
-    is_rival: Whether it is a rival with nothing but the kernel for a reference.
+    """A callable with its arguments and variables, which the check may change until `close`.
+
+    Attributes:
+        kernel: The callable as it is timed.
+        timed: The example that is timed.
+        initial: The values of its variables, named "parameter weight" or "buffer running_mean".
+        trainable: The names of the variables that have gradients.
+        varied: The variables that drawn examples give other values.
+        tolerance: The relative error that the user allows, whatever the precision.
+        upstream_scale: The scale of upstream gradients.
+        is_rival: Whether it is a rival with nothing but the kernel for a reference.
     """
 
     def __init__(
@@ -46,26 +49,35 @@ class Case:
         tolerance: float,
         is_rival: bool = False,
     ) -> None:
-        self.adapter, self.cell, self.arguments = adapter, cell, arguments
+        self.adapter = adapter
+        self.cell = cell
+        self.arguments = arguments
+        self.tolerance = tolerance
+        self.is_rival = is_rival
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
         self.varied: set[str] = set()
-        self.tolerance, self.upstream_scale = tolerance, 1.0
-        self.is_rival = is_rival
-        self._native_names: dict[str, str] = {}
+        self.upstream_scale = 1.0
+        self._names_by_native_name: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
         self._cleanup = ExitStack()
         self._cleanup.callback(arguments.restore)
-        bare = Implementation(
-            adapter, cell.device, arguments, fn, (), (), {}, cell.dtype, under_test=True
+        self.kernel = Implementation(
+            adapter,
+            cell.device,
+            arguments,
+            fn,
+            cell.dtype,
+            under_test=True,
+            mixed=cell.precision == "autocast",
+            # A training step is compiled as a whole, not its forward pass alone.
+            mode=None if cell.phase == "train" else cell.mode,
         )
-        # A training step is compiled as a whole, not its forward pass alone.
-        mode = None if cell.phase == "train" else cell.mode
-        self.kernel = replace(bare, mixed=cell.precision == "autocast", mode=mode)
-        self.adopt(self._found(fn))
+        self.adopt(self._find_modules(fn))
 
     def close(self) -> None:
+        """Leave the user's objects, modules and variables as they were found."""
         self.kernel.compiled.clear()
         self._cleanup.close()
 
@@ -79,98 +91,118 @@ class Case:
 
     @property
     def parameters(self) -> int:
+        """The number of trainable values."""
         return sum(self.initial[name].size for name in self.trainable)
 
     @property
     def differentiated(self) -> tuple[str, ...]:
         """What a backward pass is timed for. Beside parameters, an object's tensors are state."""
-        slots = self.arguments.slots
-        state = {slot.name for slot in slots if slot.in_object and not slot.flagged}
-        arguments = (
-            n for n in self.arguments.differentiated if not (self.trainable and n in state)
-        )
-        return (*arguments, *self.trainable)
+        names = self.arguments.differentiated
+        if self.trainable:
+            slots = self.arguments.slots
+            state = {slot.name for slot in slots if slot.in_object and not slot.flagged}
+            names = [name for name in names if name not in state]
+        return (*names, *self.trainable)
 
     def is_statistic(self, name: str) -> bool:
+        """Whether it is a floating-point buffer, such as a running mean."""
         return is_buffer(name) and self.initial[name].dtype.kind == "f"
 
     def adopt(self, found: Mapping[str, Any]) -> None:
         """Count these modules and parameters as the kernel's own."""
-        borrowed = self._borrow(found)
+        added = self._take_over(found)
         variables = list(self.kernel.variables)
-        for native_name, variable in _variables_of(borrowed).items():
-            trainable = variable.trainable
-            name = f"{'parameter' if trainable else 'buffer'} {native_name}"
+        for native_name, variable in _variables_of(added).items():
+            name = variable_name(native_name, variable.trainable)
             variables.append((name, variable))
-            self._native_names[native_name] = name
+            self._names_by_native_name[native_name] = name
             self.initial[name] = self.adapter.to_numpy(variable.tensor)
-            if trainable:
+            if variable.trainable:
                 self.trainable.append(name)
-        every = [*self.kernel.modules, *borrowed]
-        self.kernel = replace(self.kernel, modules=every, variables=variables, compiled={})
+        modules = [*self.kernel.modules, *added]
+        self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
 
     def values(self, example: Example, seed: int = 0) -> dict[str, Array]:
         """Every tensor's values, rounded to the precision. `seed` varies the parameters."""
         dtype = self.cell.dtype
         arrays = {slot.name: values.argument(slot, example, dtype) for slot in self.arguments.slots}
-        for name, array in self.initial.items():
-            # One variation serves a whole run: large weights cost more to draw than to use.
-            key = (name, seed if name in self.varied and not example.timed_values else None)
-            if key not in self._rounded:
-                array = array if key[1] is None else values.varied(array, seed, name)
-                self._rounded[key] = rounded(array, dtype) if array.dtype.kind == "f" else array
-            arrays[name] = self._rounded[key]
+        for name in self.initial:
+            is_varied = name in self.varied and not example.timed_values
+            arrays[name] = self._variable_values(name, seed if is_varied else None)
         return arrays
 
+    def _variable_values(self, name: str, seed: int | None) -> Array:
+        """With no seed, its initial values. They are cached: drawing costs more than using them."""
+        if (name, seed) not in self._rounded:
+            array = self.initial[name]
+            if seed is not None:
+                array = values.varied(array, seed, name)
+            if array.dtype.kind == "f":
+                array = rounded(array, self.cell.dtype)
+            self._rounded[name, seed] = array
+        return self._rounded[name, seed]
+
     def numpy_reference(self, fn: Callable[..., Any]) -> NumPyReference:
-        parameters = self._native_names if _takes(fn, "parameters") else None
-        return NumPyReference(self.arguments, fn, parameters, self._passes_mode(fn))
+        """`fn` as a reference that takes arrays."""
+        parameters = self._names_by_native_name if _takes(fn, "parameters") else None
+        return NumPyReference(self.arguments, fn, parameters, self._wants_mode(fn))
 
     def native_reference(self, fn: Callable[..., Any]) -> tuple[Implementation, set[str]]:
-        """A reference in the kernel's framework, and the kernel's variables that it shares."""
-        # Put back first, so that variables which the reference shares are borrowed as found.
+        """A reference in the kernel's framework, and the kernel's variables that it also has."""
+        # Put back first, so that a variable which the reference shares is later restored as found.
         self.put_back()
-        borrowed = self._borrow(self._found(fn))
-        theirs = _variables_of(borrowed)
+        added = self._take_over(self._find_modules(fn))
+        theirs = _variables_of(added)
         ours = {variable.key: name for name, variable in self.kernel.variables}
-        shared = {ours[v.key] for v in theirs.values() if v.key in ours}
-        own = {name: v for name, v in theirs.items() if v.key not in ours}
+        shared = {ours[variable.key] for variable in theirs.values() if variable.key in ours}
+        own = {name: variable for name, variable in theirs.items() if variable.key not in ours}
         arrays = {name: self.adapter.to_numpy(variable.tensor) for name, variable in own.items()}
-        free = {
-            n: self.initial[name] for n, name in self._native_names.items() if name not in shared
-        }
-        pairs = {t: self._native_names[n] for t, n in discovery.pair(free, arrays).items()}
-        variables: list[tuple[str, Variable]] = [
-            (pairs.get(name, f"reference's {name}"), variable) for name, variable in own.items()
+        counterparts = self._counterparts(arrays, shared)
+        variables = [
+            (counterparts.get(name, reference_variable_name(name)), variable)
+            for name, variable in own.items()
         ]
-        side = replace(
+        reference = replace(
             self.kernel,
             fn=fn,
-            modules=[*self.kernel.modules, *borrowed],
+            modules=[*self.kernel.modules, *added],
             variables=[*self.kernel.variables, *variables],
-            defaults={f"reference's {name}": array for name, array in arrays.items()},
+            defaults={reference_variable_name(name): array for name, array in arrays.items()},
             under_test=False,
             mode=None,
-            takes_mode=self._passes_mode(fn) and not self.adapter.is_module(fn),
+            takes_mode=self._wants_mode(fn) and not self.adapter.is_module(fn),
         )
-        return side, shared | set(pairs.values())
+        return reference, shared | set(counterparts.values())
 
-    def _passes_mode(self, reference: Callable[..., Any]) -> bool:
+    def _counterparts(self, theirs: Mapping[str, Array], shared: set[str]) -> dict[str, str]:
+        """For a reference's own variables, the names of the kernel's that play the same parts."""
+        names = self._names_by_native_name
+        ours = {native: self.initial[name] for native, name in names.items() if name not in shared}
+        pairs = discovery.pair_variables(ours, theirs)
+        return {their_name: names[native] for their_name, native in pairs.items()}
+
+    def _wants_mode(self, reference: Callable[..., Any]) -> bool:
         return self.has_modes and _takes(reference, "training")
 
-    def _found(self, fn: Callable[..., Any]) -> dict[str, Any]:
+    def _find_modules(self, fn: Callable[..., Any]) -> dict[str, Any]:
         found = discovery.find_modules(
             self.adapter, fn, self.arguments.constants, self.arguments.private_modules
         )
         if any(map(self.adapter.is_lazy, found.values())):
-            bare = Implementation(self.adapter, "cpu", self.arguments, fn, (), (), {}, "fp32")
-            arrays = {s.name: values.argument(s, self.timed, "fp32") for s in self.arguments.slots}
-            # If the call cannot work, the first real one will say why.
-            with suppress(Exception):
-                bare.run(arrays, Request(self.timed, "fp32", training=False, record=False))
+            self._create_lazy_weights(fn)
         return found
 
-    def _borrow(self, found: Mapping[str, Any]) -> list[Modules]:
+    def _create_lazy_weights(self, fn: Callable[..., Any]) -> None:
+        """A lazy module makes its weights on its first call."""
+        plain = Implementation(self.adapter, "cpu", self.arguments, fn, "fp32")
+        slots = self.arguments.slots
+        arrays = {slot.name: values.argument(slot, self.timed, "fp32") for slot in slots}
+        # If the call cannot work, the first real one will say why.
+        with suppress(Exception):
+            plain.run(arrays, Request(self.timed, "fp32", training=False, record=False))
+
+    def _take_over(self, found: Mapping[str, Any]) -> list[Modules]:
+        """Control these modules until `close`. An adapter without autograd has none."""
         if not supports(self.adapter, SupportsAutograd):
             return []
         modules = self.adapter.modules(found)
@@ -187,8 +219,8 @@ class Case:
             modules.restore()
 
 
-def _variables_of(borrowed: list[Modules]) -> dict[str, Variable]:
-    return {name: v for modules in borrowed for name, v in modules.variables.items()}
+def _variables_of(groups: list[Modules]) -> dict[str, Variable]:
+    return {name: variable for modules in groups for name, variable in modules.variables.items()}
 
 
 def _takes(fn: Callable[..., Any], name: str) -> bool:

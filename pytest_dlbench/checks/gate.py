@@ -11,11 +11,12 @@ import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks import examples
+from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
-from pytest_dlbench.checks.first_call import FirstCalls, raised
+from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel import randomness
 from pytest_dlbench.checks.kernel.comparison import compare

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from pytest_dlbench.adapter import (
     Adapter,
     Array,
     Modules,
+    Shape,
     SupportsAutograd,
     SupportsCompiling,
     SupportsTraining,
@@ -26,26 +27,34 @@ from pytest_dlbench.adapter import (
     require,
     supports,
 )
-from pytest_dlbench.checks import layouts
-from pytest_dlbench.checks.arguments import Arguments, tree
+from pytest_dlbench.checks import error_text, layouts
+from pytest_dlbench.checks.arguments import Arguments, Slot, tree
+from pytest_dlbench.checks.arguments.warm_up import WarmUp
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
+from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import (
     ADDED_LOSS,
     UPSTREAM,
+    gradient_name,
     is_parameter,
     is_write,
     write_name,
-    written_path,
 )
 
 T = TypeVar("T")
 
+# The generators of Python, NumPy and the frameworks all accept a seed below this.
+SEED_LIMIT = 2**32
+# At second order, the upstream gradient is multiplied by 1 + output / this. Outputs are mostly
+# within 4 of zero, so it seldom changes its sign.
+_OUTPUT_DAMPING = 4
+
 
 @dataclass
 class StagedTensors:
-    """An example's tensors, on the device."""
+    """An example's values, and the tensors on the device that hold them."""
 
     values: Values
     tensors: dict[str, Tensor]
@@ -54,11 +63,13 @@ class StagedTensors:
 
 @dataclass(frozen=True)
 class Implementation:
-    """A callable at one dtype.
+    """A callable in a framework, to be run at one dtype.
 
     Attributes:
-        variables: Under the names that values go by. `defaults` serves those that have no value.
-        under_test: The kernel as it is timed. It alone sees unusual layouts.
+        variables: Each under the name that its values go by.
+        defaults: The values of the variables that an example has none for.
+        under_test: Whether it is the kernel as it is timed, which alone sees unusual layouts.
+        takes_mode: Whether `fn` is to be given `training=`.
         mixed: Whether fp32 stands for mixed precision.
         mode: What to compile it with.
     """
@@ -67,10 +78,10 @@ class Implementation:
     device: str
     arguments: Arguments
     fn: Callable[..., Any]
-    modules: Sequence[Modules]
-    variables: Sequence[tuple[str, Variable]]
-    defaults: Values
     dtype: str
+    modules: Sequence[Modules] = ()
+    variables: Sequence[tuple[str, Variable]] = ()
+    defaults: Values = field(default_factory=dict)
     under_test: bool = False
     takes_mode: bool = False
     mixed: bool = False
@@ -78,44 +89,77 @@ class Implementation:
     compiled: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
     def run(self, values: Values, request: Request) -> Outcome:
+        """Stage the values and execute the request. A failure that copies would cure is retried."""
         arguments = self.arguments
-        changed = set(arguments.changed)
+        changed_before = set(arguments.changed)
         try:
             with self.context(request.example):
                 return self.execute(self.stage(values, request.example), request)
         except Exception as error:
-            # Either cause is known only once a call has shown it, and copies remove both.
-            inside = {slot.name for slot in arguments.slots if slot.in_object}
-            if "in-place" in str(error) and not inside <= arguments.copied:
-                arguments.copied |= inside  # Autograd refuses a write to what it differentiates.
-            elif arguments.changed == changed:  # If not, an object was put back while still in use.
+            in_objects = {slot.name for slot in arguments.slots if slot.in_object}
+            # One of the user's objects may have been put back while it was still in use.
+            has_new_copies = arguments.changed != changed_before
+            if error_text.is_refused_write(error) and not in_objects <= arguments.copied:
+                arguments.copied |= in_objects
+            elif not has_new_copies:
                 raise
         return self.run(values, request)
 
+    def execute(self, staged: StagedTensors, request: Request) -> Outcome:
+        """Compute what is requested from tensors that are on the device already."""
+        return _Execution(self, staged, request).run()
+
     def context(self, example: Example) -> AbstractContextManager[None]:
-        """Only the timed call may compile."""
-        timed = self.under_test and example.sizes == self.arguments.timed_sizes
-        if timed and not (example.layouts or example.evaluation):
+        """What a call on this example runs in. Only the timed call may compile."""
+        is_timed_shape = self.under_test and example.sizes == self.arguments.timed_sizes
+        if is_timed_shape and not (example.layouts or example.evaluation):
             return nullcontext()
         return self.adapter.exploring(self.dtype)
 
     def stage(self, values: Values, example: Example) -> StagedTensors:
+        """Put the arguments' values on the device, in this dtype and the example's layouts."""
         tensors = {}
         for slot in self.arguments.slots:
-            array, strides = values[slot.name], None
-            if self.under_test and self.adapter.has_strides:
-                moved = example.layouts.get(slot.name)
-                kept = None if moved else slot.strides
-                strides = kept or layouts.strides(moved or slot.layout, array.shape)
-            widened = slot.floating and self.dtype == "fp64"
-            dtype = self.dtype if widened else slot.dtype or self.dtype
-            tensors[slot.name] = self.adapter.tensor(array, dtype, self.device, strides)
+            array = values[slot.name]
+            strides = self._strides_of(slot, example, array.shape)
+            tensors[slot.name] = self.adapter.tensor(
+                array, self._dtype_of(slot), self.device, strides
+            )
         return StagedTensors(values, tensors)
 
+    def _strides_of(self, slot: Slot, example: Example, shape: Shape) -> tuple[int, ...] | None:
+        if not (self.under_test and self.adapter.has_strides):
+            return None
+        if drawn := example.layouts.get(slot.name):
+            return layouts.strides(drawn, shape)
+        return slot.strides or layouts.strides(slot.layout, shape)
+
+    def _dtype_of(self, slot: Slot) -> str:
+        # In float64, even an input with a dtype of its own is widened.
+        if slot.dtype is None or (slot.floating and self.dtype == "fp64"):
+            return self.dtype
+        return slot.dtype
+
     def refill(self, staged: StagedTensors, values: Values) -> None:
+        """Put other values in the same tensors."""
         staged.values = values
         for name, tensor in staged.tensors.items():
             staged.tensors[name] = self.adapter.refill(tensor, values[name])
+
+    def upstream(
+        self, staged: StagedTensors, request: Request, name: str, info: TensorInfo
+    ) -> Tensor:
+        """Stage one output's upstream gradient, in the last one's tensor if that fits."""
+        array = request.upstream(name, info.shape)
+        tensor = staged.upstream.get(name)
+        if tensor is not None and self.adapter.describe(tensor).shape == info.shape:
+            tensor = self.adapter.refill(tensor, array)
+        else:
+            layout = request.upstream_layout
+            strides = layouts.strides(layout, info.shape) if self.under_test else None
+            tensor = self.adapter.tensor(array, info.dtype, info.device, strides)
+        staged.upstream[name] = tensor
+        return tensor
 
     def load(self, values: Values, request: Request) -> Callable[..., Any]:
         """Set the variables, the mode and every seed. Returns what to call."""
@@ -130,10 +174,11 @@ class Implementation:
                 variable.load(array, dtype, self.device)
 
     def prepared(self, request: Request) -> Callable[..., Any]:
-        """The same, with the variables left as they are."""
-        seed, mixed = request.example.seed % 2**32, self.mixed and self.dtype == "fp32"
+        """Set the mode and every seed, and leave the variables alone. Returns what to call."""
+        seed = request.example.seed % SEED_LIMIT
+        is_mixed = self.mixed and self.dtype == "fp32"
         for modules in self.modules:
-            modules.prepare("autocast" if mixed else self.dtype, request.training, seed)
+            modules.prepare("autocast" if is_mixed else self.dtype, request.training, seed)
         if request.seeded:
             self.adapter.seed(seed)
         random.seed(seed)
@@ -142,18 +187,26 @@ class Implementation:
             fn: Callable[..., Any] = partial(self.fn, training=request.training)
         else:
             fn = self.adapter.in_mode(self.fn, request.training)
-        if mixed:
+        if is_mixed:
             fn = require(self.adapter, SupportsTraining).autocast(fn, self.device)
         if self.mode is None or not supports(self.adapter, SupportsCompiling):
             return fn
-        if (key := (self.dtype, request.training)) not in self.compiled:
-            held = [variable.tensor for _, variable in self.variables]
-            self.compiled[key] = self.adapter.compiled(fn, self.mode, held)
+        key = (self.dtype, request.training)
+        if key not in self.compiled:
+            tensors = [variable.tensor for _, variable in self.variables]
+            self.compiled[key] = self.adapter.compiled(fn, self.mode, tensors)
         return self.compiled[key]
 
+    def with_variables(self, tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+        """These tensors and the variables', each with its name.
+
+        A name comes twice if a reference has its own variable and also reaches the kernel's.
+        """
+        return [*tensors.items(), *((name, variable.tensor) for name, variable in self.variables)]
+
     def sources(self, tensors: Mapping[str, Tensor], request: Request) -> list[tuple[str, Tensor]]:
-        """A name comes twice if a reference has its own variable and also reaches the kernel's."""
-        every = [*tensors.items(), *((name, variable.tensor) for name, variable in self.variables)]
+        """The tensors and variables that the request differentiates with respect to."""
+        every = self.with_variables(tensors)
         return [(name, tensor) for name, tensor in every if name in request.sources]
 
     def forward(
@@ -169,44 +222,37 @@ class Implementation:
             wanted: Places in the arguments to report whether or not it writes to them.
             in_objects: Receives the names of what was found in ordinary objects.
         """
-        arguments, own = self.arguments, dict(tensors)
-        for slot in arguments.slots:
-            may_write = slot.name in arguments.copied or (slot.in_object and not self.under_test)
-            if may_write or slot.name in arguments.inplace:
-                own[slot.name] = self.adapter.copy(tensors[slot.name])
-        returned, written = arguments.call(fn, own, wanted)
+        passed = dict(tensors)
+        for slot in self.arguments.slots:
+            if self._may_overwrite(slot):
+                passed[slot.name] = self.adapter.copy(tensors[slot.name])
+        returned, written = self.arguments.call(fn, passed, wanted)
         if in_objects is not None:
             in_objects.update(written, (leaf.path for leaf in returned if leaf.in_object))
+        # Where tensors are immutable, the copy is the tensor itself.
         copies = {
             write_name(name): tensor
-            for name, tensor in own.items()
-            if tensor is not tensors[name] or (name in arguments.inplace and not returned)
+            for name, tensor in passed.items()
+            if tensor is not tensors[name] or (name in self.arguments.inplace and not returned)
         }
         found = {leaf.path: leaf.value for leaf in returned} | copies | written
         return {name: self._as_real(value) for name, value in found.items()}
 
+    def _may_overwrite(self, slot: Slot) -> bool:
+        if slot.name in self.arguments.inplace or slot.name in self.arguments.copied:
+            return True
+        return slot.in_object and not self.under_test
+
     def named(self, result: Any) -> dict[str, Any]:
+        """The tensors and numbers in what a call returned, by name."""
         return {leaf.path: self._as_real(leaf.value) for leaf in tree.outputs(self.adapter, result)}
 
-    def warmed_arguments(self, tensors: Mapping[str, Tensor], request: Request) -> dict[str, Any]:
-        """Used copies of the arguments that a first call sets up and a second leaves, by name."""
-        from pytest_dlbench.checks.arguments import warm_up
-
-        return warm_up.warmed(self, tensors, request)
-
-    def with_added_loss(self, loss: Tensor | None) -> Tensor | None:
-        """After a call, `loss` plus what the layers add to it, such as Keras's regularizers."""
-        for modules in self.modules:
-            if adds_loss(modules):
-                loss = modules.with_added_loss(loss)
-        return loss
-
-    def _added_loss(self, request: Request) -> Tensor | None:
-        if not request.weight_penalty:
-            return self.with_added_loss(None)
-        every = (m.weight_penalty() for m in self.modules if adds_loss(m))
-        terms = [term for term in every if term is not None]
-        return sum(terms) if terms else None
+    def as_arrays(self, found: Mapping[str, Any]) -> dict[str, Array]:
+        adapter = self.adapter
+        return {
+            name: adapter.to_numpy(value) if adapter.is_tensor(value) else as_array(value)
+            for name, value in found.items()
+        }
 
     def _as_real(self, value: Any) -> Any:
         return self.adapter.as_real(value) if self.adapter.is_tensor(value) else value
@@ -228,189 +274,196 @@ class Implementation:
         autograd = require(self.adapter, SupportsAutograd)
         return autograd.record(run, [tensor for _, tensor in sources], nested)
 
-    def execute(self, staged: StagedTensors, request: Request) -> Outcome:
-        adapter, outcome = self.adapter, Outcome()
-        fn = self.load(staged.values, request)
+    def with_added_loss(self, loss: Tensor | None) -> Tensor | None:
+        """After a call, `loss` plus what the layers add to it, such as Keras's regularizers."""
+        for modules in self.modules:
+            if adds_loss(modules):
+                loss = modules.with_added_loss(loss)
+        return loss
 
-        def compute(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-            if request.order > 1:
-                return self._first_order(fn, tensors, request)
-            found = request.named(self.forward(fn, tensors, request.outputs, outcome.in_objects))
-            if request.added_loss and (added := self._added_loss(request)) is not None:
-                found[ADDED_LOSS] = added
-            return found
-
-        if request.record:
-            record = partial(self.record, compute, staged.tensors, request)
-            tape = self._timed(outcome, "forward", request, record)
-            found, outcome.tracked = tape.outputs, tape.tracked
-            if request.meanwhile is not None:
-                self.record(
-                    compute, self.stage(request.meanwhile, request.example).tensors, request
-                )
-            if request.example.timed_values:
-                outcome.unknown_parameters = self._unknown_parameters(tape.leaves(), staged)
-        else:
-            with adapter.no_gradients():
-                found = self._timed(outcome, "forward", request, partial(compute, staged.tensors))
-        arrays = {
-            name: adapter.to_numpy(leaf) if adapter.is_tensor(leaf) else as_array(leaf)
-            for name, leaf in found.items()
-        }
-        replaced = outcome.in_objects - {name for name in found if type(found[name]) is int}
-        outcome.outputs, outcome.changed = sorted_out(
-            arrays, replaced, self.arguments, staged.values, request
-        )
-        outcome.tracked = outcome.tracked & outcome.outputs.keys()
-        outcome.infos = {
-            name: adapter.describe(found[name])
-            for name in outcome.outputs
-            if adapter.is_tensor(found[name])
-        }
-        if request.sources:
-            self._backward(tape, staged, request, outcome)
-        self._note_changes(staged, request, outcome)
-        return outcome
-
-    def _timed(self, outcome: Outcome, phase: str, request: Request, run: Callable[[], T]) -> T:
-        if not (self.under_test and request.example.timed_values):
-            return run()
-        result, outcome.seconds[phase] = self.first_call(run)
-        return result
+    def weight_penalty(self) -> Tensor | None:
+        """The part of the added loss that comes from the weights' regularizers."""
+        penalties = (modules.weight_penalty() for modules in self.modules if adds_loss(modules))
+        terms = [penalty for penalty in penalties if penalty is not None]
+        return sum(terms) if terms else None
 
     def first_call(self, run: Callable[[], T]) -> tuple[T, float]:
-        """Compiling keeps the host busy, so this goes by the wall clock on any device."""
+        """What `run` returns, and its seconds.
+
+        Compiling keeps the host busy, so this goes by the wall clock on any device.
+        """
         results: list[T] = []
-        timer, start = self.adapter.timer(self.device), time.perf_counter()
-        timer(lambda: results.append(run()))
+        timer = self.adapter.timer(self.device)
+        start = time.perf_counter()
+        timer(lambda: results.append(run()))  # The timer is used to wait for the device.
         return results[0], time.perf_counter() - start
 
-    def _unknown_parameters(self, leaves: Sequence[Any], staged: StagedTensors) -> list[Any]:
-        known = {id(t) for t in (*staged.tensors.values(), *(v.tensor for _, v in self.variables))}
-        return [leaf for leaf in leaves if id(leaf) not in known]
+    def warmed_arguments(self, tensors: Mapping[str, Tensor], request: Request) -> dict[str, Any]:
+        """Used copies of the arguments that a first call sets up and a second leaves, by name."""
 
-    def upstream(
-        self, staged: StagedTensors, request: Request, name: str, info: TensorInfo
-    ) -> Tensor:
-        array, held = request.upstream(name, info.shape), staged.upstream.get(name)
-        if held is not None and self.adapter.describe(held).shape == info.shape:
-            staged.upstream[name] = self.adapter.refill(held, array)
-        else:
-            strides = (
-                layouts.strides(request.upstream_layout, info.shape) if self.under_test else None
-            )
-            staged.upstream[name] = self.adapter.tensor(array, info.dtype, info.device, strides)
-        return staged.upstream[name]
+        def prepare() -> Callable[..., Values]:
+            fn = self.prepared(request)
+            return lambda *args, **kwargs: self.as_arrays(self.named(fn(*args, **kwargs)))
 
-    def _backward(
-        self, tape: Tape, staged: StagedTensors, request: Request, outcome: Outcome
+        floor = FORMATS[request.dtype].floor
+        return WarmUp(self.adapter, self.arguments, tensors, prepare, floor).warmed_arguments()
+
+
+class _Execution:
+    """One request on one implementation: a forward pass, and a backward pass if it has sources."""
+
+    def __init__(
+        self, implementation: Implementation, staged: StagedTensors, request: Request
     ) -> None:
-        sources = self.sources(staged.tensors, request)
-        upstream = {
-            name: self.upstream(staged, request, name, info)
-            for name, info in outcome.infos.items()
-            if name in outcome.tracked - request.constant and info.dtype in FLOATS
-        }
-        found: Sequence[Tensor | None] = []
-        if upstream and sources:
-            found = self._timed(outcome, "backward", request, partial(tape.gradients, upstream))
-        for (name, _), gradient in zip(sources, found, strict=False):
-            if gradient is not None:
-                array = self.adapter.to_numpy(gradient)
-                earlier = outcome.gradients.get(name)
-                outcome.gradients[name] = array if earlier is None else earlier + array
-        outcome.missing = set(request.sources) - set(outcome.gradients)
-        outcome.gradients = {
-            name: np.zeros(staged.values[name].shape, np.float32)
-            if name in outcome.missing
-            else outcome.gradients[name]
-            for name in request.sources
-        }
-        if self.under_test:
-            for name, tensor in upstream.items():
-                now = self.adapter.to_numpy(tensor)
-                sent = rounded(request.upstream(name, now.shape), outcome.infos[name].dtype)
-                if not np.array_equal(now, sent):
-                    outcome.changed[UPSTREAM] = now
+        self._implementation = implementation
+        self._adapter = implementation.adapter
+        self._staged = staged
+        self._request = request
+        self._outcome = Outcome()
+        self._fn = implementation.load(staged.values, request)
 
-    def _first_order(
-        self, fn: Callable[..., Any], tensors: Mapping[str, Tensor], request: Request
-    ) -> dict[str, Tensor]:
-        adapter, sources = self.adapter, self.sources(tensors, request)
+    def run(self) -> Outcome:
+        if self._request.record:
+            tape = self._record_forward()
+            self._read_outputs(tape.outputs)
+            if self._request.sources:
+                self._backward(tape)
+        else:
+            with self._adapter.no_gradients():
+                found = self._timed("forward", partial(self._compute, self._staged.tensors))
+            self._read_outputs(found)
+        self._note_overwritten()
+        return self._outcome
+
+    def _timed(self, phase: str, run: Callable[[], T]) -> T:
+        """Only the kernel's calls on the timed values count as first calls."""
+        if not (self._implementation.under_test and self._request.example.timed_values):
+            return run()
+        result, self._outcome.seconds[phase] = self._implementation.first_call(run)
+        return result
+
+    def _compute(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        implementation, request = self._implementation, self._request
+        if request.order > 1:
+            return self._first_order_gradients(tensors)
+        found = request.named(
+            implementation.forward(self._fn, tensors, request.outputs, self._outcome.in_objects)
+        )
+        if request.added_loss and (added := self._added_loss()) is not None:
+            found[ADDED_LOSS] = added
+        return found
+
+    def _added_loss(self) -> Tensor | None:
+        if self._request.weight_penalty:
+            return self._implementation.weight_penalty()
+        return self._implementation.with_added_loss(None)
+
+    def _first_order_gradients(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A forward and a backward pass, both differentiable."""
+        implementation, request, adapter = self._implementation, self._request, self._adapter
+        sources = implementation.sources(tensors, request)
 
         def compute(traced: Mapping[str, Tensor]) -> dict[str, Any]:
-            found = request.named(self.forward(fn, traced, request.outputs))
-            return {n: y for n, y in found.items() if n in request.outputs or not is_write(n)}
+            found = request.named(implementation.forward(self._fn, traced, request.outputs))
+            return {
+                name: value
+                for name, value in found.items()
+                if name in request.outputs or not is_write(name)
+            }
 
-        tape = self.record(compute, tensors, request, True)
+        tape = implementation.record(compute, tensors, request, nested=True)
         # An upstream gradient that depends on the output, as a loss's does, so that the
         # backward pass is differentiated with respect to that argument too.
         upstream = {}
         for name, output in tape.outputs.items():
             if name in tape.tracked - request.constant:
                 info = adapter.describe(output)
-                array = request.upstream(name, info.shape)
-                upstream[name] = adapter.tensor(array, info.dtype, info.device) * (1 + output / 4)
+                drawn = adapter.tensor(request.upstream(name, info.shape), info.dtype, info.device)
+                upstream[name] = drawn * (1 + output / _OUTPUT_DAMPING)
         gradients = tape.gradients(upstream)
         return {
-            f"gradient of {name}": adapter.as_real(gradient)
+            gradient_name(name): adapter.as_real(gradient)
             for (name, _), gradient in zip(sources, gradients, strict=True)
             if gradient is not None
         }
 
-    def _note_changes(self, staged: StagedTensors, request: Request, outcome: Outcome) -> None:
-        held = [*staged.tensors.items(), *((name, v.tensor) for name, v in self.variables)]
-        for name, tensor in held:
+    def _record_forward(self) -> Tape:
+        implementation, request = self._implementation, self._request
+        record = partial(implementation.record, self._compute, self._staged.tensors, request)
+        tape = self._timed("forward", record)
+        self._outcome.tracked = tape.tracked
+        if request.meanwhile is not None:
+            other = implementation.stage(request.meanwhile, request.example)
+            implementation.record(self._compute, other.tensors, request)
+        if request.example.timed_values:
+            used = tape.leaves()
+            known = {id(tensor) for _, tensor in self._tensors_and_variables()}
+            self._outcome.unknown_parameters = [leaf for leaf in used if id(leaf) not in known]
+        return tape
+
+    def _read_outputs(self, found: Mapping[str, Any]) -> None:
+        implementation, outcome = self._implementation, self._outcome
+        counts = {name for name, value in found.items() if type(value) is int}
+        outcome.outputs, outcome.changed = split_outputs(
+            implementation.as_arrays(found),
+            outcome.in_objects - counts,
+            implementation.arguments,
+            self._staged.values,
+            self._request,
+        )
+        outcome.tracked = outcome.tracked & outcome.outputs.keys()
+        outcome.infos = {
+            name: self._adapter.describe(found[name])
+            for name in outcome.outputs
+            if self._adapter.is_tensor(found[name])
+        }
+
+    def _backward(self, tape: Tape) -> None:
+        implementation, request, outcome = self._implementation, self._request, self._outcome
+        sources = [name for name, _ in implementation.sources(self._staged.tensors, request)]
+        upstream = {
+            name: implementation.upstream(self._staged, request, name, info)
+            for name, info in outcome.infos.items()
+            if name in outcome.tracked - request.constant and info.dtype in FLOATS
+        }
+        gradients: Sequence[Tensor | None] = []
+        if upstream and sources:
+            gradients = self._timed("backward", partial(tape.gradients, upstream))
+        self._read_gradients(zip(sources, gradients, strict=False))
+        if implementation.under_test:
+            self._note_overwritten_upstream(upstream)
+
+    def _read_gradients(self, gradients: Iterable[tuple[str, Tensor | None]]) -> None:
+        """Those of one name are added up, and a source that has none gets zeros."""
+        totals: dict[str, Array] = {}
+        for name, gradient in gradients:
+            if gradient is not None:
+                array = self._adapter.to_numpy(gradient)
+                totals[name] = totals[name] + array if name in totals else array
+        outcome = self._outcome
+        for name in self._request.sources:
+            if name in totals:
+                outcome.gradients[name] = totals[name]
+            else:
+                outcome.missing.add(name)
+                outcome.gradients[name] = np.zeros(self._staged.values[name].shape, np.float32)
+
+    def _note_overwritten_upstream(self, upstream: Mapping[str, Tensor]) -> None:
+        for name, tensor in upstream.items():
+            now = self._adapter.to_numpy(tensor)
+            sent = rounded(self._request.upstream(name, now.shape), self._outcome.infos[name].dtype)
+            if not np.array_equal(now, sent):
+                self._outcome.changed[UPSTREAM] = now
+
+    def _note_overwritten(self) -> None:
+        request, values = self._request, self._staged.values
+        for name, tensor in self._tensors_and_variables():
             if request.state_only and is_parameter(name):
                 continue
-            if name in staged.values and (self.under_test or name not in request.sources):
-                now = self.adapter.to_numpy(tensor)
-                if _differs(now, staged.values[name]):
-                    outcome.changed.setdefault(name, now)
+            if name in values and (self._implementation.under_test or name not in request.sources):
+                now = self._adapter.to_numpy(tensor)
+                if has_changed(now, values[name]):
+                    self._outcome.changed.setdefault(name, now)
 
-
-def sorted_out(
-    arrays: Mapping[str, Array],
-    replaced: Collection[str],
-    arguments: Arguments,
-    values: Values,
-    request: Request,
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """A call's outputs, which gradients flow back from, and the other changes that it made.
-
-    A tensor that the kernel puts into an object is an output. One in an argument that is declared
-    to be overwritten may be scratch, so that is an output only if nothing is returned.
-
-    Args:
-        replaced: The tensors that the call put into objects, as against overwriting them.
-    """
-    returns_nothing = all(map(is_write, arrays))
-    outputs, changed = {}, {}
-    for name, array in arrays.items():
-        path = written_path(name)
-        if request.outputs:
-            is_output = name in request.outputs
-        elif arguments.is_declared(path):
-            is_output = returns_nothing
-        else:
-            is_output = name in replaced
-        if is_output or not is_write(name):
-            outputs[name] = array
-        elif path not in values or _differs(array, values[path]):
-            changed[path] = array
-    return outputs, changed
-
-
-def _differs(now: Array, before: Array) -> bool:
-    if before.dtype.kind == "c":
-        before = as_array(before)
-        now = as_array(now)
-    if now.shape == before.shape and now.dtype.kind == "f" and before.itemsize > now.itemsize:
-        return False  # Nudged values, which this dtype rounded on the way in.
-    return not (np.array_equal(now, before) or np.array_equal(now, before, equal_nan=True))
-
-
-def as_array(leaf: Any) -> Array:
-    """A copy. Complex numbers become pairs, as a framework's do."""
-    array = np.array(leaf)
-    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array
+    def _tensors_and_variables(self) -> list[tuple[str, Tensor]]:
+        return self._implementation.with_variables(self._staged.tensors)

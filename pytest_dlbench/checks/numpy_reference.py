@@ -9,7 +9,8 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks.arguments import Arguments
-from pytest_dlbench.checks.implementation import as_array, sorted_out
+from pytest_dlbench.checks.implementation import SEED_LIMIT
+from pytest_dlbench.checks.outputs import as_array, split_outputs
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import write_name
 
@@ -28,8 +29,12 @@ class NumPyCode:
 
 @dataclass(frozen=True)
 class NumPyReference:
-    """Attributes:
-    parameters: If the function takes them: its name for each variable, and the values' name.
+    """A reference that takes arrays, and so has no backward pass.
+
+    Attributes:
+        parameters: If the function takes `parameters=`, the name of each variable's values, by
+            the name that the function knows it under.
+        takes_mode: Whether the function is to be given `training=`.
     """
 
     arguments: Arguments
@@ -45,13 +50,8 @@ class NumPyReference:
 
     def run(self, values: Values, request: Request) -> Outcome:
         arrays = {slot.name: self._copy(values[slot.name]) for slot in self.arguments.slots}
-        extras: dict[str, Any] = {"training": request.training} if self.takes_mode else {}
-        if self.parameters is not None:
-            extras["parameters"] = {
-                theirs: self._copy(values[ours]) for theirs, ours in self.parameters.items()
-            }
-        np.random.seed(request.example.seed % 2**32)
-        fn = partial(self.fn, **extras)
+        fn = partial(self.fn, **self._extra_keywords(values, request))
+        np.random.seed(request.example.seed % SEED_LIMIT)
         returned, written = self.arguments.call(fn, arrays, request.outputs)
         # NumPy code often works in its arguments' memory, and means nothing by it.
         overwritten = {
@@ -66,10 +66,25 @@ class NumPyReference:
             for slot in self.arguments.slots
             if write_name(slot.name) in found
         }
-        outputs, changed = sorted_out(request.named(found), written, self.arguments, given, request)
+        outputs, changed = split_outputs(
+            request.named(found), written, self.arguments, given, request
+        )
         return Outcome(outputs=outputs, changed=changed)
 
+    def _extra_keywords(self, values: Values, request: Request) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        if self.takes_mode:
+            keywords["training"] = request.training
+        if self.parameters is not None:
+            keywords["parameters"] = {
+                theirs: self._copy(values[ours]) for theirs, ours in self.parameters.items()
+            }
+        return keywords
+
     def _copy(self, array: Array) -> Array:
+        return array.astype(self._float_dtype if array.dtype.kind == "f" else array.dtype)
+
+    @property
+    def _float_dtype(self) -> type:
         # NumPy has no bf16. float32 has the same range, which is all that it is consulted for.
-        kind = {"fp64": np.float64, "fp16": np.float16}.get(self.dtype, np.float32)
-        return array.astype(kind if array.dtype.kind == "f" else array.dtype)
+        return {"fp64": np.float64, "fp16": np.float16}.get(self.dtype, np.float32)

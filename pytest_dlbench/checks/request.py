@@ -11,7 +11,7 @@ from pytest_dlbench.adapter import Array, TensorInfo
 from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.tensor_names import UPSTREAM, is_write, write_name
+from pytest_dlbench.checks.tensor_names import UPSTREAM, gradient_name, is_write, write_name
 
 Values = Mapping[str, Array]
 
@@ -22,9 +22,10 @@ class Request:
 
     Attributes:
         sources: The tensors to differentiate with respect to. With none, there is no backward pass.
+        training: Whether modules run in training mode.
         record: Whether the forward pass records gradients.
         order: At 2, the first-order gradients take the place of the outputs.
-        outputs: The kernel's names for its outputs. Another side's are matched to them.
+        outputs: The kernel's names for its outputs. A reference's are matched to them.
         constant: Outputs that the kernel does not differentiate. They get no upstream gradient.
         ones: Use an upstream gradient of ones instead of a random one.
         seeded: Seed the framework before the call.
@@ -33,6 +34,7 @@ class Request:
         state_only: Look for no changes in parameters, which spares a copy of every weight.
         added_loss: Give what the layers add to the training loss as one more output.
         weight_penalty: Of that loss, give only what the weights' regularizers add.
+        drawn: The upstream gradients so far, by name and shape.
     """
 
     example: Example
@@ -53,7 +55,7 @@ class Request:
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:
-        """The same for every side, whichever asks first."""
+        """An output's upstream gradient. It is drawn once, for every implementation."""
         if self.ones:
             return np.ones(shape, np.float32)
         if (name, shape) not in self.drawn:
@@ -71,14 +73,15 @@ class Request:
         """All that was computed, under the names that messages use."""
         gradients = {self.gradient_name(name): g for name, g in outcome.gradients.items()}
         state = {write_name(name): array for name, array in outcome.changed.items()}
-        # A slot can be overwritten and then replaced. What replaced it is an output, and counts.
+        # A slot can be overwritten and then replaced. What replaced it is an output, and counts,
+        # so the outputs come first for their order and last for their values.
         return {**outcome.outputs, **gradients, **state} | outcome.outputs
 
     def gradient_name(self, source: str) -> str:
-        return f"{'second-order ' * (self.order - 1)}gradient of {source}"
+        return gradient_name(source, self.order)
 
     def named(self, found: Mapping[str, Any]) -> dict[str, Any]:
-        """Returned values are matched to the kernel's by their paths, or else by their order."""
+        """`found` under the kernel's names, matched by their paths or else by their order."""
         ours = [name for name in self.outputs if not is_write(name)]
         theirs = [name for name in found if not is_write(name)]
         if set(ours) == set(theirs) or len(ours) != len(theirs):
@@ -97,10 +100,16 @@ def _as_attributes(path: str) -> str:
 
 @dataclass
 class Outcome:
-    """Attributes:
-    gradients: By source. One that the backward pass did not reach is zero, and in `missing`.
-    changed: Arguments and variables that the call left with other values, and those values.
-    in_objects: The outputs that were found in ordinary objects, returned or given.
+    """What an implementation computed for a request.
+
+    Attributes:
+        gradients: By source. One that the backward pass did not reach is zero, and in `missing`.
+        changed: Arguments and variables that the call left with other values, and those values.
+        infos: The shape, dtype and device of each output that is a tensor.
+        tracked: The outputs from which a gradient can flow back.
+        in_objects: The outputs that were found in ordinary objects, returned or given.
+        unknown_parameters: Trainable variables that the call used and `discovery` had not found.
+        seconds: What each phase took, for the kernel on the timed values.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -115,6 +124,8 @@ class Outcome:
 
 
 class Evaluator(Protocol):
+    """Whatever answers a request: an `Implementation` or a `NumPyReference`."""
+
     @property
     def dtype(self) -> str: ...
 

@@ -23,11 +23,12 @@ from pytest_dlbench.adapter import (
     require,
 )
 from pytest_dlbench.checks import optimizer, tolerance, values
+from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.closeness import Tensors, require_close
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, beyond
-from pytest_dlbench.checks.first_call import FirstCalls, explaining
+from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.gradients import ModelGradientCheck

@@ -102,7 +102,7 @@ class Repetition:
         names = {
             name
             for name, size in now.items()
-            if size.unit == "elements" and size != self._sizes.get(name)
+            if size.unit is state.Unit.ELEMENTS and size != self._sizes.get(name)
         }
         grown: list[state.Growth] = []
         for _ in range(2):

@@ -1,66 +1,35 @@
-"""The arguments of the call under test, with a slot for every tensor."""
+"""The arguments of the call under test: finds the tensors in them, and guards the user's objects.
+
+`slots` says what each tensor is, and `template` builds each call's arguments around new ones.
+`snapshot` and `writes` show what a call changed. `tree`, `objects` and `references` look into
+the user's values. `discovery` finds a callable's modules, and `warm_up` prepares caches for timing.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Adapter, Array
+from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.arguments import tree, writes
+from pytest_dlbench.checks.arguments.slots import Sizes, Slot, SlotCollector, dims_of
 from pytest_dlbench.checks.arguments.snapshot import Snapshot
-from pytest_dlbench.checks.arguments.template import Location, Template
+from pytest_dlbench.checks.arguments.template import Template
 from pytest_dlbench.checks.arguments.tree import Leaf
-from pytest_dlbench.checks.faults import summary
-from pytest_dlbench.checks.tensor_names import UPSTREAM, written_path
-from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.inputs import INTEGER_DTYPES, Dim, Input
+from pytest_dlbench.checks.tensor_names import UPSTREAM, input_name, is_within, written_path
+from pytest_dlbench.errors import unknown
 
-_VARIED_DTYPES = (*FLOATS, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
+__all__ = ["Arguments", "Sizes", "Slot"]
 
-# Going through a vocabulary or a large array around every call would take minutes.
+# Later calls pass over large constants. Going through a vocabulary around each would take minutes.
 _CALLS_THAT_WATCH_ALL = 2
-
-Sizes = Mapping[str, int]
-
-
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """One tensor argument: generated from `spec`, or `given` by the user.
-
-    Attributes:
-        dtype: None if it follows the precision.
-        flagged: Whether the user asked for its gradient.
-        in_object: Whether it lies inside an ordinary object or a pytree.
-        is_held: The same, unless that is itself a tensor, as a sparse one is.
-        given_dtype: The dtype that the user's tensor has.
-        is_kept: Whether it is a table of constants, which no side casts.
-    """
-
-    name: str
-    dims: tuple[Dim | int, ...]
-    dtype: str | None
-    flagged: bool
-    spec: Input | None = None
-    given: Array | None = field(default=None, repr=False)
-    strides: tuple[int, ...] | None = None
-    in_object: bool = False
-    is_held: bool = False
-    given_dtype: str | None = None
-    is_kept: bool = False
-
-    @property
-    def floating(self) -> bool:
-        return not self.is_kept and (self.dtype is None or self.dtype in FLOATS)
-
-    @property
-    def layout(self) -> str:
-        return self.spec.layout if self.spec else "contiguous"
-
-    def shape(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[dim.name] if isinstance(dim, Dim) else int(dim) for dim in self.dims)
+# What `inplace=` calls the upstream gradient.
+_UPSTREAM_KEY = "upstream"
 
 
 class Arguments:
-    """The user's objects are never handed to a call that is known to change them.
+    """The user's arguments, with a slot for every tensor.
+
+    The user's objects are never handed to a call that is known to change them.
 
     Attributes:
         constants: What is no tensor, through every level of containers.
@@ -78,23 +47,27 @@ class Arguments:
         inplace: bool | Collection[int | str] = False,
     ) -> None:
         self._adapter = adapter
-        self._given: dict[int, tuple[Any, str]] = {}
-        self.slots: list[Slot] = []
-        self.constants: dict[str, Any] = {}
-        self.private_modules: dict[str, Any] = {}
+        self._positional = len(args)
+        self._keywords = list(kwargs)
+        keys: list[int | str] = [*range(len(args)), *kwargs]
+        self._names = [input_name(key) for key in keys]
+        given = dict(zip(self._names, (*args, *kwargs.values()), strict=True))
+
+        collector = SlotCollector(adapter)
+        self._template = Template(adapter, given, collector.slot_for)
+        self._as_given = Snapshot(given.values(), self.is_leaf)
+        self._calls = 0
+        self.slots = collector.slots
+        self.constants = collector.constants
+        self.private_modules = collector.private_modules
+        self.dims = dims_of(self.slots)
         self.changed: set[str] = set()
         self.copied: set[str] = set()
-        self._count, self._keywords = len(args), list(kwargs)
-        keys: list[int | str] = [*range(len(args)), *kwargs]
-        self._names = [f"input {key}" for key in keys]
-        named = dict(zip(self._names, (*args, *kwargs.values()), strict=True))
-        self._template = Template(adapter, named, self._take)
-        self._as_found, self._calls = Snapshot(named.values(), self.is_leaf), 0
-        self.dims = self._collect_dims()
-        declared = _declared(inplace, keys)
-        self._declared = {f"input {key}" for key in declared}
+
+        declared = _declared_keys(inplace, keys)
+        self._declared = {input_name(key) for key in declared}
         self.inplace = {slot.name for slot in self.slots if self.is_declared(slot.name)}
-        if "upstream" in declared:
+        if _UPSTREAM_KEY in declared:
             self.inplace.add(UPSTREAM)
 
     @property
@@ -103,13 +76,16 @@ class Arguments:
 
     @property
     def differentiated(self) -> list[str]:
-        """The arguments whose gradients are timed. If none asks for one, all given tensors do."""
+        """The tensors whose gradients are timed. If none asks for one, all given tensors do."""
         flagged = [slot.name for slot in self.slots if slot.flagged]
         return flagged or self.unflagged
 
     @property
     def unflagged(self) -> list[str]:
-        return [s.name for s in self.slots if s.floating and not s.spec and not s.flagged]
+        """The floating-point tensors that the user gave, and that do not ask for a gradient."""
+        return [
+            slot.name for slot in self.slots if slot.floating and not slot.spec and not slot.flagged
+        ]
 
     @property
     def unasked(self) -> list[str]:
@@ -133,30 +109,38 @@ class Arguments:
 
     @property
     def overwritten(self) -> set[str]:
-        """The tensors that stand for the objects which calls change, so each needs a new `fill`.
+        """The tensors in the objects that calls change. Each call then needs a new `fill`.
 
-        An object with no tensor of its own, such as an empty cache, is stood for by all of them.
+        If those objects have no tensor, as an empty cache has not, this is every tensor.
         """
-        own = {slot.name for slot in self.slots if self.owner(slot.name) in self.changed}
-        return own or {slot.name for slot in self.slots if self.changed}
+        if not self.changed:
+            return set()
+        inside = {slot.name for slot in self.slots if self.owner(slot.name) in self.changed}
+        return inside or {slot.name for slot in self.slots}
 
     def note_overwritten(self, names: Collection[str]) -> None:
-        """An object whose tensor is overwritten has changed, as if that had been replaced."""
-        owners = ((self.owner(name), name) for name in names)
-        self.changed |= {owner for owner, name in owners if owner and owner != name}
+        """Count an object as changed if one of these tensors lies inside it."""
+        for name in names:
+            owner = self.owner(name)
+            if owner and owner != name:
+                self.changed.add(owner)
 
     def owner(self, path: str) -> str | None:
         """The argument that a path leads into: "input 1" for "input 1.keys[0]"."""
-        inside = (n for n in self._names if path == n or path.startswith((f"{n}[", f"{n}.")))
-        return next(inside, None)
+        return next((name for name in self._names if is_within(path, name)), None)
 
     def is_declared(self, path: str) -> bool:
+        """Whether `inplace=` names the argument that this path leads into."""
         return self.owner(path) in self._declared
+
+    def is_leaf(self, value: object) -> bool:
+        """Whether it is a tensor or a module, which are never looked into."""
+        return self._adapter.is_tensor(value) or self._adapter.is_module(value)
 
     def fill(
         self, tensors: Mapping[str, Any], used: Mapping[str, Any] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
-        """With new objects around the tensors, and in place of those that calls change.
+        """A call's args and kwargs. Objects that hold a tensor or that calls change are new.
 
         Args:
             used: Arguments to pass as they are, by name.
@@ -168,147 +152,78 @@ class Arguments:
 
     def copies(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """The objects that `fill` makes anew, by name."""
-        filled = zip(self._names, self._template.build(tensors.__getitem__), strict=True)
         return {
             name: value
-            for name, value in filled
+            for name, value in self._build(tensors).items()
             if not (self.is_leaf(value) or self._template.is_original(value))
         }
-
-    def _split(self, filled: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        return filled[: self._count], dict(zip(self._keywords, filled[self._count :], strict=True))
 
     def call(
         self, fn: Callable[..., Any], tensors: Mapping[str, Any], wanted: Collection[str] = ()
     ) -> tuple[list[Leaf], dict[str, Any]]:
-        """What `fn` returns, and what it writes into objects. The user's own are then put back."""
-        adapter, template = self._adapter, self._template
-        filled = template.build(tensors.__getitem__)
+        """What `fn` returns, and what it writes into objects. The user's own are then put back.
+
+        Args:
+            wanted: Writes to report even if the call leaves those tensors as they were.
+        """
+        filled = self._build(tensors)
         self._calls += 1
-        snapshots = [Snapshot([argument], self._is_unwatched) for argument in filled]
-        after: dict[int, list[Leaf]] = {}
+        snapshots = {name: Snapshot([value], self._is_unwatched) for name, value in filled.items()}
         try:
-            args, kwargs = self._split(filled)
-            returned = tree.outputs(adapter, fn(*args, **kwargs))
+            args, kwargs = self._split(list(filled.values()))
+            returned = tree.outputs(self._adapter, fn(*args, **kwargs))
         finally:
-            asked = {self.owner(written_path(name)) for name in wanted}
-            changes = [snapshot.changed() for snapshot in snapshots]
-            for index, name in enumerate(self._names):
-                if changes[index] or name in asked:
-                    after[index] = [
-                        writes.kept(leaf) for leaf in tree.leaves(adapter, filled[index], name)
-                    ]
-            for name, snapshot, changed in zip(self._names, snapshots, changes, strict=True):
-                if changed:
-                    self.changed.add(name)
-                    template.note_changed(changed)
-                    snapshot.restore(template.is_original)
+            after = self._read_and_put_back(filled, snapshots, wanted)
         written: dict[str, Any] = {}
-        as_given = template.build(tensors.__getitem__) if after else []
-        for index, leaves in after.items():
-            before = tree.leaves(adapter, as_given[index], self._names[index])
-            written |= writes.found(adapter, before, leaves, wanted)
+        as_given = self._build(tensors) if after else {}
+        for name, leaves in after.items():
+            before = tree.leaves(self._adapter, as_given[name], name)
+            written |= writes.find(self._adapter, before, leaves, wanted)
         return returned, written
 
+    def _read_and_put_back(
+        self, filled: Mapping[str, Any], snapshots: Mapping[str, Snapshot], wanted: Collection[str]
+    ) -> dict[str, list[Leaf]]:
+        """What each argument that changed or is wanted holds after a call."""
+        asked = {self.owner(written_path(name)) for name in wanted}
+        changes = {name: snapshot.changed() for name, snapshot in snapshots.items()}
+        # All are read before any is put back, since two arguments may share an object.
+        after = {
+            name: list(map(writes.with_own_array, tree.leaves(self._adapter, value, name)))
+            for name, value in filled.items()
+            if changes[name] or name in asked
+        }
+        for name, changed in changes.items():
+            if changed:
+                self.changed.add(name)
+                self._template.note_changed(changed)
+                snapshots[name].restore(self._template.is_original)
+        return after
+
     def restore(self) -> None:
-        """Undo what no single call was seen to change."""
-        self._as_found.restore(self._template.is_original)
+        """Put the user's objects back as they were given, whatever changed them."""
+        self._as_given.restore(self._template.is_original)
+
+    def _build(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, self._template.build(tensors.__getitem__), strict=True))
+
+    def _split(self, filled: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        kwargs = dict(zip(self._keywords, filled[self._positional :], strict=True))
+        return filled[: self._positional], kwargs
 
     def _is_unwatched(self, value: object) -> bool:
-        is_settled = self._calls > _CALLS_THAT_WATCH_ALL and self._template.is_bulk(value)
-        return is_settled or self.is_leaf(value)
-
-    def is_leaf(self, value: object) -> bool:
-        return self._adapter.is_tensor(value) or self._adapter.is_module(value)
-
-    def _take(self, place: Location, value: Any) -> str | None:
-        adapter, name = self._adapter, place.name
-        if isinstance(value, Dim):
-            raise DlbenchError(
-                f"{name} is a bare Dim. Wrap it as Input({value.name.upper()}) for a tensor, "
-                "or read the size from a tensor's shape inside the function."
-            )
-        if isinstance(value, Input):
-            dtype = value.dtype or ("bool" if value.mask else None if value.floating else "int64")
-            flagged = value.floating and value.grad
-            self.slots.append(
-                Slot(name, value.dims, dtype, flagged, value, in_object=place.in_object)
-            )
-            return name
-        is_module = adapter.is_module(value)
-        # Where tensors are immutable, none can stand in for a variable that its object assigns to.
-        is_borrowed = place.in_object and is_module and self._is_immutable(value)
-        if not adapter.is_tensor(value) or is_borrowed:
-            if not place.is_private:
-                self.constants[name] = value
-            elif is_module:
-                self.private_modules[name] = value
-            return None
-        if place.is_held and id(value) not in self._given and not self._needs_slot(value):
-            return None  # Such as a quantized or a meta tensor. Every side gets the user's own.
-        if id(value) not in self._given:
-            # The tensor is kept, or the id of one that a pytree has just made could come again.
-            self._given[id(value)] = value, name
-            self.slots.append(self._given_slot(place, value))
-        return self._given[id(value)][1]
-
-    def _needs_slot(self, tensor: Any) -> bool:
-        try:
-            self._adapter.to_numpy(tensor)
-        except (RuntimeError, TypeError):
-            # One that asks for a gradient must not go unchecked, and is refused later.
-            return self._adapter.describe(tensor).wants_gradient
-        return True
-
-    def _is_immutable(self, value: Any) -> bool:
-        return self._adapter.is_tensor(value) and self._adapter.copy(value) is value
-
-    def _given_slot(self, place: Location, tensor: Any) -> Slot:
-        advice = "Close over it, or pass real tensors and build it inside the function."
-        try:
-            info, array = self._adapter.describe(tensor), self._adapter.to_numpy(tensor)
-        except (RuntimeError, TypeError) as error:
-            raise DlbenchError(
-                f"{place.name} is a tensor that dlbench cannot read ({summary(error)}). {advice}"
-            ) from error
-        # In an object, one of another dtype is a table of constants, and keeps its dtype.
-        if info.dtype not in _VARIED_DTYPES and (info.wants_gradient or not place.in_object):
-            raise DlbenchError(
-                f"{place.name} is a {info.dtype} tensor, which dlbench cannot vary. {advice}"
-            )
-        dtype = None if info.dtype in FLOATS else info.dtype
-        flagged = (info.wants_gradient or place.trainable) and dtype is None
-        return Slot(
-            place.name,
-            info.shape,
-            dtype,
-            flagged,
-            None,
-            array,
-            info.strides,
-            place.in_object,
-            place.is_held,
-            info.dtype,
-        )
-
-    def _collect_dims(self) -> tuple[Dim, ...]:
-        dims: dict[str, Dim] = {}
-        for slot in self.slots:
-            for dim in (*slot.dims, slot.spec and slot.spec.integers):
-                if isinstance(dim, Dim) and dims.setdefault(dim.name, dim) != dim:
-                    raise DlbenchError(
-                        f"Two different Dims are both called {dim.name!r}: {dims[dim.name]} and "
-                        f"{dim}. Use one Dim for both, or rename one."
-                    )
-        return tuple(dims.values())
+        if self._calls > _CALLS_THAT_WATCH_ALL and self._template.is_large_constant(value):
+            return True
+        return self.is_leaf(value)
 
 
-def _declared(inplace: bool | Collection[int | str], known: list[int | str]) -> list[int | str]:
-    choices = [*known, "upstream"]
+def _declared_keys(inplace: bool | Collection[int | str], keys: list[int | str]) -> list[int | str]:
+    """The positions and keywords that `inplace=` names."""
+    choices = [*keys, _UPSTREAM_KEY]
     if isinstance(inplace, bool):
         return choices if inplace else []
-    keys: list[int | str] = [inplace] if isinstance(inplace, int | str) else list(inplace)
-    for key in keys:
+    declared: list[int | str] = [inplace] if isinstance(inplace, int | str) else list(inplace)
+    for key in declared:
         if key not in choices:
             raise unknown("argument in inplace=", key, map(str, choices))
-    return keys
+    return declared

@@ -1,20 +1,16 @@
 """Finds the modules and parameters that a callable uses, and pairs them with a reference's."""
 
-import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array
-from pytest_dlbench.checks.arguments import objects
+from pytest_dlbench.checks.arguments import references
 
 # Far enough for a lambda that calls a helper that holds a list of layers.
 _DEPTH = 4
-_LARGEST_CONTAINER = 1000
 
 
 def find_modules(
@@ -23,8 +19,14 @@ def find_modules(
     constants: Mapping[str, Any],
     in_objects: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Modules and parameters by name: `fn` itself, its arguments, and what it closes over."""
+    """Modules and parameters by name: `fn` itself, its arguments, and what it closes over.
+
+    Args:
+        constants: Its arguments that are no tensors, by path.
+        in_objects: The modules that ordinary objects among its arguments hold, by path.
+    """
     found: dict[str, Any] = {}
+    # The objects are held so that no other can take the id of one.
     seen: dict[int, Any] = {}
     level = [("", fn), *constants.items(), *_named_by(fn, in_objects or {}).items()]
     for _ in range(_DEPTH):
@@ -33,86 +35,58 @@ def find_modules(
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if adapter.is_module(value):
-                found[f"{name}#{len(found)}" if name in found else name] = value
+            if not adapter.is_module(value):
+                deeper.extend(references.referents_of_code(adapter, name, value))
+            elif name in found:
+                found[f"{name}#{len(found)}"] = value
             else:
-                deeper.extend(_holds(adapter, name, value))
+                found[name] = value
         level = deeper
     return found
 
 
-def _names_in(fn: Callable[..., Any]) -> tuple[str, ...]:
-    return fn.__code__.co_names if inspect.isfunction(fn) else ()
-
-
 def _named_by(fn: Callable[..., Any], modules: Mapping[str, Any]) -> Mapping[str, Any]:
-    """One object may hold both the kernel's module and the reference's. The code says which."""
-    names = set(_names_in(fn))
-    named = {
-        path: module
-        for path, module in modules.items()
-        if names.intersection(re.findall(r"\.(\w+)", path)[-1:])
-    }
+    """The modules whose attribute names appear in the code of `fn`, or all if none does.
+
+    One object may hold both the kernel's module and the reference's, and only the code says which.
+    """
+    names = references.names_in_code(fn)
+    named = {path: module for path, module in modules.items() if _last_attribute(path) in names}
     return named or modules
 
 
-def _attributes_used(
-    adapter: Adapter, fn: Callable[..., Any], name: str, value: Any
-) -> Iterator[tuple[str, Any]]:
-    """Of an ordinary object that `fn` closes over, those whose names are in its code."""
-    if (
-        adapter.is_module(value)
-        or adapter.is_tensor(value)
-        or not (held := objects.contents(value))
-    ):
-        return
-    for attribute in _names_in(fn):
-        if attribute in held.attributes:
-            yield f"{name}.{attribute}", held.attributes[attribute]
+def _last_attribute(path: str) -> str | None:
+    attributes: list[str] = re.findall(r"\.(\w+)", path)
+    return attributes[-1] if attributes else None
 
 
-def _holds(adapter: Adapter, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if inspect.ismethod(value):
-        yield name, value.__self__
-    elif isinstance(value, partial):
-        yield name, value.func
-        yield from ((f"argument {index}", arg) for index, arg in enumerate(value.args))
-        yield from value.keywords.items()
-    elif isinstance(value, list | tuple | dict):
-        if len(value) <= _LARGEST_CONTAINER:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}[{key!r}]", item) for key, item in items)
-    elif callable(value) and not inspect.isclass(value) and hasattr(value, "__wrapped__"):
-        yield name, value.__wrapped__
-    elif inspect.isfunction(value):
-        with suppress(ValueError):  # A closure variable that is not assigned yet.
-            names = inspect.getclosurevars(value)
-            for held_name, held in {**names.nonlocals, **names.globals}.items():
-                yield held_name, held
-                yield from _attributes_used(adapter, value, held_name, held)
-        for parameter in inspect.signature(value).parameters.values():
-            yield parameter.name, parameter.default
-    elif not name and not inspect.isclass(value):
-        yield from getattr(value, "__dict__", {}).items()
-
-
-def pair(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, str]:
+def pair_variables(kernel: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, str]:
     """For each of a reference's variables, the kernel's variable that plays the same part.
 
     Equal values settle it. Failing that, two modules with the same names, or the same shapes in
     the same order, are taken to be one layer that was initialised twice.
     """
-    by_value: dict[str, str] = {}
-    for their_name, array in theirs.items():
-        free = [name for name in ours if name not in by_value.values()]
-        for name in sorted(free, key=lambda name: name != their_name):
-            if np.array_equal(ours[name], array):
-                by_value[their_name] = name
-                break
-    if len(by_value) == len(theirs) or len(ours) != len(theirs):
+    by_value = _pair_by_value(kernel, reference)
+    if len(by_value) == len(reference) or len(kernel) != len(reference):
         return by_value
-    for names in (list(theirs), list(ours)):
-        pairs = dict(zip(theirs, names, strict=True))
-        if all(name in ours and ours[name].shape == theirs[t].shape for t, name in pairs.items()):
+    by_name = {name: name for name in reference}
+    by_order = dict(zip(reference, kernel, strict=True))
+    for pairs in (by_name, by_order):
+        if all(
+            ours in kernel and kernel[ours].shape == reference[theirs].shape
+            for theirs, ours in pairs.items()
+        ):
             return pairs
     return by_value
+
+
+def _pair_by_value(kernel: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for theirs, array in reference.items():
+        unpaired = [ours for ours in kernel if ours not in pairs.values()]
+        # Several may be equal, as biases of zero are, so the one of the same name is tried first.
+        for ours in sorted(unpaired, key=lambda name: name != theirs):
+            if np.array_equal(kernel[ours], array):
+                pairs[theirs] = ours
+                break
+    return pairs

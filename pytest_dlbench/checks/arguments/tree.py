@@ -1,4 +1,7 @@
-"""Nested arguments and results: containers, a framework's pytrees, and ordinary objects."""
+"""Walks nested arguments and results: containers, a framework's pytrees, and ordinary objects.
+
+An ordinary object is any that is neither a container nor a pytree, such as a user's cache.
+"""
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -8,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Pytree, SupportsPytrees, supports
-from pytest_dlbench.checks.arguments import objects
-from pytest_dlbench.checks.arguments.objects import ATOMS, Contents
+from pytest_dlbench.checks.arguments import objects, references
+from pytest_dlbench.checks.arguments.objects import ATOMS, LARGE_CONTAINER, Contents
+from pytest_dlbench.checks.tensor_names import OUTPUT
 from pytest_dlbench.errors import DlbenchError
 
-_PYTHONS_OWN = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque})
+_BUILT_IN_CONTAINERS = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque})
 
 
 @dataclass(frozen=True)
@@ -28,30 +32,32 @@ class Leaf:
     in_object: bool = False
 
 
-def steps(value: Any, held: Contents) -> list[str | None]:
-    """What leads to each of `held.values`. None for an attribute that only repeats an item."""
-    keys = range(len(held.items)) if held.keys is None else held.keys
-    items = dict(zip(keys, held.items, strict=True)) if held.attributes else {}
-    found: list[str | None] = [f"[{key!r}]" for key in keys]
-    for name, attribute in held.attributes.items():
+def path_steps(value: Any, contents: Contents) -> list[str | None]:
+    """What each of `contents.values` adds to a path, such as "[0]" or ".weight".
+
+    An attribute that only repeats an item gets None.
+    """
+    keys = range(len(contents.items)) if contents.keys is None else contents.keys
+    items = dict(zip(keys, contents.items, strict=True)) if contents.attributes else {}
+    steps: list[str | None] = [f"[{key!r}]" for key in keys]
+    for name, attribute in contents.attributes.items():
         if name in items and items[name] is attribute:
-            found.append(None)
-        elif _is_store_of(value, attribute):
-            found.append("")
+            steps.append(None)
+        elif _wraps_dict(value, attribute):
+            steps.append("")  # The mapping has that dict's paths.
         else:
-            found.append(f".{name}")
-    return found
+            steps.append(f".{name}")
+    return steps
 
 
-def _is_store_of(value: Any, attribute: Any) -> bool:
-    """A mapping that wraps a dict has that dict's paths."""
+def _wraps_dict(value: Any, attribute: Any) -> bool:
+    """Whether `value` is a mapping that keeps its items in this attribute."""
     is_wrapper = issubclass(type(value), Mapping) and not issubclass(type(value), dict)
     return is_wrapper and type(attribute) is dict and list(attribute) == list(value)
 
 
 def leaves(adapter: Adapter, tree: Any, path: str = "") -> Iterator[Leaf]:
     """Everything that `tree` holds, in order. Modules and services are not looked into."""
-    # In an object, each thing is visited once. Outside one, only a cycle is cut short.
     pending: list[tuple[Leaf, dict[int, Any]]] = [(Leaf(path, tree), {})]
     while pending:
         leaf, seen = pending.pop()
@@ -62,57 +68,72 @@ def leaves(adapter: Adapter, tree: Any, path: str = "") -> Iterator[Leaf]:
         if children is None:
             yield leaf
             continue
-        seen = seen if leaf.in_object else dict(seen)
+        # In an object, each thing is visited once. Outside one, only a cycle is cut short.
+        if not leaf.in_object:
+            seen = dict(seen)
         seen[id(value)] = value
         pending += [(child, seen) for child in reversed(children)]
 
 
 def _children(adapter: Adapter, leaf: Leaf) -> list[Leaf] | None:
+    """None for something that is not opened."""
     value = leaf.value
     if type(value) in ATOMS or adapter.is_tensor(value) or adapter.is_module(value):
         return None
     if pytree := open_pytree(adapter, value):
         parts = list(pytree.children.items())
-    elif held := objects.contents(value):
-        if (
-            leaf.in_object
-            and len(held.items) > objects.MANY
-            and all(map(objects.is_flat, held.values))
-        ):
+    elif contents := objects.contents(value):
+        if leaf.in_object and _is_large_and_flat(contents):
             return []
-        paired = zip(steps(value, held), held.values, strict=True)
-        parts = [(step, part) for step, part in paired if step is not None]
-        cached = {f".{name}" for name in held.attributes if objects.is_cached(value, name)}
-        # One side may have read a cached property and the other not. What it was made from counts.
-        if cached and any(adapter.is_tensor(part) for step, part in parts if step not in cached):
-            parts = [(step, part) for step, part in parts if step not in cached]
+        parts = _parts(adapter, value, contents)
     else:
         return None
     in_object = leaf.in_object or not objects.is_container(value)
     return [Leaf(leaf.path + step, part, in_object) for step, part in parts]
 
 
+def _is_large_and_flat(contents: Contents) -> bool:
+    return len(contents.items) > LARGE_CONTAINER and all(map(objects.is_flat, contents.values))
+
+
+def _parts(adapter: Adapter, value: Any, contents: Contents) -> list[tuple[str, Any]]:
+    """What an object holds, each with its step. Cached properties are left out beside tensors.
+
+    The kernel may have read such a property and its reference not. What it was made from counts.
+    """
+    paired = zip(path_steps(value, contents), contents.values, strict=True)
+    parts = [(step, part) for step, part in paired if step is not None]
+    cached = {f".{name}" for name in contents.attributes if objects.is_cached_property(value, name)}
+    if cached:
+        uncached = [(step, part) for step, part in parts if step not in cached]
+        if any(adapter.is_tensor(part) for _, part in uncached):
+            return uncached
+    return parts
+
+
 def open_pytree(adapter: Adapter, value: Any) -> Pytree | None:
-    """Python's own containers are not left to a framework, since JAX would sort their keys."""
-    if (
-        type(value) in ATOMS
-        or type(value) in _PYTHONS_OWN
-        or not supports(adapter, SupportsPytrees)
-    ):
+    """The framework's view of a container of its own, or None for any other value."""
+    # Python's own containers are not left to a framework, since JAX would sort their keys.
+    if type(value) in ATOMS or type(value) in _BUILT_IN_CONTAINERS:
         return None
-    pytree: Pytree | None = adapter.open_pytree(value)
-    return pytree
+    if not supports(adapter, SupportsPytrees):
+        return None
+    return adapter.open_pytree(value)
 
 
 def require_no_hidden_tensor(
-    adapter: Adapter, name: str, value: Any, advice: str, functions: bool = True
+    adapter: Adapter, name: str, value: Any, advice: str, *, in_callables: bool
 ) -> None:
-    """For a leaf that is no tensor itself. Without `functions`, what they close over is theirs."""
+    """Refuse a leaf that is no tensor itself, but holds one that the check would miss.
+
+    Args:
+        in_callables: Whether a tensor that a function closes over counts too.
+    """
     if type(value) in ATOMS or objects.is_left_alone(type(value)) or adapter.is_module(value):
         return
-    if not functions and callable(value):
+    if callable(value) and not in_callables:
         return
-    if objects.hides(value, adapter.is_tensor, adapter.is_module):
+    if references.refers_to(value, adapter.is_tensor, adapter.is_module):
         raise DlbenchError(
             f"{name} is a {type(value).__name__} that holds tensors, and dlbench cannot open it "
             f"to check them. {advice}"
@@ -125,13 +146,15 @@ def outputs(adapter: Adapter, result: Any) -> list[Leaf]:
     A plain number in an ordinary object is a setting or a statistic, and is left out.
     """
     found = []
-    for leaf in leaves(adapter, result, "output"):
+    for leaf in leaves(adapter, result, OUTPUT):
         is_number = isinstance(leaf.value, float | int) and not leaf.in_object
         if is_number or adapter.is_tensor(leaf.value) or is_array(leaf.value):
             found.append(leaf)
         else:
             advice = "Return them in a list, a dict or an ordinary object, or leave it out."
-            require_no_hidden_tensor(adapter, leaf.path, leaf.value, advice, not leaf.in_object)
+            require_no_hidden_tensor(
+                adapter, leaf.path, leaf.value, advice, in_callables=not leaf.in_object
+            )
     return found
 
 
@@ -140,29 +163,31 @@ def replace(
     change: Callable[[str, Any], Any],
     opens: Callable[[Any], bool] = objects.is_container,
 ) -> Any:
-    """`tree` with `change` applied throughout the containers that it `opens`.
+    """`tree` with `change(path, value)` applied throughout the containers that it `opens`.
 
     Parts in which nothing changes are not copied.
     """
 
-    def visit(value: Any, path: str, above: tuple[int, ...]) -> Any:
+    def visit(value: Any, path: str, ancestors: tuple[int, ...]) -> Any:
         changed = change(path, value)
-        if changed is not value or id(value) in above or not opens(value):
+        if changed is not value or id(value) in ancestors or not opens(value):
             return changed
-        if (held := objects.contents(value)) is None:
+        contents = objects.contents(value)
+        if contents is None:
             return value
-        made: dict[int, Any] = {}
+        visited: dict[int, Any] = {}
         parts = []
-        for step, part in zip(steps(value, held), held.values, strict=True):
+        for step, part in zip(path_steps(value, contents), contents.values, strict=True):
             if step is not None:
-                made[id(part)] = visit(part, path + step, (*above, id(value)))
-            parts.append(made[id(part)])
-        if all(new is old for new, old in zip(parts, held.values, strict=True)):
+                visited[id(part)] = visit(part, path + step, (*ancestors, id(value)))
+            parts.append(visited[id(part)])
+        if all(new is old for new, old in zip(parts, contents.values, strict=True)):
             return value
-        return objects.rebuilt(value, held.holding(parts))
+        return objects.rebuilt(value, contents.with_values(parts))
 
     return visit(tree, "", ())
 
 
 def is_array(value: object) -> bool:
+    """Whether it is a NumPy array or scalar of numbers or booleans."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc"

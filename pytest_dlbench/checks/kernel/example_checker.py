@@ -11,10 +11,11 @@ import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks import evaluation_mode, examples
+from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal
-from pytest_dlbench.checks.first_call import FirstCalls, raised
+from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.kernel import kinks, randomness
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.expectation import Expectation

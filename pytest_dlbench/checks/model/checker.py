@@ -12,12 +12,13 @@ import numpy as np
 
 from pytest_dlbench.adapter import SupportsAutograd, is_out_of_memory, supports
 from pytest_dlbench.checks import evaluation_mode, tolerance, values
+from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers, scales_of
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.explanation import cannot_vouch, failed
 from pytest_dlbench.checks.faults import Discard, Fault, percent, summary
-from pytest_dlbench.checks.first_call import FirstCalls, explaining
+from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.model import survey

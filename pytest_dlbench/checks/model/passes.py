@@ -8,9 +8,9 @@ from typing import Any
 
 from pytest_dlbench.adapter import FLOATS, Part, PartHook, SupportsAutograd, Tensor, require
 from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.first_call import explaining
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.request import Outcome, Request, Values
 

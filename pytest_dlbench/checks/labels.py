@@ -1,0 +1,67 @@
+"""A result must not say bf16 or cuda0 of work that was done in fp32 or on the CPU."""
+
+import math
+
+from pytest_dlbench.adapter import FLOATS, Shape, TensorInfo
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.request import Outcome
+from pytest_dlbench.errors import DlbenchError
+
+# Summing over an axis of two or more leaves at most half of the elements.
+_LEAST_REDUCTION = 2
+
+
+def require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) -> None:
+    """Refuse a call whose outputs are not on the test's device or not in its dtype."""
+    if output_dtype is None and case.kernel.mixed:
+        output_dtype = "bf16"
+    _require_device(case.cell.device, outcome)
+    _require_dtype(case.cell.dtype, output_dtype, _float_outputs(outcome), _cast_shapes(case))
+
+
+def _require_device(device: str, outcome: Outcome) -> None:
+    devices = {info.device for info in outcome.infos.values()}
+    if devices and device not in devices:
+        raise DlbenchError(
+            f"The test is labelled {device}, but the call returned tensors on "
+            f"{', '.join(sorted(devices))}. Leave the device to dlbench, or use dl_device.native."
+        )
+
+
+def _float_outputs(outcome: Outcome) -> list[TensorInfo]:
+    """Those in objects count only if there are no others, as a table there may have any dtype."""
+    plain = [info for name, info in outcome.infos.items() if name not in outcome.in_objects]
+    return [info for info in plain or outcome.infos.values() if info.dtype in FLOATS]
+
+
+def _cast_shapes(case: Case) -> list[Shape]:
+    """The shapes of the arguments and variables that are cast to the test's dtype."""
+    shapes = [slot.shape(case.timed.sizes) for slot in case.arguments.slots if slot.dtype is None]
+    return shapes + [array.shape for array in case.initial.values() if array.dtype.kind == "f"]
+
+
+def _require_dtype(
+    dtype: str, output_dtype: str | None, outputs: list[TensorInfo], cast_shapes: list[Shape]
+) -> None:
+    if not cast_shapes and dtype != "fp32" and all(info.dtype != dtype for info in outputs):
+        raise DlbenchError(
+            f"The test is labelled {dtype}, but no argument, parameter or output is. "
+            "Pass the tensors as arguments, so that dlbench can cast them."
+        )
+    others = [info for info in outputs if info.dtype not in (dtype, output_dtype)]
+    some_match = len(others) < len(outputs)
+    for info in others:
+        # A loss or a statistic is often returned in a wider type than it was computed from.
+        is_wider = FORMATS[info.dtype].epsilon < FORMATS[dtype].epsilon
+        if not (is_wider and (some_match or _is_reduction(info.shape, cast_shapes))):
+            raise DlbenchError(
+                f"The test is labelled {dtype}, but the call returned {info.dtype}. Remove "
+                f"the cast, or pass output_dtype={info.dtype!r} if it is part of the operator."
+            )
+
+
+def _is_reduction(output: Shape, inputs: list[Shape]) -> bool:
+    if not inputs:
+        return False
+    return not output or math.prod(output) * _LEAST_REDUCTION <= max(map(math.prod, inputs))
