@@ -1,18 +1,29 @@
-"""The words of the matrix, and what a user can set."""
+"""The words of the matrix, and the settings that the plugin hands to the packages below it.
+
+Every pytest run imports this module, so it imports nothing but the standard library.
+"""
 
 import math
 import os
 from dataclasses import astuple, dataclass
 
 STORAGE = ".benchmarks/dlbench"
+# The precisions that are number formats. Autocast mixes two of them.
 FORMATS = ("fp32", "tf32", "fp16", "bf16")
 PRECISIONS = (*FORMATS, "autocast")
+# The phases that a test has by default.
 PASSES = ("forward", "backward")
 PHASES = (*PASSES, "train")
 CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
-# When taking turns the budget only sets the warm-up, and both sides go on warming alike.
+# The share of the time budget that a worker spends warming up before it takes turns. It can be
+# short, because both sides go on warming up alike during their turns.
 WARMUP_IN_TURNS = 0.4
+
+
+def storage_dtype(precision: str) -> str:
+    """How tensors are stored. TF32 and autocast are ways of multiplying fp32 tensors."""
+    return "fp32" if precision in ("tf32", "autocast") else precision
 
 
 @dataclass(frozen=True)
@@ -27,29 +38,30 @@ class Cell:
 
     @property
     def dtype(self) -> str:
-        """How tensors are stored. TF32 and autocast are ways of multiplying fp32 tensors."""
-        return "fp32" if self.precision in ("tf32", "autocast") else self.precision
+        return storage_dtype(self.precision)
 
     @property
     def words(self) -> str:
-        """As they stand in a test's id."""
+        """The cell as it stands in a test's id, such as "torch-cpu-fp32-forward"."""
         return "-".join(filter(None, astuple(self)))
 
 
 @dataclass(frozen=True)
 class TimingSettings:
-    """When to stop measuring.
+    """How to measure, and when to stop.
 
     Attributes:
         max_time: The budget for sampling, in seconds. Warm-up may take as long again.
         target: The half-width of the median's 95% interval to stop at, as a fraction of it.
-        min_samples: Taken even if that overruns the budget.
+        min_samples: This many are taken even if that overruns the budget.
+        pin_allocator: Keep glibc from returning memory to the system between calls.
         turn: How long to sample for at a time, when taking turns with other processes. It is short
             so that the machine is much the same for all of them.
         shortest_sample: Long enough that what happens between samples does not show in a call of
             a few microseconds.
-        cache: How a GPU is to be found at each call, if not as is usual for such a benchmark.
-        sustain: For how many seconds to go on afterwards, with no pause.
+        cache: The state of a GPU's L2 cache at each call, one of `CACHES`. None leaves it to the
+            kind of benchmark.
+        sustain: The seconds for which to keep calling afterwards, with no pause.
     """
 
     max_time: float = 1.0
@@ -66,31 +78,38 @@ class TimingSettings:
 
 @dataclass(frozen=True)
 class Limits:
-    """What a regression gate allows, as fractions. A time of None leaves it to the method."""
+    """How much more time and memory a gate allows, as fractions.
+
+    With no `time`, the method of comparison has its own default. With no `memory`, any is allowed.
+    """
 
     time: float | None = None
     memory: float | None = None
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The logical cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def physical_cores() -> int:
     """The usable cores, with hyperthreads counted once."""
-    import psutil  # Here, since every pytest run imports the settings.
+    import psutil
 
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 
 def fraction(value: object) -> float:
-    """From "5%" or 0.05. A bare 5 is refused, since taking it for 500% would pass anything."""
+    """Parse "5%" or 0.05. A bare 5 is refused, since taking it for 500% would pass anything."""
+    text = str(value).strip()
+    is_percentage = text.endswith("%")
     try:
-        text = str(value).strip()
-        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        number = float(text[:-1]) / 100 if is_percentage else float(text)
     except ValueError:
-        text, number = "", math.nan
-    if not 0 < number < math.inf or (number > 1 and not text.endswith("%")):
+        number = math.nan
+    if not 0 < number < math.inf or (number > 1 and not is_percentage):
         raise ValueError(
             f"expected a percentage such as 5%, or a fraction such as 0.05, not {value!r}"
         )

@@ -1,4 +1,8 @@
-"""The entry point. Every pytest run loads it, so the rest is imported only once a test needs it."""
+"""The pytest plugin's entry point, which decides which features a run needs.
+
+Every pytest run loads this module, the fixtures and the options. Everything else is imported
+only once an option or a test calls for it, so that other suites pay nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import options, registration
+from pytest_dlbench.plugin import option_definitions, options, registration
 from pytest_dlbench.plugin.fixtures import (
     dl_data,
     dl_device,
@@ -38,11 +42,12 @@ __all__ = [
     "dlbench",
 ]
 
-_GATE_OPTIONS = ("save", "against", "compare", "processes", "markdown", "stored")
+# The device, precision and phase in the id of one of our tests.
+_CELL_IN_ID = r"-(cpu|cuda\d+)-\w+-\w+"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add(parser)
+    option_definitions.add_options(parser)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -62,42 +67,50 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
+    """Start the features that options ask for, which may be needed even if no test is ours."""
     config = session.config
-    if any(config.getoption(name) for name in (*options.AXES, "dl_model", "dl_input", "dl_data")):
-        registration.matrix(config).require_named_to_exist()
-    if any(config.getoption(f"dl_{name}") not in (None, False) for name in _GATE_OPTIONS):
+    if options.names_part_of_matrix(config):
+        registration.register_matrix(config).require_named_to_exist()
+    if options.given(config, "save", "against", "compare", "processes", "markdown", "stored"):
         from pytest_dlbench.plugin import validation
 
-        validation.require(config)
-        registration.listener(config)
+        validation.require_consistent_options(config)
+        registration.register_recorder(config)
         if options.uses_workers(config):
-            registration.controller(config)
+            registration.register_controller(config)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
-    """xdist's controller collects nothing itself, and has only the ids to go by."""
-    if any(re.search(r"-(cpu|cuda\d+)-\w+-\w+", nodeid) for nodeid in ids):
-        registration.listener(node.config)
+    """xdist's controller collects nothing itself, so only the ids tell it that tests are ours."""
+    if any(re.search(_CELL_IN_ID, nodeid) for nodeid in ids):
+        registration.register_recorder(node.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
-    result = yield  # Last of all, so that markers on a `pytest.param` can be seen.
-    if not options.AXES.keys().isdisjoint(metafunc.fixturenames):
-        registration.listener(metafunc.config)
-        matrix = registration.matrix(metafunc.config)
-        matrix.parametrize(metafunc)
-        if matrix.launcher:
-            registration.launched(metafunc.config, matrix.launcher)
-        elif matrix.needs_workers:
-            registration.controller(metafunc.config)
+    """Parametrise a function that uses our fixtures, and start the features that it needs."""
+    result = yield  # After every other parametrisation, so that `pytest.param`'s marks are there.
+    if options.AXES.keys().isdisjoint(metafunc.fixturenames):
+        return result
+    config = metafunc.config
+    registration.register_recorder(config)
+    matrix = registration.register_matrix(config)
+    matrix.parametrize(metafunc)
+    if matrix.launcher:
+        registration.register_launched_rank(config, matrix.launcher)
+    elif matrix.needs_workers:
+        registration.register_controller(config)
     return result
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    made = yield
-    if isinstance(made, list) and collector.config.pluginmanager.has_plugin(registration.MATRIX):
-        return [node for node in made if registration.matrix(collector.config).admit(node)]
-    return made
+    """Drop the combinations that no marker declares.
+
+    The matrix cannot have this hook itself, because it is registered during the first such call.
+    """
+    nodes = yield
+    if isinstance(nodes, list) and (matrix := registration.find_matrix(collector.config)):
+        return [node for node in nodes if matrix.admit(node)]
+    return nodes

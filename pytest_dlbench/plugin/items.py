@@ -8,10 +8,26 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_dlbench.errors import DlbenchError
     from pytest_dlbench.plugin.marker import Marker
     from pytest_dlbench.settings import Cell
     from pytest_dlbench.workers.ranks.layout import RankLayout
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a test cannot run here.
+
+    Attributes:
+        fails: Something is broken, and not merely absent, so the test fails instead of skipping.
+        is_missing_device: The framework does not see the test's device.
+    """
+
+    reason: str
+    fails: bool = False
+    is_missing_device: bool = False
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 @dataclass(frozen=True)
@@ -26,7 +42,7 @@ class Variant:
 
     cell: Cell
     marker: Marker
-    obstacle: DlbenchError | str | None
+    obstacle: Obstacle | None
     model: str | None = None
     data: str | None = None
     rank_layout: RankLayout | None = None
@@ -48,5 +64,5 @@ def is_benchmark(item: pytest.Item) -> bool:
     return bool(code and "getfixturevalue" in code.co_names and "benchmark" in code.co_consts)
 
 
-def obstacle_of(item: pytest.Item) -> DlbenchError | str | None:
+def obstacle_of(item: pytest.Item) -> Obstacle | None:
     return item.stash[VARIANT].obstacle if VARIANT in item.stash else None

@@ -2,34 +2,30 @@
 
 import math
 import os
-import re
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import chain
 from typing import Any
 
 import pytest
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
-from pytest_dlbench.settings import (
-    CACHES,
-    FORMATS,
-    MODES,
-    PASSES,
-    PHASES,
-    PRECISIONS,
-    Cell,
-    fraction,
-)
+from pytest_dlbench.plugin import id_words
+from pytest_dlbench.settings import CACHES, FORMATS, PASSES, PHASES, PRECISIONS, Cell, fraction
 
-ALL, NAMED = "all", "named"
+# In place of a list: whatever exists on this machine.
+ALL = "all"
+# In data=: any data set that --dl-data names.
+NAMED = "named"
+
+# The words of one entry of by_default= or forward_only=, such as {"cpu", "fp16"}.
+Words = frozenset[str]
 
 
 @dataclass(frozen=True)
 class Marker:
-    """What a test declares. ("all",) stands for whatever exists on the machine."""
+    """What a test's `dlbench` markers declare. docs/reference.md explains each keyword."""
 
     frameworks: tuple[str, ...] = ("torch",)
     devices: tuple[str, ...] = (ALL,)
@@ -38,7 +34,7 @@ class Marker:
     modes: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     data: tuple[str, ...] = ("digits", NAMED)
-    by_default: tuple[frozenset[str], ...] = ()
+    by_default: tuple[Words, ...] = ()
     contest: bool = False
     may_run_out_of_memory: bool = False
     min_speedup: float | None = None
@@ -50,179 +46,179 @@ class Marker:
     hosts: str | None = None
     cache: str | None = None
     sustained: bool = False
-    forward_only: tuple[tuple[frozenset[str], str], ...] = ()
+    forward_only: tuple[tuple[Words, str], ...] = ()
 
     @property
     def each_precision(self) -> tuple[str, ...]:
-        """ "all" is every number format. Mixed precision has to be named."""
-        named = (FORMATS if word == ALL else [word] for word in self.precisions)
-        return tuple(dict.fromkeys(chain(*named)))
+        """The precisions, with "all" spelt out. It does not include autocast."""
+        precisions: list[str] = []
+        for word in self.precisions:
+            precisions += FORMATS if word == ALL else [word]
+        return tuple(dict.fromkeys(precisions))
+
+    def takes_device(self, device: str) -> bool:
+        return self.devices == (ALL,) or id_words.is_among(device, self.devices)
+
+    def takes_model(self, name: str) -> bool:
+        return self.models in ((), (ALL,)) or name in self.models
 
     def why_forward_only(self, cell: Cell, model: str | None) -> str | None:
-        here = {
-            cell.framework,
-            cell.device,
-            cell.device.rstrip("0123456789"),
-            cell.precision,
-            model,
-        }
-        return next((reason for words, reason in self.forward_only if words <= here), None)
+        """The reason that forward_only= gives for this cell and model, if it covers them."""
+        device_kind = id_words.device_kind(cell.device)
+        own_words = {cell.framework, cell.device, device_kind, cell.precision, model}
+        for words, reason in self.forward_only:
+            if words <= own_words:
+                return reason
+        return None
 
 
-def read(marks: Iterable[pytest.Mark]) -> Marker:
-    """Later marks override earlier ones, keyword by keyword."""
-    known = [field.name for field in fields(Marker)]
-    settings: dict[str, Any] = {}
+def marker_of(node: pytest.Item, parameter_marks: Sequence[pytest.Mark]) -> Marker:
+    """Merge the markers of a test's module, class, function and parameters, keyword by keyword.
+
+    The marker nearest to the test wins.
+    """
+    marks = [mark for parent in node.listchain() for mark in parent.own_markers]
+    marker = Marker(**_parse_keywords([*marks, *parameter_marks]))
+    if not marker.ranks and ("numpy" in marker.frameworks or marker.hosts):
+        raise DlbenchError('The marker needs ranks= beside hosts= or frameworks="numpy".')
+    if marker.ranks and marker.contest:
+        raise DlbenchError("A test on ranks cannot be a contest. Drop ranks= or contest=.")
+    return marker
+
+
+def _parse_keywords(marks: Iterable[pytest.Mark]) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
     for mark in marks:
         if mark.name != "dlbench":
-            _refuse_misspelling(mark, known)
+            _refuse_misspelling(mark)
             continue
         if mark.args:
             raise DlbenchError("The dlbench marker takes keywords only, as in precisions=['bf16'].")
         for key, value in mark.kwargs.items():
-            if key not in known:
-                raise unknown("dlbench marker keyword", key, known)
-            settings[key] = _READERS[key](key, value)
-    if not settings.get("ranks") and (
-        "numpy" in settings.get("frameworks", ()) or settings.get("hosts")
-    ):
-        raise DlbenchError('The marker needs ranks= beside hosts= or frameworks="numpy".')
-    if settings.get("ranks") and settings.get("contest"):
-        raise DlbenchError("A test on ranks cannot be a contest. Drop ranks= or contest=.")
-    return Marker(**settings)
+            if key not in _PARSERS:
+                raise unknown("dlbench marker keyword", key, _PARSERS)
+            keywords[key] = _PARSERS[key](key, value)
+    return keywords
 
 
-def _refuse_misspelling(mark: pytest.Mark, keywords: list[str]) -> None:
+def _refuse_misspelling(mark: pytest.Mark) -> None:
     """pytest only warns of an unknown marker, and the test would run with the defaults."""
-    name = mark.name.lower()
-    if get_close_matches(
-        name, ["dlbench"], cutoff=0.85 if not set(mark.kwargs) & set(keywords) else 0.6
-    ):
+    has_our_keywords = any(key in _PARSERS for key in mark.kwargs)
+    least_similarity = 0.6 if has_our_keywords else 0.85
+    if get_close_matches(mark.name.lower(), ["dlbench"], cutoff=least_similarity):
         raise DlbenchError(f"Unknown marker {mark.name!r}. Did you mean pytest.mark.dlbench?")
 
 
-def _known(axis: str) -> Collection[str]:
-    if axis == "model":
-        from pytest_dlbench.zoo import MODELS
-
-        return MODELS
-    return {"precision": PRECISIONS, "phase": PHASES, "mode": MODES}.get(axis) or frameworks.known()
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    """A single value stands for a list of one."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
-def axis_of(word: str) -> str:
-    if re.fullmatch(r"cpu|cuda\d*", word):
-        return "device"
-    fixed = ("framework", "precision", "phase", "mode")
-    return next((axis for axis in fixed if word in _known(axis)), "model")
-
-
-def require_known(axis: str, word: object) -> None:
-    if axis == "device":
-        if not (isinstance(word, str) and re.fullmatch(r"cpu|cuda\d*", word)):
-            raise unknown(axis, word, ["cpu", "cuda", "cuda0", "cuda1"])
-        return
-    known = _known(axis)
-    if word not in known:
-        raise unknown(axis, word, known)
-
-
-def _words(key: str, value: Any) -> tuple[str, ...]:
-    words = tuple(dict.fromkeys(value)) if isinstance(value, list | tuple) else (value,)
+def _parse_axis(key: str, value: Any) -> tuple[str, ...]:
+    words = _as_tuple(value)
     if not words:
         raise DlbenchError(f"The dlbench marker's {key}= is empty, so nothing would run. Name one.")
-    if words == (ALL,):
-        return PHASES if key == "phases" else words
+    if all(word == ALL for word in words):
+        return PHASES if key == "phases" else (ALL,)
     for word in words:
-        if (key, word) != ("precisions", ALL):
-            require_known(key.removesuffix("s"), word)
-    return words
+        # "all" leaves out autocast, so precisions=["all", "autocast"] has a meaning.
+        if not (key == "precisions" and word == ALL):
+            id_words.require_known(key.removesuffix("s"), word)
+    return tuple(dict.fromkeys(words))
 
 
-def _combinations(key: str, value: Any) -> tuple[frozenset[str], ...]:
-    if not (isinstance(value, list | tuple) and {*map(type, value)} == {str}):
-        raise DlbenchError(
-            f"{key}= lists words of test ids, as in ['resnet18-torch', 'lstm-fp32']."
-        )
-    for word in "-".join(value).split("-"):
-        require_known(axis_of(word), word)
-    return tuple(frozenset(words.split("-")) for words in value)
-
-
-def _data(key: str, value: Any) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+def _parse_data(key: str, value: Any) -> tuple[str, ...]:
+    names = _as_tuple(value)
     if not names or not all(isinstance(name, str) for name in names):
         raise DlbenchError(f"{key}= names data sets as --dl-data does: ['digits', 'mnist=PATH'].")
     return names
 
 
-def _path(key: str, value: Any) -> str | None:
+def _parse_by_default(key: str, value: Any) -> tuple[Words, ...]:
+    is_list = isinstance(value, list | tuple)
+    if not (is_list and value and all(isinstance(entry, str) for entry in value)):
+        raise DlbenchError(
+            f"{key}= lists words of test ids, as in ['resnet18-torch', 'lstm-fp32']."
+        )
+    for entry in value:
+        for word in entry.split("-"):
+            id_words.require_known(id_words.axis_of(word), word)
+    return tuple(frozenset(entry.split("-")) for entry in value)
+
+
+def _parse_forward_only(key: str, value: Any) -> tuple[tuple[Words, str], ...]:
+    if not isinstance(value, dict) or not all(
+        isinstance(entry, str) and isinstance(reason, str) and reason
+        for entry, reason in value.items()
+    ):
+        raise DlbenchError(f"{key}= maps words of a test id to a reason: {{'cpu-fp16': 'why'}}.")
+    for entry in value:
+        for word in entry.split("-"):
+            is_cell_word = id_words.axis_of(word) in ("framework", "device", "precision")
+            if not is_cell_word and word not in id_words.known("model"):
+                choices = [*frameworks.names(), *PRECISIONS, "cpu", "cuda"]
+                raise unknown(f"word in {key}=", word, choices)
+    return tuple((frozenset(entry.split("-")), reason) for entry, reason in value.items())
+
+
+def _parse_path(key: str, value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike | None):
         raise DlbenchError(f"The dlbench marker's {key}= takes a file's path, not {value!r}.")
     return None if value is None else os.fspath(value)
 
 
-def _cache(key: str, value: Any) -> str:
+def _parse_cache(key: str, value: Any) -> str:
     if value not in CACHES:
         raise unknown(key, value, CACHES)
     return str(value)
 
 
-def _switch(key: str, value: Any) -> bool:
+def _parse_bool(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise DlbenchError(f"The dlbench marker's {key}= takes True or False, not {value!r}.")
     return value
 
 
-def _positive(key: str, value: Any) -> float:
+def _parse_positive(key: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise DlbenchError(f"The dlbench marker's {key}= takes a positive number, not {value!r}.")
     return float(value)
 
 
-def _fraction(key: str, value: Any) -> float:
+def _parse_fraction(key: str, value: Any) -> float:
     try:
         return fraction(value)
     except ValueError as error:
         raise DlbenchError(f"The dlbench marker's {key}=: {error}.") from None
 
 
-def _counts(key: str, value: Any) -> tuple[int, ...]:
-    counts = tuple(value) if isinstance(value, list | tuple | range) else (value,)
+def _parse_counts(key: str, value: Any) -> tuple[int, ...]:
+    counts = tuple(value) if isinstance(value, range) else _as_tuple(value)
     if not counts or not all(type(count) is int and count > 0 for count in counts):
         raise DlbenchError(f"The dlbench marker's {key}= takes counts, as in {key}=[1, 2, 4].")
     return tuple(dict.fromkeys(counts))
 
 
-def _exceptions(key: str, value: Any) -> tuple[tuple[frozenset[str], str], ...]:
-    if not isinstance(value, dict) or not all(
-        isinstance(words, str) and isinstance(reason, str) and reason
-        for words, reason in value.items()
-    ):
-        raise DlbenchError(f"{key}= maps words of a test id to a reason: {{'cpu-fp16': 'why'}}.")
-    for word in "-".join(value).split("-") if value else ():
-        if axis_of(word) not in ("framework", "device", "precision") and word not in _known(
-            "model"
-        ):
-            raise unknown(
-                f"word in {key}=", word, [*frameworks.names(), *PRECISIONS, "cpu", "cuda"]
-            )
-    return tuple((frozenset(words.split("-")), reason) for words, reason in value.items())
-
-
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("frameworks", "devices", "precisions", "phases", "modes", "models"), _words),
-    "data": _data,
-    "by_default": _combinations,
-    "contest": _switch,
-    "may_run_out_of_memory": _switch,
-    "min_speedup": _positive,
-    "max_time": _positive,
-    "max_slowdown": _fraction,
-    "max_memory_growth": _fraction,
-    "threads": _counts,
-    "ranks": _counts,
-    "hosts": _path,
-    "cache": _cache,
-    "sustained": _switch,
-    "forward_only": _exceptions,
+# One for each field of Marker. Each takes the keyword and its value, and returns the field.
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "frameworks": _parse_axis,
+    "devices": _parse_axis,
+    "precisions": _parse_axis,
+    "phases": _parse_axis,
+    "modes": _parse_axis,
+    "models": _parse_axis,
+    "data": _parse_data,
+    "by_default": _parse_by_default,
+    "contest": _parse_bool,
+    "may_run_out_of_memory": _parse_bool,
+    "min_speedup": _parse_positive,
+    "max_time": _parse_positive,
+    "max_slowdown": _parse_fraction,
+    "max_memory_growth": _parse_fraction,
+    "threads": _parse_counts,
+    "ranks": _parse_counts,
+    "hosts": _parse_path,
+    "cache": _parse_cache,
+    "sustained": _parse_bool,
+    "forward_only": _parse_forward_only,
 }

@@ -1,50 +1,65 @@
 """Shows that a long test is alive. It writes between samples: a thread would disturb them."""
 
 import time
-from contextlib import nullcontext
 
 import pytest
 
-from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin import options, pytest_internals
 from pytest_dlbench.plugin.worker.task import HEARTBEAT
 
-# Save the cursor, stop wrapping, clear to the end of the line; then wrap again and go back.
-_BEGIN, _END = "\x1b7\x1b[?7l\x1b[K", "\x1b[?7h\x1b8"
-_ON_TERMINAL, _TO_PARENT, _IN_LOG = 0.5, 5.0, 30.0
+# Terminal codes. The first saves the cursor, stops line wrapping and clears the rest of the line.
+_BEGIN_STATUS = "\x1b7\x1b[?7l\x1b[K"
+# The second wraps lines again and puts the cursor back.
+_END_STATUS = "\x1b[?7h\x1b8"
+
+_SECONDS_BETWEEN_UPDATES = 0.5
+_SECONDS_BETWEEN_HEARTBEATS = 5.0
+_SECONDS_BETWEEN_LOG_LINES = 30.0
 
 
 class Progress:
+    """A callable that shows a test's latest status now and then.
+
+    On a terminal it rewrites one line, in a log it adds lines, and in a worker it tells the parent.
+    """
+
     def __init__(self, config: pytest.Config, name: str) -> None:
-        self._config, self._name = config, name
-        self._reporter = (
-            None
-            if hasattr(config, "workerinput")
-            else config.pluginmanager.get_plugin("terminalreporter")
-        )
-        self._live = bool(self._reporter and self._reporter.isatty and self._reporter.hasmarkup)
-        self._beat = config.stash.get(HEARTBEAT, None)
-        self._period = _ON_TERMINAL if self._live else _IN_LOG
-        if self._beat:
-            self._period = min(_TO_PARENT, options.rank_timeout(config) / 4)
-        self._start = self._last = time.monotonic()
+        self._config = config
+        self._name = name
+        self._reporter = None
+        if not options.is_xdist_worker(config):
+            self._reporter = config.pluginmanager.get_plugin("terminalreporter")
+        reporter = self._reporter
+        self._on_terminal = bool(reporter and reporter.isatty and reporter.hasmarkup)
+        self._heartbeat = config.stash.get(HEARTBEAT, None)
+        if self._heartbeat:
+            self._interval = min(_SECONDS_BETWEEN_HEARTBEATS, options.rank_timeout(config) / 4)
+        elif self._on_terminal:
+            self._interval = _SECONDS_BETWEEN_UPDATES
+        else:
+            self._interval = _SECONDS_BETWEEN_LOG_LINES
+        self._started = time.monotonic()
+        self._last_shown = self._started
 
     def __call__(self, text: str) -> None:
         now = time.monotonic()
-        if now - self._last < self._period:
+        if now - self._last_shown < self._interval:
             return
-        self._last = now
-        if self._beat:
-            self._beat(text)
+        self._last_shown = now
+        status = f"{text} ({now - self._started:.0f} s)"
+        if self._heartbeat:
+            self._heartbeat(text)
+        elif self._on_terminal:
+            self._write(f"{_BEGIN_STATUS} {status}{_END_STATUS}")
         else:
-            status = f"{text} ({now - self._start:.0f} s)"
-            self._write(f"{_BEGIN} {status}{_END}" if self._live else f"\n{self._name}: {status} ")
+            self._write(f"\n{self._name}: {status} ")
 
     def clear(self) -> None:
-        if self._live and self._last != self._start:
-            self._write(_BEGIN + _END)
+        """Erase the status from the terminal, if one was shown."""
+        if self._on_terminal and self._last_shown != self._started:
+            self._write(_BEGIN_STATUS + _END_STATUS)
 
     def _write(self, text: str) -> None:
         if self._reporter:
-            capture = self._config.pluginmanager.get_plugin("capturemanager")
-            with capture.global_and_fixture_disabled() if capture else nullcontext():
+            with pytest_internals.capture_suspended(self._config):
                 self._reporter.write(text, flush=True)

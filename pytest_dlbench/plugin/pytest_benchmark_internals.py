@@ -1,4 +1,7 @@
-"""The only module that knows pytest-benchmark's internals. Its contract is test_bridge.py."""
+"""The only module that uses pytest-benchmark's private names.
+
+`fixture` is always its `benchmark` fixture. test_pytest_benchmark_internals.py holds the contract.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +16,7 @@ from pytest_benchmark.stats import Metadata
 
 from pytest_dlbench.results.records import Measurement
 
+# The fixture's attributes that go into a test's entry in the JSON.
 _DESCRIBED = ("name", "fullname", "group", "param", "params", "extra_info")
 
 
@@ -26,12 +30,12 @@ def is_disabled(config: pytest.Config) -> bool:
 
 
 def budget(fixture: Any) -> tuple[float, int]:
-    """The time and the least rounds that pytest-benchmark's options and marker ask for."""
+    """The seconds and the fewest rounds that pytest-benchmark's options and marker ask for."""
     return float(fixture._max_time), int(fixture._min_rounds)
 
 
 def claim(fixture: Any) -> bool:
-    """Mark the fixture as used. False if it already was."""
+    """Mark the fixture as used, and return whether it was still free."""
     unused = not fixture._mode
     fixture._mode = "dlbench(...)"
     return unused
@@ -43,16 +47,18 @@ def intercept(
     sample: Callable[[Callable[[int], float]], Measurement | None],
     timed: Callable[[Sequence[Any], Mapping[str, Any]], None],
 ) -> None:
-    """Follow a test's own use of the fixture.
+    """Step in when a test calls `benchmark(...)` or `benchmark.pedantic(...)` itself.
 
     Args:
-        exchange: Takes the function and its arguments, and returns those to time it on. The test
-            gets the result for its own.
-        sample: Takes a loop that times so many calls. If it gives no measurement, the fixture
-            takes its own. `pedantic` always does, since its test may count on its rounds.
-        timed: Is told the arguments afterwards.
+        exchange: Takes the function and its arguments, and returns the arguments to time it on.
+            The test still gets the function's result for its own arguments.
+        sample: Takes a loop that times a given number of calls, and returns a measurement. If it
+            returns None, the fixture measures as usual. `pedantic` always does, since its test may
+            count on its rounds.
+        timed: Is called afterwards, with the arguments that were timed.
     """
-    automatic, pedantic = fixture._raw, fixture._raw_pedantic
+    original_call = fixture._raw
+    original_pedantic = fixture._raw_pedantic
 
     def on_call(fn: Any, /, *own_args: Any, **own_kwargs: Any) -> Any:
         args, kwargs = exchange(fn, own_args, own_kwargs)
@@ -62,17 +68,19 @@ def intercept(
             for seconds in measurement.samples:
                 stats.update(seconds)
         else:
-            automatic(fn, *args, **kwargs)
+            original_call(fn, *args, **kwargs)
         timed(args, kwargs)
         return fn(*own_args, **own_kwargs)
 
     def on_pedantic(fn: Any, *, args: Any, kwargs: Any, **options: Any) -> Any:
-        given = exchange(fn, args, kwargs or {})
-        result = pedantic(fn, args=given[0], kwargs=given[1], **options)
-        timed(*given)
-        return result if given[0] is args else fn(*args, **(kwargs or {}))
+        own_kwargs = kwargs or {}
+        timed_args, timed_kwargs = exchange(fn, args, own_kwargs)
+        result = original_pedantic(fn, args=timed_args, kwargs=timed_kwargs, **options)
+        timed(timed_args, timed_kwargs)
+        return result if timed_args is args else fn(*args, **own_kwargs)
 
-    fixture._raw, fixture._raw_pedantic = on_call, on_pedantic
+    fixture._raw = on_call
+    fixture._raw_pedantic = on_pedantic
 
 
 def samples(fixture: Any) -> tuple[list[float], int]:
@@ -81,7 +89,7 @@ def samples(fixture: Any) -> tuple[list[float], int]:
 
 
 def describe(fixture: Any) -> dict[str, Any]:
-    """What its JSON says of a test, as plain data that can leave a worker."""
+    """What pytest-benchmark's JSON says of a test, as plain data that can leave a worker."""
     options = {"max_time": fixture._max_time, "min_rounds": fixture._min_rounds}
     described = {name: getattr(fixture, name) for name in _DESCRIBED} | {"options": options}
     plain: dict[str, Any] = json.loads(json.dumps(described, default=repr, skipkeys=True))
@@ -118,9 +126,11 @@ def withhold(config: pytest.Config) -> None:
 
 
 def write_nothing(config: pytest.Config) -> None:
-    """For every rank but the first."""
+    """Cancel --benchmark-json, --benchmark-save and --benchmark-autosave in this process."""
     session = _session(config)
-    session.json, session.save, session.autosave = None, None, False
+    session.json = None
+    session.save = None
+    session.autosave = False
 
 
 def json_path(config: pytest.Config) -> Path | None:
@@ -130,7 +140,7 @@ def json_path(config: pytest.Config) -> Path | None:
 
 
 def on_failed_save(config: pytest.Config, report: Callable[[OSError], None]) -> None:
-    """An error in writing its files would end pytest with a traceback, before any summary."""
+    """Catch an error in writing its files, which would end pytest before any summary."""
     session = _session(config)
     save = session.handle_saving
 
@@ -156,5 +166,5 @@ def header(config: pytest.Config) -> dict[str, Any]:
 
 
 def wants_own_table(config: pytest.Config) -> bool:
-    """Comparisons and histograms are made from pytest-benchmark's table."""
+    """Whether --benchmark-compare or --benchmark-histogram needs our results in its table."""
     return bool(_session(config).compare or _session(config).histogram)

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -70,6 +71,12 @@ def collection_errors(config: pytest.Config) -> list[pytest.CollectReport]:
     """The files that could not be collected so far, even before our plugins were registered."""
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     return list(reporter.stats.get("error", ())) if reporter else []
+
+
+def capture_suspended(config: pytest.Config) -> AbstractContextManager[None]:
+    """Let output through to the terminal while a test runs."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else nullcontext()
 
 
 def silence_terminal(config: pytest.Config) -> None:

@@ -1,50 +1,47 @@
-"""Each part of the plugin is registered when something first needs it."""
+"""Imports and registers the plugin's features. The hooks in `__init__.py` decide when.
+
+Each `register_*` function does nothing the second time.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
     from pytest_dlbench.plugin.controller import Controller
-    from pytest_dlbench.plugin.matrix import Matrix
+    from pytest_dlbench.plugin.matrix.plugin import MatrixPlugin
     from pytest_dlbench.workers.ranks.launchers import Launcher
 
-MATRIX, _LISTENER, _CONTROLLER = "dlbench-matrix", "dlbench-recorder", "dlbench-controller"
-_LAUNCHED = "dlbench-launched"
+_MATRIX = "dlbench-matrix"
+_RECORDER = "dlbench-recorder"
+_CONTROLLER = "dlbench-controller"
+_LAUNCHED_RANK = "dlbench-launched"
 
 
-def matrix(config: pytest.Config) -> Matrix:
-    from pytest_dlbench.plugin.matrix import Matrix
+def register_matrix(config: pytest.Config) -> MatrixPlugin:
+    """The matrix makes a test for each combination that a marker declares."""
+    from pytest_dlbench.plugin.matrix.plugin import MatrixPlugin
 
-    if not config.pluginmanager.has_plugin(MATRIX):
-        config.pluginmanager.register(Matrix(config), MATRIX)
-    found = config.pluginmanager.get_plugin(MATRIX)
-    assert isinstance(found, Matrix)
-    return found
-
-
-def listener(config: pytest.Config) -> None:
-    if not config.pluginmanager.has_plugin(_LISTENER):
-        from pytest_dlbench.plugin.recorder import Recorder
-
-        config.pluginmanager.register(Recorder(config), _LISTENER)
+    matrix = find_matrix(config)
+    if matrix is None:
+        matrix = MatrixPlugin(config)
+        config.pluginmanager.register(matrix, _MATRIX)
+    return matrix
 
 
-def launched(config: pytest.Config, launcher: Launcher) -> None:
-    from pytest_dlbench.plugin.launched import LaunchedRankPlugin
+def register_recorder(config: pytest.Config) -> None:
+    """The recorder writes the run's file and its summary."""
+    from pytest_dlbench.plugin.recorder import Recorder
 
-    if not config.pluginmanager.has_plugin(_LAUNCHED):
-        config.pluginmanager.register(
-            LaunchedRankPlugin(
-                config, launcher, lambda: config.pluginmanager.set_blocked(_LISTENER)
-            ),
-            _LAUNCHED,
-        )
+    if not config.pluginmanager.has_plugin(_RECORDER):
+        config.pluginmanager.register(Recorder(config), _RECORDER)
 
 
-def controller(config: pytest.Config) -> None:
+def register_controller(config: pytest.Config) -> None:
+    """The controller runs tests in worker processes. A worker starts none of its own."""
     from pytest_dlbench.plugin.worker.task import WORKER_TASK
 
     if WORKER_TASK not in config.stash and not config.pluginmanager.has_plugin(_CONTROLLER):
@@ -53,6 +50,21 @@ def controller(config: pytest.Config) -> None:
         config.pluginmanager.register(Controller(config), _CONTROLLER)
 
 
-def controller_if_any(config: pytest.Config) -> Controller | None:
-    found: Controller | None = config.pluginmanager.get_plugin(_CONTROLLER)
-    return found
+def register_launched_rank(config: pytest.Config, launcher: Launcher) -> None:
+    """Under torchrun or mpiexec, this keeps each rank's pytest in step with the others."""
+    from pytest_dlbench.plugin.launched import LaunchedRankPlugin
+
+    if not config.pluginmanager.has_plugin(_LAUNCHED_RANK):
+        stop_recording = partial(config.pluginmanager.set_blocked, _RECORDER)
+        plugin = LaunchedRankPlugin(config, launcher, stop_recording)
+        config.pluginmanager.register(plugin, _LAUNCHED_RANK)
+
+
+def find_matrix(config: pytest.Config) -> MatrixPlugin | None:
+    matrix: MatrixPlugin | None = config.pluginmanager.get_plugin(_MATRIX)
+    return matrix
+
+
+def find_controller(config: pytest.Config) -> Controller | None:
+    controller: Controller | None = config.pluginmanager.get_plugin(_CONTROLLER)
+    return controller

@@ -1,11 +1,12 @@
 """What dlbench adds to pytest's test reports, and how it reads them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
-from pytest_dlbench.plugin import pytest_internals
+from pytest_dlbench.plugin import pytest_benchmark_internals, pytest_internals
 
 # The reason of every skip that is dlbench's own doing begins with this.
 SKIP_PREFIX = "dlbench: "
@@ -30,16 +31,44 @@ class ReportData:
     judged: bool = False
     untested: str | None = None
 
+    def as_payload(self) -> dict[str, Any]:
+        """As plain JSON, so that it can cross from a worker with the report."""
+        return {
+            "entry": pytest_benchmark_internals.describe(self.benchmark),
+            "group": self.group,
+            "result": self.result,
+            "failure": self.failure,
+            "out_of_memory": self.out_of_memory,
+            "judged": self.judged,
+        }
+
 
 REPORT_DATA = pytest.StashKey[ReportData]()
 
 
+def payload_of(reports: Sequence[pytest.TestReport]) -> dict[str, Any]:
+    """What a test's reports carry of its `ReportData` and its verdict. It may be empty."""
+    return getattr(reports[-1], "dlbench", None) or {}
+
+
+def has_valid_result(reports: Sequence[pytest.TestReport]) -> bool:
+    """Whether a test has a result to keep: it passed from setup to teardown, but for the gate."""
+    payload = payload_of(reports)
+    passed = all(report.passed for report in reports)
+    return bool(payload.get("result") and (passed or payload.get("judged")))
+
+
+def skip_text(report: pytest.TestReport) -> str:
+    """What pytest shows for a skip, as in "Skipped: why". It is empty for any other report."""
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    return ""
+
+
 def skipped_by_dlbench(report: pytest.TestReport) -> str | None:
     """The reason, if dlbench skipped the test. pytest keeps nothing of a skip but its text."""
-    if not (report.skipped and isinstance(report.longrepr, tuple)):
-        return None
     prefix = f"Skipped: {SKIP_PREFIX}"
-    text = report.longrepr[2]
+    text = skip_text(report)
     return text.removeprefix(prefix) if text.startswith(prefix) else None
 
 

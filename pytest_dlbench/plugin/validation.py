@@ -1,6 +1,8 @@
-"""Refuses options that contradict one another, would silently do nothing, or cannot be met."""
+"""Refuses options that contradict each other, and outputs that could not be written."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pytest
 
@@ -9,65 +11,53 @@ from pytest_dlbench.plugin import options, pytest_benchmark_internals
 from pytest_dlbench.results import baselines, disk
 
 
-def require(config: pytest.Config) -> None:
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Have pytest show a DlbenchError as one line, and end the run."""
     try:
-        if problem := _problem(config):
-            raise DlbenchError(problem)
-        if (name := config.getoption("dl_save")) is not None:
-            baselines.path(options.storage(config), name)
+        yield
     except DlbenchError as error:
         raise pytest.UsageError(f"dlbench: {error}") from None
 
 
-def require_outputs(config: pytest.Config) -> None:
-    """Before the first benchmark, so that a path which cannot be written costs nothing."""
-    try:
+def require_consistent_options(config: pytest.Config) -> None:
+    """For the options of the gate, of baselines and of worker processes."""
+    with as_usage_error():
+        _refuse_contradictions(config)
+        if (name := config.getoption("dl_save")) is not None:
+            baselines.path(options.storage(config), name)  # It raises if the name is no good.
+
+
+def _refuse_contradictions(config: pytest.Config) -> None:
+    if len(options.given(config, "against", "compare")) > 1:
+        raise DlbenchError("--dl-against and --dl-compare each name a baseline. Choose one.")
+    need_timing = options.given(config, "against", "compare", "save", "processes")
+    if need_timing and (why := options.timing_is_off(config)):
+        raise DlbenchError(
+            f"{need_timing[0]} needs timing, which is off ({why}). Run it on its own."
+        )
+    if options.given(config, "markdown") and not options.gates(config):
+        raise DlbenchError("--dl-markdown does nothing without --dl-against or --dl-compare.")
+    if options.given(config, "stored") and not options.given(config, "compare"):
+        raise DlbenchError("--dl-stored needs --dl-compare NAME.")
+    if options.uses_workers(config) and os.name != "posix":
+        raise DlbenchError(
+            "Worker processes need a POSIX system. On Windows, use WSL, or `dlbench compare`."
+        )
+
+
+def require_writable_outputs(config: pytest.Config) -> None:
+    """Call it before the first benchmark, so that a bad path wastes no time."""
+    with as_usage_error():
         if file := config.getoption("dl_markdown"):
             disk.require_file(config.invocation_params.dir / file, "--dl-markdown")
         if options.timing_is_off(config):
             return
-        disk.require_folder(options.storage(config), "--dl-storage")
+        storage = options.storage(config)
+        disk.require_folder(storage, "--dl-storage")
         if name := config.getoption("dl_save"):
-            folder = baselines.path(options.storage(config), name).parent
-            disk.require_folder(folder, "--dl-storage")
+            disk.require_folder(baselines.path(storage, name).parent, "--dl-storage")
         if config.getoption("dl_trace"):
             disk.require_folder(options.folder(config, "dl_trace"), "--dl-trace")
         if file := pytest_benchmark_internals.json_path(config):
             disk.require_file(file, "--benchmark-json")
-    except DlbenchError as error:
-        raise pytest.UsageError(f"dlbench: {error}") from None
-
-
-def _problem(config: pytest.Config) -> str | None:
-    def given(*names: str) -> list[str]:
-        return [
-            f"--dl-{name}" for name in names if config.getoption(f"dl_{name}") not in (None, False)
-        ]
-
-    if len(given("against", "compare")) > 1:
-        return "--dl-against and --dl-compare each name a baseline. Choose one."
-    if (timed := given("against", "compare", "save", "processes")) and (
-        off := options.timing_is_off(config)
-    ):
-        return f"{timed[0]} needs timing, which is off ({off}). Run it on its own."
-    if given("markdown") and not options.gates(config):
-        return "--dl-markdown does nothing without --dl-against or --dl-compare."
-    if given("stored") and not given("compare"):
-        return "--dl-stored needs --dl-compare NAME."
-    if options.uses_workers(config) and os.name != "posix":
-        return "Worker processes need a POSIX system. On Windows, use WSL, or `dlbench compare`."
-    return None
-
-
-def worker_obstacle(config: pytest.Config, contest: bool, threads: bool) -> DlbenchError | None:
-    """Why a contender, or a test for one count of threads, cannot be timed on this system."""
-    if os.name == "posix" or options.timing_is_off(config) or not (contest or threads):
-        return None
-    if contest:
-        what, instead = "A contest", "leave out contest=True"
-    else:
-        what, instead = "A thread sweep", "give --dl-threads one count, and the marker no threads="
-    return DlbenchError(
-        f"{what} runs in worker processes, which need a POSIX system. "
-        f"On Windows, use WSL, or {instead}."
-    )

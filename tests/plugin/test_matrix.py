@@ -177,7 +177,7 @@ def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatc
     ],
 )
 def test_what_needs_workers_is_refused_off_posix(project, monkeypatch, marker, option, what):
-    monkeypatch.setattr("pytest_dlbench.plugin.validation.os", SimpleNamespace(name="nt"))
+    monkeypatch.setattr("pytest_dlbench.plugin.matrix.variants.os", SimpleNamespace(name="nt"))
     source = f"""
         @pytest.mark.dlbench(phases="forward", {marker})
         def test_a(dlbench):

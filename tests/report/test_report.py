@@ -53,7 +53,7 @@ def test_the_summary_fits_and_puts_frameworks_side_by_side():
 def test_long_work_shows_progress(project, monkeypatch):
     from pytest_dlbench.plugin import progress
 
-    monkeypatch.setattr(progress, "_IN_LOG", 0.0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", 0.0)
     shown = project.run("def test_op(dlbench):\n    dlbench(torch.sin, X)", "-k", "forward")
     shown.stdout.fnmatch_lines(
         ["test_op*: checking example 2 of *", "test_op*: timing, 1 samples*"]

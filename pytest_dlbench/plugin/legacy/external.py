@@ -1,4 +1,4 @@
-"""A test whose number comes from another program."""
+"""Records a number that another program measured as a test's result."""
 
 from collections.abc import Callable
 
@@ -11,17 +11,27 @@ from pytest_dlbench.results.records import Result, to_json
 
 
 def record(item: pytest.Item, benchmark: object, measure: Callable[[], Result]) -> None:
+    """The test fails if `measure` raises a DlbenchError, or if a gate finds it slower."""
     __tracebackhide__ = True
     if off := options.timing_is_off(item.config):
         pytest.skip(f"dlbench: an external tool cannot be checked, and timing is off ({off})")
     pytest_benchmark_internals.claim(benchmark)
-    note = item.stash[REPORT_DATA] = ReportData(benchmark, str(item.nodeid))
-    controller, message = registration.controller_if_any(item.config), None
+    data = item.stash[REPORT_DATA] = ReportData(benchmark, str(item.nodeid))
     try:
-        result, message = controller.judge(item, measure) if controller else (measure(), None)
+        result, failure = _measure_and_judge(item, measure)
     except DlbenchError as error:
-        message = f"{error}\nNot timed."
+        failure = f"{error}\nNot timed."
     else:
-        note.result, note.judged = to_json(result), message is not None
-    if message:
-        pytest.fail(message, pytrace=False)
+        data.result = to_json(result)
+        data.judged = failure is not None
+    if failure:
+        pytest.fail(failure, pytrace=False)
+
+
+def _measure_and_judge(
+    item: pytest.Item, measure: Callable[[], Result]
+) -> tuple[Result, str | None]:
+    """The result, and why it fails the gate, if it does."""
+    if controller := registration.find_controller(item.config):
+        return controller.judge(item, measure)
+    return measure(), None

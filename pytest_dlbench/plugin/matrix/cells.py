@@ -1,80 +1,92 @@
-"""The combinations that a marker declares on this machine, and what keeps each from running."""
-
-from __future__ import annotations
+"""The cells that a marker declares on this machine, and what keeps each from running."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import TYPE_CHECKING
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.adapter import SupportsAutograd, supports
-from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.adapter import Adapter, SupportsAutograd, supports
+from pytest_dlbench.errors import DlbenchError, NotInstalled
+from pytest_dlbench.plugin import id_words
+from pytest_dlbench.plugin.items import Obstacle
 from pytest_dlbench.plugin.marker import ALL, Marker
 from pytest_dlbench.settings import Cell
 
-if TYPE_CHECKING:
-    from pytest_dlbench.adapter import Adapter
+# In the order of their tests. A cell that can run has no obstacle.
+Cells = dict[Cell, Obstacle | None]
 
 
-def matches(word: str | None, names: Sequence[str]) -> bool:
-    return word in names or (str(word).startswith("cuda") and "cuda" in names)
-
-
-class Cells:
-    def __init__(self, selected: Sequence[str]) -> None:
-        """If any frameworks are `selected`, no other is imported."""
-        self._selected = selected
-        self._cells: dict[Marker, dict[Cell, DlbenchError | str | None]] = {}
-
-    def of(self, support: Marker) -> dict[Cell, DlbenchError | str | None]:
-        if support not in self._cells:
-            names = frameworks.names() if support.frameworks == (ALL,) else support.frameworks
-            cells = self._cells[support] = {}
-            for name in names:
-                adapter, absent = self._load(name)
-                inference_only = adapter is not None and not supports(adapter, SupportsAutograd)
-                for (device, precision, obstacle), phase, mode in product(
-                    list(self._offers(adapter, absent, support)),
-                    support.phases,
-                    _modes(adapter, support),
-                ):
-                    untrained = inference_only and phase != "forward"
-                    why = obstacle or (f"{name} runs inference only" if untrained else None)
-                    # What an inference engine lacks is no news, unless the test asked for it.
-                    if not (inference_only and why and support.frameworks == (ALL,)):
-                        cells[Cell(name, device, precision, phase, mode)] = why
-        return self._cells[support]
-
-    def _load(self, name: str) -> tuple[Adapter | None, DlbenchError | None]:
-        if self._selected and name not in self._selected:
-            return None, DlbenchError(f"{name} is not selected")
+def declared_cells(marker: Marker, named_frameworks: Sequence[str]) -> Cells:
+    """If the command line names any frameworks, no other is imported."""
+    cells: Cells = {}
+    for name in frameworks.names() if marker.frameworks == (ALL,) else marker.frameworks:
+        if named_frameworks and name not in named_frameworks:
+            obstacle = Obstacle(f"{name} is not selected", fails=True)
+            cells |= _cells_without_adapter(name, marker, obstacle)
+            continue
         try:
-            return frameworks.load(name), None
+            adapter = frameworks.load(name)
         except DlbenchError as error:
-            return None, error
-
-    def _offers(
-        self, adapter: Adapter | None, absent: DlbenchError | None, support: Marker
-    ) -> Iterator[tuple[str, str, DlbenchError | str | None]]:
-        """The devices and precisions to collect for one framework."""
-        present = adapter.devices() if adapter else ["cpu"]
-        devices = [d for d in present if support.devices == (ALL,) or matches(d, support.devices)]
-        wanted = [
-            d for d in support.devices if d != ALL and not any(matches(p, [d]) for p in present)
-        ]
-        every_precision = ALL in support.precisions
-        for device in dict.fromkeys([*devices, *("cuda0" if d == "cuda" else d for d in wanted)]):
-            for precision in support.each_precision:
-                obstacle: DlbenchError | str | None = absent
-                if adapter and device not in present:
-                    obstacle = f"{adapter.name} sees no {device}, only {', '.join(present)}"
-                elif adapter:
-                    obstacle = adapter.lacks(device, precision)
-                if not (every_precision and precision == "tf32" and obstacle):
-                    yield device, precision, obstacle
+            obstacle = Obstacle(str(error), fails=not isinstance(error, NotInstalled))
+            cells |= _cells_without_adapter(name, marker, obstacle)
+        else:
+            cells |= _cells_of_adapter(name, adapter, marker)
+    return cells
 
 
-def _modes(adapter: Adapter | None, support: Marker) -> Sequence[str | None]:
-    if not (adapter and support.modes):
+def _cells_without_adapter(name: str, marker: Marker, obstacle: Obstacle) -> Cells:
+    """A framework that is absent still gets its tests, so that the report says it is absent."""
+    devices = _devices(marker, present=["cpu"])
+    return {
+        Cell(name, device, precision, phase): obstacle
+        for device, precision, phase in product(devices, marker.each_precision, marker.phases)
+        if not _is_only_where_it_exists(precision, marker)
+    }
+
+
+def _cells_of_adapter(name: str, adapter: Adapter, marker: Marker) -> Cells:
+    inference_only = not supports(adapter, SupportsAutograd)
+    cells: Cells = {}
+    for device, precision, device_obstacle in _devices_and_precisions(adapter, marker):
+        for phase, mode in product(marker.phases, _modes(adapter, marker)):
+            obstacle = device_obstacle
+            if not obstacle and inference_only and phase != "forward":
+                obstacle = Obstacle(f"{name} runs inference only")
+            if obstacle and inference_only and marker.frameworks == (ALL,):
+                continue  # What an inference engine lacks is no news, unless the test names it.
+            cells[Cell(name, device, precision, phase, mode)] = obstacle
+    return cells
+
+
+def _devices_and_precisions(
+    adapter: Adapter, marker: Marker
+) -> Iterator[tuple[str, str, Obstacle | None]]:
+    present = adapter.devices()
+    for device, precision in product(_devices(marker, present), marker.each_precision):
+        obstacle = None
+        if device not in present:
+            reason = f"{adapter.name} sees no {device}, only {', '.join(present)}"
+            obstacle = Obstacle(reason, is_missing_device=True)
+        elif lacking := adapter.lacks(device, precision):
+            obstacle = Obstacle(lacking)
+        if not (obstacle and _is_only_where_it_exists(precision, marker)):
+            yield device, precision, obstacle
+
+
+def _devices(marker: Marker, present: Sequence[str]) -> list[str]:
+    """The marker's devices that are present, and then those that it names in vain."""
+    devices = [device for device in present if marker.takes_device(device)]
+    for name in marker.devices:
+        if name != ALL and not any(id_words.is_among(device, [name]) for device in present):
+            devices.append("cuda0" if name == "cuda" else name)
+    return list(dict.fromkeys(devices))
+
+
+def _is_only_where_it_exists(precision: str, marker: Marker) -> bool:
+    """Most devices lack TF32, and precisions="all" would fill the report with its skips."""
+    return precision == "tf32" and ALL in marker.precisions
+
+
+def _modes(adapter: Adapter, marker: Marker) -> Sequence[str | None]:
+    if not marker.modes:
         return [None]
-    return [mode for mode in adapter.modes if mode in support.modes or ALL in support.modes]
+    return [mode for mode in adapter.modes if mode in marker.modes or ALL in marker.modes]

@@ -1,9 +1,9 @@
-"""How many ranks a test gets, on which devices and hosts, and what keeps it from running."""
+"""How many ranks a test gets, on which devices and hosts, and what keeps them from running."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,89 +12,125 @@ import pytest
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import options
-from pytest_dlbench.plugin.marker import ALL, Marker
-from pytest_dlbench.plugin.matrix.cells import matches
+from pytest_dlbench.plugin.items import Obstacle
+from pytest_dlbench.plugin.marker import Marker
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.settings import Cell
 from pytest_dlbench.workers.ranks import hosts, launchers, network
 from pytest_dlbench.workers.ranks.layout import HERE, RankLayout, mpiexec
 
-# MPI's launcher and TensorFlow's gRPC server listen on every interface, whatever they are told.
-_LISTEN_EVERYWHERE = ("numpy", "tensorflow")
-_read_hosts = cache(hosts.read)
+_read_hosts_once = cache(hosts.read)
 
 
-class Formations:
+class RankPlanner:
+    """Lays out the ranks of the tests that are marked ranks=.
+
+    Attributes:
+        launcher: The torchrun or mpiexec that started this pytest, if the user ran it under one.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self.launcher = None if WORKER_TASK in config.stash else launchers.detect(os.environ)
 
-    @cached_property
-    def launcher(self) -> launchers.Launcher | None:
-        return None if WORKER_TASK in self._config.stash else launchers.detect(os.environ)
-
-    def _hosts(self, support: Marker) -> tuple[str, ...]:
-        if support.ranks == (1,) and not support.hosts:
-            return ()
-        if support.hosts:
-            return _read_hosts(Path(support.hosts), support.ranks[0])
-        named = self._config.getoption("dl_hosts")
-        return hosts.read(options.folder(self._config, "dl_hosts")) if named else ()
-
-    def counts(self, support: Marker) -> Sequence[int | None]:
-        """A test of one rank means just that. Any other takes the count that the run was given."""
-        if not support.ranks:
-            return [None]
-        if listed := self._hosts(support):
-            if self.launcher or self._config.getoption("dl_ranks"):
+    def counts(self, marker: Marker) -> Sequence[int]:
+        """A host file, a launcher or --dl-ranks overrides the marker, unless that says ranks=1."""
+        from_option: list[int] | None = self._config.getoption("dl_ranks")
+        if host_names := self._hosts(marker):
+            if self.launcher or from_option:
                 raise DlbenchError("A host file gives the ranks. Drop --dl-ranks, or the launcher.")
-            return [len(listed)]
-        given = [self.launcher.size] if self.launcher else self._config.getoption("dl_ranks")
-        return given if given and support.ranks != (1,) else support.ranks
+            return [len(host_names)]
+        if marker.ranks == (1,):
+            return marker.ranks
+        if self.launcher:
+            return [self.launcher.size]
+        return from_option or marker.ranks
 
-    def of(self, support: Marker, cell: Cell, count: int, nodeid: str) -> RankLayout | None:
-        """None for any GPU but the first, since its ranks take them all."""
-        devices = [cell.device]
-        if cell.device != "cpu":
-            present = frameworks.load(cell.framework).devices()[1:]
-            devices = [
-                d for d in present if support.devices == (ALL,) or matches(d, support.devices)
-            ]
-            if cell.device in devices[1:]:
-                return None
-        listed = self._hosts(support)
-        local = set(listed) <= set(HERE) and not self.launcher
-        private = cell.framework in _LISTEN_EVERYWHERE and local and count > 1
-        private = private or (cell.framework == "numpy" and local)
-        # A strategy has to be made before TensorFlow does anything else.
-        only = nodeid if cell.framework == "tensorflow" else None
-        private = private and (
-            network.is_available() or not self._config.getoption("dl_open_ports")
+    def layout(self, marker: Marker, cell: Cell, count: int, nodeid: str) -> RankLayout | None:
+        """None on any GPU but the first, because the first one's test spreads over them all."""
+        devices = _devices(marker, cell)
+        if cell.device in devices[1:]:
+            return None
+        host_names = self._hosts(marker)
+        is_private = self._needs_private_network(cell.framework, count, host_names)
+        # A strategy has to be made before TensorFlow does anything else, so each test starts anew.
+        only_test = nodeid if cell.framework == "tensorflow" else None
+        trains = cell.phase == "train"
+        return RankLayout(cell.framework, count, devices, host_names, is_private, only_test, trains)
+
+    def obstacle(self, layout: RankLayout) -> Obstacle | None:
+        reason = (
+            self._why_unsupported(layout)
+            or self._why_too_few_gpus(layout)
+            or self._why_no_mpi(layout)
+            or _why_no_private_network(layout)
         )
-        own = tuple(devices or [cell.device])
-        return RankLayout(cell.framework, count, own, listed, private, only, cell.phase == "train")
+        return Obstacle(reason) if reason else None
 
-    def obstacle(self, rank_layout: RankLayout) -> str | None:
-        launcher, crowd = self.launcher, max(Counter(rank_layout.hosts).values(), default=0)
+    def _hosts(self, marker: Marker) -> tuple[str, ...]:
+        """The host of each rank, or nothing if no host file applies."""
+        if marker.hosts:
+            return _read_hosts_once(Path(marker.hosts), marker.ranks[0])
+        if self._config.getoption("dl_hosts") and marker.ranks != (1,):
+            return hosts.read(options.folder(self._config, "dl_hosts"))
+        return ()
+
+    def _needs_private_network(self, framework: str, count: int, host_names: Sequence[str]) -> bool:
+        # MPI's launcher and TensorFlow's gRPC server listen on every interface, whatever they are
+        # told. A single TensorFlow rank starts no server.
+        listens_everywhere = framework == "numpy" or (framework == "tensorflow" and count > 1)
+        if not listens_everywhere or self.launcher or _has_other_hosts(host_names):
+            return False
+        return network.is_available() or not self._config.getoption("dl_open_ports")
+
+    def _why_unsupported(self, layout: RankLayout) -> str | None:
         if os.name != "posix":
             return "ranks need a POSIX system"
-        if not frameworks.has_distributed(rank_layout.framework):
-            return f"{rank_layout.framework} does not run on ranks"
-        if launcher and rank_layout.ranks != launcher.size:
+        if not frameworks.has_distributed(layout.framework):
+            return f"{layout.framework} does not run on ranks"
+        launcher = self.launcher
+        if launcher and layout.ranks != launcher.size:
             return f"it runs in one process, and {launcher.name} has started {launcher.size}"
-        gpus, crowd = (
-            len(rank_layout.devices),
-            launcher.local if launcher else crowd or rank_layout.ranks,
-        )
-        if rank_layout.devices[0] != "cpu" and crowd > gpus:
-            return f"{crowd} ranks on a host need a GPU each, and there are {gpus}"
-        if rank_layout.over_mpi:
-            if not (find_spec("mpi4py") and (launcher or mpiexec())):
-                return "MPI needs `pip install mpi4py mpich`, or mpi4py and a system's mpiexec"
-            if set(rank_layout.hosts) - set(HERE) or (launcher and launcher.name != "mpiexec"):
-                return "across hosts, MPI's tests run under mpiexec"
-        if rank_layout.private and not network.is_available():
-            return (
-                "its engine listens on every interface, and no private network can be made for it "
-                "with unshare. Allow that with --dl-open-ports"
-            )
         return None
+
+    def _why_too_few_gpus(self, layout: RankLayout) -> str | None:
+        if self.launcher:
+            ranks_on_a_host = self.launcher.local
+        else:
+            ranks_on_a_host = max(Counter(layout.hosts).values(), default=layout.ranks)
+        gpus = len(layout.devices)
+        if layout.devices[0] != "cpu" and ranks_on_a_host > gpus:
+            return f"{ranks_on_a_host} ranks on a host need a GPU each, and there are {gpus}"
+        return None
+
+    def _why_no_mpi(self, layout: RankLayout) -> str | None:
+        if not layout.over_mpi:
+            return None
+        launcher = self.launcher
+        if not (find_spec("mpi4py") and (launcher or mpiexec())):
+            return "MPI needs `pip install mpi4py mpich`, or mpi4py and a system's mpiexec"
+        if _has_other_hosts(layout.hosts) or (launcher and launcher.name != "mpiexec"):
+            return "across hosts, MPI's tests run under mpiexec"
+        return None
+
+
+def _why_no_private_network(layout: RankLayout) -> str | None:
+    if layout.private and not network.is_available():
+        return (
+            "its engine listens on every interface, and no private network can be made for it "
+            "with unshare. Allow that with --dl-open-ports"
+        )
+    return None
+
+
+def _devices(marker: Marker, cell: Cell) -> tuple[str, ...]:
+    """The devices that a host's ranks take: the CPU, or every GPU that the marker allows."""
+    if cell.device == "cpu":
+        return (cell.device,)
+    present = frameworks.load(cell.framework).devices()
+    gpus = tuple(device for device in present if device != "cpu" and marker.takes_device(device))
+    return gpus or (cell.device,)
+
+
+def _has_other_hosts(host_names: Sequence[str]) -> bool:
+    return any(name not in HERE for name in host_names)

@@ -1,123 +1,105 @@
-"""Which models and data are offered, and which tests outside `by_default` have been asked for."""
-
-from __future__ import annotations
+"""Which of the matrix's tests the command line asks for."""
 
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import pytest
 
-from pytest_dlbench.plugin import marker, options
-from pytest_dlbench.plugin.marker import ALL, NAMED, Marker
-from pytest_dlbench.settings import Cell
-
-if TYPE_CHECKING:
-    from pytest_dlbench.benchmark.models import Model
-    from pytest_dlbench.datasets import Data
+from pytest_dlbench.plugin import id_words, pytest_internals
+from pytest_dlbench.plugin.items import VARIANT, Variant
+from pytest_dlbench.plugin.matrix.axes import Axes
 
 
 class Selection:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self._exact = options.named(config) | {"model": config.getoption("dl_model")}
-        self._words = [
-            word for name in _positive(config.getoption("keyword")) for word in _split(name)
+    """Applies the options that narrow the matrix, and the marker's by_default=."""
+
+    def __init__(self, axes: Axes) -> None:
+        config = axes.config
+        self._axes = axes
+        self._runs_all: bool = config.getoption("dl_all")
+        self._named = axes.named | {"model": config.getoption("dl_model")}
+        self._keywords = _wanted_words(config.getoption("keyword"))
+        self._named_tests = [
+            test for path in config.invocation_params.args if (test := str(path).partition("::")[2])
         ]
-        given = [str(argument).partition("::")[2] for argument in config.invocation_params.args]
-        self._data: dict[str, Data] = {}
-        self._functions = [name for name in given if name]
 
-    def _find(self, name: str) -> Model:
-        from pytest_dlbench.benchmark import models
-
-        return models.find(
-            name, self._config.invocation_params.dir, self._config.getoption("dl_input")
-        )
-
-    @cached_property
-    def named_models(self) -> list[Model]:
-        return [self._find(name) for name in dict.fromkeys(self._exact["model"])]
-
-    def models(self, supports: Sequence[Marker]) -> list[Model]:
-        """The zoo's, and any others that were named."""
-        from pytest_dlbench.zoo import MODELS
-
-        own = [self._find(name) for name in MODELS if any(_takes(s, name) for s in supports)]
-        return own + [model for model in self.named_models if model.framework]
-
-    def _open(self, text: str) -> Data:
-        from pytest_dlbench import datasets
-
-        if text not in self._data:
-            self._data[text] = datasets.named(text, self._config.invocation_params.dir)
-        return self._data[text]
-
-    @cached_property
-    def named_data(self) -> list[Data]:
-        return list(map(self._open, dict.fromkeys(self._config.getoption("dl_data"))))
-
-    def data(self, support: Marker) -> list[Data]:
-        """Those on the command line that the marker takes, or else those of its own at hand."""
-        from pytest_dlbench.datasets import needs_path
-
-        own = [self._open(text) for text in support.data if text != NAMED and not needs_path(text)]
-        taken = {text.partition("=")[0] for text in support.data}
-        named = [data for data in self.named_data if taken & {NAMED, data.name}]
-        return named if self.named_data else own
-
-    def can_feed(self, data: Data | None, support: Marker, model: Model | None) -> bool:
-        from pytest_dlbench.zoo import MODELS
-
-        if data not in self.data(support):
+    def matches_options(self, item: pytest.Item) -> bool:
+        """Whether the test has what --dl-model, --dl-data, --dl-device and the like name."""
+        variant = item.stash[VARIANT]
+        if self._axes.named_data and not variant.data:
             return False
-        entry = MODELS.get(model.name) if model else None
-        return not entry or data.suits(entry.full[1:], entry.describe().vocabulary is not None)
+        models = [model.name for model in self._axes.named_models]
+        if models and variant.model not in models:
+            return False
+        params = pytest_internals.parameters(item)
+        for axis, words in self._axes.named.items():
+            # An option leaves alone a test that does not use its fixture. But --dl-mode also
+            # deselects the tests that have no mode.
+            applies = f"dl_{axis}" in params or axis == "mode"
+            if words and applies and not id_words.is_among(getattr(variant.cell, axis), words):
+                return False
+        return True
 
-    def suits(self, model: Model, support: Marker, framework: str) -> bool:
-        return _takes(support, model.name) and model.framework in (None, framework)
+    def is_default_or_requested(self, item: pytest.Item) -> bool:
+        """Whether by_default= has the test, or the command line asks for it all the same.
 
-    def covers(self, support: Marker, cell: Cell, model: str | None, name: str) -> bool:
-        """A word that is named takes the place of its like in the first entry of `by_default`."""
-        if not support.by_default or self._config.getoption("dl_all"):
+        Naming a word frees its axis in the first entry. With `by_default=["alexnet_cifar-fp32"]`,
+        `--dl-model vit` runs ViT in fp32.
+        """
+        variant = item.stash[VARIANT]
+        entries = variant.marker.by_default
+        if not entries or self._runs_all:
             return True
-        if any(given.endswith(name) for given in self._functions):
+        if any(test.endswith(item.name) for test in self._named_tests):
             return True
-        words = {axis: word for axis, word in {**vars(cell), "model": model}.items() if word}
-        lifted = {
+        words = {*_words_by_axis(variant).values(), id_words.device_kind(variant.cell.device)}
+        if any(entry <= words for entry in entries):
+            return True
+        free_axes = self._requested_axes(variant)
+        return all(id_words.axis_of(word) in free_axes for word in entries[0] - words)
+
+    def _requested_axes(self, variant: Variant) -> set[str]:
+        """The axes on which an option or -k has chosen this test's word."""
+        axes = {
             axis
-            for axis, word in words.items()
-            if self._exact[axis] or any(part in word.lower() for part in self._words)
+            for axis, word in _words_by_axis(variant).items()
+            if self._named[axis] or any(keyword in word.lower() for keyword in self._keywords)
         }
-        # A model from outside the zoo has one framework, whichever the defaults are.
-        if any(named.name == model and named.framework for named in self.named_models):
-            lifted.add("framework")
-        own = {*words.values(), cell.device.rstrip("0123456789")}
-        if any(entry <= own for entry in support.by_default):
-            return True
-        return all(word in own or marker.axis_of(word) in lifted for word in support.by_default[0])
+        # To name a model from outside the zoo is to name the one framework that it has.
+        if any(model.name == variant.model for model in self._axes.outside_models):
+            axes.add("framework")
+        return axes
 
 
-def _takes(support: Marker, name: str) -> bool:
-    return support.models in ((), (ALL,)) or name in support.models
+def _words_by_axis(variant: Variant) -> dict[str, str]:
+    words = {**vars(variant.cell), "model": variant.model}
+    return {axis: word for axis, word in words.items() if word}
 
 
-def _split(name: str) -> list[str]:
-    return [word for word in re.split(r"[-\[\]]", name.lower()) if word]
+def _wanted_words(expression: str) -> list[str]:
+    """The words that a `-k` expression asks for: "vit" and "bf16" in "vit-bf16 and not jax"."""
+    return [
+        word
+        for name in _names_not_negated(expression)
+        for word in re.split(r"[-\[\]]", name.lower())
+        if word
+    ]
 
 
-def _positive(expression: str) -> Iterator[str]:
-    """The names in a `-k` expression that no `not` applies to, or an even number of them."""
-    groups, negated = [False], False
+def _names_not_negated(expression: str) -> Iterator[str]:
+    """The names in a `-k` expression to which no `not` applies, or an even number of them."""
+    group_is_negated = [False]  # One for each open bracket, after one for the whole expression.
+    follows_not = False
     for token in re.findall(r"[()]|[^\s()]+", expression):
+        is_negated = group_is_negated[-1] != follows_not
         if token == "not":
-            negated = not negated
+            follows_not = not follows_not
         elif token == "(":
-            groups, negated = [*groups, groups[-1] != negated], False
+            group_is_negated.append(is_negated)
+            follows_not = False
         elif token == ")":
-            groups = groups[:-1] or [False]
+            group_is_negated = group_is_negated[:-1] or [False]
         elif token not in ("and", "or"):
-            if groups[-1] == negated:
+            if not is_negated:
                 yield token
-            negated = False
+            follows_not = False
