@@ -67,12 +67,6 @@ class RowTestMaker:
     def _training_test(self, row: Row, framework: str, data: datasets.Data) -> _Test:
         job = row.job
 
-        @pytest.mark.dlbench(
-            frameworks=framework,
-            devices=native.devices(job, framework),
-            phases="train",
-            **_process_keywords(job),
-        )
         def test(dlbench: Any, benchmark: Any) -> None:
             benchmark.extra_info["sweep"] = self._extra_info(row)
             if native.is_parallel(job):
@@ -80,7 +74,12 @@ class RowTestMaker:
             else:
                 dlbench.fit(**native.arguments(job, data))
 
-        return test
+        devices = native.devices(job, framework)
+        mark = pytest.mark.dlbench.with_args(
+            frameworks=framework, devices=devices, phases="train", **_process_keywords(job)
+        )
+        marked_test: _Test = mark(test)
+        return marked_test
 
 
 def _process_keywords(job: SweepJob) -> dict[str, Any]:
