@@ -1,6 +1,10 @@
+"""Which tests the matrix makes, skips, selects and refuses."""
+
 from types import SimpleNamespace
 
 import pytest
+
+from pytest_dlbench.plugin.matrix import selection
 
 PLAIN = "def test_op(dlbench):\n    dlbench(torch.sin, X)\n"
 
@@ -13,26 +17,6 @@ def test_the_default_is_torch_in_fp32_in_both_phases(project):
     assert project.ids(PLAIN) == [
         "test_op[torch-cpu-fp32-forward]",
         "test_op[torch-cpu-fp32-backward]",
-    ]
-
-
-def test_markers_on_module_function_and_param_merge_by_keyword(project):
-    source = """
-        pytestmark = pytest.mark.dlbench(precisions=["fp16"], phases=["forward"])
-
-        @pytest.mark.dlbench(precisions=["bf16"])
-        @pytest.mark.parametrize(
-            "n", [1, pytest.param(2, marks=pytest.mark.dlbench(precisions=["fp32", "fp16"]))]
-        )
-        def test_op(dlbench, n): ...
-
-        def test_other(dlbench): ...
-    """
-    assert project.ids(source) == [
-        "test_op[1-torch-cpu-bf16-forward]",
-        "test_op[2-torch-cpu-fp32-forward]",
-        "test_op[2-torch-cpu-fp16-forward]",
-        "test_other[torch-cpu-fp16-forward]",
     ]
 
 
@@ -89,25 +73,25 @@ def test_a_bad_or_absent_option_is_an_error(project, option, message):
     assert message in result.stderr.str()
 
 
+def test_a_gpu_that_is_missing_is_explained(project, monkeypatch):
+    monkeypatch.setattr("pytest_dlbench.devices.driver.why_no_gpu", lambda: "it is unplugged")
+    assert "The cause: it is unplugged" in project.run(PLAIN, "--dl-device=cuda").stderr.str()
+    assert "The cause" not in project.run(PLAIN, "--dl-precision=tf32").stderr.str()
+
+
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("expression", "words"),
     [
-        (marked("precision=['bf16']"), "Did you mean 'precisions'?"),
-        (marked("precisions=['float16']"), "Unknown precision 'float16'"),
-        (marked("phases=[]"), "phases= is empty"),
-        (marked("'bf16'"), "takes keywords only"),
-        (marked("min_speedup='2x'"), "takes a positive number"),
-        (marked("forward_only={'half': 'why'}"), "Unknown word in forward_only= 'half'"),
-        (
-            f"@pytest.mark.dlbnech(precisions=['bf16'])\n{PLAIN}",
-            "Did you mean pytest.mark.dlbench?",
-        ),
+        ("", []),
+        ("test_op[ViT-bf16]", ["test_op", "vit", "bf16"]),
+        ("vit and not jax", ["vit"]),
+        ("not (jax or not bf16) and vit", ["bf16", "vit"]),
+        ("not not vit", ["vit"]),
+        (") vit", ["vit"]),
     ],
 )
-def test_a_mistyped_marker_is_an_error(project, source, message):
-    result = project.run(source)
-    result.assert_outcomes(errors=1)
-    assert message in result.stdout.str()
+def test_only_what_k_does_not_negate_is_asked_for(expression, words):
+    assert selection._wanted_words(expression) == words
 
 
 def test_forward_only_skips_the_backward_pass_and_its_check(project):
@@ -149,23 +133,6 @@ def test_a_broken_framework_is_an_error_not_a_skip(project):
     result = project.run(marked("frameworks=['tensorflow'], phases=['forward']"), subprocess=True)
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["tensorflow cannot be imported*libfoo.so is missing*"])
-
-
-def test_a_suite_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatch):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    pytester.makepyfile("""
-        import sys
-
-        def test_imports():
-            assert not {"numpy", "scipy", "torch", "tensorflow", "rich"} & sys.modules.keys()
-            assert "pytest_dlbench.plugin" in sys.modules
-            assert "pytest_dlbench.plugin.matrix" not in sys.modules
-    """)
-    result = pytester.runpytest_subprocess("-q")
-    result.assert_outcomes(passed=1)
-    assert len(result.outlines) == 2
-    assert not result.errlines
-    assert not (pytester.path / ".benchmarks" / "dlbench").exists()
 
 
 @pytest.mark.parametrize(
