@@ -11,7 +11,7 @@ from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled
 from pytest_dlbench.legacy import native, tools
 from pytest_dlbench.legacy.rows import Row, SweepJob
 from pytest_dlbench.plugin.legacy import external
-from pytest_dlbench.plugin.legacy.stash import Refusal, RowInfo, SweepSettings
+from pytest_dlbench.plugin.legacy.stash import RowInfo, RowRefusal, SweepSettings
 from pytest_dlbench.plugin.legacy.summary import SummaryWriter
 from pytest_dlbench.results.records import Result
 from pytest_dlbench.settings import usable_cores
@@ -92,12 +92,12 @@ def _process_keywords(job: SweepJob) -> dict[str, Any]:
     return keywords
 
 
-def _refusal(error: DlbenchError) -> Refusal:
+def _refusal(error: DlbenchError) -> RowRefusal:
     status = "not installed" if isinstance(error, NotInstalled) else "cannot run"
     reason = str(error)
     if not reason.endswith((".", "?")):
         reason += "."
-    return Refusal(status, reason)
+    return RowRefusal(status, reason)
 
 
 def _failing_test(reason: str) -> _Test:

@@ -29,7 +29,7 @@ class SweepSettings:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RowRefusal:
     """Why a row cannot run. `status` is for the summary's column of that name."""
 
     status: str
@@ -48,7 +48,7 @@ class RowInfo:
     row: Row
     data: str | None = None
     source: str = ""
-    refusal: Refusal | None = None
+    refusal: RowRefusal | None = None
 
     @property
     def runs_tool(self) -> bool:
