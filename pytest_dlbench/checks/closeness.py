@@ -13,19 +13,24 @@ from pytest_dlbench.checks.tolerance import Errors
 
 Tensors = Mapping[str, Array]
 
+# Beside a model's largest gradient, one this small is what rounding left of one that cancels, as
+# 11 of MobileNet v3's do in training mode. Empirical.
+_NEGLIGIBLE = 1e-6
+
 
 def negligible_size(tensors: Tensors) -> float:
-    """Below this, a gradient is what rounding left of one that cancels."""
-    derived = (a for name, a in tensors.items() if is_gradient_or_update(name))
-    return 1e-6 * max(map(tolerance.rms, derived), default=0.0)
+    """The size below which one of these tensors is only rounding error."""
+    sizes = (tolerance.rms(a) for name, a in tensors.items() if is_gradient_or_update(name))
+    return _NEGLIGIBLE * max(sizes, default=0.0)
 
 
 def scales_of(tensors: Tensors) -> dict[str, float]:
-    faint = negligible_size(tensors)
+    """The magnitude to measure each floating-point tensor's errors against. It is never zero."""
+    negligible = negligible_size(tensors)
     return {
-        name: max(tolerance.rms(a), faint) or 1.0
-        for name, a in tensors.items()
-        if a.dtype.kind == "f"
+        name: max(tolerance.rms(array), negligible) or 1.0
+        for name, array in tensors.items()
+        if tolerance.is_float(array)
     }
 
 
@@ -36,41 +41,45 @@ def first_fault(
     scales: Mapping[str, float] | None = None,
     when: str = "",
 ) -> Fault | None:
+    """The first tensor that has the wrong shape, or floating-point values outside their limits.
+
+    Integers, such as the best class, are not compared, since rounding may rightly change them.
+
+    Args:
+        allowed: Gives the limits from a tensor's name, its scale and its number of elements.
+        when: Starts the message's detail, such as "in float64 ".
+    """
     scales = scales or scales_of(expected)
     for name, truth in expected.items():
         if is_write(name) and name not in got:
-            continue  # A change too small for the precision.
+            continue  # The change was too small for the precision.
         if name not in got or got[name].shape != truth.shape:
-            return Fault(
-                f"{name} has the wrong shape", f"expected {list(truth.shape)}", tensor=name
-            )
-        array = got[name]
-        # Integers, such as the best class, may rightly differ after rounding.
-        if name not in scales or np.array_equal(array, truth):
+            detail = f"expected {list(truth.shape)}"
+            return Fault(f"{name} has the wrong shape", detail, tensor=name)
+        if name not in scales or np.array_equal(got[name], truth):
             continue
-        errors = tolerance.measure(array, truth, scales[name])
-        limits = allowed(name, scales[name], truth.size)
-        error, limit = (errors.l2, limits.l2) if errors.l2 > limits.l2 else errors.over(limits)
+        errors = tolerance.measure(got[name], truth, scales[name])
+        error, limit = errors.to_report(allowed(name, scales[name], truth.size))
         if not error <= limit:
-            size = beyond(error, limit) if math.isfinite(error) else "not finite"
-            return Fault(
-                f"{name} is wrong",
-                f"{when}it is {size}" if when else size,
-                tensor=name,
-                evidence=lambda: (array, truth),  # noqa: B023
-            )
+            how_wrong = beyond(error, limit) if math.isfinite(error) else "not finite"
+            return _wrong(name, got[name], truth, f"{when}it is {how_wrong}" if when else how_wrong)
     return None
 
 
-def first_integer_fault(got: Tensors, truth: Tensors, when: str = "") -> Fault | None:
-    for name, array in truth.items():
-        if array.dtype.kind != "f" and name in got and not np.array_equal(got[name], array):
-            wrong = (
-                int(np.sum(got[name] != array)) if got[name].shape == array.shape else array.size
-            )
-            return Fault(
-                f"{name} is wrong", f"{when}{wrong} of {array.size} elements differ", tensor=name
-            )
+def _wrong(name: str, got: Array, truth: Array, detail: str) -> Fault:
+    return Fault(f"{name} is wrong", detail, tensor=name, evidence=lambda: (got, truth))
+
+
+def first_integer_fault(got: Tensors, expected: Tensors, when: str = "") -> Fault | None:
+    """The first tensor of integers or booleans that is not exactly as expected."""
+    for name, truth in expected.items():
+        if tolerance.is_float(truth) or name not in got or np.array_equal(got[name], truth):
+            continue
+        wrong = truth.size
+        if got[name].shape == truth.shape:
+            wrong = tolerance.count_different(got[name], truth)
+        detail = f"{when}{wrong} of {truth.size} elements differ"
+        return Fault(f"{name} is wrong", detail, tensor=name)
     return None
 
 
@@ -80,7 +89,7 @@ def require_same_integers(got: Tensors, truth: Tensors, when: str) -> None:
 
 
 def require_close(got: Tensors, truth: Tensors, floor: float, when: str = "") -> None:
-    if fault := first_fault(
-        got, truth, lambda *_: tolerance.allowance(floor, Errors()), None, when
-    ):
+    """Raise `Fault` unless every floating-point tensor is within this floor of the truth."""
+    limits = tolerance.allowance(floor, noise=Errors())
+    if fault := first_fault(got, truth, lambda name, scale, count: limits, when=when):
         raise fault

@@ -10,13 +10,11 @@ from dataclasses import replace
 from pytest_dlbench.adapter import Adapter, is_out_of_memory
 from pytest_dlbench.checks.request import Outcome, Request
 
-NO_BACKWARD = "no backward pass in evaluation mode"
-
 
 def with_available_gradients(
     adapter: Adapter, run: Callable[[Request], Outcome], request: Request
 ) -> Request:
-    """`request`, with only the sources that get a gradient. None may be left."""
+    """`request` with only the sources to which `run` gives a gradient, which may be none."""
     try:
         outcome = run(request)
     except Exception as error:
@@ -28,9 +26,10 @@ def with_available_gradients(
     return replace(request, sources=sources, constant=request.constant | untracked)
 
 
-def notes(asked: Request, given: Request) -> list[str]:
-    if not given.sources:
-        return [NO_BACKWARD]
-    if lacking := len(asked.sources) - len(given.sources):
+def notes(asked: Request, available: Request) -> list[str]:
+    """What the record says about the gradients that evaluation mode lacks."""
+    if not available.sources:
+        return ["no backward pass in evaluation mode"]
+    if lacking := len(asked.sources) - len(available.sources):
         return [f"{lacking} of {len(asked.sources)} gradients are absent in evaluation mode"]
     return []

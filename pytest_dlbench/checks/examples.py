@@ -6,13 +6,14 @@ values are drawn.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_dlbench.checks import layouts
-from pytest_dlbench.checks.arguments import Arguments, Sizes
+from pytest_dlbench.checks.arguments import Arguments, Sizes, Slot
 from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.inputs import Dim
 
+# The regimes, which are the kinds of values. Messages and records show these words.
 PLAIN = "standard values"
 OFFSET = "non-zero mean"
 NEGATIVE = "negative values"
@@ -21,27 +22,64 @@ WHOLE = "whole numbers"
 ZEROS = "exact zeros"
 MASKED = "long masked runs"
 TINY = "values 500 times smaller"
-SPREAD = "values 8 times larger"
-WIDE = "values 30 times larger"
-LARGE = "values 300 times larger"
+LARGE_8 = "values 8 times larger"
+LARGE_30 = "values 30 times larger"
+LARGE_300 = "values 300 times larger"
 
-# Regimes in which only gross errors count, since much correct code loses digits there.
-SCALES = {TINY: 0.002, SPREAD: 8, WIDE: 30, LARGE: 300}
-_REGIMES = (OFFSET, NEGATIVE, TIES, TIES, WHOLE, ZEROS, ZEROS, TINY, SPREAD, WIDE, LARGE, LARGE)
-_LAYOUTS = ("transposed", "sliced", "padded", "expanded", "channels_last")
+# Regimes in which only gross errors count, since much correct code loses digits there. They show
+# the catalogue's faults of the kinds "far values" and "overflow".
+SCALES = {TINY: 0.002, LARGE_8: 8, LARGE_30: 30, LARGE_300: 300}
+
+# Sizes are unequal, so that a transpose cannot hide in a square.
 _SMALL = (5, 7, 3, 6, 4, 9, 10, 11)
-_MIDDLING = (17, 19, 13, 33, 23, 31, 37, 15)
+_MEDIUM = (17, 19, 13, 33, 23, 31, 37, 15)
+# Whole blocks with no tail, and the sizes of the other dimensions while one is at an edge.
+_POWERS_OF_TWO = (32, 16)
+_BESIDE_AN_EDGE = (2, 3)
 _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
+# The size to fall back on, which code that needs aligned sizes is likely to take.
+_ALIGNED = 16
+# An edge is drawn beside one of this many of the largest powers of two.
+_TOP_POWERS = 5
+# A drawn tensor may have this many elements, or so many times those of a small example's.
 _ELEMENT_BUDGET = 2**16
+_BUDGET_IN_SMALL_EXAMPLES = 4
+
+_REGIMES_AND_SIZES = (
+    (OFFSET, _MEDIUM),
+    (NEGATIVE, _SMALL),
+    (TIES, _SMALL),
+    (TIES, _MEDIUM),
+    (WHOLE, _MEDIUM),
+    (ZEROS, _SMALL),
+    (ZEROS, _MEDIUM),
+    (TINY, _SMALL),
+    (LARGE_8, _MEDIUM),
+    (LARGE_30, _MEDIUM),
+    (LARGE_300, _SMALL),
+    (LARGE_300, _MEDIUM),
+)
+_LAYOUTS = (
+    layouts.TRANSPOSED,
+    layouts.SLICED,
+    layouts.PADDED,
+    layouts.EXPANDED,
+    layouts.CHANNELS_LAST,
+)
+# A plan needs at most 64 drawn numbers, and as many more for each three dimensions and tensors.
+_DRAWS = 64
+# A plan has fewer examples than this, so two runs' examples share no seed.
+_SEEDS_PER_RUN = 1000
 
 
 @dataclass(frozen=True)
 class Example:
-    """Enough to fill every tensor.
+    """One set of inputs, as the sizes, the seed and the kind of values that fill every tensor.
 
     Attributes:
-        layouts: The tensors that leave their timed layout.
-        evaluation: Its backward pass runs in evaluation mode.
+        layouts: The tensors that leave their timed layout, and the layout that each takes.
+        timed_values: Whether it has the very values that are timed, parameters included.
+        evaluation: Whether its backward pass runs in evaluation mode.
     """
 
     sizes: Sizes
@@ -57,7 +95,7 @@ class Example:
 
 
 def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _SMALL) -> Sizes:
-    """Unequal sizes, so that a transpose cannot hide in a square."""
+    """The dimensions take the `choices` in turn, from `start`, as nearly as each allows."""
     return {
         dim.name: dim.nearest(choices[(start + index) % len(choices)])
         for index, dim in enumerate(dims)
@@ -67,8 +105,8 @@ def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _S
 def fallback_sizes(arguments: Arguments) -> list[Sizes]:
     """Sizes to fall back on when the reference refuses others, ending with the timed ones."""
     dims = arguments.dims
-    options = [small_sizes(dims), small_sizes(dims, choices=[16]), arguments.timed_sizes]
-    return [sizes for index, sizes in enumerate(options) if sizes not in options[:index]]
+    aligned = small_sizes(dims, choices=[_ALIGNED])
+    return _without_repeats([small_sizes(dims), aligned, arguments.timed_sizes])
 
 
 def plan(
@@ -80,87 +118,120 @@ def plan(
 ) -> list[Example]:
     """One example or more of every kind: edge sizes, value regimes and layouts.
 
-    `draw` takes a count and a seed, and gives that many numbers below 16.
+    Args:
+        strided: Whether the framework's tensors have layouts.
+        backward: Whether there is an upstream gradient, whose layout is varied too.
+        draw: Takes a count and a seed, and gives that many numbers below 16.
     """
-    dims = arguments.dims
-    draws = iter(draw(64 * (1 + (len(dims) + len(arguments.slots)) // 3), seed))
-
-    def small() -> Sizes:
-        return small_sizes(dims, next(draws))
-
-    def middling() -> Sizes:
-        return _within_budget(arguments, small_sizes(dims, next(draws), _MIDDLING))
-
-    shapes = [middling(), small(), small_sizes(dims, choices=[1])]
-    shapes.append(_within_budget(arguments, small_sizes(dims, choices=(32, 16))))
-    for dim in dims:
-        shapes.append({**small(), dim.name: dim.nearest(1)})
-        for size in _edges(dim, next(draws), next(draws)):
-            others = small_sizes(dims, next(draws), (2, 3))
-            shapes.append(_within_budget(arguments, {**others, dim.name: dim.nearest(size)}))
-    kinds: list[tuple[Sizes, str, dict[str, str]]] = [
-        (sizes, PLAIN, {}) for index, sizes in enumerate(shapes) if sizes not in shapes[:index]
-    ]
+    count = _DRAWS * (1 + (len(arguments.dims) + len(arguments.slots)) // 3)
+    drawn = _DrawnSizes(arguments, iter(draw(count, seed)))
+    planned = [Example(sizes, seed) for sizes in _without_repeats(drawn.shapes())]
     if any(slot.spec for slot in arguments.slots):
-        for index, regime in enumerate(_REGIMES):
-            repeat = regime in _REGIMES[:index] or regime in (OFFSET, WHOLE, SPREAD, WIDE)
-            kinds.append((middling() if repeat else small(), regime, {}))
+        for regime, choices in _REGIMES_AND_SIZES:
+            sizes = drawn.small() if choices == _SMALL else drawn.medium()
+            planned.append(Example(sizes, seed, regime))
     for slot in arguments.slots:
         if slot.spec and slot.spec.mask and slot.dims:
-            last = slot.dims[-1]
-            long = {last.name: last.largest} if isinstance(last, Dim) else {}
-            kinds.append((_within_budget(arguments, {**small(), **long}), MASKED, {}))
+            planned.append(Example(drawn.long_in(slot.dims[-1]), seed, MASKED))
     if strided:
-        kinds += [(small(), PLAIN, moved) for moved in _layout_changes(arguments, backward)]
+        for changed in _layout_changes(arguments, backward):
+            planned.append(Example(drawn.small(), seed, layouts=changed))
     return [
-        Example(sizes, seed * 1000 + index + 1, regime, moved)
-        for index, (sizes, regime, moved) in enumerate(kinds)
+        replace(example, seed=seed * _SEEDS_PER_RUN + number)
+        for number, example in enumerate(planned, 1)
     ]
 
 
-def _edges(dim: Dim, first: int, second: int) -> list[int]:
-    """The last sizes with and without a tail, one more beside a power of two, and a prime."""
-    top = max((dim.largest - 1).bit_length() - 1, 1)
-    power = 2 ** (top - first % min(top, 5))
-    primes = [prime for prime in _PRIMES if prime <= dim.largest] or [2]
-    tails = [2**top + 1, dim.largest - dim.multiple_of]
-    return [*tails, 2**top, power + second % 2 * 2 - 1, primes[second % len(primes)]]
+class _DrawnSizes:
+    """Makes the sizes of a plan's examples from a stream of drawn numbers."""
+
+    def __init__(self, arguments: Arguments, draws: Iterator[int]) -> None:
+        self._arguments = arguments
+        self._dims = arguments.dims
+        self._draws = draws
+
+    def small(self) -> Sizes:
+        return small_sizes(self._dims, next(self._draws))
+
+    def medium(self) -> Sizes:
+        return self._within_budget(small_sizes(self._dims, next(self._draws), _MEDIUM))
+
+    def long_in(self, dim: Dim | int) -> Sizes:
+        """Small sizes, but the largest for this dimension."""
+        sizes = self.small()
+        if isinstance(dim, Dim):
+            sizes = {**sizes, dim.name: dim.largest}
+        return self._within_budget(sizes)
+
+    def shapes(self) -> list[Sizes]:
+        """Sizes that are tried for their own sake: ordinary ones, then each dimension's edges."""
+        dims = self._dims
+        shapes = [
+            self.medium(),
+            self.small(),
+            small_sizes(dims, choices=[1]),
+            self._within_budget(small_sizes(dims, choices=_POWERS_OF_TWO)),
+        ]
+        for dim in dims:
+            shapes.append({**self.small(), dim.name: dim.nearest(1)})
+            for size in self._edges(dim):
+                others = small_sizes(dims, next(self._draws), _BESIDE_AN_EDGE)
+                shapes.append(self._within_budget({**others, dim.name: dim.nearest(size)}))
+        return shapes
+
+    def _edges(self, dim: Dim) -> list[int]:
+        """The last sizes with and without a tail, one more beside a power of two, and a prime."""
+        first = next(self._draws)
+        second = next(self._draws)
+        top = max((dim.largest - 1).bit_length() - 1, 1)
+        power = 2 ** (top - first % min(top, _TOP_POWERS))
+        beside_power = power + 1 if second % 2 else power - 1
+        primes = [prime for prime in _PRIMES if prime <= dim.largest] or [2]
+        with_tails = [2**top + 1, dim.largest - dim.multiple_of]
+        return [*with_tails, 2**top, beside_power, primes[second % len(primes)]]
+
+    def _within_budget(self, sizes: Sizes) -> Sizes:
+        """Halve the largest dimension, keeping it odd, until the tensors are cheap to check."""
+        small = self._most_elements(small_sizes(self._dims))
+        budget = max(_ELEMENT_BUDGET, _BUDGET_IN_SMALL_EXAMPLES * small)
+        result = dict(sizes)
+        while self._most_elements(result) > budget:
+            halved = {dim.name: dim.nearest(result[dim.name] // 2 | 1) for dim in self._dims}
+            shrinkable = [name for name in result if halved[name] < result[name]]
+            if not shrinkable:
+                break
+            name = max(shrinkable, key=result.__getitem__)
+            result[name] = halved[name]
+        return result
+
+    def _most_elements(self, sizes: Sizes) -> int:
+        return max((math.prod(slot.shape(sizes)) for slot in self._arguments.slots), default=0)
 
 
-def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:
-    """Halve the largest dimension, keeping its tail, until the tensors are cheap to check."""
-
-    def elements(sizes: Sizes) -> int:
-        return max((math.prod(slot.shape(sizes)) for slot in arguments.slots), default=0)
-
-    budget = max(_ELEMENT_BUDGET, 4 * elements(small_sizes(arguments.dims)))
-    result = dict(sizes)
-    while elements(result) > budget:
-        halved = {dim.name: dim.nearest(result[dim.name] // 2 | 1) for dim in arguments.dims}
-        shrinkable = [name for name in result if halved[name] < result[name]]
-        if not shrinkable:
-            break
-        name = max(shrinkable, key=result.__getitem__)
-        result[name] = halved[name]
-    return result
+def _without_repeats(options: list[Sizes]) -> list[Sizes]:
+    return [sizes for index, sizes in enumerate(options) if sizes not in options[:index]]
 
 
 def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, str]]:
     """One tensor at a time: refusing one tensor's layout could hide misreading another's."""
     for slot in arguments.slots:
-        if slot.in_object and not slot.spec:
-            continue  # Its object made it, and may rely on how it is laid out.
-        shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
-        if slot.layout != "contiguous" or slot.strides:
-            yield {slot.name: "contiguous"}
-        for layout in _LAYOUTS:
-            # Expanding changes values, and those of a given tensor may have to stay as they are.
-            changes_values = layout == "expanded" and (
-                not slot.spec or slot.name in arguments.inplace
-            )
-            if layouts.applies(layout, shape) and layout != slot.layout and not changes_values:
-                yield {slot.name: layout}
+        for layout in _other_layouts(arguments, slot):
+            yield {slot.name: layout}
     if backward:
         for layout in (*_LAYOUTS, layouts.CONSTANT):
-            if not (layout.startswith("expanded") and UPSTREAM in arguments.inplace):
+            if not (layouts.is_expanded(layout) and UPSTREAM in arguments.inplace):
                 yield {UPSTREAM: layout}
+
+
+def _other_layouts(arguments: Arguments, slot: Slot) -> Iterator[str]:
+    if slot.in_object and not slot.spec:
+        return  # Its object made it, and may rely on how it is laid out.
+    if slot.layout != layouts.CONTIGUOUS or slot.strides:
+        yield layouts.CONTIGUOUS
+    # Expanding changes values, which a given tensor may need, and leaves no room for a write.
+    can_expand = slot.spec is not None and slot.name not in arguments.inplace
+    shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
+    for layout in _LAYOUTS:
+        is_new = layout != slot.layout and layouts.applies(layout, shape)
+        if is_new and (can_expand or not layouts.is_expanded(layout)):
+            yield layout

@@ -11,13 +11,17 @@ from pytest_dlbench.adapter import Array
 
 @dataclass(frozen=True)
 class Format:
-    """Attributes:
-    numpy: NumPy's own type for it, if there is one.
-    epsilon: The gap between 1 and the next number.
-    floor: The relative error that is always allowed. Half precisions get two epsilons. fp32
-        gets 256, which admits fast exponentials and sums in any order, yet is a seventh of what
-        a single rounding to fp16 costs.
-    smallest: The smallest step that is sure to be kept.
+    """The properties of one floating-point format.
+
+    Attributes:
+        numpy: NumPy's own type for it, if there is one.
+        epsilon: The gap between 1 and the next number.
+        floor: The relative error that is always allowed. Half precisions get two epsilons. fp32
+            gets 256, which admits fast exponentials and sums in any order, yet is a seventh of
+            what a single rounding to fp16 costs. float64 gets fp32's, since code that takes it may
+            compute in fp32 inside, as `float32_inside` does.
+        smallest: The smallest step that is sure to be kept.
+        largest: The largest finite number, rounded down.
     """
 
     numpy: Any
@@ -38,7 +42,8 @@ FORMATS["autocast"] = FORMATS["bf16"]
 
 
 def scalar_type(dtype: str) -> Any:
-    # Imported only when needed, since that takes almost as long as importing torch.
+    """The NumPy type that rounds as `dtype` does."""
+    # ml_dtypes is imported only when needed, since that takes almost as long as importing torch.
     return FORMATS[dtype].numpy or import_module("ml_dtypes").bfloat16
 
 
@@ -49,6 +54,7 @@ def rounded(array: Array, dtype: str) -> Array:
 
 
 def coarsest(*names: str) -> str:
+    """The floating-point format with the largest epsilon. Other names are ignored."""
     return max((name for name in names if name in FORMATS), key=lambda n: FORMATS[n].epsilon)
 
 

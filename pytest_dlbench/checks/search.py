@@ -21,6 +21,11 @@ from pytest_dlbench.inputs import Dim
 T = TypeVar("T")
 
 SHRINK_SECONDS = 5
+_MOST_SHRINK_EXAMPLES = 200
+
+# Hypothesis draws this many numbers at a time, of this many bits each.
+_BATCH = 64
+_BITS = 4
 
 
 def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothesis.settings:
@@ -41,24 +46,28 @@ def _settings(phases: Sequence[hypothesis.Phase], max_examples: int) -> hypothes
 @lru_cache(maxsize=64)
 @nesting.apart()
 def draws(count: int, seed: int) -> tuple[int, ...]:
-    """`count` numbers below 16.
+    """At least `count` numbers below 16.
 
     They are built from booleans because Hypothesis mixes constants from whichever modules are
     loaded into the integers that it draws, and a replay of one test loads fewer than a full run.
     """
     drawn: list[list[bool]] = []
+    size = _BATCH * _BITS
 
     @hypothesis.seed(seed)
     @_settings([hypothesis.Phase.generate], max_examples=2)  # The first is always all false.
-    @hypothesis.given(st.lists(st.booleans(), min_size=256, max_size=256))
+    @hypothesis.given(st.lists(st.booleans(), min_size=size, max_size=size))
     def collect(bits: list[bool]) -> None:
         drawn.append(bits)
 
     collect()
-    nibbles = [
-        sum(bit << k for k, bit in enumerate(drawn[-1][i : i + 4])) for i in range(0, 256, 4)
-    ]
-    return tuple(nibbles + list(draws(count - 64, seed + 1)) if count > 64 else nibbles)
+    numbers = tuple(
+        sum(bit << place for place, bit in enumerate(drawn[-1][start : start + _BITS]))
+        for start in range(0, size, _BITS)
+    )
+    if count > _BATCH:
+        numbers += draws(count - _BATCH, seed + 1)
+    return numbers
 
 
 @nesting.apart()
@@ -81,15 +90,18 @@ def shrink(
             lambda step: dim.nearest(1) + min(step, steps) * dim.multiple_of
         )
 
-    simplest = failing
+    start = failing
     for plainer in (replace(failing, regime=PLAIN), replace(failing, layouts={})):
-        simplest = plainer if plainer != failing and fails(plainer) else simplest
-    nearby = st.tuples(*map(size_of, dims)).map(
-        lambda sizes, start=simplest: replace(  # type: ignore[misc]
-            start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)}
-        )
-    )
-    settings = _settings([hypothesis.Phase.generate, hypothesis.Phase.shrink], max_examples=200)
+        if plainer != failing and fails(plainer):
+            start = plainer
+
+    def with_sizes(sizes: tuple[int, ...]) -> Example:
+        return replace(start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)})
+
+    nearby = st.tuples(*map(size_of, dims)).map(with_sizes)
+    phases = [hypothesis.Phase.generate, hypothesis.Phase.shrink]
+    settings = _settings(phases, _MOST_SHRINK_EXAMPLES)
+    simplest = start
     with suppress(hypothesis.errors.NoSuchExample):
         simplest = hypothesis.find(nearby, fails, settings=settings, random=Random(failing.seed))
     found = tried[repr(simplest)]

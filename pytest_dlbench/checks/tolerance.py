@@ -1,22 +1,113 @@
-"""How far a tensor is from the truth, and how far it may be."""
+"""How far a tensor is from the truth, and how far it may be.
+
+The checks reduce whole arrays to numbers through the functions at the top of this module. The
+constants that several checks share are here too. A comment in `checks` that names an operator, such
+as `wide_softmax`, means that entry of `experiments/catalogue`. One that says "empirical" marks a
+value that works on the catalogue and has no derivation.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks.faults import beyond
 from pytest_dlbench.checks.precision import FORMATS
 
+# Correct code may be this many times further from float64 than other correct code at the same
+# precision, since two orders of operations round differently. Empirical.
+REFERENCE_MARGIN = 4
+# The error may be this many times the truth's movement when the inputs are perturbed. A kernel's
+# perturbation is two thirds of one rounding, and unfused code rounds several intermediate results.
+PERTURBATION_MARGIN = 12
+# Below this many elements, a tensor can be far smaller than usual by chance. Empirical.
+FEW_ELEMENTS = 64
+# A float64 result this small beside its terms is only their rounding error. It leaves room for
+# 450,000 float64 epsilons, and is a thousand times below one fp32 epsilon.
+CANCELLED_IN_FP64 = 1e-10
+# Beside the largest gradient, one this small counts as zero, as that of the bias in
+# `batch_norm_after_a_bias` does. Empirical.
+VANISHING_GRADIENT = 1e-4
+# Finite differences of a whole model, or of a function on ranks, allow at least this error. In
+# float64 a correct ResNet-50 is 8e-8 off, and one with a layer that is 5% wrong is 2e-3 off.
+LEAST_SLOPE_TOLERANCE = 1e-3
+
+# The floor of the worst element and of the L2 norm, in floors of the precision. They are wide
+# enough for a sum of a hundred terms kept in half precision, as `atomics` keeps its sums.
+_WORST_FLOORS = 4
+_L2_FLOORS = 1.5
+# However long a sum of equal terms is, an error above this is reported. Empirical.
+_MOST_FOR_EQUAL_TERMS = 0.05
+# A tensor below this share of its usual size is taken to have cancelled. Empirical.
+_CANCELLED_BESIDE_USUAL = 0.03
 # Small enough for the temporaries to stay in cache, so time and memory are linear in the size.
 _CHUNK = 2**15
-# Below this many elements, a tensor can be far smaller than usual by chance.
-_FEW = 64
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f"
+
+
+def finite_part(array: Array) -> Array:
+    """`array` with zeros in place of NaNs and infinities."""
+    return np.nan_to_num(array, posinf=0, neginf=0)
+
+
+def all_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def count_different(one: Array, other: Array) -> int:
+    return int(np.count_nonzero(one != other))
+
+
+def density(array: Array) -> float:
+    """The share of elements that are not zero, or 1 if all of them are zero."""
+    return np.count_nonzero(array) / max(array.size, 1) or 1.0
+
+
+def abs_max(array: Array) -> float:
+    return float(np.abs(array).max())
+
+
+def abs_sum(array: Array) -> float:
+    return float(np.abs(array).sum())
+
+
+def norm(array: Array) -> float:
+    """The L2 norm, in the array's own dtype."""
+    return float(np.linalg.norm(array))
+
+
+def rms(array: Array) -> float:
+    """The root mean square, in float64. The checks call it the tensor's size."""
+    squares = sum(float(chunk @ chunk) for _, chunk in _chunks_in_fp64(array))
+    return math.sqrt(squares / max(array.size, 1))
+
+
+def dot(one: Array, other: Array) -> float:
+    """The sum of the elements' products, in the wider of the two dtypes."""
+    return float(np.vdot(one, other))
+
+
+def dot_in_fp64(one: Array, other: Array) -> float:
+    """The sum of the elements' products in float64, without a float64 copy of either array."""
+    return float(np.einsum("i,i", one.reshape(-1), other.reshape(-1), dtype=np.float64))
+
+
+def _chunks_in_fp64(array: Array) -> Iterator[tuple[slice, Array]]:
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _CHUNK):
+        where = slice(start, start + _CHUNK)
+        yield where, flat[where].astype(np.float64, copy=False)
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Three views of a difference, each relative to the tensor's scale.
+    """Three measures of a difference, or the limits on them, each relative to the tensor's scale.
 
     Attributes:
         worst: The largest over elements, each against its own size plus the scale.
@@ -28,34 +119,47 @@ class Errors:
     l2: float = 0.0
     bias: float = 0.0
 
-    def parts(self) -> tuple[float, float, float]:
-        return self.worst, self.l2, self.bias
-
     def at_least(self, other: "Errors", times: float) -> "Errors":
         return Errors(
-            *(max(a, times * b) for a, b in zip(self.parts(), other.parts(), strict=True))
+            max(self.worst, times * other.worst),
+            max(self.l2, times * other.l2),
+            max(self.bias, times * other.bias),
         )
 
-    def over(self, allowed: "Errors") -> tuple[float, float]:
-        """The error and the allowance of the view in which the error exceeds it most."""
-        return max(zip(self.parts(), allowed.parts(), strict=True), key=lambda p: p[0] / p[1])
+    def excess(self, allowed: "Errors") -> float:
+        """The largest ratio of an error to its limit. Above 1, the tensor is wrong."""
+        error, limit = self._furthest_over(allowed)
+        return error / limit
 
+    def to_report(self, allowed: "Errors") -> tuple[float, float]:
+        """The error and limit to quote. The L2 norm is preferred, as the easiest to read."""
+        if self.l2 > allowed.l2:
+            return self.l2, allowed.l2
+        return self._furthest_over(allowed)
 
-def rms(array: Array) -> float:
-    flat = array.reshape(-1)
-    parts = (
-        flat[at : at + _CHUNK].astype(np.float64, copy=False) for at in range(0, flat.size, _CHUNK)
-    )
-    return math.sqrt(sum(float(part @ part) for part in parts) / max(flat.size, 1))
+    def describe(self, allowed: "Errors", l2_factor: float = 1.0) -> str:
+        """Such as "off by 5%, allowed 2.7%". `l2_factor` converts an L2 error to another scale."""
+        if self.l2 > allowed.l2:
+            return beyond(self.l2 * l2_factor, allowed.l2 * l2_factor)
+        error, limit = self._furthest_over(allowed)
+        if error == self.worst and error != self.l2:
+            return beyond(error, limit, " in its worst element")
+        return beyond(error, limit)
+
+    def _furthest_over(self, allowed: "Errors") -> tuple[float, float]:
+        pairs = [(self.worst, allowed.worst), (self.l2, allowed.l2), (self.bias, allowed.bias)]
+        return max(pairs, key=lambda pair: pair[0] / pair[1])
 
 
 def measure(got: Array, truth: Array, scale: float, density: float = 1.0) -> Errors:
-    """`density` is the truth's share of non-zero elements, which alone set an element's scale."""
-    got, truth = got.reshape(-1), truth.reshape(-1)
+    """How far `got` is from `truth`.
+
+    `density` is the truth's share of non-zero elements, which alone set an element's scale.
+    """
+    got = got.reshape(-1)
     worst = squares = along = 0.0
-    for at in range(0, truth.size, _CHUNK):
-        right = truth[at : at + _CHUNK].astype(np.float64, copy=False)
-        difference = got[at : at + _CHUNK] - right
+    for where, right in _chunks_in_fp64(truth):
+        difference = got[where] - right
         squares += float(difference @ difference)
         along += float(difference @ right)
         size = np.abs(right)
@@ -69,39 +173,72 @@ def measure(got: Array, truth: Array, scale: float, density: float = 1.0) -> Err
 
 
 def floor(precision: str, terms: float) -> float:
-    """The error that is always allowed, for elements that may each be a sum of `terms` numbers."""
+    """The error that is always allowed, for elements that may each be a sum of `terms` numbers.
+
+    Sums are kept in fp32 at best, and independent rounding errors grow with the square root.
+    """
     return max(FORMATS[precision].floor, FORMATS["fp32"].epsilon * math.sqrt(terms))
 
 
-def of_equal_terms(terms: float) -> float:
-    """Adding one number again and again rounds the same way each time, as a bias's gradient may."""
-    return min(FORMATS["fp32"].epsilon * terms / 2, 0.05)
+def floor_for_equal_terms(terms: float) -> float:
+    """The floor for a sum of one repeated number, whose additions can all round the same way.
+
+    torch's own convolution needs it, for its bias gradient under an expanded upstream gradient.
+    """
+    return min(FORMATS["fp32"].epsilon * terms / 2, _MOST_FOR_EQUAL_TERMS)
 
 
 def allowance(floor: float, noise: Errors) -> Errors:
-    # Wide enough for a sum of a hundred terms kept in half precision, as atomics keep theirs.
-    floors = (4 * floor, 1.5 * floor, floor)
-    return Errors(*map(math.hypot, floors, noise.parts()))
+    """The limits on the three errors: the floors and the measured noise, added in quadrature."""
+    return Errors(
+        math.hypot(_WORST_FLOORS * floor, noise.worst),
+        math.hypot(_L2_FLOORS * floor, noise.l2),
+        math.hypot(floor, noise.bias),
+    )
+
+
+def power(allowed: Errors, scale_over_size: float) -> float:
+    """The smallest relative error in a tensor's scale that would exceed these limits."""
+    return min(allowed.l2 * scale_over_size, allowed.bias * scale_over_size**2)
+
+
+def least_scale(precision: str) -> float:
+    """The scale at which the floor is two of the smallest steps, so underflow stays inside it."""
+    number = FORMATS[precision]
+    return 2 * number.smallest / number.floor
+
+
+def overflow_limit(precision: str) -> float:
+    """Above this, correct code may overflow: adding two such numbers does."""
+    return FORMATS[precision].largest / 2
+
+
+class UsualSizes(NamedTuple):
+    """One tensor's root mean square under standard values, at two shapes."""
+
+    small: float
+    timed: float
 
 
 def scale(
-    size: float, count: int, precision: str, usual: tuple[float, float] | None, others: float
+    size: float, count: int, precision: str, usual: UsualSizes | None, term_size: float
 ) -> float:
-    """The magnitude that errors in a tensor are measured against. As a rule it is its own.
+    """The magnitude that errors in a tensor are measured against. As a rule it is its own size.
 
     Args:
         size: The tensor's root mean square.
-        usual: The same tensor's in a small example and at the timed shape, for a drawn example.
-        others: The magnitude of the terms that it is made from.
+        count: Its number of elements.
+        usual: The same tensor's usual sizes, if this is a drawn example.
+        term_size: The magnitude of the terms that it is made from.
     """
-    number = FORMATS[precision]
-    # What is left when large terms cancel is their rounding error, and no measure of anything.
-    cancelled = math.sqrt(number.floor)
-    candidates = [size, 2 * number.smallest / number.floor]
-    if usual and size < 0.03 * min(usual):
-        candidates.append(usual[0] / cancelled)
-    if size <= 1e-10 * others:
-        candidates.append(others / cancelled)
-    if usual and count < _FEW:
-        candidates.append(usual[0])
+    # When large terms cancel, only their rounding error is left, so errors are measured against
+    # the terms. Dividing by this allows half of the digits that the floor asks for.
+    half_the_digits = math.sqrt(FORMATS[precision].floor)
+    candidates = [size, least_scale(precision)]
+    if usual and size < _CANCELLED_BESIDE_USUAL * min(usual):
+        candidates.append(usual.small / half_the_digits)
+    if size <= CANCELLED_IN_FP64 * term_size:
+        candidates.append(term_size / half_the_digits)
+    if usual and count < FEW_ELEMENTS:
+        candidates.append(usual.small)
     return max(candidates)

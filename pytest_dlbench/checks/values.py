@@ -1,5 +1,6 @@
 """Fills tensors from an example's seed, within the ranges that the test declares."""
 
+import math
 import zlib
 
 import numpy as np
@@ -13,17 +14,25 @@ from pytest_dlbench.inputs import Dim, Input
 
 # Every precision holds these exactly, and no activation has a kink at one of them.
 _TIE_LEVELS = np.array([-0.6875, 0.40625, 1.3125], np.float32)
+# Between two bounds, the three levels lie this share of the range apart, and miss its middle.
+_TIE_SPACING = 0.3125
+# The share of elements that are zero in that regime, and of labels that are ignored.
+_SPECIAL_SHARE = 0.3
 
 
 def generator(seed: int, name: str) -> np.random.Generator:
+    """A stream of its own for each name, so that one tensor's values do not depend on another's."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
 def argument(slot: Slot, example: Example, dtype: str) -> Array:
-    if slot.spec is None:
+    """One argument tensor's values in this example. A given tensor keeps its own."""
+    spec = slot.spec
+    if spec is None:
         assert slot.given is not None
         return rounded(slot.given, dtype) if slot.floating else slot.given
-    spec, shape, rng = slot.spec, slot.shape(example.sizes), generator(example.seed, slot.name)
+    shape = slot.shape(example.sizes)
+    rng = generator(example.seed, slot.name)
     if spec.mask:
         array = _mask(rng, shape, example.regime)
     elif spec.integers is not None:
@@ -36,20 +45,24 @@ def argument(slot: Slot, example: Example, dtype: str) -> Array:
 
 
 def clipped(array: Array, spec: Input | None, dtype: str = "fp64") -> Array:
-    """Inside the declared range, whose ends `dtype` may not be able to hold."""
+    """`array` inside the declared range, between ends that `dtype` can hold."""
     if spec is None or (spec.low is None and spec.high is None):
         return array
-    kind = scalar_type(dtype)
-    ends = []
-    for bound, inward in ((spec.low, np.inf), (spec.high, -np.inf)):
-        end = kind(-inward if bound is None else bound)
-        if bound is not None and (float(end) < bound if inward > 0 else float(end) > bound):
-            end = np.nextafter(end, kind(inward))
-        ends.append(float(end))
-    return np.asarray(np.clip(array, ends[0], ends[1]))
+    low = -math.inf if spec.low is None else _rounded_up(spec.low, dtype)
+    high = math.inf if spec.high is None else -_rounded_up(-float(spec.high), dtype)
+    return np.asarray(np.clip(array, low, high))
+
+
+def _rounded_up(bound: float, dtype: str) -> float:
+    scalar = scalar_type(dtype)
+    nearest = scalar(bound)
+    if float(nearest) < bound:
+        nearest = np.nextafter(nearest, scalar(np.inf))
+    return float(nearest)
 
 
 def upstream(example: Example, name: str, shape: tuple[int, ...], dtype: str) -> Array:
+    """The random upstream gradient of one output."""
     rng = generator(example.seed, f"upstream {name}")
     return rounded(rng.standard_normal(shape, np.float32), dtype)
 
@@ -61,28 +74,40 @@ def varied(parameter: Array, seed: int, name: str) -> Array:
 
 
 def _floats(rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regime: str) -> Array:
-    low, high = spec.low, spec.high
-    if low is not None and high is not None:
-        share: Array = np.asarray(rng.random(shape, np.float32))
-        if regime == examples.TIES:
-            share = np.floor(share * 3) * 0.3125 + 0.15625
-        elif regime in (examples.OFFSET, examples.NEGATIVE):
-            share = (share + (2 if regime == examples.OFFSET else 0)) / 3
-        array = low + (high - low) * share
-    else:
-        array = _unbounded(rng, shape, regime)
-        if low is not None:
-            array = low + np.abs(array)
-        elif high is not None:
-            array = high - np.abs(array)
-    array = np.array(array)
-    if regime == examples.WHOLE and (low is None or high is None or high - low > 2):
+    low = -math.inf if spec.low is None else spec.low
+    high = math.inf if spec.high is None else spec.high
+    array = np.array(_in_range(rng, shape, spec, regime))
+    # A narrower range holds too few whole numbers.
+    if regime == examples.WHOLE and high - low > 2:
         array = np.asarray(np.round(array) + 0.0)  # Adding zero turns -0.0 into 0.0.
-    if regime == examples.ZEROS and (low or 0) <= 0 <= (high or 0):
-        array[rng.random(shape) < 0.3] = 0
+    if regime == examples.ZEROS and low <= 0 <= high:
+        array[rng.random(shape) < _SPECIAL_SHARE] = 0
         if array.ndim > 1:
             array[rng.integers(len(array))] = 0
     return array
+
+
+def _in_range(rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regime: str) -> Array:
+    if spec.low is not None and spec.high is not None:
+        return spec.low + (spec.high - spec.low) * _shares_of_range(rng, shape, regime)
+    array = _unbounded(rng, shape, regime)
+    if spec.low is not None:
+        return spec.low + np.abs(array)
+    if spec.high is not None:
+        return spec.high - np.abs(array)
+    return array
+
+
+def _shares_of_range(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Array:
+    """Numbers from 0 to 1. The top third stands for an offset, and the bottom one for negatives."""
+    shares = np.asarray(rng.random(shape, np.float32))
+    if regime == examples.TIES:
+        return np.floor(shares * 3) * _TIE_SPACING + _TIE_SPACING / 2
+    if regime == examples.OFFSET:
+        return (shares + 2) / 3
+    if regime == examples.NEGATIVE:
+        return shares / 3
+    return shares
 
 
 def _unbounded(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Array:
@@ -111,8 +136,8 @@ def _indices(
         array = rng.integers(count, size=shape)
     array = np.array(array)
     if spec.ignore is not None and example.regime != examples.PLAIN and array.size > 1:
-        ignored = rng.random(array.size) < 0.3
-        ignored[:2] = False, True
+        ignored = rng.random(array.size) < _SPECIAL_SHARE
+        ignored[:2] = False, True  # There is always one of each.
         array.reshape(-1)[ignored] = spec.ignore
     return array
 
@@ -123,13 +148,18 @@ def _mask(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Arra
         return mask
     # Some code hides what is true and some what is false, so every row has one of each.
     rows = mask.reshape(-1, shape[-1])
-    every, column = np.arange(len(rows)), rng.integers(shape[-1], size=len(rows))
-    rows[every, column], rows[every, column - 1] = True, False
+    row = np.arange(len(rows))
+    column = rng.integers(shape[-1], size=len(rows))
+    rows[row, column] = True
+    rows[row, column - 1] = False
     if regime == examples.MASKED:
         # Left padding, right padding and windows hide whole blocks.
         cut = rng.integers(max(shape[-1] // 2, 1), shape[-1], size=(len(rows), 1))
-        rows[:] = (np.arange(shape[-1]) < cut) ^ (every % 2 == 1)[:, None]
-        rows[every % 4 >= 2] = rows[every % 4 >= 2, ::-1]
+        inverted = row % 2 == 1
+        mirrored = row % 4 >= 2
+        rows[:] = (np.arange(shape[-1]) < cut) ^ inverted[:, None]
+        rows[mirrored] = rows[mirrored, ::-1]
     if regime == examples.ZEROS:
+        # One row is hidden whole, whichever value hides.
         rows[0], rows[-1] = rng.permutation([True, False])
     return mask

@@ -1,4 +1,4 @@
-"""One example in one mode: the truth, and the tolerance around it.
+"""What is expected of the kernel on one example in one mode: the truth, and a tolerance around it.
 
 The tolerance is worked out in steps, each dearer than the last, and only as far as it takes to
 accept the kernel's answer.
@@ -12,30 +12,63 @@ from functools import cached_property
 import numpy as np
 
 from pytest_dlbench.adapter import Array, is_out_of_memory
-from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks import examples, layouts, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
+from pytest_dlbench.checks.finite_differences import Differences
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
-from pytest_dlbench.checks.tolerance import Errors
+from pytest_dlbench.checks.tolerance import Errors, UsualSizes, is_float
 
-Tensors = dict[str, Array]
+Arrays = dict[str, Array]
 
-# Correct code may be this many times further from the truth than the reference is.
-_REFERENCE_MARGIN = 4
-# A nudge is two thirds of one rounding, and unfused code rounds several intermediate results.
-_NUDGE_MARGIN = 12
-# The noise, in epsilons, that nudges find at a condition number of about ten.
-_SENSITIVE = 32
-_LARGE_VALUES_FLOOR = 0.1
+# Below this many elements, the truth is cheap enough to compute many times over. Empirical.
+_SMALL_EXAMPLE = 50_000
+# At extreme scales much correct code loses digits. A floor of 10% there caught the overflow faults
+# and rejected no correct operator that was tried.
+_EXTREME_FLOOR = 0.1
 # In a sum of terms of one sign, or of equal ones, rounding errors pile up instead of cancelling.
-_COHERENT = {examples.OFFSET: 2, examples.NEGATIVE: 2, examples.TIES: 4, examples.WHOLE: 4}
+# The factors on the floor are empirical.
+_FLOOR_FACTORS = {examples.OFFSET: 2, examples.NEGATIVE: 2, examples.TIES: 4, examples.WHOLE: 4}
+# A tensor is ill-conditioned once its tolerance has grown to this many floors. Empirical.
+_ILL_CONDITIONED = 8
+
+# How many random perturbations measure the truth's sensitivity. In a large example, one
+# perturbation already samples many elements. Empirical.
+_PERTURBATIONS_IF_SMALL = 6
+_PERTURBATIONS_IF_LARGE = 2
+# The size of a perturbation, in epsilons. A quarter of one is too little to reorder two values.
+_PERTURBATION = 1 / 4
+# An oracle that is no wider than the kernel needs this many of its own epsilons to see any change.
+_LEAST_PERTURBATION = 2
+# The response to a perturbation is measured from this far along it, past the jump at a tie.
+_PAST_THE_TIE = 1 / 64
+
+# The noise, in epsilons, that perturbations find at a condition number of about ten. fp32's floor
+# is so many epsilons that `_ILL_CONDITIONED` alone would wait for one of 700, and then
+# `batch_norm_of_two_samples` is rejected.
+_SENSITIVE = 32
+# Two float64 epsilons: enough to change how each term rounds, and too little to change the rest.
+_FP64_PERTURBATION = 2**-51
+# A larger response to that, against the tensor's scale, is a jump or a real slope. Empirical.
+_MOST_FP64_ROUNDING = 1e-12
+
+# An operator is elementwise if one element reaches at most this many outputs. Empirical.
+_ELEMENTWISE_REACH = 2
+# The element is set to an ordinary value, at which no activation is flat or has a kink.
+_PROBE_VALUE = 0.3
 
 
 class Expectation:
-    """Attributes:
-    usual: For a drawn example, each tensor's magnitude in a small example and at the timed shape.
+    """The truth for one example in one mode, and how far from it the kernel may be.
+
+    Attributes:
+        truth: The oracle's outputs, gradients and writes, by name.
+        sizes: The root mean square of each.
+        undefined: Where each is not a finite number, for those that have such elements.
+        usual: For a drawn example, each tensor's size under standard values.
+        is_extreme: Whether the values are far larger or smaller than usual.
     """
 
     def __init__(
@@ -45,19 +78,19 @@ class Expectation:
         values: Values,
         request: Request,
         precision: str,
-        usual: Mapping[str, tuple[float, float]],
+        usual: Mapping[str, UsualSizes],
     ) -> None:
-        self.case, self.oracle, self.values, self.request = case, oracle, values, request
-        self.precision, self.usual = precision, usual
-        self.extreme = request.example.regime in examples.SCALES
-        try:
-            self.outcome = oracle.evaluate(values, request)
-        except Exception as error:
-            if is_out_of_memory(case.adapter, error):
-                raise
-            who = "reference" if oracle.has_reference else f"kernel in {oracle.outputs.dtype}"
-            raise Discard(f"the {who} raised {summary(error)}", for_shape=True) from error
-        self.truth = self.tensors(self.outcome)
+        """Raises `Discard` if the oracle refuses these values."""
+        self.case = case
+        self.oracle = oracle
+        self.values = values
+        self.request = request
+        self.example = request.example
+        self.precision = precision
+        self.usual = usual
+        self.is_extreme = self.example.regime in examples.SCALES
+        self.outcome = self._evaluate()
+        self.truth = request.tensors(self.outcome)
         self.sizes = {name: tolerance.rms(array) for name, array in self.truth.items()}
         self.undefined = {
             name: ~np.isfinite(self.truth[name])
@@ -65,133 +98,123 @@ class Expectation:
             if not math.isfinite(size)
         }
         for name in self.undefined:
-            self.sizes[name] = tolerance.rms(self.defined(name, self.truth[name]))
+            self.sizes[name] = tolerance.rms(self.where_defined(name, self.truth[name]))
         self._noise = {name: Errors() for name in self.truth}
-        self._widened = 0
+        self._times_widened = 0
         self._densities: dict[str, float] = {}
 
-    def tensors(self, outcome: Outcome) -> Tensors:
-        return self.request.tensors(outcome)
+    def _evaluate(self) -> Outcome:
+        oracle = self.oracle
+        try:
+            return oracle.evaluate(self.values, self.request)
+        except Exception as error:
+            if is_out_of_memory(self.case.adapter, error):
+                raise
+            who = "reference" if oracle.has_reference else f"kernel in {oracle.outputs.dtype}"
+            raise Discard(f"the {who} raised {summary(error)}", for_shape=True) from error
 
-    def defined(self, name: str, array: Array) -> Array:
+    def where_defined(self, name: str, array: Array) -> Array:
         """`array` with zeros wherever the truth is not a finite number."""
         return np.where(self.undefined[name], 0, array) if name in self.undefined else array
 
     @cached_property
-    def gradient_names(self) -> dict[str, str]:
+    def gradient_sources(self) -> dict[str, str]:
+        """For each gradient's name, the tensor that it is the gradient of."""
         return {self.request.gradient_name(source): source for source in self.outcome.gradients}
-
-    @cached_property
-    def elements(self) -> int:
-        return max(array.size for array in (*self.values.values(), *self.truth.values()))
-
-    @property
-    def is_small(self) -> bool:
-        """Whether the truth is cheap enough to compute many times over."""
-        return self.elements < 50_000
 
     @cached_property
     def gradient_size(self) -> float:
         """The magnitude of the terms that gradients are made from. Upstream gradients have 1."""
-        return max([1.0, *(self.sizes[name] for name in self.gradient_names)])
+        return max([1.0, *(self.sizes[name] for name in self.gradient_sources)])
+
+    @cached_property
+    def _most_elements(self) -> int:
+        return max(array.size for array in (*self.values.values(), *self.truth.values()))
+
+    @property
+    def is_small(self) -> bool:
+        return self._most_elements < _SMALL_EXAMPLE
+
+    # Errors, and the limits on them
 
     def scale(self, name: str) -> float:
-        others = self.gradient_size if name in self.gradient_names else 1.0
-        count = self.truth[name].size
-        if self.request.example.regime == examples.TINY:
-            # Not against the tiny values themselves, or exp(x) - 1 would fail for not being expm1.
+        """The magnitude that errors in this tensor are measured against."""
+        if self.example.regime == examples.TINY:
+            # Not against the tiny values themselves, or `exponential_less_one` would fail for not
+            # being expm1.
             return max(self.sizes[name], *self.usual.get(name, [1.0])) or 1.0
+        term_size = self.gradient_size if name in self.gradient_sources else 1.0
         return tolerance.scale(
-            self.sizes[name], count, self.precision, self.usual.get(name), others
+            self.sizes[name], self.truth[name].size, self.precision, self.usual.get(name), term_size
         )
+
+    def element_scales(self, name: str) -> Array:
+        """The magnitude that an error in each single element is measured against."""
+        return np.asarray(np.abs(self.truth[name] * 1.0) + self.scale(name))
 
     def errors(self, name: str, array: Array) -> Errors:
-        truth = self.defined(name, self.truth[name])
-        return tolerance.measure(
-            self.defined(name, array), truth, self.scale(name), self._density(name)
-        )
-
-    def _density(self, name: str) -> float:
         if name not in self._densities:
-            truth = self.truth[name]
-            self._densities[name] = np.count_nonzero(truth) / max(truth.size, 1) or 1.0
-        return self._densities[name]
+            self._densities[name] = tolerance.density(self.truth[name])
+        return tolerance.measure(
+            self.where_defined(name, array),
+            self.where_defined(name, self.truth[name]),
+            self.scale(name),
+            self._densities[name],
+        )
 
     def allowed(self, name: str) -> Errors:
-        example, terms = self.request.example, self.elements / max(self.truth[name].size, 1)
-        floor = tolerance.floor(self.precision, terms) * _COHERENT.get(example.regime, 1)
+        """The limits on the errors, as far as they have been widened."""
+        terms = self._most_elements / max(self.truth[name].size, 1)
+        floor = tolerance.floor(self.precision, terms) * _FLOOR_FACTORS.get(self.example.regime, 1)
         floor = max(floor, self.case.tolerance)
-        if any(layout.startswith("expanded") for layout in example.layouts.values()):
-            floor = max(floor, tolerance.of_equal_terms(terms))
-        return tolerance.allowance(
-            max(_LARGE_VALUES_FLOOR, floor) if self.extreme else floor, self._noise[name]
-        )
+        if any(layouts.is_expanded(layout) for layout in self.example.layouts.values()):
+            floor = max(floor, tolerance.floor_for_equal_terms(terms))
+        if self.is_extreme:
+            floor = max(_EXTREME_FLOOR, floor)
+        return tolerance.allowance(floor, self._noise[name])
+
+    def excess(self, name: str, array: Array) -> float:
+        """Above 1, `array` is outside the tolerance as it stands. Integers have to be equal."""
+        if is_float(array) and is_float(self.truth[name]):
+            return self.errors(name, array).excess(self.allowed(name))
+        return 0.0 if np.array_equal(array, self.truth[name]) else math.inf
 
     def is_ill_conditioned(self, name: str) -> bool:
         allowed = self.allowed(name).l2 * self.scale(name)
-        return allowed > 8 * FORMATS[self.precision].floor * self.sizes[name]
+        return allowed > _ILL_CONDITIONED * FORMATS[self.precision].floor * self.sizes[name]
 
-    def excess(self, name: str, array: Array) -> float:
-        """Above 1, `array` is outside the tolerance as it stands."""
-        if array.dtype.kind != "f" or self.truth[name].dtype.kind != "f":
-            return 0.0 if np.array_equal(array, self.truth[name]) else math.inf
-        error, allowed = self.errors(name, array).over(self.allowed(name))
-        return error / allowed
+    # The truth at other values
 
-    def widen(self) -> bool:
-        """Take the next step towards the full tolerance. False if there is none left."""
-        nudges = 6 if self.is_small else 2
-        if not self._widened:
-            self._admit(self.rounded, _REFERENCE_MARGIN)
-        elif self._widened <= nudges:
-            own = FORMATS[self.oracle.outputs.dtype].epsilon
-            # A quarter of an epsilon is too little to reorder two values.
-            self._admit(
-                self._nudged(max(FORMATS[self.precision].epsilon / 4, 2 * own)), _NUDGE_MARGIN
-            )
-        elif self._widened <= 2 * nudges and self._cancelled:
-            self._admit(self._rounding_of_terms(), _REFERENCE_MARGIN)
-        else:
-            return False
-        self._widened += 1
-        return True
+    def truth_at(self, values: Values) -> Arrays:
+        """The truth at other values. It is empty if the oracle refuses them, as it may."""
+        return self._answer(values, None)
 
     @cached_property
-    def rounded(self) -> Tensors:
-        """The reference's answer at the timed precision. Empty if it has none."""
-        outcome = self.attempt(self.values, self.oracle.rounded) if self.oracle.rounded else None
-        return outcome or {}
+    def reference_at_precision(self) -> Arrays:
+        """The reference's answer at the timed precision. It is empty if there is none."""
+        if self.oracle.at_precision is None:
+            return {}
+        return self._answer(self.values, self.oracle.at_precision)
 
-    def attempt(self, values: Values, side: Evaluator | None = None) -> Tensors | None:
-        """The answer at values other than the example's, which the code has a right to refuse."""
+    def _answer(self, values: Values, evaluator: Evaluator | None) -> Arrays:
         try:
-            # A side runs as the kernel does, so that both take any no-grad path.
-            as_kernel = replace(self.request, record=bool(self.request.sources))
-            outcome = (
-                side.run(values, as_kernel) if side else self.oracle.evaluate(values, self.request)
-            )
+            if evaluator is None:
+                outcome = self.oracle.evaluate(values, self.request)
+            else:
+                # It runs as the kernel does, so that both take any no-grad path.
+                as_kernel = replace(self.request, record=bool(self.request.sources))
+                outcome = evaluator.run(values, as_kernel)
         except Exception as error:
             if is_out_of_memory(self.case.adapter, error):
                 raise
-            return None
-        found = self.tensors(outcome).items()
-        return {n: a for n, a in found if n in self.truth and a.shape == self.truth[n].shape}
+            return {}
+        return {
+            name: array
+            for name, array in self.request.tensors(outcome).items()
+            if name in self.truth and array.shape == self.truth[name].shape
+        }
 
-    def acts_elementwise(self, source: str) -> bool:
-        """Whether one element of a source reaches only a few outputs, as in an activation."""
-        # Tried at the usual scale, where nothing saturates.
-        scale = examples.SCALES[self.request.example.regime]
-        specs = {slot.name for slot in self.case.arguments.slots if slot.spec and slot.floating}
-        calm = {name: a / scale if name in specs else a for name, a in self.values.items()}
-        poked = np.array(calm[source], np.float64)
-        poked.flat[0] = 0.3
-        before, after = (self.attempt(point) or {} for point in (calm, {**calm, source: poked}))
-        names = before.keys() & after.keys() & self.outcome.outputs.keys()
-        reached = sum(int((before[name] != after[name]).sum()) for name in names)
-        outputs = sum(before[name].size for name in names)
-        return 0 < reached <= 2 < outputs and 2 * outputs >= poked.size >= outputs // 2
-
-    def moved(self, steps: Mapping[str, Array], times: float = 1.0) -> Values:
+    def moved(self, steps: Values, times: float = 1.0) -> Values:
         """The example's values plus `times` these steps, kept within the declared ranges."""
         specs = {slot.name: slot.spec for slot in self.case.arguments.slots}
         moved = {
@@ -200,52 +223,101 @@ class Expectation:
         }
         return {**self.values, **moved}
 
-    def nudges(self, label: str, size: float, at_least_typical: bool = False) -> dict[str, Array]:
-        """Random steps of up to `size` times each value, or times a typical one. Zeros stay."""
-        rng, steps = values.generator(self.request.example.seed, label), {}
+    def differences(self, steps: Values) -> Differences:
+        """The truth with these steps added to the values, and with them subtracted."""
+        return Differences.of(lambda times: self.truth_at(self.moved(steps, times)), 1)
+
+    def perturbation(self, label: str, size: float, at_least_median: bool = False) -> Arrays:
+        """Random steps of up to `size` times each value, or times the median one. Zeros stay."""
+        rng = values.generator(self.example.seed, label)
+        steps = {}
         for name, array in self.values.items():
-            if array.dtype.kind == "f":
-                reach = np.abs(np.nan_to_num(array, posinf=0, neginf=0))
-                if at_least_typical and reach.size:
+            if is_float(array):
+                reach = np.abs(tolerance.finite_part(array))
+                if at_least_median and reach.size:
                     reach = np.maximum(reach, np.median(reach)) * (reach > 0)
                 steps[name] = np.asarray(reach * rng.uniform(-size, size, array.shape))
         return steps
 
-    def _responses(self, size: float, near: float) -> Tensors:
-        """How the truth moves between two points on one ray, which leaves out the jump at a tie."""
-        steps = self.nudges(f"rounding {self._widened}", size)
-        close, far = (self.attempt(self.moved(steps, times)) or {} for times in (near, 1))
-        both = far.keys() & close.keys()
-        return {name: far[name] - close[name] for name in both if far[name].dtype.kind == "f"}
+    def acts_elementwise(self, source: str) -> bool:
+        """Whether one element of a source reaches only a few outputs, as in an activation."""
+        # It is tried at the usual scale, where nothing saturates.
+        scale = examples.SCALES[self.example.regime]
+        drawn = {slot.name for slot in self.case.arguments.slots if slot.spec and slot.floating}
+        unscaled = {name: a / scale if name in drawn else a for name, a in self.values.items()}
+        changed = np.array(unscaled[source], np.float64)
+        changed.flat[0] = _PROBE_VALUE
+        before = self.truth_at(unscaled)
+        after = self.truth_at({**unscaled, source: changed})
+        names = before.keys() & after.keys() & self.outcome.outputs.keys()
+        reached = sum(tolerance.count_different(before[name], after[name]) for name in names)
+        outputs = sum(before[name].size for name in names)
+        similar_size = outputs // 2 <= changed.size <= 2 * outputs
+        return 0 < reached <= _ELEMENTWISE_REACH < outputs and similar_size
 
-    def _nudged(self, size: float) -> Tensors:
+    # Widening the tolerance
+
+    def widen_tolerance(self) -> bool:
+        """Take the next step towards the full tolerance. Returns False if there is none left."""
+        perturbations = _PERTURBATIONS_IF_SMALL if self.is_small else _PERTURBATIONS_IF_LARGE
+        if self._times_widened == 0:
+            self._allow_for(self.reference_at_precision, tolerance.REFERENCE_MARGIN)
+        elif self._times_widened <= perturbations:
+            self._allow_for(self._with_rounded_inputs(), tolerance.PERTURBATION_MARGIN)
+        elif self._times_widened <= 2 * perturbations and self._cancelled:
+            self._allow_for(self._with_rounded_terms(), tolerance.REFERENCE_MARGIN)
+        else:
+            return False
+        self._times_widened += 1
+        return True
+
+    def _allow_for(self, correct: Arrays, margin: float) -> None:
+        """Allow `margin` times the errors of these tensors, which correct code could give."""
+        for name, array in correct.items():
+            if is_float(array):
+                errors = self.errors(name, array)
+                if math.isfinite(errors.l2):
+                    self._noise[name] = self._noise[name].at_least(errors, margin)
+
+    def _with_rounded_inputs(self) -> Arrays:
         """The truth, shifted as it is when the inputs move by a rounding error."""
-        return {n: self.truth[n] + shift for n, shift in self._responses(size, 1 / 64).items()}
+        size = max(
+            _PERTURBATION * FORMATS[self.precision].epsilon,
+            _LEAST_PERTURBATION * FORMATS[self.oracle.outputs.dtype].epsilon,
+        )
+        shifts = self._response(size, start=_PAST_THE_TIE)
+        return {name: self.truth[name] + shift for name, shift in shifts.items()}
+
+    def _with_rounded_terms(self) -> Arrays:
+        """The truth, shifted by the rounding of the terms that cancel in it.
+
+        Their rounding in float64 is measured, and scaled up to the timed precision.
+        """
+        factor = FORMATS[self.precision].epsilon / FORMATS["fp64"].epsilon
+        return {
+            name: self.truth[name] + factor * shift
+            for name, shift in self._response(_FP64_PERTURBATION, start=1 / 2).items()
+            if name in self._cancelled
+            and tolerance.rms(shift) < _MOST_FP64_ROUNDING * self.scale(name)
+        }
+
+    def _response(self, size: float, start: float) -> Arrays:
+        """How the truth moves from `start` of the way along a new perturbation to its end."""
+        steps = self.perturbation(f"rounding {self._times_widened}", size)
+        near = self.truth_at(self.moved(steps, start))
+        far = self.truth_at(self.moved(steps, 1))
+        return {
+            name: far[name] - near[name] for name in far.keys() & near.keys() if is_float(far[name])
+        }
 
     @cached_property
     def _cancelled(self) -> list[str]:
         """Tensors that may be small beside the terms that they are made from."""
-        exact = self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64"
-        # fp32's floor is so many epsilons that it hides a condition number of up to 700.
+        if not self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64":
+            return []
         sensitive = _SENSITIVE * FORMATS[self.precision].epsilon
         return [
             name
             for name in self.truth
-            if exact and (self.is_ill_conditioned(name) or self._noise[name].l2 > sensitive)
+            if self.is_ill_conditioned(name) or self._noise[name].l2 > sensitive
         ]
-
-    def _rounding_of_terms(self) -> Tensors:
-        """Where terms cancel, the float64 result is their rounding error. Scale that up."""
-        factor = FORMATS[self.precision].epsilon / FORMATS["fp64"].epsilon
-        return {
-            name: self.truth[name] + factor * shift
-            for name, shift in self._responses(2**-51, 1 / 2).items()
-            # Anything larger is a jump, or a real slope.
-            if name in self._cancelled and tolerance.rms(shift) < 1e-12 * self.scale(name)
-        }
-
-    def _admit(self, tensors: Tensors, margin: float) -> None:
-        for name, array in tensors.items():
-            errors = self.errors(name, array) if array.dtype.kind == "f" else Errors()
-            if math.isfinite(errors.l2):
-                self._noise[name] = self._noise[name].at_least(errors, margin)

@@ -1,247 +1,202 @@
 """Kinks and ties, where more than one answer is right.
 
 An element is *at* a kink if the truth jumps when the inputs move by next to nothing. Any valid
-subgradient is right there, so such elements are set aside and put to two other tests. An element
+subgradient is right there, so such elements are set aside and tested by `subgradients`. An element
 is *near* a kink if the truth jumps within a few rounding errors, and may then land on either side.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import values
-from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.checks.kernel.expectation import Expectation, Tensors
+from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.kernel import subgradients
+from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.tolerance import is_float
 
-# A change of this share of a tensor's scale, for a step a thousand times smaller, is a jump.
-_JUMP = 2**-10
+# Each round of the search costs four evaluations of the truth. These counts are all empirical, and
+# bound that cost. The first rounds try the three kinds of tie-breaking step, so none is skipped.
+_FIRST_ROUNDS = 3
+_MOST_ROUNDS_IF_SMALL = 64
+_MOST_ROUNDS_IF_LARGE = 16
+# A real fault stays whatever is tried, so the search gives up after this many rounds in a row
+# that leave `_STALLED` of the error. The key is (the example is small, a kink has been seen).
+_PATIENCE = {(True, True): 24, (True, False): 8, (False, True): 3, (False, False): 0}
+_STALLED = 0.98
+
+# How many epsilons the inputs move, to find the kinks that rounding could cross, as in
+# `relus_that_flip`. Later rounds reach further. Empirical.
+_EPSILONS_AT_FIRST = 2
+_EPSILONS_LATER = 4
+# An element may be off by this many times the largest change that was seen in it, since random
+# steps need not find the largest that there is. Empirical.
+_JUMP_MARGIN = 4
+_BEND_MARGIN = 2
 
 
 @dataclass(frozen=True)
-class Excused:
-    """The kernel's tensors, moved onto the truth as far as `exact` and `near` kinks allow."""
+class Adjusted:
+    """The kernel's tensors, moved towards the truth as far as kinks account for their errors.
 
-    exact: Tensors
-    near: Tensors
+    Attributes:
+        at_kinks: With only the elements that are at a kink moved.
+        near_kinks: With those near a kink moved too.
+    """
+
+    at_kinks: Arrays
+    near_kinks: Arrays
     saw_kinks: bool = False
 
 
-def excuse(trial: Expectation, got: Tensors, suspects: Sequence[str]) -> Excused:
-    """Raises `Fault` if the kernel's choice at a kink is no subgradient."""
-    names = [name for name in got if name in suspects or name in trial.gradient_names]
-    truth = {name: trial.defined(name, trial.truth[name]).astype(np.float64) for name in names}
-    wrong = {name: trial.defined(name, got[name]) - truth[name] for name in names}
-    jumps = {name: np.zeros(truth[name].shape) for name in names}
-    bends = {name: np.zeros(truth[name].shape) for name in names}
-    sums = _TiedSums(trial, [name for name in names if name in trial.gradient_names])
-    small = trial.is_small
-    left, stalled = None, 0
-    excused = Excused(got, got)
-    # If the truth is the kernel's own and has changed with use, every sample would seem a jump.
-    again = trial.attempt(trial.values) or {}
-    if any(trial.excess(name, again[name]) > 1 for name in again.keys() & suspects):
-        return excused
-    for index, steps in zip(range(64 if small else 16), _directions(trial, wrong), strict=False):
-        for sample in _both_ways(trial, steps):
-            for name in sample.keys() & jumps.keys():
-                # An output is exact at a tie. Only the choice of an index is free.
-                if name in trial.gradient_names or sample[name].dtype.kind != "f":
-                    jumps[name] = np.fmax(jumps[name], np.abs(sample[name] - truth[name]))
-            sums.observe(
-                {name: sample[name] - truth[name] for name in sums.names if name in sample}
-            )
-        nudges = trial.nudges(
-            f"kink {index}", (2 if index < 3 else 4) * FORMATS[trial.precision].epsilon, True
-        )
-        up, down = _both_ways(trial, nudges)
-        both = up.keys() & down.keys() & bends.keys()
-        curves = {name: 1.0 * up[name] + down[name] - 2 * truth[name] for name in both}
-        for name, curve in curves.items():
-            bends[name] = np.fmax(bends[name], np.abs(curve))
-        sums.observe(curves)
-        free = {name: _at_kink(trial, name, wrong[name], jumps[name]) for name in names}
-        exact = {n: np.where(free[n], 0, _less(wrong[n], 4 * jumps[n])) for n in names}
-        near = {name: _less(exact[name], 2 * bends[name]) for name in names}
-        for name in names:
-            if trial.truth[name].dtype.kind != "f":
-                near[name] = np.where(bends[name] > 0, 0, near[name])
-        any_kink = any(
-            free[name].any() or _is_jump(trial, name, bends[name]).any() for name in names
-        )
-        moved = [{n: _like(trial, n, truth[n] + d[n]) for n in names} for d in (exact, near)]
-        excused = Excused(moved[0], moved[1], any_kink)
-        if index >= 2 and all(trial.excess(name, excused.near[name]) <= 1 for name in suspects):
+def adjust(expected: Expectation, got: Arrays, outside: Sequence[str]) -> Adjusted:
+    """Look for kinks until they account for the tensors that are `outside` the tolerance.
+
+    Raises `Fault` if the kernel's choice at a kink is not a subgradient.
+    """
+    adjusted = Adjusted(got, got)
+    if _truth_has_changed(expected, outside):
+        return adjusted
+    search = _KinkSearch(expected, got, outside)
+    rounds = _MOST_ROUNDS_IF_SMALL if expected.is_small else _MOST_ROUNDS_IF_LARGE
+    all_steps = subgradients.tie_breaking_steps(expected, search.errors)
+    previous = math.inf
+    stalled = 0
+    for number, steps in enumerate(islice(all_steps, rounds)):
+        search.look_for_jumps(steps)
+        search.look_for_bends(number)
+        adjusted, unexplained = search.adjusted()
+        explained = (expected.excess(name, adjusted.near_kinks[name]) <= 1 for name in outside)
+        if number + 1 >= _FIRST_ROUNDS and all(explained):
             break
-        # A real fault stays whatever is tried, and a large example is dear.
-        remaining = sum(float(np.abs(near[name]).sum()) for name in suspects)
-        stalled = stalled + 1 if left is not None and remaining > 0.98 * left else 0
-        left = remaining
-        if stalled >= ((24 if any_kink else 8) if small else (3 if any_kink else 0)):
-            return excused
-    if any((free[name] & _is_wrong(trial, name, wrong[name])).any() for name in sums.names):
-        sums.require_equal(got, wrong, free)
-        require_between_slopes(trial, trust_truth=True)
-    return excused
+        stalled = stalled + 1 if unexplained > _STALLED * previous else 0
+        previous = unexplained
+        if stalled >= _PATIENCE[expected.is_small, adjusted.saw_kinks]:
+            return adjusted
+    search.require_subgradients()
+    return adjusted
 
 
-def _like(trial: Expectation, name: str, array: Array) -> Array:
-    truth = trial.truth[name]
-    return np.asarray(array, np.float64 if truth.dtype.kind == "f" else truth.dtype)
+def _truth_has_changed(expected: Expectation, names: Sequence[str]) -> bool:
+    """If the truth is the kernel's own and changes with use, every sample would seem a jump."""
+    again = expected.truth_at(expected.values)
+    return any(expected.excess(name, again[name]) > 1 for name in again.keys() & names)
 
 
-def _less(difference: Array, slack: Array) -> Array:
-    return np.asarray(difference - np.clip(difference, -slack, slack))
+class _KinkSearch:
+    """Gathers, for each element, how far the truth moves when the inputs barely do.
 
+    Attributes:
+        errors: The kernel's tensors less the truth, for the gradients and the tensors in question.
+    """
 
-def _is_jump(trial: Expectation, name: str, change: Array) -> Array:
-    return np.asarray(change > _JUMP * (np.abs(trial.truth[name] * 1.0) + trial.scale(name)))
-
-
-def _is_wrong(trial: Expectation, name: str, difference: Array) -> Array:
-    size = np.abs(trial.truth[name] * 1.0) + trial.scale(name)
-    return np.asarray(np.abs(difference) > trial.allowed(name).worst * size)
-
-
-def _at_kink(trial: Expectation, name: str, difference: Array, jumps: Array) -> Array:
-    if trial.truth[name].dtype.kind != "f":
-        return np.asarray(jumps > 0)
-    free = _is_jump(trial, name, jumps)
-    if name in trial.gradient_names:
-        # Among many tied elements, sampling may never pick the one that the kernel picked.
-        inputs = trial.values[trial.gradient_names[name]]
-        wrong = _is_wrong(trial, name, difference)
-        free = free | (wrong & np.isin(inputs, inputs[free & wrong]))
-    return free
-
-
-def _directions(trial: Expectation, wrong: Tensors) -> Iterator[dict[str, Array]]:
-    """Tiny steps that break every tie: all up, towards the kernel's choice, then at random."""
-    size = 2.0**-20 if trial.oracle.gradients.dtype == "fp64" else 2.0**-15
-    rng = values.generator(trial.request.example.seed, "ties")
-    floats = {name: array for name, array in trial.values.items() if array.dtype.kind == "f"}
-    reach = {
-        name: size
-        * np.maximum(np.abs(np.nan_to_num(a, posinf=0, neginf=0)), 0.25, dtype=np.float64)
-        for name, a in floats.items()
-    }
-    yield reach
-    chosen = {
-        trial.gradient_names[n]: np.sign(d) for n, d in wrong.items() if n in trial.gradient_names
-    }
-    if chosen:
-        yield {
-            name: reach[name] * sign * rng.uniform(0.5, 1, sign.shape)
-            for name, sign in chosen.items()
+    def __init__(self, expected: Expectation, got: Arrays, outside: Sequence[str]) -> None:
+        self._expected = expected
+        self._got = got
+        self._outside = outside
+        names = [name for name in got if name in outside or name in expected.gradient_sources]
+        self._gradients = [name for name in names if name in expected.gradient_sources]
+        self._truth = {
+            name: expected.where_defined(name, expected.truth[name]).astype(np.float64)
+            for name in names
         }
-    while True:
-        yield {name: step * rng.uniform(-1, 1, np.shape(step)) for name, step in reach.items()}
+        self.errors = {
+            name: expected.where_defined(name, got[name]) - self._truth[name] for name in names
+        }
+        self._jumps = {name: np.zeros(truth.shape) for name, truth in self._truth.items()}
+        self._bends = {name: np.zeros(truth.shape) for name, truth in self._truth.items()}
+        self._at_kink: Arrays = {}
+        self._tied_sums = subgradients.TiedSums(expected, self._gradients)
 
+    def look_for_jumps(self, steps: Arrays) -> None:
+        """Note how the truth changes over these tiny steps, which break ties."""
+        # An output is exact at a tie. Only a gradient, or the choice of an index, is free.
+        may_jump = {
+            name: truth
+            for name, truth in self._truth.items()
+            if name in self._gradients or not self._is_float(name)
+        }
+        for changes in self._expected.differences(steps).one_sided(may_jump):
+            for name, change in changes.items():
+                self._jumps[name] = np.fmax(self._jumps[name], np.abs(change))
+            self._tied_sums.observe(changes)
 
-def _both_ways(trial: Expectation, steps: dict[str, Array]) -> list[Tensors]:
-    return [trial.attempt(trial.moved(steps, sign)) or {} for sign in (1, -1)]
+    def look_for_bends(self, round_number: int) -> None:
+        """Note how far the truth is from a straight line, within a few rounding errors."""
+        expected = self._expected
+        epsilons = _EPSILONS_AT_FIRST if round_number < _FIRST_ROUNDS else _EPSILONS_LATER
+        size = epsilons * FORMATS[expected.precision].epsilon
+        steps = expected.perturbation(f"kink {round_number}", size, at_least_median=True)
+        differences = expected.differences(steps)
+        bends = {
+            name: differences.second(name, truth)
+            for name, truth in self._truth.items()
+            if differences.has(name)
+        }
+        for name, bend in bends.items():
+            self._bends[name] = np.fmax(self._bends[name], np.abs(bend))
+        self._tied_sums.observe(bends)
 
-
-class _TiedSums:
-    """However a gradient is shared among tied values, their shares add up to the same."""
-
-    def __init__(self, trial: Expectation, names: Sequence[str]) -> None:
-        self._trial, self.names = trial, names
-        inputs = self._joined({n: trial.values[trial.gradient_names[n]] for n in names})
-        self._levels, self._groups = np.unique(np.abs(inputs), return_inverse=True)
-        self._signs = np.where(inputs < 0, -1.0, 1.0)
-        self._wobble = np.zeros(len(self._levels))
-
-    def _joined(self, tensors: Tensors) -> Array:
-        return np.concatenate([np.zeros(0), *(np.ravel(tensors[name]) for name in self.names)])
-
-    def _sum(self, flat: Array) -> Array:
-        return np.bincount(self._groups, flat, len(self._levels))
-
-    def observe(self, changes: Tensors) -> None:
-        """A sum that moves sits on a kink of its own, as at ReLU's zero, and proves nothing."""
-        if all(name in changes for name in self.names):
-            moved = np.abs(self._sum(self._joined(changes) * self._signs))
-            self._wobble = np.fmax(self._wobble, moved)
-
-    def require_equal(self, got: Tensors, wrong: Tensors, free: Tensors) -> None:
-        trial = self._trial
-        rounding = {}
-        for name in self.names:
-            size = np.abs(got[name]) + np.abs(trial.truth[name])
-            rounding[name] = trial.allowed(name).l2 * (size + trial.scale(name) * (size > 0))
-        allowed = 4 * np.sqrt(self._sum(self._joined(rounding) ** 2))
-        tied = self._sum(self._joined(free)) > 0
-        error = np.abs(self._sum(self._joined(wrong) * self._signs))
-        invalid = tied & (error > allowed + 4 * self._wobble) & (self._wobble <= allowed)
-        if invalid.any():
-            level = self._levels[np.argmax(error * invalid)]
-
-            def blame(name: str) -> float:
-                at_level = np.abs(trial.values[trial.gradient_names[name]]) == level
-                return float(np.abs(wrong[name][at_level]).sum())
-
-            name = max(self.names, key=blame)
-            raise Fault(
-                f"{name} is not a valid subgradient",
-                f"the shares of the values tied at ±{level:.4g} do not add up to the gradient",
-                tensor=name,
-                evidence=lambda: (got[name], trial.truth[name]),
-            )
-
-
-def require_between_slopes(trial: Expectation, trust_truth: bool) -> None:
-    """Where the sum of the outputs has one slope on each side, the gradient lies between them."""
-    ones = Expectation(
-        trial.case,
-        trial.oracle,
-        trial.values,
-        replace(trial.request, ones=True),
-        trial.precision,
-        {},
-    )
-    samples: list[Tensors] = []
-    for steps, _ in zip(_directions(ones, {}), range(8), strict=False):
-        samples += [s for s in _both_ways(ones, steps) if s.keys() >= ones.gradient_names.keys()]
-        changes = (
-            _is_jump(ones, n, np.abs(s[n] - ones.truth[n]))
-            for s in samples
-            for n in ones.gradient_names
+    def adjusted(self) -> tuple[Adjusted, float]:
+        """What the kinks found so far account for, and the sum of the errors that are left."""
+        self._at_kink = {name: self._elements_at_a_kink(name) for name in self.errors}
+        after_jumps = {name: self._errors_after_jumps(name) for name in self.errors}
+        after_bends = {name: self._errors_after_bends(name, e) for name, e in after_jumps.items()}
+        saw_kinks = any(
+            self._at_kink[name].any() or subgradients.is_jump(self._expected, name, bends).any()
+            for name, bends in self._bends.items()
         )
-        if len(samples) >= 4 and not any(change.any() for change in changes):
-            return
-    if not samples:
-        return
-    got = ones.tensors(trial.case.kernel.run(ones.values, ones.request))
-    for name, source in ones.gradient_names.items():
-        stack = np.stack([sample[name].reshape(-1) for sample in samples])
-        low, high, ours = stack.min(axis=0), stack.max(axis=0), got[name].reshape(-1)
-        slack = (
-            2
-            * max(trial.allowed(name).worst, _JUMP)
-            * (np.abs(stack).max(axis=0) + ones.scale(name))
-        )
-        two_slopes = (np.minimum(stack - low, high - stack) <= slack).all(axis=0)
-        outside = np.maximum(low - ours, ours - high) - slack
-        suspect = two_slopes & (high - low > 2 * slack) & (outside > 0)
-        if trust_truth:
-            suspect &= np.abs(ours - ones.truth[name].reshape(-1)) > slack
-        for index in np.flatnonzero(suspect)[:3]:
-            reach = next(_directions(ones, {}))[source]
-            alone = np.where(np.arange(ours.size) == index, np.ravel(reach), 0).reshape(
-                np.shape(reach)
-            )
-            slopes = sorted(
-                s[name].flat[index] for s in _both_ways(ones, {source: alone}) if name in s
-            )
-            if len(slopes) == 2 and np.allclose(slopes, [low[index], high[index]], 0, slack[index]):
-                nearest = np.where(suspect, np.clip(ours, low, high), ours).reshape(got[name].shape)
-                raise Fault(
-                    f"{name} is not a valid subgradient",
-                    f"at {ones.values[source].flat[index]:.4g} it is {ours[index]:.4g}, "
-                    f"and the slopes on either side are {slopes[0]:.4g} and {slopes[1]:.4g}",
-                    tensor=name,
-                    evidence=lambda: (got[name], nearest),  # noqa: B023
-                )
+        adjusted = Adjusted(self._truth_plus(after_jumps), self._truth_plus(after_bends), saw_kinks)
+        return adjusted, sum(tolerance.abs_sum(after_bends[name]) for name in self._outside)
+
+    def require_subgradients(self) -> None:
+        """Test the gradients' elements that differ from the truth and were set aside."""
+        if any((self._at_kink[name] & self._is_wrong(name)).any() for name in self._gradients):
+            self._tied_sums.require_equal(self._got, self.errors, self._at_kink)
+            subgradients.require_between_slopes(self._expected, trust_truth=True)
+
+    def _is_float(self, name: str) -> bool:
+        return is_float(self._expected.truth[name])
+
+    def _is_wrong(self, name: str) -> Array:
+        allowed = self._expected.allowed(name).worst * self._expected.element_scales(name)
+        return np.asarray(np.abs(self.errors[name]) > allowed)
+
+    def _elements_at_a_kink(self, name: str) -> Array:
+        expected = self._expected
+        if not self._is_float(name):
+            return np.asarray(self._jumps[name] > 0)
+        at_kink = subgradients.is_jump(expected, name, self._jumps[name])
+        if name in self._gradients:
+            # Among many tied elements, sampling may never pick the one that the kernel picked.
+            inputs = expected.values[expected.gradient_sources[name]]
+            wrong = self._is_wrong(name)
+            at_kink = at_kink | (wrong & np.isin(inputs, inputs[at_kink & wrong]))
+        return at_kink
+
+    def _errors_after_jumps(self, name: str) -> Array:
+        reduced = _reduced(self.errors[name], _JUMP_MARGIN * self._jumps[name])
+        return np.where(self._at_kink[name], 0, reduced)
+
+    def _errors_after_bends(self, name: str, errors: Array) -> Array:
+        reduced = _reduced(errors, _BEND_MARGIN * self._bends[name])
+        if self._is_float(name):
+            return reduced
+        # An index that rounding can change may change to any other.
+        return np.where(self._bends[name] > 0, 0, reduced)
+
+    def _truth_plus(self, errors: Arrays) -> Arrays:
+        tensors = {}
+        for name, error in errors.items():
+            dtype = np.float64 if self._is_float(name) else self._expected.truth[name].dtype
+            tensors[name] = np.asarray(self._truth[name] + error, dtype)
+        return tensors
+
+
+def _reduced(errors: Array, slack: Array) -> Array:
+    """Each error brought closer to zero by its slack."""
+    return np.asarray(errors - np.clip(errors, -slack, slack))

@@ -1,4 +1,4 @@
-"""Where the right answer comes from."""
+"""Where the right answer comes from: the reference if there is one, or else the kernel itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,41 +12,77 @@ from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import wider_first
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 
+_Reference = Implementation | NumPyReference
+
 
 @dataclass(frozen=True)
 class Oracle:
-    """Attributes:
-    outputs: Gives the right outputs.
-    gradients: Gives the gradients to compare with, element by element.
-    slopes: If those gradients are the kernel's own: the function whose finite differences
-        have to vouch for them.
-    rounded: The reference at the timed precision, whose own error sets the tolerance.
+    """The implementations that give the right answer.
+
+    Attributes:
+        outputs: Gives the right outputs.
+        gradients: Gives the gradients to compare with, element by element.
+        differenced: If those gradients are the kernel's own, the function whose finite differences
+            have to confirm them.
+        at_precision: The reference at the timed precision, whose own error widens the tolerance.
     """
 
     outputs: Evaluator
     gradients: Evaluator
-    slopes: Evaluator | None
-    rounded: Evaluator | None
+    differenced: Evaluator | None
+    at_precision: Evaluator | None
     has_reference: bool
+
+    @classmethod
+    def without_reference(cls, kernel: Evaluator) -> "Oracle":
+        """The kernel as its own oracle, with finite differences to confirm its gradients."""
+        return cls(kernel, kernel, differenced=kernel, at_precision=None, has_reference=False)
 
     def evaluate(self, values: Values, request: Request) -> Outcome:
         if request.order > 1:
             return self.gradients.run(values, request)
         if self.gradients is self.outputs or not request.sources:
             return self.outputs.run(values, request)
-        own = self.gradients.run(values, request)
-        outcome = self.outputs.run(values, replace(request, sources=()))
-        return replace(outcome, gradients=own.gradients, missing=own.missing)
+        backward = self.gradients.run(values, request)
+        forward = self.outputs.run(values, replace(request, sources=()))
+        return replace(forward, gradients=backward.gradients, missing=backward.missing)
 
     def describe(self, backward: bool) -> str:
-        side = self.outputs.side if isinstance(self.outputs, WithoutGradients) else self.outputs
-        kind = "NumPy reference" if isinstance(side, NumPyReference) else "reference"
-        text = f"{kind if self.has_reference else 'itself'} in {self.outputs.dtype}"
-        return f"{text}, finite differences" if self.slopes and backward else text
+        """What the kernel is checked against, for the record."""
+        source = self.outputs
+        if isinstance(source, WithoutGradients):
+            source = source.reference
+        if not self.has_reference:
+            text = f"itself in {source.dtype}"
+        elif isinstance(source, NumPyReference):
+            text = f"NumPy reference in {source.dtype}"
+        else:
+            text = f"reference in {source.dtype}"
+        if self.differenced and backward:
+            text += ", finite differences"
+        return text
 
 
-class Oracles:
-    """Works out, by trying, what a kernel and its reference accept."""
+@dataclass(frozen=True)
+class WithoutGradients:
+    """A reference that gives outputs only, and may not even tolerate being recorded."""
+
+    reference: Evaluator
+
+    @property
+    def dtype(self) -> str:
+        return self.reference.dtype
+
+    def run(self, values: Values, request: Request) -> Outcome:
+        return self.reference.run(values, replace(request, sources=(), record=False))
+
+
+class OracleFinder:
+    """Finds the best oracle by trying which dtypes and arrays a kernel and its reference accept.
+
+    Attributes:
+        followed: The kernel's variables whose values the oracle takes over, and so can be varied.
+    """
 
     def __init__(self, case: Case, reference: Callable[..., Any] | None) -> None:
         self._case = case
@@ -56,83 +92,85 @@ class Oracles:
         if reference is not None:
             self._native, self.followed = case.native_reference(reference)
 
-    def own(self, values: Values, request: Request) -> list[Oracle]:
+    def from_kernel(self, values: Values, request: Request) -> list[Oracle]:
         """The kernel itself in each dtype that it takes, widest first."""
-        sides = [self._own_side(dtype) for dtype in wider_first(self._case.cell.dtype)]
-        accepted = [side for side in sides[:-1] if self._try(side, values, request)[0]]
-        return [Oracle(side, side, side, None, False) for side in (*accepted, sides[-1])]
+        *wider, timed = (
+            replace(self._case.kernel, dtype=dtype, under_test=False)
+            for dtype in wider_first(self._case.cell.dtype)
+        )
+        accepted = [k for k in wider if isinstance(self._try(k, values, request), Outcome)]
+        return [Oracle.without_reference(kernel) for kernel in (*accepted, timed)]
 
     def best(
-        self, values: Values, request: Request, kernel: Outcome, numpy: bool = False
+        self, values: Values, request: Request, kernel: Outcome, numpy_only: bool = False
     ) -> Oracle:
-        """Raises `Discard` if the reference cannot be run on these values."""
+        """The most independent oracle. Raises `Discard` if the reference refuses these values."""
         if self._native is None:
-            return self.own(values, request)[0]
-        side, outcome = self._working_reference(self._native, values, request, numpy)
-        rounded = replace(side, dtype=self._case.cell.dtype)
-        trainable, reached = set(self._case.trainable), set(outcome.gradients) - outcome.missing
-        if isinstance(side, NumPyReference):
-            self.followed = trainable if side.parameters is not None else set()
+            return self.from_kernel(values, request)[0]
+        reference, outcome = self._working_reference(self._native, values, request, numpy_only)
+        at_precision = replace(reference, dtype=self._case.cell.dtype)
+        trainable = set(self._case.trainable)
+        reached = set(outcome.gradients) - outcome.missing
+        if isinstance(reference, NumPyReference):
+            self.followed = trainable if reference.parameters is not None else set()
         else:
             self.followed |= trainable & reached
         unfollowed = (trainable & set(request.sources)) - kernel.missing - self.followed
         if not request.sources or (reached and not unfollowed):
-            return Oracle(side, side, None, rounded, True)
-        own, plain = self.own(values, request)[0].gradients, WithoutGradients(side)
-        return Oracle(plain, own, own if unfollowed else plain, WithoutGradients(rounded), True)
+            return Oracle(reference, reference, None, at_precision, has_reference=True)
+        # The reference lacks some gradient, so the kernel's own are used. Its finite differences
+        # can confirm them only if it follows every parameter.
+        wide_kernel = self.from_kernel(values, request)[0].gradients
+        outputs = WithoutGradients(reference)
+        return Oracle(
+            outputs,
+            gradients=wide_kernel,
+            differenced=wide_kernel if unfollowed else outputs,
+            at_precision=WithoutGradients(at_precision),
+            has_reference=True,
+        )
 
-    def takes_arrays(self, values: Values, request: Request) -> bool:
+    def reference_takes_arrays(self, values: Values, request: Request) -> bool:
         """Whether the reference works as NumPy code."""
         if self._reference is None or self._case.adapter.is_module(self._reference):
             return False
-        outcome, _ = self._try(self._case.numpy_reference(self._reference), values, request)
-        return bool(outcome and outcome.outputs)
+        outcome = self._try(self._case.numpy_reference(self._reference), values, request)
+        return isinstance(outcome, Outcome) and bool(outcome.outputs)
 
     def _working_reference(
         self, native: Implementation, values: Values, request: Request, numpy_only: bool
-    ) -> tuple[Implementation | NumPyReference, Outcome]:
-        numpy = self._case.numpy_reference(native.fn)
-        natives = [replace(native, dtype=dtype) for dtype in wider_first(self._case.cell.dtype)]
-        bare = replace(request, sources=(), record=False)
-        attempts: list[tuple[Implementation | NumPyReference, Request]] = [(numpy, request)]
-        if not (numpy_only or numpy.is_certain):
-            # Recording comes first, since torch then refuses to let NumPy code use its tensors.
-            attempts.insert(0, (natives[0], request))
-            attempts += [(side, request) for side in natives[1:]]
-            attempts += [(side, bare) for side in natives if request.record]
+    ) -> tuple[_Reference, Outcome]:
         errors = []
-        for side, asked in attempts:
-            outcome, error = self._try(side, values, asked)
-            if outcome and outcome.outputs and (outcome.infos or side is numpy):
-                return side, outcome
-            errors += [error] if error else []
+        for reference, asked in self._ways_to_call(native, request, numpy_only):
+            outcome = self._try(reference, values, asked)
+            if isinstance(outcome, Exception):
+                errors.append(outcome)
+            elif outcome.outputs and (outcome.infos or isinstance(reference, NumPyReference)):
+                return reference, outcome
         if not errors:
             raise Discard("the reference returned no tensor", for_shape=True)
         raise Discard(f"the reference raised {summary(errors[0])}", for_shape=True) from errors[0]
 
-    def _own_side(self, dtype: str) -> Implementation:
-        return replace(self._case.kernel, dtype=dtype, under_test=False)
+    def _ways_to_call(
+        self, native: Implementation, request: Request, numpy_only: bool
+    ) -> list[tuple[_Reference, Request]]:
+        """The reference in each form and dtype, in order of preference."""
+        numpy = self._case.numpy_reference(native.fn)
+        if numpy_only or numpy.is_certain:
+            return [(numpy, request)]
+        natives = [replace(native, dtype=dtype) for dtype in wider_first(self._case.cell.dtype)]
+        # Recording comes first, since torch then refuses to let NumPy code use its tensors.
+        ways: list[tuple[_Reference, Request]] = [(natives[0], request), (numpy, request)]
+        ways += [(narrower, request) for narrower in natives[1:]]
+        if request.record:
+            unrecorded = replace(request, sources=(), record=False)
+            ways += [(reference, unrecorded) for reference in natives]
+        return ways
 
-    def _try(
-        self, side: Evaluator, values: Values, request: Request
-    ) -> tuple[Outcome | None, Exception | None]:
+    def _try(self, evaluator: Evaluator, values: Values, request: Request) -> Outcome | Exception:
         try:
-            return side.run(values, request), None
+            return evaluator.run(values, request)
         except Exception as error:
             if is_out_of_memory(self._case.adapter, error):
                 raise
-            return None, error
-
-
-@dataclass(frozen=True)
-class WithoutGradients:
-    """A reference that gives outputs only, and may not even tolerate being recorded."""
-
-    side: Evaluator
-
-    @property
-    def dtype(self) -> str:
-        return self.side.dtype
-
-    def run(self, values: Values, request: Request) -> Outcome:
-        return self.side.run(values, replace(request, sources=(), record=False))
+            return error

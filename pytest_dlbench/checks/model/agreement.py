@@ -9,16 +9,8 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 
-from pytest_dlbench.checks import tolerance
-from pytest_dlbench.checks.closeness import (
-    Tensors,
-    first_fault,
-    first_integer_fault,
-    negligible_size,
-    require_close,
-    require_same_integers,
-    scales_of,
-)
+from pytest_dlbench.checks import closeness, tolerance
+from pytest_dlbench.checks.closeness import Tensors
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.passes import Passes
@@ -26,17 +18,38 @@ from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.tensor_names import is_gradient_or_update, is_output_or_loss
 from pytest_dlbench.checks.tolerance import Errors
 
-_MARGIN = 4
+# The L2 error and the worst element may be this many floors, since both runs have rounded in every
+# layer. Empirical.
+_L2_FLOORS = 4
+_WORST_FLOORS = 16
 # One ReLU that flips can move a gradient this far, though the eager pass happened to flip none.
-_FLIP = 0.1
-_SHARP = 1e-3
+_FLIPPED_RELU = 0.1
+# A result within this of float64 needs no second comparison, in float64. Empirical.
+_CLOSE_ENOUGH = 1e-3
+# A gradient that cancels is the rounding error of terms as large as its neighbours, so its scale is
+# at least the median gradient's size over this. Empirical, and needed by
+# `test_a_step_with_dropout_and_gradients_that_cancel_passes`.
+_CANCELLED_ONE_IN = 20
+
+# An update is a difference of rounded weights, and so moves in whole roundings. Its scale is at
+# least this share of one. Empirical.
+_LEAST_SCALE_IN_ROUNDINGS = 1 / 4
+# An error of one floor tips a share floor / rounding of the elements over to the next number, which
+# is an L2 error of sqrt(floor * rounding). This margin on that is empirical.
+_TIPPED_MARGIN = 2
+# However small the tensor, this many roundings are allowed in one element. Empirical.
+_ROUNDINGS_IN_ONE_ELEMENT = 4
+# Those errors have random signs, and this many standard deviations of their mean are allowed.
+_BIAS_DEVIATIONS = 3
 
 
 class AgreementCheck:
-    """Args:
-    expected: Given a side and an offset to the seed, what the checked model computes.
-    widened: What the timed callable computes in float64.
-    grain: For tensors that are differences of rounded numbers, the size of one rounding.
+    """Holds the timed callable's results against those of the eager model, which was checked.
+
+    Args:
+        expected: Given an implementation and an offset to the seed, what the eager model computes.
+        timed_in_fp64: What the timed callable computes in float64.
+        roundings: For tensors that are differences of rounded numbers, the size of one rounding.
     """
 
     def __init__(
@@ -44,80 +57,97 @@ class AgreementCheck:
         passes: Passes,
         precision: str,
         expected: Callable[[Implementation, int], Tensors],
-        widened: Callable[[], Tensors],
-        grain: Mapping[str, float] | None = None,
+        timed_in_fp64: Callable[[], Tensors],
+        roundings: Mapping[str, float] | None = None,
     ) -> None:
-        self._passes, self._precision, self._grain = passes, precision, grain or {}
-        self._expected, self._widened = expected, widened
+        self._passes = passes
+        self._precision = precision
+        self._expected = expected
+        self._timed_in_fp64 = timed_in_fp64
+        self._roundings = roundings or {}
         self._floor = max(FORMATS[precision].floor, passes.case.tolerance)
         self._eager = expected(passes.as_timed, 0)
 
     def require(self, got: Tensors) -> None:
-        """Raises `Fault` or `Discard`."""
-        for name, array in self._eager.items():
-            if array.dtype.kind == "f" and not math.isfinite(tolerance.rms(array)):
-                raise Discard(f"{name} is not finite in {self._precision}")
-        mismatch = first_fault(got, self._eager, self._close, self._scales(self._eager))
-        if mismatch is None and first_integer_fault(got, self._eager) is None:
+        """Raise `Fault` if `got` is wrong, or `Discard` if there is no telling."""
+        self._require_finite_expectation()
+        mismatch = closeness.first_fault(
+            got, self._eager, self._allowed_beside_eager, self._scales(self._eager)
+        )
+        if mismatch is None and closeness.first_integer_fault(got, self._eager) is None:
             return
-        outputs = {n: a for n, a in self._eager.items() if is_output_or_loss(n)}
+        outputs = {name: a for name, a in self._eager.items() if is_output_or_loss(name)}
         try:
             if mismatch:
                 self._require_within_noise(got, mismatch)
             else:
                 # Rounding may rightly change an integer, such as the best class. Float64 does not.
-                require_same_integers(
-                    self._widened(), self._expected(self._passes.in_fp64, 0), "in float64 "
+                closeness.require_same_integers(
+                    self._timed_in_fp64(), self._expected(self._passes.in_fp64, 0), "in float64 "
                 )
         except Fault as fault:
             if (mismatch or fault).tensor in outputs and self._is_random(outputs):
                 raise Discard("compiled, it draws other random numbers than eagerly") from None
             raise
 
+    def _require_finite_expectation(self) -> None:
+        for name, array in self._eager.items():
+            if tolerance.is_float(array) and not math.isfinite(tolerance.rms(array)):
+                raise Discard(f"{name} is not finite in {self._precision}")
+
     def _is_random(self, outputs: Tensors) -> bool:
-        again = self._expected(self._passes.as_timed, 1)
-        return bool(first_fault(again, outputs, self._close) or first_integer_fault(again, outputs))
+        reseeded = self._expected(self._passes.as_timed, 1)
+        return bool(
+            closeness.first_fault(reseeded, outputs, self._allowed_beside_eager)
+            or closeness.first_integer_fault(reseeded, outputs)
+        )
 
     def _require_within_noise(self, got: Tensors, mismatch: Fault) -> None:
+        """`got` may be a few times as far from float64 as the eager model is."""
         try:
             truth = self._expected(self._passes.in_fp64, 0)
         except Fault:
             raise mismatch from None
         scales = self._scales(truth)
 
-        def distance(tensors: Tensors, name: str) -> Errors:
-            return tolerance.measure(tensors[name], truth[name], scales[name])
+        def distance(tensors: Tensors, name: str) -> float:
+            return tolerance.measure(tensors[name], truth[name], scales[name]).l2
 
-        def within_noise(name: str, scale: float, count: int) -> Errors:
-            least = _MARGIN * self._floor if is_output_or_loss(name) else _FLIP
-            limit = max(_MARGIN * distance(self._eager, name).l2, least)
-            return Errors(math.inf, limit, limit)
+        def allowed(name: str, scale: float, count: int) -> Errors:
+            least = _L2_FLOORS * self._floor if is_output_or_loss(name) else _FLIPPED_RELU
+            limit = max(tolerance.REFERENCE_MARGIN * distance(self._eager, name), least)
+            return Errors(worst=math.inf, l2=limit, bias=limit)
 
-        if fault := first_fault(got, truth, within_noise, scales):
+        if fault := closeness.first_fault(got, truth, allowed, scales):
             raise fault
-        sharp, faint = max(_SHARP, _MARGIN * self._floor), negligible_size(truth)
-        real = [name for name in scales if name in got and tolerance.rms(truth[name]) > faint]
-        if any(distance(got, name).l2 > sharp for name in real):
-            self._eager = {}  # Room for what follows.
-            require_close(self._widened(), truth, FORMATS["fp64"].floor, "in float64 ")
+        close_enough = max(_CLOSE_ENOUGH, _L2_FLOORS * self._floor)
+        negligible = closeness.negligible_size(truth)
+        names = [name for name in scales if name in got and tolerance.rms(truth[name]) > negligible]
+        if any(distance(got, name) > close_enough for name in names):
+            self._eager = {}  # This frees memory for the pass in float64.
+            floor = FORMATS["fp64"].floor
+            closeness.require_close(self._timed_in_fp64(), truth, floor, "in float64 ")
 
     def _scales(self, tensors: Tensors) -> dict[str, float]:
-        number = FORMATS[self._precision]
-        least = 2 * number.smallest / number.floor
-        own = scales_of(tensors)
-        # A gradient that cancels is the rounding error of terms as large as its neighbours.
-        derived = [size for name, size in own.items() if is_gradient_or_update(name)]
-        cancelled = statistics.median(derived or [0.0]) / 20
-        return {
-            name: max(
-                size, least, self._grain.get(name, 0.0) / 4, cancelled * is_gradient_or_update(name)
-            )
-            for name, size in own.items()
-        }
+        """The magnitude that each floating-point tensor's errors are measured against."""
+        sizes = closeness.scales_of(tensors)
+        gradient_sizes = [size for name, size in sizes.items() if is_gradient_or_update(name)]
+        cancelled = statistics.median(gradient_sizes or [0.0]) / _CANCELLED_ONE_IN
+        scales = {}
+        for name, size in sizes.items():
+            rounding = self._roundings.get(name, 0.0) * _LEAST_SCALE_IN_ROUNDINGS
+            scales[name] = max(size, tolerance.least_scale(self._precision), rounding)
+            if is_gradient_or_update(name):
+                scales[name] = max(scales[name], cancelled)
+        return scales
 
-    def _close(self, name: str, scale: float, count: int) -> Errors:
-        grain = self._grain.get(name, 0.0) / scale
-        rounding = 2 * math.sqrt(self._floor * grain) + 4 * grain / math.sqrt(count)
-        lean = rounding * min(1.0, 3 / math.sqrt(count))
-        worst = math.inf if grain else 16 * self._floor
-        return Errors(worst, _MARGIN * self._floor + rounding, self._floor + lean)
+    def _allowed_beside_eager(self, name: str, scale: float, count: int) -> Errors:
+        rounding = self._roundings.get(name, 0.0) / scale
+        tipped = _TIPPED_MARGIN * math.sqrt(self._floor * rounding)
+        l2 = tipped + _ROUNDINGS_IN_ONE_ELEMENT * rounding / math.sqrt(count)
+        bias = l2 * min(1.0, _BIAS_DEVIATIONS / math.sqrt(count))
+        return Errors(
+            worst=math.inf if rounding else _WORST_FLOORS * self._floor,
+            l2=_L2_FLOORS * self._floor + l2,
+            bias=self._floor + bias,
+        )

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count, product
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from pytest_dlbench.adapter import SupportsAutograd, is_out_of_memory, supports
-from pytest_dlbench.checks import evaluation_mode, tolerance, values
+from pytest_dlbench.checks import evaluation_mode, retries, tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers, scales_of
@@ -249,19 +249,19 @@ class ModelGate:
 
     def _sound_layers(self, first: Request) -> tuple[LayerwiseCheck, Values, Request]:
         """A marginal fault counts if other values show it again, in the same tensor."""
-        seen: set[str | None] = set()
-        for attempt in count():
-            example = replace(first.example, seed=first.example.seed + 7919 * attempt)
+
+        def attempt(example: Example) -> retries.Attempt[tuple[LayerwiseCheck, Values, Request]]:
             given = self.case.values(example, self._seed)
             request = replace(first, example=example, drawn={})
             layers = LayerwiseCheck(self._passes, given, request, self.first.precision)
-            faults = layers.faults(record="backward" in self._phases)
-            if not faults:
-                break
-            for fault in faults:
-                if not fault.doubtful or fault.tensor in seen or attempt == 2:
-                    raise fault
-            seen |= {fault.tensor for fault in faults}
+            if faults := layers.faults(record="backward" in self._phases):
+                return retries.Attempt(faults=faults)
+            return retries.Attempt((layers, given, request))
+
+        tried = attempt(first.example)
+        layers, given, request = tried.result or retries.confirm(
+            tried.faults, first.example, attempt, retries.LAYERS
+        )
         self._examples += 1
         self._error = max(self._error, layers.error)
         return layers, given, request

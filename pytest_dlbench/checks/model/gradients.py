@@ -1,7 +1,8 @@
 """The whole model's gradient in float64, against finite differences along one joint direction.
 
-If they disagree, the same passes show where. Along a direction, a correct part hands on exactly as
-much slope as it takes in, so the part whose books do not balance is the wrong one.
+If they disagree, the same passes show where. Along a direction, the slope that flows out of a
+correct part equals the slope that flows in through its inputs and its weights. So the part at which
+they differ is the wrong one.
 """
 
 import math
@@ -14,28 +15,52 @@ from itertools import pairwise
 import numpy as np
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
-from pytest_dlbench.checks import tolerance, values
+from pytest_dlbench.checks import finite_differences, tolerance
 from pytest_dlbench.checks.faults import Discard, Fault, percent
-from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of, untouched
+from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIGHTING, Differences
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # A large step crosses kinks, and a small one drowns in rounding. A real fault stays at every step.
+# For 20 conv-BN-ReLU blocks the error was 1e-1 at 1e-4, 4e-3 at 1e-6, 2e-7 at 1e-8 and 8e-6 at
+# 1e-10, so the search starts at 1e-8.
 _STEPS = (1e-8, 1e-9, 1e-7, 1e-10, 1e-6, 1e-5, 1e-4, 1e-3)
-_BETWEEN = (1.3, 1.7, 2.3, 3.1)
-_LEAST_TOLERANCE = 1e-3
-# The part of a direction that lies along the gradient, in standard deviations of the rest.
-_ALONG = 3
-_MOST_WEIGHT = 64
+# A backward pass meant for half precision may approximate even when it is run in float64, by this
+# share of that precision's floor. Empirical.
+_APPROXIMATION = 1 / 4
+
+# The constants of this block are empirical, and needed by
+# `test_a_model_that_rounds_inside_passes_unless_it_is_wrong`. A tensor that is rounded to fp32 does
+# not move at all in the tiny step, and does in the larger ones. That shows in an error so many
+# times larger at the tiny step.
+_TINY_STEP = 1e-9
+_STEPS_THAT_MOVE_FP32 = (1e-6, 1e-5)
+_ROUNDING_RATIO = 4
+# Two steps can agree by chance, so these multiples of the best step are tried as well.
+_STEP_MULTIPLES = (1.3, 1.7, 2.3, 3.1)
+# The noise is the gap to the next step or the range over those multiples, each times its margin.
+_GAP_MARGIN = 4
+_RANGE_MARGIN = 2
+
+# A tensor whose slope is this small beside the largest has a gradient of zero, up to rounding. One
+# that is this small beside its intended share is left out of the power. Both are empirical.
+_ZERO_SLOPE = 1e-9
+_NO_SHARE = 1e-6
+# Two parts' imbalances are the same one, seen from both sides, if they cancel to one part in this.
+_CANCELS_TO_ONE_IN = 1000
 # Noise repeats with this prime period, since drawing 100 million numbers takes longer than a pass.
-_PERIOD = 65_537
+_NOISE_PERIOD = 65_537
 
 
-class _Moved(Mapping[str, Array]):
+class _MovedValues(Mapping[str, Array]):
     """Values a step along a direction, made one at a time: together they may be gigabytes."""
 
     def __init__(self, start: Values, direction: Values, step: float) -> None:
-        self._start, self._direction, self._step = start, direction, step
+        self._start = start
+        self._direction = direction
+        self._step = step
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._direction:
@@ -56,144 +81,203 @@ class _Moved(Mapping[str, Array]):
 
 
 class ModelGradientCheck:
+    """Runs a model's backward pass in float64, and holds the gradient against finite differences.
+
+    Attributes:
+        outputs: The outputs of that pass.
+        changed: The names of the state that it changed.
+    """
+
     def __init__(self, passes: Passes, given: Values, request: Request) -> None:
-        self._passes, self._values, self._request = passes, given, request
+        """Raises `Discard` if a gradient is not finite."""
+        self._passes = passes
+        self._values = given
+        self._request = request
         outcome = passes.run(passes.in_fp64, given, request)
-        self.outputs, self.changed = outcome.outputs, set(outcome.changed)
+        self.outputs = outcome.outputs
+        self.changed = set(outcome.changed)
         self._tracked = [n for n in outcome.outputs if n in outcome.tracked - request.constant]
         self._direction: dict[str, Array] = {}
         self._predicted: dict[str, float] = {}
-        self._share = self._aim(outcome.gradients)
-
-    def _aim(self, gradients: dict[str, Array]) -> float:
-        """Give each tensor an equal share of the slope, so that none can hide. Returns it."""
-        reach = {n: min(max(tolerance.rms(self._values[n]), 2**-6), 1.0) for n in gradients}
-        norms = {name: tolerance.rms(g) * math.sqrt(g.size) for name, g in gradients.items()}
-        if not all(map(math.isfinite, norms.values())):
-            name = next(name for name, norm in norms.items() if not math.isfinite(norm))
-            raise Discard(f"the gradient of {name} is not finite even in float64")
-        says = {name: norms[name] * reach[name] for name in gradients}
-        faint = 1e-9 * max(says.values(), default=0.0)
-        usual = statistics.median([say for say in says.values() if say > faint] or [1.0])
-        rng = values.generator(self._request.example.seed, "directions")
-        for name in list(gradients):
-            gradient = gradients.pop(name)
-            noise = rng.standard_normal(min(gradient.size, _PERIOD), np.float32)
-            step, weight = np.resize(noise, gradient.shape), reach[name]
-            if says[name] > faint:
-                along = math.copysign(_ALONG / norms[name], _dot(step, gradient))
-                np.add(step, gradient * along, out=step, casting="same_kind")
-                weight *= math.copysign(min(usual / says[name], _MOST_WEIGHT), along)
-            step *= weight
-            self._direction[name], self._predicted[name] = step, _dot(step, gradient)
-        return _ALONG * usual
+        self._share = self._choose_direction(outcome.gradients)
 
     def verify(self) -> dict[str, float]:
-        """Raises `Fault`. Or returns, by source, the smallest error that would have shown."""
-        case, predicted = self._passes.case, sum(self._predicted.values())
-        # A backward pass meant for half precision may approximate even when it is run in float64.
-        floor = max(_LEAST_TOLERANCE, FORMATS[case.cell.precision].floor / 4, case.tolerance)
-        allowed, residuals = floor * self._share, {}
-        for step in _STEPS:
-            residuals[step] = self._slope(step) - predicted
-            if abs(residuals[step]) <= allowed:
-                break
-        else:
-            step, noise = self._steadiest(residuals, predicted)
-            allowed += noise
-            if not abs(residuals[step]) <= allowed:
-                raise self._blame(step)
-            allowed += abs(residuals[step])
-        return {n: allowed / p for n, p in self._predicted.items() if p > 1e-6 * self._share}
+        """Return, by source, the smallest error that would have shown, or raise `Fault`."""
+        allowed = self._require_agreement()
+        return {
+            source: allowed / slope
+            for source, slope in self._predicted.items()
+            if slope > _NO_SHARE * self._share
+        }
 
-    def _steadiest(self, residuals: dict[float, float], predicted: float) -> tuple[float, float]:
-        """Code that rounds inside has no exact step. Returns the best, and its noise."""
-        usable = sorted(s for s, r in residuals.items() if math.isfinite(r) and r != -predicted)
-        # A tensor that is rounded to fp32 does not move at all in a tiny step. Those steps then
-        # agree on an error that the larger ones do not have.
-        if max(abs(residuals[1e-6]), abs(residuals[1e-5])) < abs(residuals[1e-9]) / 4:
-            usable = [step for step in usable if step >= 1e-6]
+    def _choose_direction(self, gradients: dict[str, Array]) -> float:
+        """Give each tensor an equal share of the slope, so that none can hide. Returns the share.
+
+        This empties `gradients` as it goes, to keep one copy of the model's size in memory.
+        """
+        scales = {name: finite_differences.step_scale(self._values[name]) for name in gradients}
+        norms = {name: tolerance.rms(g) * math.sqrt(g.size) for name, g in gradients.items()}
+        for name, norm in norms.items():
+            if not math.isfinite(norm):
+                raise Discard(f"the gradient of {name} is not finite even in float64")
+        slopes = {name: norms[name] * scales[name] for name in gradients}
+        zero = _ZERO_SLOPE * max(slopes.values(), default=0.0)
+        usual = statistics.median([slope for slope in slopes.values() if slope > zero] or [1.0])
+        rng = finite_differences.direction_generator(self._request.example.seed)
+        for name in list(gradients):
+            gradient = gradients.pop(name)
+            noise = rng.standard_normal(min(gradient.size, _NOISE_PERIOD), np.float32)
+            step = np.resize(noise, gradient.shape)
+            weight = scales[name]
+            if slopes[name] > zero:
+                # The part along the gradient takes the side that the noise leans to, and the weight
+                # turns the sum uphill, so that no two tensors' slopes cancel.
+                along = math.copysign(ALONG_GRADIENT / norms[name], dot_in_fp64(step, gradient))
+                np.add(step, gradient * along, out=step, casting="same_kind")
+                weight *= math.copysign(min(usual / slopes[name], MOST_REWEIGHTING), along)
+            step *= weight
+            self._direction[name] = step
+            self._predicted[name] = dot_in_fp64(step, gradient)
+        return ALONG_GRADIENT * usual
+
+    def _require_agreement(self) -> float:
+        """Return the error in the slope that would have gone unseen, or raise `Fault`."""
+        case = self._passes.case
+        floor = max(
+            tolerance.LEAST_SLOPE_TOLERANCE,
+            FORMATS[case.cell.precision].floor * _APPROXIMATION,
+            case.tolerance,
+        )
+        allowed = floor * self._share
+        residuals = {}
+        for step in _STEPS:
+            residuals[step] = self._residual(step)
+            if abs(residuals[step]) <= allowed:
+                return allowed
+        step, noise = self._steadiest_step(residuals)
+        allowed += noise
+        if not abs(residuals[step]) <= allowed:
+            raise self._fault(step)
+        return allowed + abs(residuals[step])
+
+    def _steadiest_step(self, residuals: Mapping[float, float]) -> tuple[float, float]:
+        """The best step for code that rounds inside, and so has no exact one, and its noise."""
+        no_slope_at_all = -sum(self._predicted.values())
+        usable = sorted(
+            step
+            for step, residual in residuals.items()
+            if math.isfinite(residual) and residual != no_slope_at_all
+        )
+        # Tiny steps that move no rounded tensor agree with each other, on a wrong slope.
+        at_larger_steps = max(abs(residuals[step]) for step in _STEPS_THAT_MOVE_FP32)
+        if at_larger_steps < abs(residuals[_TINY_STEP]) / _ROUNDING_RATIO:
+            usable = [step for step in usable if step >= min(_STEPS_THAT_MOVE_FP32)]
         gaps = [(abs(residuals[a] - residuals[b]), a) for a, b in pairwise(usable)]
         gap, step = min(gaps, default=(0.0, _STEPS[0]))
-        # Two steps can agree by chance.
-        between = (self._slope(step * factor) - predicted for factor in _BETWEEN)
-        spread = np.ptp([residuals[step], *filter(math.isfinite, between)])
-        return step, max(4 * gap, 2 * float(spread))
+        nearby = [self._residual(step * multiple) for multiple in _STEP_MULTIPLES]
+        spread = float(np.ptp([residuals[step], *filter(math.isfinite, nearby)]))
+        return step, max(_GAP_MARGIN * gap, _RANGE_MARGIN * spread)
 
-    def _slope(self, step: float, watches: tuple[PartHook | None, ...] = (None, None)) -> float:
-        request, passes = replace(self._request, sources=()), self._passes
-        above, below = (
-            passes.run(
-                passes.in_fp64, _Moved(self._values, self._direction, at), request, watch
-            ).outputs
-            for at, watch in zip((step, -step), watches, strict=True)
-        )
-        if any(
-            not above[n].shape == below[n].shape == self.outputs[n].shape for n in self._tracked
-        ):
+    def _residual(self, step: float) -> float:
+        return self._slope(step) - sum(self._predicted.values())
+
+    def _slope(self, step: float, hooks: Mapping[float, PartHook] | None = None) -> float:
+        """The central difference of the loss. `hooks` watch the passes, by their signed step."""
+        passes = self._passes
+        request = replace(self._request, sources=())
+
+        def outputs_at(signed_step: float) -> Values:
+            moved = _MovedValues(self._values, self._direction, signed_step)
+            hook = hooks[signed_step] if hooks else None
+            return passes.run(passes.in_fp64, moved, request, hook).outputs
+
+        differences = Differences.of(outputs_at, step)
+        shapes = {name: self.outputs[name].shape for name in self._tracked}
+        if any(side[name].shape != shapes[name] for side in differences.sides for name in shapes):
             return math.nan
-        rises = (
-            _dot(request.upstream(name, above[name].shape), above[name] - below[name])
-            for name in self._tracked
+        rise = sum(
+            dot_in_fp64(request.upstream(name, shape), differences.central(name))
+            for name, shape in shapes.items()
         )
-        return sum(rises) / (2 * step)
+        return finite_differences.slope(rise, step)
 
-    def _blame(self, step: float) -> Fault:
-        handed_on, unbalanced = self._books(step)
+    # Finding the part that is wrong
+
+    def _fault(self, step: float) -> Fault:
+        outflows, imbalances = self._balance_by_part(step)
         # Where one part uses another's weights, both seem to be off by the same amount.
-        own = {
-            part: amount
-            for part, amount in unbalanced.items()
-            if not any(abs(amount + other) < abs(amount) / 1000 for other in unbalanced.values())
+        unmatched = {
+            part: abs(amount)
+            for part, amount in imbalances.items()
+            if not any(
+                abs(amount + other) < abs(amount) / _CANCELS_TO_ONE_IN
+                for other in imbalances.values()
+            )
         }
-        part = max(own, key=lambda part: abs(own[part]), default=None)
-        size = abs(unbalanced[part]) / (abs(handed_on[part]) or self._share)
+        part = max(unmatched, key=unmatched.__getitem__, default=None)
+        error = abs(imbalances[part]) / (abs(outflows[part]) or self._share)
         return Fault(
             f"the backward pass of {name_of(part)} is wrong",
-            f"in float64 it is {percent(size)} off finite differences",
+            f"in float64 it is {percent(error)} off finite differences",
             tensor=name_of(part),
             advice="If it is not meant to be the derivative, pass a model that is as reference=.",
         )
 
-    def _books(self, step: float) -> tuple[dict[Part | None, float], dict[Part | None, float]]:
-        """For each part, the slope that it hands on, and that less the slope that it takes in."""
-        passes, adapter = self._passes, self._passes.case.adapter
-        gradients: dict[Boundary, Array] = {}
-        flows: dict[Boundary, float] = defaultdict(float)
+    def _balance_by_part(
+        self, step: float
+    ) -> tuple[dict[Part | None, float], dict[Part | None, float]]:
+        """For each part, the slope that flows out of it, and that less the slope that flows in."""
+        total, slopes = self._slopes_at_boundaries(step)
+        outflows: dict[Part | None, float] = defaultdict(float, {None: total})
+        imbalances: dict[Part | None, float] = defaultdict(float, {None: total})
+        for boundary, slope in slopes.items():
+            if not boundary.entering:
+                outflows[boundary.part] += slope
+            imbalances[boundary.before] += slope
+            imbalances[boundary.after] -= slope
+        called = {boundary.part.name: boundary.part for boundary in slopes}
+        for source, slope in self._predicted.items():
+            imbalances[self._part_that_uses(source, called)] -= slope
+        return outflows, imbalances
 
-        def keep(point: Boundary, tensor: Tensor) -> Tensor:
-            gradients[point] = adapter.to_numpy(tensor)
-            return tensor
+    def _part_that_uses(self, source: str, called: Mapping[str, Part]) -> Part | None:
+        """A part that is never called, such as an attention's projection, is its parent's work."""
+        owner = self._passes.owner(source)
+        if owner is None:
+            return None
+        name = owner.name
+        while name and name not in called:
+            name = name.rpartition(".")[0]
+        return called.get(name)
 
-        def weigher(sign: int) -> PartHook:
-            def weigh(point: Boundary, tensor: Tensor) -> Tensor:
-                array = np.nan_to_num(adapter.to_numpy(tensor), posinf=0, neginf=0)
-                if point in gradients and gradients[point].shape == array.shape:
-                    flows[point] += sign * _dot(gradients[point], array) / (2 * step)
-                return adapter.copy(tensor)
+    def _slopes_at_boundaries(self, step: float) -> tuple[float, dict[Boundary, float]]:
+        """The loss's slope, and at each boundary its gradient times its tensor's own slope."""
+        case = self._passes.case
+        gradients = self._gradients_at_boundaries()
+        slopes: dict[Boundary, float] = defaultdict(float)
 
-            return BoundaryHook(passes.case, weigh, untouched)
+        def hook(sign: int) -> PartHook:
+            def add(boundary: Boundary, tensor: Tensor) -> Tensor:
+                array = tolerance.finite_part(case.adapter.to_numpy(tensor))
+                if boundary in gradients and gradients[boundary].shape == array.shape:
+                    rise = sign * dot_in_fp64(gradients[boundary], array)
+                    slopes[boundary] += finite_differences.slope(rise, step)
+                return case.adapter.copy(tensor)
 
-        taps = BoundaryHook(passes.case, lambda _, tensor: adapter.copy(tensor), keep)
-        passes.run(passes.in_fp64, self._values, self._request, taps)
-        total = self._slope(step, (weigher(1), weigher(-1)))
-        handed_on: dict[Part | None, float] = defaultdict(float, {None: total})
-        unbalanced: dict[Part | None, float] = defaultdict(float, {None: total})
-        for point, flow in flows.items():
-            handed_on[point.part] += 0.0 if point.entering else flow
-            unbalanced[point.before] += flow
-            unbalanced[point.after] -= flow
-        called = {point.part.name: point.part for point in flows}
-        for source, predicted in self._predicted.items():
-            # A part that is never called, such as an attention's projection, is its parent's work.
-            owner = passes.owner(source)
-            name = owner.name if owner else ""
-            while name and name not in called:
-                name = name.rpartition(".")[0]
-            unbalanced[called.get(name) if owner else None] -= predicted
-        return handed_on, unbalanced
+            return BoundaryHook(case, on_value=add, on_gradient=lambda _, gradient: gradient)
 
+        total = self._slope(step, {step: hook(1), -step: hook(-1)})
+        return total, slopes
 
-def _dot(a: Array, b: Array) -> float:
-    """In float64, without a float64 copy of either."""
-    return float(np.einsum("i,i", a.reshape(-1), b.reshape(-1), dtype=np.float64))
+    def _gradients_at_boundaries(self) -> dict[Boundary, Array]:
+        passes = self._passes
+        adapter = passes.case.adapter
+        gradients = {}
+
+        def keep(boundary: Boundary, gradient: Tensor) -> Tensor:
+            gradients[boundary] = adapter.to_numpy(gradient)
+            return gradient
+
+        hook = BoundaryHook(passes.case, lambda _, tensor: adapter.copy(tensor), on_gradient=keep)
+        passes.run(passes.in_fp64, self._values, self._request, hook)
+        return gradients

@@ -17,7 +17,12 @@ from pytest_dlbench.checks.request import Outcome, Request, Values
 
 @dataclass(frozen=True)
 class Boundary:
-    """A tensor that enters or leaves `part`, which `parent` called. None is outside all parts."""
+    """The place at which one tensor enters or leaves a part.
+
+    Attributes:
+        index: Counts the boundaries in the order in which the forward pass crosses them.
+        parent: The part that called `part`, or None for the code outside all parts.
+    """
 
     index: int
     part: Part
@@ -43,49 +48,62 @@ class BoundaryHook:
 
     def __init__(self, case: Case, on_value: Handler, on_gradient: Handler) -> None:
         self._adapter = require(case.adapter, SupportsAutograd)
-        self._on_value, self._on_gradient = on_value, on_gradient
+        self._on_value = on_value
+        self._on_gradient = on_gradient
         self._is_given_state = bool(case.arguments.changed or case.arguments.copied)
-        self._stack: list[Part | None] = [None]
+        self._callers: list[Part | None] = [None]
         self._count = 0
 
     def __call__(self, part: Part, entering: bool, held: Any) -> Any:
-        if not entering:
-            self._stack.pop()
-        adapter, parent, made = self._adapter, self._stack[-1], {}
-
-        def tap(_: str, leaf: Any) -> Any:
-            if not adapter.is_tensor(leaf) or adapter.describe(leaf).dtype not in FLOATS:
-                return leaf
-            if id(leaf) not in made:
-                point = Boundary(self._count, part, parent, entering)
-                self._count += 1
-                handlers = partial(self._on_value, point), partial(self._on_gradient, point)
-                made[id(leaf)] = adapter.tap(leaf, *handlers)
-            return made[id(leaf)]
-
         if entering:
-            self._stack.append(part)
+            parent = self._callers[-1]
+            self._callers.append(part)
+        else:
+            self._callers.pop()
+            parent = self._callers[-1]
+        tapped: dict[int, Tensor] = {}
+
+        def tap(path: str, leaf: Any) -> Any:
+            if not self._is_float_tensor(leaf):
+                return leaf
+            # A tensor that is passed twice stays one tensor.
+            if id(leaf) not in tapped:
+                tapped[id(leaf)] = self._tap(leaf, Boundary(self._count, part, parent, entering))
+            return tapped[id(leaf)]
+
         if not self._is_given_state:
             return tree.replace(held, tap)
-        # A layer has to write into the very cache that the model was given, and not into a copy.
+        # A layer has to write into the very cache that the model was given, and not into a copy. So
+        # only tuples and the dict of keyword arguments are rebuilt.
         keywords = held[-1] if entering and held and type(held[-1]) is dict else None
-        return tree.replace(held, tap, lambda part: isinstance(part, tuple) or part is keywords)
+        return tree.replace(held, tap, lambda node: isinstance(node, tuple) or node is keywords)
 
+    def _is_float_tensor(self, leaf: Any) -> bool:
+        return self._adapter.is_tensor(leaf) and self._adapter.describe(leaf).dtype in FLOATS
 
-def untouched(_: Boundary, tensor: Tensor) -> Tensor:
-    return tensor
+    def _tap(self, tensor: Tensor, boundary: Boundary) -> Tensor:
+        self._count += 1
+        return self._adapter.tap(
+            tensor, partial(self._on_value, boundary), partial(self._on_gradient, boundary)
+        )
 
 
 def name_of(part: Part | None) -> str:
+    """A part as a message names it."""
     if part is None:
         return "the code around the layers"
-    return (
-        f"layer {part.name} ({part.kind})" if part.name else f"the model's own code ({part.kind})"
-    )
+    if not part.name:
+        return f"the model's own code ({part.kind})"
+    return f"layer {part.name} ({part.kind})"
 
 
 class Passes:
-    """The model, run part by part: `narrow` as timed, and `wide` in float64."""
+    """Runs a model's forward and backward passes eagerly, so that a hook can watch its parts.
+
+    Attributes:
+        as_timed: The model at the timed precision, but never compiled.
+        in_fp64: The same model in float64.
+    """
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -93,7 +111,8 @@ class Passes:
         self.in_fp64 = replace(self.as_timed, dtype="fp64", under_test=False)
 
     def request(self, example: Example, phase: str) -> Request:
-        case, backward = self.case, phase != "forward"
+        case = self.case
+        backward = phase != "forward"
         return Request(
             example,
             case.cell.dtype,
@@ -105,16 +124,16 @@ class Passes:
         )
 
     def run(
-        self, side: Implementation, values: Values, request: Request, watch: PartHook | None = None
+        self, model: Implementation, values: Values, request: Request, hook: PartHook | None = None
     ) -> Outcome:
         phase = "backward" if request.sources else "forward"
-        with explaining(self.case, phase), side.context(request.example), ExitStack() as stack:
-            for modules in side.modules:
-                stack.enter_context(modules.watched(watch or _unwatched, side.dtype))
-            return side.execute(side.stage(values, request.example), request)
+        with explaining(self.case, phase), model.context(request.example), ExitStack() as stack:
+            for modules in model.modules:
+                stack.enter_context(modules.watched(hook or _unwatched, model.dtype))
+            return model.execute(model.stage(values, request.example), request)
 
     def owner(self, source: str) -> Part | None:
-        """The part that holds a variable."""
+        """The part that holds a variable, or None if the source is not a part's variable."""
         key = next((v.key for name, v in self.as_timed.variables if name == source), None)
         return next((part for part in self.case.parts if key in part.variables), None)
 

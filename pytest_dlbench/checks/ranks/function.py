@@ -13,7 +13,7 @@ from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, Tensor, req
 from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.ranks.timer import agree
 from pytest_dlbench.benchmark.ranks.world import Ranks
-from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks import examples, finite_differences, tolerance, values
 from pytest_dlbench.checks.arguments import Arguments, tree
 from pytest_dlbench.checks.closeness import first_fault
 from pytest_dlbench.checks.examples import Example
@@ -28,7 +28,6 @@ from pytest_dlbench.settings import Cell, fraction
 
 _REGIMES = (examples.PLAIN, examples.OFFSET, examples.WHOLE)
 _DRAWN, _DIRECTIONS, _STEP = 5, 3, 1e-6
-_FEW = 64
 # Larger examples have their outputs checked, and no finite differences taken.
 _MOST_FOR_SLOPES = 2**22
 
@@ -212,7 +211,7 @@ class FunctionCheck:
                 # A few sums may all cancel, and keep the rounding of terms of the usual size.
                 own = tolerance.rms(array)
                 usual = self._usual.setdefault(name, own)
-                scale = max(own, usual * (array.size < _FEW), 1e-30)
+                scale = max(own, usual * (array.size < tolerance.FEW_ELEMENTS), 1e-30)
                 allowed = tolerance.allowance(self._floor, Errors())
                 if fault := first_fault(got, {name: array}, lambda *_: allowed, {name: scale}):  # noqa: B023
                     raise fault
@@ -220,25 +219,26 @@ class FunctionCheck:
 
     @property
     def _slope_tolerance(self) -> float:
-        return max(1e-3, 4 * self._floor)
+        return max(tolerance.LEAST_SLOPE_TOLERANCE, 4 * self._floor)
 
     def _compare_slopes(self, example: Example, stacked: Arrays, name: str, got: Array) -> None:
-        def loss(moved: Array) -> float:
+        def loss(direction: Array, step: float) -> float:
+            moved = stacked[name] + step * direction
             total = 0.0
             for rank in range(self._ranks.size):
                 for output, y in self._truth({**stacked, name: moved}, rank).items():
                     if y.dtype.kind == "f":
-                        total += float(np.vdot(self._weights(example, output, y.shape, rank), y))
+                        total += tolerance.dot(self._weights(example, output, y.shape, rank), y)
             return total
 
-        rng, size = values.generator(example.seed, "directions"), float(np.linalg.norm(got))
+        rng = finite_differences.direction_generator(example.seed)
+        scale = max(tolerance.norm(got), 1e-2)
         for _ in range(_DIRECTIONS):
             direction = np.zeros_like(stacked[name])
             own = direction[self._ranks.rank, ...]
             own += rng.standard_normal(got.shape)
-            above, below = (loss(stacked[name] + sign * _STEP * direction) for sign in (1, -1))
-            slope, scale = (above - below) / (2 * _STEP), max(size, 1e-2)
-            error = abs(slope - float(np.vdot(got, own))) / max(scale, abs(slope))
+            slope = finite_differences.central_slope(partial(loss, direction), _STEP)
+            error = abs(slope - tolerance.dot(got, own)) / max(scale, abs(slope))
             if not error <= self._slope_tolerance:
                 detail = f"along a drawn direction it is {beyond(error, self._slope_tolerance)}"
                 advice = "The loss is the sum of every rank's, so a gradient has terms from all."

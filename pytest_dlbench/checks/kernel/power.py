@@ -1,0 +1,36 @@
+"""The power of a check: the smallest relative error in a gradient that would have failed it."""
+
+import math
+from collections.abc import Mapping
+
+from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.kernel.expectation import Expectation
+
+
+def by_source(expected: Expectation, by_differences: Mapping[str, float]) -> dict[str, float]:
+    """The power of one passed example. Gradients that are known to be zero are left out.
+
+    `by_differences` is the power of the finite differences, for the sources that they covered.
+    """
+    while expected.widen_tolerance():
+        pass
+    # Gradients that are the kernel's own prove nothing until finite differences confirm them.
+    unconfirmed = math.inf if expected.oracle.differenced else 0.0
+    largest = max(expected.sizes[name] for name in expected.gradient_sources)
+    power = {}
+    for name, source in expected.gradient_sources.items():
+        of_truth = by_differences.get(source, unconfirmed)
+        if expected.sizes[name] > tolerance.VANISHING_GRADIENT * largest:
+            power[source] = max(_of_comparison(expected, name), of_truth)
+        elif of_truth == math.inf:
+            # There is nothing to take a percentage of, but it has to be known to vanish.
+            power[source] = math.inf
+    return power
+
+
+def _of_comparison(expected: Expectation, name: str) -> float:
+    """The power of the comparison by elements, or 0 if the kernel was compared with itself."""
+    oracle = expected.oracle
+    if oracle.differenced and oracle.gradients.dtype == expected.case.cell.dtype:
+        return 0.0
+    return tolerance.power(expected.allowed(name), expected.scale(name) / expected.sizes[name])
