@@ -50,7 +50,12 @@ class Dim:
     def nearest(self, size: int) -> int:
         """The first allowed size from `size` up, or the largest that there is."""
         step = self.multiple_of
-        return min(-(-max(size, self.min) // step), self.largest // step) * step
+        rounded_up = (max(size, self.min) + step - 1) // step
+        return min(rounded_up, self.largest // step) * step
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Dim) or _is_count(value)
 
 
 @dataclass(frozen=True, init=False)
@@ -91,10 +96,18 @@ class Input:
         grad: bool = True,
         layout: str = "contiguous",
     ) -> None:
+        # A frozen dataclass refuses plain assignments.
         self.__dict__.update(
-            dims=dims, low=low, high=high, integers=integers, ignore=ignore, mask=mask
+            dims=dims,
+            low=low,
+            high=high,
+            integers=integers,
+            ignore=ignore,
+            mask=mask,
+            dtype=dtype,
+            grad=grad,
+            layout=layout,
         )
-        self.__dict__.update(dtype=dtype, grad=grad, layout=layout)
         self._validate()
 
     @property
@@ -102,15 +115,24 @@ class Input:
         return self.integers is None and not self.mask
 
     def with_dims(self, *dims: Dim | int) -> "Input":
+        """The same input with other dimensions."""
         return Input(*dims, **{name: value for name, value in vars(self).items() if name != "dims"})
 
     def _validate(self) -> None:
         for dim in self.dims:
-            if not isinstance(dim, Dim) and not _is_count(dim):
+            if not _is_size(dim):
                 raise DlbenchError(
                     f"Input got the dimension {dim!r}. Give each dimension as its own argument, "
                     "a Dim or an int of at least 1: Input(ROWS, 64)."
                 )
+        self._validate_range()
+        self._validate_integers()
+        if self.dtype is not None and self.dtype not in self._possible_dtypes():
+            raise unknown("dtype for this Input", self.dtype, self._possible_dtypes())
+        if self.layout not in LAYOUTS:
+            raise unknown("layout", self.layout, LAYOUTS)
+
+    def _validate_range(self) -> None:
         bounds = [bound for bound in (self.low, self.high) if bound is not None]
         if sum((bool(bounds), self.integers is not None, self.mask)) > 1:
             raise DlbenchError("An Input takes a range (low, high), integers or mask: choose one.")
@@ -118,17 +140,17 @@ class Input:
             raise DlbenchError(
                 f"Input(low={self.low}, high={self.high}): give finite bounds with low below high."
             )
-        if not (
-            self.integers is None or isinstance(self.integers, Dim) or _is_count(self.integers)
-        ):
+
+    def _validate_integers(self) -> None:
+        if self.integers is not None and not _is_size(self.integers):
             raise DlbenchError(
                 f"Input(integers={self.integers!r}): give the number of possible values, "
                 "an int or a Dim, as in integers=10 for labels from 0 to 9."
             )
         if self.ignore is not None and self.integers is None:
             raise DlbenchError("Input(ignore=...) marks ignored labels, so it needs integers=.")
-        dtypes = ("bool",) if self.mask else FLOAT_DTYPES if self.floating else INTEGER_DTYPES
-        if self.dtype is not None and self.dtype not in dtypes:
-            raise unknown("dtype for this Input", self.dtype, dtypes)
-        if self.layout not in LAYOUTS:
-            raise unknown("layout", self.layout, LAYOUTS)
+
+    def _possible_dtypes(self) -> tuple[str, ...]:
+        if self.mask:
+            return ("bool",)
+        return FLOAT_DTYPES if self.floating else INTEGER_DTYPES

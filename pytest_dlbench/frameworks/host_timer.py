@@ -5,6 +5,8 @@ from time import perf_counter
 
 
 class HostTimer:
+    """Times a call by the wall clock. `wait` returns once the framework is idle."""
+
     name = "wall clock"
 
     def __init__(self, wait: Callable[[], object] = lambda: None) -> None:

@@ -1,5 +1,6 @@
 """Layers on images."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -12,6 +13,8 @@ from pytest_dlbench.zoo.layer import Layer, Weights, near_one, uniform
 
 @dataclass(frozen=True, kw_only=True)
 class _Window(Layer):
+    """A layer that slides a square window over an image."""
+
     takes_images = True
 
     kernel: int
@@ -37,7 +40,7 @@ class _Window(Layer):
 
 @dataclass(frozen=True)
 class Conv(_Window):
-    """With `depthwise`, each channel has its own filter and `outputs` equals `inputs`."""
+    """A convolution. With `depthwise`, each channel has its own filter, and stays one channel."""
 
     inputs: int
     outputs: int
@@ -75,13 +78,15 @@ class Conv(_Window):
 
 @dataclass(frozen=True)
 class MaxPool(_Window):
+    """The largest value in each window."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return reduce(np.maximum, self.taps(inputs[0], fill=-np.inf))
 
 
 @dataclass(frozen=True)
 class MeanPool(_Window):
-    """Padding counts as zeros."""
+    """The mean of each window. Padding counts as zeros."""
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return reduce(np.add, self.taps(inputs[0])) / self.kernel**2
@@ -89,6 +94,8 @@ class MeanPool(_Window):
 
 @dataclass(frozen=True)
 class GlobalMeanPool(Layer):
+    """The mean of each channel's pixels."""
+
     takes_images = True
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
@@ -100,17 +107,18 @@ class GlobalMeanPool(Layer):
 
 @dataclass(frozen=True)
 class AdaptiveMeanPool(Layer):
-    """To `side` by `side`, from any size, with windows that may overlap."""
+    """Pools an image of any size to `side` by `side`, with windows that may overlap."""
 
     takes_images = True
 
     side: int
 
     def matrix(self, size: int) -> Array:
-        """Pools one axis."""
+        """The matrix that pools one axis of this size."""
         matrix = np.zeros((self.side, size))
         for index, row in enumerate(matrix):
-            start, end = index * size // self.side, -(-(index + 1) * size // self.side)
+            start = index * size // self.side
+            end = math.ceil((index + 1) * size / self.side)
             row[start:end] = 1 / (end - start)
         return matrix
 
@@ -134,11 +142,13 @@ class PaddedShortcut(Layer):
         return np.pad(inputs[0][:, :, ::2, ::2], ((0, 0), (self.zeros, self.zeros), (0, 0), (0, 0)))
 
     def output_shape(self, shape: Shape) -> Shape:
-        return (shape[0], shape[1] + 2 * self.zeros, *(-(-size // 2) for size in shape[2:]))
+        return (shape[0], shape[1] + 2 * self.zeros, *(math.ceil(size / 2) for size in shape[2:]))
 
 
 @dataclass(frozen=True)
 class BatchNorm(Layer):
+    """Batch normalization. `gain` scales its first weight and bias."""
+
     takes_images = True
 
     channels: int
@@ -160,7 +170,6 @@ class BatchNorm(Layer):
             mean, variance = x.mean(axis=(0, 1, 2)), x.var(axis=(0, 1, 2))
         else:
             mean, variance = weights["running_mean"], weights["running_var"]
-        y: Array = (x - mean) / np.sqrt(variance + self.epsilon) * weights["weight"] + weights[
-            "bias"
-        ]
+        normalized = (x - mean) / np.sqrt(variance + self.epsilon)
+        y: Array = normalized * weights["weight"] + weights["bias"]
         return y.transpose(0, 3, 1, 2)

@@ -17,41 +17,48 @@ _Self = TypeVar("_Self", bound="Layer")
 
 
 class Layer:
-    """Shapes and weights are laid out as in torch: NCHW images, and outputs first in a weight."""
+    """A description of a layer, from which each framework builds its own.
+
+    Shapes and weights are laid out as in torch: NCHW images, and outputs first in a weight.
+    """
 
     takes_images: ClassVar[bool] = False
     _seed: ClassVar[int] = 0
 
     def initial(self, rng: np.random.Generator) -> Weights:
+        """Draw its weights."""
         return {}
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        """Its output, computed in NumPy."""
         raise NotImplementedError
 
     def output_shape(self, shape: Shape) -> Shape:
-        """For a layer that takes one input, as those in a network do."""
+        """The shape of its output, if it takes one input as the layers of a network do."""
         return shape
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int | None:
-        """Of the forward pass, for layers whose work is matrix products."""
+        """The multiply-adds of its forward pass, if its work is matrix products."""
         return None
 
     def elements_unread(self, shapes: Sequence[Shape]) -> int:
-        """Weights that the forward pass does not touch."""
+        """The number of its weights that the forward pass does not touch."""
         return 0
 
     def seeded(self: _Self, seed: int) -> _Self:
-        """The same with other weights."""
+        """The same layer with other weights."""
         other = copy.copy(self)
         vars(other)["_seed"] = seed
         return other
 
     def weights(self) -> Weights:
+        """Its weights in fp32, which are the same every time."""
         initial = self.initial(np.random.default_rng(self._seed))
         return {name: array.astype(np.float32, copy=False) for name, array in initial.items()}
 
 
 def uniform(rng: np.random.Generator, shape: Shape, fan_in: int, gain: float = 1.0) -> Array:
+    """Values within `gain / sqrt(fan_in)` of zero. The work is in place, since they may be many."""
     array = rng.random(shape, np.float32)
     array -= 0.5
     array *= 2 * gain / math.sqrt(fan_in)
@@ -79,7 +86,7 @@ class Function(Layer):
         return self.numpy(*inputs)
 
     def find(self, framework: Any) -> Built:
-        """`framework` is its top-level module."""
+        """The operator in a framework, which is given as its top-level module."""
         name = dict(self.names).get(framework.__name__)
         if name is None:
             raise CannotRun(f"this Function has no {framework.__name__}= name")

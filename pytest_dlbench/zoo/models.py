@@ -14,14 +14,17 @@ from pytest_dlbench.zoo.networks import Chain, Concat, Network, Residual, Tied
 from pytest_dlbench.zoo.operators import Dense, Embedding, FlatDense, LayerNorm, Relu
 
 # Gains that keep activations near 1 at any depth, so that fp16 holds them.
-_BEFORE_RELU, _BEFORE_SIGMOID, _RESIDUAL = math.sqrt(6), 4.0, 0.2
+_BEFORE_RELU = math.sqrt(6)
+_BEFORE_SIGMOID = 4.0
+_RESIDUAL = 0.2
 
-IMAGENET, QUICK_IMAGENET = (16, 3, 224, 224), (2, 3, 64, 64)
+IMAGENET = (16, 3, 224, 224)
+QUICK_IMAGENET = (2, 3, 64, 64)
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A network, and the shape of its input at each size."""
+class ModelSpec:
+    """One of the zoo's models: its network, its input's shape at each size, and how it trains."""
 
     describe: Callable[[], Network]
     full: Shape = IMAGENET
@@ -66,9 +69,11 @@ def _vgg(depths: Sequence[int], norm: bool) -> Network:
     inputs = 3
     for stage, (depth, width) in enumerate(zip(depths, (64, 128, 256, 512, 512), strict=True), 1):
         for index in range(1, depth + 1):
-            parts[f"conv{stage}_{index}"], inputs = _conv(inputs, width, 3, bias=True), width
-            parts |= {f"norm{stage}_{index}": BatchNorm(width)} if norm else {}
+            parts[f"conv{stage}_{index}"] = _conv(inputs, width, 3, bias=True)
+            if norm:
+                parts[f"norm{stage}_{index}"] = BatchNorm(width)
             parts[f"relu{stage}_{index}"] = Relu()
+            inputs = width
         parts[f"pool{stage}"] = MaxPool(kernel=2, stride=2)
     return Chain(
         **parts,
@@ -82,20 +87,32 @@ def _vgg(depths: Sequence[int], norm: bool) -> Network:
 
 
 def _stem(width: int, kernel: int, stride: int) -> dict[str, Layer]:
-    pool = {"maxpool": MaxPool(kernel=3, stride=2, pad=1)} if stride > 1 else {}
-    conv = _conv(3, width, kernel, stride)
-    return {"conv": conv, "norm": BatchNorm(width), "relu": Relu(), **pool}
+    """The first layers of a network on images."""
+    parts = {"conv": _conv(3, width, kernel, stride), "norm": BatchNorm(width), "relu": Relu()}
+    if stride > 1:
+        parts["maxpool"] = MaxPool(kernel=3, stride=2, pad=1)
+    return parts
 
 
-def _branch(inputs: int, convolutions: Sequence[tuple[int, int, int]]) -> Layer:
-    """Each has its outputs, kernel and stride."""
+def _residual_body(inputs: int, convolutions: Sequence[tuple[int, int, int]]) -> Layer:
+    """Each convolution is given as its outputs, kernel and stride."""
     parts: dict[str, Layer] = {}
     for index, (outputs, kernel, stride) in enumerate(convolutions, 1):
-        last = index == len(convolutions)
-        parts[f"conv{index}"], inputs = _conv(inputs, outputs, kernel, stride), outputs
-        parts[f"norm{index}"] = BatchNorm(outputs, gain=_RESIDUAL if last else 1.0)
-        parts |= {} if last else {f"relu{index}": Relu()}
+        is_last = index == len(convolutions)
+        parts[f"conv{index}"] = _conv(inputs, outputs, kernel, stride)
+        parts[f"norm{index}"] = BatchNorm(outputs, gain=_RESIDUAL if is_last else 1.0)
+        if not is_last:
+            parts[f"relu{index}"] = Relu()
+        inputs = outputs
     return Chain(**parts)
+
+
+def _shortcut(inputs: int, outputs: int, stride: int, cifar: bool) -> Layer | None:
+    if inputs == outputs:
+        return None
+    if cifar:
+        return images.PaddedShortcut((outputs - inputs) // 2)
+    return Chain(conv=_conv(inputs, outputs, 1, stride), norm=BatchNorm(outputs))
 
 
 def _resnet(depths: Sequence[int], bottleneck: int = 0, cifar: bool = False) -> Network:
@@ -103,30 +120,32 @@ def _resnet(depths: Sequence[int], bottleneck: int = 0, cifar: bool = False) -> 
     inputs = first = 16 if cifar else 64
     parts = _stem(first, 3, 1) if cifar else _stem(first, 7, 2)
     for stage, depth in enumerate(depths):
-        blocks, width = [], first * 2**stage
-        inner, outputs = width * bottleneck, 4 * width if bottleneck else width
+        width = first * 2**stage
+        outputs = 4 * width if bottleneck else width
+        blocks = []
         for index in range(depth):
-            stride = 2 if stage and not index else 1
-            basic = [(width, 3, stride), (width, 3, 1)]
-            narrow = [(inner, 1, 1), (inner, 3, stride), (outputs, 1, 1)]
-            shortcut: Layer | None = None
-            if inputs != outputs and cifar:
-                shortcut = images.PaddedShortcut((outputs - inputs) // 2)
-            elif inputs != outputs:
-                shortcut = Chain(conv=_conv(inputs, outputs, 1, stride), norm=BatchNorm(outputs))
-            body = _branch(inputs, narrow if bottleneck else basic)
-            blocks.append(Residual(body, shortcut, relu=True))
+            stride = 2 if stage > 0 and index == 0 else 1
+            if bottleneck:
+                inner = width * bottleneck
+                body = _residual_body(inputs, [(inner, 1, 1), (inner, 3, stride), (outputs, 1, 1)])
+            else:
+                body = _residual_body(inputs, [(width, 3, stride), (width, 3, 1)])
+            blocks.append(Residual(body, _shortcut(inputs, outputs, stride, cifar), relu=True))
             inputs = outputs
         parts[f"stage{stage + 1}"] = Chain(*blocks)
     return Chain(**parts, pool=GlobalMeanPool(), head=Dense(inputs, 10 if cifar else 1000))
 
 
 def _densenet161() -> Network:
-    width, growth = 96, 48
+    width = 96
+    growth = 48
 
     def unit(index: int, inputs: int, outputs: int, kernel: int) -> dict[str, Layer]:
-        layers = BatchNorm(inputs), Relu(), _conv(inputs, outputs, kernel)
-        return dict(zip((f"norm{index}", f"relu{index}", f"conv{index}"), layers, strict=True))
+        return {
+            f"norm{index}": BatchNorm(inputs),
+            f"relu{index}": Relu(),
+            f"conv{index}": _conv(inputs, outputs, kernel),
+        }
 
     parts = _stem(width, 7, 2)
     for stage, depth in enumerate((6, 12, 36, 24), 1):
@@ -153,7 +172,9 @@ def _transformer(causal: bool, epsilon: float) -> dict[str, Layer]:
 
 
 def _gpt2() -> Network:
-    body = Chain(positions=sequences.Positions(1024, 768, 0.1), **_transformer(True, 1e-5))
+    body = Chain(
+        positions=sequences.Positions(1024, 768, 0.1), **_transformer(causal=True, epsilon=1e-5)
+    )
     return Tied(Embedding(50_257, 768, 0.1), body)
 
 
@@ -162,30 +183,34 @@ def _vit() -> Network:
         patches=images.Conv(3, 768, kernel=16, stride=16),
         tokens=sequences.Tokens(768),
         positions=sequences.Positions(197, 768, 0.1),
-        **_transformer(False, 1e-6),
+        **_transformer(causal=False, epsilon=1e-6),
         first=sequences.FirstStep(),
         head=Dense(768, 1000),
     )
 
 
-_VGG16, _VGG19 = (2, 2, 3, 3, 3), (2, 2, 4, 4, 4)
+# The number of convolutions in each stage.
+_VGG16 = (2, 2, 3, 3, 3)
+_VGG19 = (2, 2, 4, 4, 4)
 
 MODELS = {
-    "fcn5": Entry(_fcn5, (1024, 784), (32, 784), recipe=Recipe(Sgd(0.05, momentum=0.9))),
-    "alexnet_cifar": Entry(_alexnet_cifar, (1024, 3, 32, 32), (8, 3, 32, 32)),
-    "resnet56": Entry(partial(_resnet, (9, 9, 9), cifar=True), (128, 3, 32, 32), (2, 3, 32, 32)),
-    "lstm": Entry(_lstm, (32, 32), (2, 8), Recipe(Sgd(0.1), clip=5.0)),
-    "vgg16": Entry(partial(_vgg, _VGG16, norm=False)),
-    "vgg16_bn": Entry(partial(_vgg, _VGG16, norm=True)),
-    "vgg19": Entry(partial(_vgg, _VGG19, norm=False)),
-    "vgg19_bn": Entry(partial(_vgg, _VGG19, norm=True)),
-    "resnet18": Entry(partial(_resnet, (2, 2, 2, 2))),
-    "resnet34": Entry(partial(_resnet, (3, 4, 6, 3))),
-    "resnet50": Entry(partial(_resnet, (3, 4, 6, 3), bottleneck=1)),
-    "resnet101": Entry(partial(_resnet, (3, 4, 23, 3), bottleneck=1)),
-    "resnet152": Entry(partial(_resnet, (3, 8, 36, 3), bottleneck=1)),
-    "densenet161": Entry(_densenet161),
-    "wide_resnet": Entry(partial(_resnet, (3, 4, 6, 3), bottleneck=2)),
-    "gpt2": Entry(_gpt2, (4, 1024), (2, 16)),
-    "vit": Entry(_vit),
+    "fcn5": ModelSpec(_fcn5, (1024, 784), (32, 784), recipe=Recipe(Sgd(0.05, momentum=0.9))),
+    "alexnet_cifar": ModelSpec(_alexnet_cifar, (1024, 3, 32, 32), (8, 3, 32, 32)),
+    "resnet56": ModelSpec(
+        partial(_resnet, (9, 9, 9), cifar=True), (128, 3, 32, 32), (2, 3, 32, 32)
+    ),
+    "lstm": ModelSpec(_lstm, (32, 32), (2, 8), Recipe(Sgd(0.1), clip=5.0)),
+    "vgg16": ModelSpec(partial(_vgg, _VGG16, norm=False)),
+    "vgg16_bn": ModelSpec(partial(_vgg, _VGG16, norm=True)),
+    "vgg19": ModelSpec(partial(_vgg, _VGG19, norm=False)),
+    "vgg19_bn": ModelSpec(partial(_vgg, _VGG19, norm=True)),
+    "resnet18": ModelSpec(partial(_resnet, (2, 2, 2, 2))),
+    "resnet34": ModelSpec(partial(_resnet, (3, 4, 6, 3))),
+    "resnet50": ModelSpec(partial(_resnet, (3, 4, 6, 3), bottleneck=1)),
+    "resnet101": ModelSpec(partial(_resnet, (3, 4, 23, 3), bottleneck=1)),
+    "resnet152": ModelSpec(partial(_resnet, (3, 8, 36, 3), bottleneck=1)),
+    "densenet161": ModelSpec(_densenet161),
+    "wide_resnet": ModelSpec(partial(_resnet, (3, 4, 6, 3), bottleneck=2)),
+    "gpt2": ModelSpec(_gpt2, (4, 1024), (2, 16)),
+    "vit": ModelSpec(_vit),
 }

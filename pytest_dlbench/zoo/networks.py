@@ -12,13 +12,13 @@ from pytest_dlbench.zoo.operators import Embedding
 
 
 def within(weights: Weights, name: str) -> Weights:
-    """Those of one part of a network, by their names inside it."""
+    """The weights of one part of a network, by their names inside it."""
     stem = f"{name}."
     return {key.removeprefix(stem): array for key, array in weights.items() if key.startswith(stem)}
 
 
 class Network(Layer):
-    """Takes one input."""
+    """A layer that is made of named parts, and takes one input."""
 
     @property
     def parts(self) -> Mapping[str, Layer]:
@@ -26,7 +26,7 @@ class Network(Layer):
 
     @property
     def vocabulary(self) -> int | None:
-        """If it takes tokens."""
+        """The number of tokens that it knows, or None if it takes no tokens."""
         first = next(iter(self.parts.values()))
         return first.vocabulary if isinstance(first, Network | Embedding) else None
 
@@ -93,7 +93,9 @@ class Residual(Network):
 
     @property
     def parts(self) -> Mapping[str, Layer]:
-        return {"body": self.body} | ({"shortcut": self.shortcut} if self.shortcut else {})
+        if self.shortcut is None:
+            return {"body": self.body}
+        return {"body": self.body, "shortcut": self.shortcut}
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         x = inputs[0]

@@ -13,12 +13,16 @@ from pytest_dlbench.zoo.layer import Layer, Weights, near_one, uniform
 
 @dataclass(frozen=True)
 class Add(Layer):
+    """The sum of two tensors."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(inputs[0] + inputs[1])
 
 
 @dataclass(frozen=True)
 class MatMul(Layer):
+    """The product of two matrices, or of two batches of them."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(inputs[0] @ inputs[1])
 
@@ -29,7 +33,7 @@ class MatMul(Layer):
 
 @dataclass(frozen=True)
 class Gemm(MatMul):
-    """alpha·A·B + beta·C"""
+    """The general matrix product, alpha·A·B + beta·C."""
 
     alpha: float = 1.0
     beta: float = 1.0
@@ -41,6 +45,8 @@ class Gemm(MatMul):
 
 @dataclass(frozen=True)
 class Dense(Layer):
+    """A linear layer with a bias, on the last axis."""
+
     inputs: int
     outputs: int
     gain: float = 1.0
@@ -64,7 +70,7 @@ class Dense(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class FlatDense(Dense):
-    """On a flattened image of this many channels."""
+    """A linear layer on a flattened image of this many channels."""
 
     takes_images = True
 
@@ -84,6 +90,8 @@ class FlatDense(Dense):
 
 @dataclass(frozen=True)
 class Embedding(Layer):
+    """Looks up a row of its table for each token."""
+
     vocabulary: int
     width: int
     gain: float = 1.0
@@ -103,19 +111,23 @@ class Embedding(Layer):
 
 @dataclass(frozen=True)
 class Relu(Layer):
+    """The larger of each element and zero."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(np.maximum(inputs[0], 0))
 
 
 @dataclass(frozen=True)
 class Sigmoid(Layer):
+    """The logistic function of each element."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(special.expit(inputs[0]))
 
 
 @dataclass(frozen=True)
 class Gelu(Layer):
-    """The exact form, with erf."""
+    """GELU in its exact form, with erf."""
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(inputs[0] * special.ndtr(inputs[0]))
@@ -123,12 +135,16 @@ class Gelu(Layer):
 
 @dataclass(frozen=True)
 class Softmax(Layer):
+    """The softmax over the last axis."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(special.softmax(inputs[0], axis=-1))
 
 
 @dataclass(frozen=True)
 class LayerNorm(Layer):
+    """Layer normalization over the last axis."""
+
     width: int
     epsilon: float = 1e-5
 
@@ -142,6 +158,8 @@ class LayerNorm(Layer):
 
 @dataclass(frozen=True)
 class RmsNorm(Layer):
+    """Divides by the root mean square of the last axis, and multiplies by a weight."""
+
     width: int
     epsilon: float = 1e-6
 
@@ -158,7 +176,7 @@ def _unit_rms(x: Array, epsilon: float) -> Array:
 
 @dataclass(frozen=True)
 class CrossEntropy(Layer):
-    """The mean over rows, from logits and integer labels."""
+    """The mean cross entropy over rows, from logits and integer labels."""
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         logits, labels = inputs
@@ -169,5 +187,7 @@ class CrossEntropy(Layer):
 
 @dataclass(frozen=True)
 class MeanSquaredError(Layer):
+    """The mean squared difference between a tensor and its target."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(((inputs[0] - inputs[1]) ** 2).mean())

@@ -13,7 +13,10 @@ from pytest_dlbench.zoo.layer import Layer, Weights, uniform
 
 @dataclass(frozen=True)
 class Lstm(Layer):
-    """Takes (batch, steps, inputs) and returns every step. Gates: input, forget, cell, output."""
+    """An LSTM that takes (batch, steps, inputs) and returns every step.
+
+    Its gates are in the order input, forget, cell, output.
+    """
 
     inputs: int
     hidden: int
@@ -119,6 +122,8 @@ class Tokens(Layer):
 
 @dataclass(frozen=True)
 class FirstStep(Layer):
+    """The first step of each sequence, which is where a class token lies."""
+
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return inputs[0][:, 0]
 

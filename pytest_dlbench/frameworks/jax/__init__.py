@@ -24,7 +24,6 @@ from pytest_dlbench.adapter import (
     Timer,
     lacking,
 )
-from pytest_dlbench.errors import CannotRun as CannotRun
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.jax import (
     autograd,
@@ -39,6 +38,9 @@ from pytest_dlbench.frameworks.jax.modules import Module
 from pytest_dlbench.settings import Cell, usable_cores
 
 _THREADS = "PJRT_NPROC"
+# JAX has no exception class for either of these.
+_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
+_NO_KERNEL = "Unsupported dtype"
 
 
 class JaxAdapter(
@@ -50,6 +52,8 @@ class JaxAdapter(
     SupportsMemory,
     SupportsZoo,
 ):
+    """JAX, on CPUs and CUDA devices."""
+
     name = "jax"
     modes: tuple[str, ...] = ("eager", "jit")
     usual_mode = "jit"
@@ -116,10 +120,10 @@ class JaxAdapter(
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if isinstance(error, jax.errors.JaxRuntimeError):
-            text = str(error)
-            return "memory" if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text else None
-        lacking = isinstance(error, NotImplementedError) and "Unsupported dtype" in str(error)
-        return "dtype" if lacking else None
+            return "memory" if any(text in str(error) for text in _OUT_OF_MEMORY) else None
+        if isinstance(error, NotImplementedError) and _NO_KERNEL in str(error):
+            return "dtype"
+        return None
 
     def is_tensor(self, value: object) -> bool:
         # A random key is no tensor: `open_pytree` deals with it.
@@ -159,7 +163,10 @@ class JaxAdapter(
 
 
 class _BlockingTimer:
-    """A device runs its computations in order, so the last one's result stands for them all."""
+    """Times a call by the wall clock, until what it returned is ready.
+
+    A device runs its computations in order, so the last one's result stands for them all.
+    """
 
     name = "wall clock"
 

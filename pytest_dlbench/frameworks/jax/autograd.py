@@ -11,6 +11,8 @@ from pytest_dlbench.frameworks.jax.tensors import Parameter
 
 
 class JaxTape:
+    """A forward pass through `jax.vjp`."""
+
     def __init__(
         self,
         run: Callable[[Sequence[Any]], dict[str, Any]],

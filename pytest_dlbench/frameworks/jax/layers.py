@@ -11,9 +11,9 @@ import numpy as np
 from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Built, Shape
 from pytest_dlbench.frameworks.jax import operators
-from pytest_dlbench.frameworks.jax.modules import SETTING, Module, assign
+from pytest_dlbench.frameworks.jax.modules import RUN_MODE, Module, assign
 from pytest_dlbench.frameworks.jax.tensors import Parameter
-from pytest_dlbench.frameworks.jax.training import halved
+from pytest_dlbench.frameworks.jax.training import to_bf16
 
 _KEPT_IN_FP32 = (zoo.BatchNorm, zoo.LayerNorm, zoo.RmsNorm)
 
@@ -26,7 +26,7 @@ def build(layer: zoo.Layer, shapes: Sequence[Shape]) -> Built:
         return Built(module, channels_last=len(shapes[0]) == 4)
 
     if not module.parameters:
-        module.plain = partial(operators.of(layer), {})
+        module.plain = partial(operators.function_of(layer), {})
 
     def weights(held: Mapping[str, Array]) -> zoo.Weights:
         return {name: held[name].transpose(np.argsort(_axes(layer, held[name]))) for name in held}
@@ -48,41 +48,41 @@ def _module(layer: zoo.Layer, weights: zoo.Weights, name: str) -> Module:
             part: _module(inner, zoo.within(weights, part), f"{name}.{part}".lstrip("."))
             for part, inner in layer.parts.items()
         }
-        return Module(name, kind, partial(_network, layer), {}, children)
+        return Module(name, kind, partial(_run_network, layer), {}, children)
     if isinstance(layer, zoo.FlatDense):
         weights = {**weights, "weight": layer.channels_last(weights["weight"])}
     parameters = {
         key: Parameter(jnp.asarray(array.transpose(_axes(layer, array))), "running_" not in key)
         for key, array in weights.items()
     }
-    return Module(name, kind, partial(_leaf, layer), parameters, {})
+    return Module(name, kind, partial(_run_layer, layer), parameters, {})
 
 
 def _pure(layer: zoo.Layer, training: bool, mixed: bool, weights: Any, *inputs: Any) -> Any:
     if mixed:
-        inputs = halved(inputs)
-        weights = weights if isinstance(layer, _KEPT_IN_FP32) else halved(weights)
+        inputs = to_bf16(inputs)
+        if not isinstance(layer, _KEPT_IN_FP32):
+            weights = to_bf16(weights)
     if isinstance(layer, zoo.BatchNorm):
         return operators.batch_norm(layer, weights, inputs[0], training)
-    return operators.of(layer)(weights, *inputs), {}
+    return operators.function_of(layer)(weights, *inputs), {}
 
 
 _fused = jax.jit(_pure, static_argnums=(0, 1, 2))
 
 
-def _leaf(layer: zoo.Layer, module: Module, *inputs: Any) -> Any:
+def _run_layer(layer: zoo.Layer, module: Module, *inputs: Any) -> Any:
     weights = {name: parameter.value for name, parameter in module.parameters.items()}
     # Only batch norm has two modes, so the other layers are compiled once for both.
-    training = SETTING.training and isinstance(layer, zoo.BatchNorm)
-    y, state = (_fused if SETTING.fused else _pure)(
-        layer, training, SETTING.mixed, weights, *inputs
-    )
+    training = RUN_MODE.training and isinstance(layer, zoo.BatchNorm)
+    compute = _fused if RUN_MODE.fused else _pure
+    y, state = compute(layer, training, RUN_MODE.mixed, weights, *inputs)
     for name, value in state.items():
         assign(module.parameters[name], value)
     return y
 
 
-def _network(layer: zoo.Network, module: Module, x: Any) -> Any:
+def _run_network(layer: zoo.Network, module: Module, x: Any) -> Any:
     parts = module.children
     match layer:
         case zoo.Residual():

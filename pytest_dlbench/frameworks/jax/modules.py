@@ -16,6 +16,7 @@ _ASSIGNED: list[dict[Parameter, Any]] = []
 
 
 def assign(parameter: Parameter, value: Any) -> None:
+    """Give it a new value, now or once the transformation under way has returned."""
     if _ASSIGNED:
         _ASSIGNED[-1][parameter] = value
     else:
@@ -25,6 +26,8 @@ def assign(parameter: Parameter, value: Any) -> None:
 @jax.tree_util.register_dataclass
 @dataclass
 class Assignments:
+    """New values for parameters, as a pytree that a transformed function can return."""
+
     values: list[Any]
     parameters: tuple[Parameter, ...] = field(metadata={"static": True})
 
@@ -51,7 +54,7 @@ def purely(
 
 
 @dataclass
-class Setting:
+class RunMode:
     """How modules run. With `fused`, each layer is one compiled call."""
 
     training: bool = False
@@ -60,11 +63,18 @@ class Setting:
     watch: PartHook | None = None
 
 
-SETTING = Setting()
+RUN_MODE = RunMode()
 
 
 class Module:
-    """`run` computes it, given the module and the inputs. `plain` does, if it holds nothing."""
+    """A layer or network of the zoo, with its weights.
+
+    Args:
+        run: Computes it, given the module and the inputs.
+
+    Attributes:
+        plain: For a layer with no weights, its bare function, which is quicker to call.
+    """
 
     def __init__(
         self,
@@ -74,12 +84,14 @@ class Module:
         parameters: Mapping[str, Parameter],
         children: Mapping[str, "Module"],
     ) -> None:
-        self._run, self.parameters, self.children = run, parameters, children
+        self._run = run
+        self.parameters = parameters
+        self.children = children
         self.plain: Callable[..., Any] | None = None
         self.part = Part(name, kind, frozenset(map(id, parameters.values())))
 
     def __call__(self, *inputs: Any) -> Any:
-        if (watch := SETTING.watch) is None:
+        if (watch := RUN_MODE.watch) is None:
             return self._run(self, *inputs)
         return watch(self.part, False, self._run(self, *watch(self.part, True, inputs)))
 
@@ -90,8 +102,12 @@ class Module:
 
 
 class JaxVariable:
+    """A module's parameter, as the check loads and restores it."""
+
     def __init__(self, parameter: Parameter) -> None:
-        self.key, self.tensor, self._original = id(parameter), parameter, parameter.value
+        self.key = id(parameter)
+        self.tensor = parameter
+        self._original = parameter.value
         self.trainable = parameter.trainable
 
     def load(self, array: Array, dtype: str, device: str) -> None:
@@ -102,6 +118,8 @@ class JaxVariable:
 
 
 class JaxModules:
+    """The zoo's modules that a callable uses."""
+
     def __init__(self, found: Mapping[str, Module]) -> None:
         every = [(prefix, module) for prefix, root in found.items() for module in root.walk()]
         self.variables: dict[str, Variable] = {
@@ -113,15 +131,16 @@ class JaxModules:
         self.has_modes = bool(every)
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
-        SETTING.training, SETTING.mixed = training, dtype == "autocast"
+        RUN_MODE.training = training
+        RUN_MODE.mixed = dtype == "autocast"
 
     @contextmanager
     def watched(self, watch: PartHook, dtype: str) -> Iterator[None]:
-        before, SETTING.watch = SETTING.watch, watch
+        before, RUN_MODE.watch = RUN_MODE.watch, watch
         try:
             yield
         finally:
-            SETTING.watch = before
+            RUN_MODE.watch = before
 
     def restore(self) -> None:
-        SETTING.training = SETTING.mixed = False
+        RUN_MODE.training = RUN_MODE.mixed = False

@@ -13,7 +13,10 @@ from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.frameworks.jax.training import loss
 
 Weights = Mapping[str, Any]
+# A function of a layer's weights and then its inputs.
+LayerFunction = Callable[..., Any]
 
+# The share of a running statistic that a step keeps, as in torch.
 _MOMENTUM = 0.9
 
 
@@ -26,10 +29,18 @@ def _plus(x: Any, broadcast: Any) -> Any:
 
 
 @cache
-def of(layer: zoo.Layer) -> Callable[..., Any]:
-    """A function of the layer's weights and then its inputs."""
+def function_of(layer: zoo.Layer) -> LayerFunction:
+    """Batch norm has none, since it changes its statistics. It is `batch_norm`."""
     if layer.takes_images:
-        return _on_images(layer)
+        fn = _image_function(layer)
+    else:
+        fn = _weighted_function(layer) or _operator_function(layer) or _sequence_function(layer)
+    if fn is None:
+        raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+    return fn
+
+
+def _weighted_function(layer: zoo.Layer) -> LayerFunction | None:
     match layer:
         case zoo.Dense():
             return _dense
@@ -39,16 +50,11 @@ def of(layer: zoo.Layer) -> Callable[..., Any]:
             return partial(_layer_norm, epsilon)
         case zoo.RmsNorm(epsilon=epsilon):
             return lambda w, x: (_unit_rms(_wide(x), epsilon) * w["weight"]).astype(x.dtype)
-        case zoo.Lstm():
-            return _lstm
-        case zoo.Attention(causal):
-            return lambda _, *three: _attention(*three, causal=causal)
-        case zoo.Heads(heads, causal):
-            return lambda _, x: _heads(x, heads, causal)
-        case zoo.Positions():
-            return lambda w, x: _plus(x, w["weight"][: x.shape[1]])
-        case zoo.FirstStep():
-            return lambda _, x: x[:, 0]
+    return None
+
+
+def _operator_function(layer: zoo.Layer) -> LayerFunction | None:
+    match layer:
         case zoo.Gemm(alpha, beta):
             return lambda _, a, b, c: alpha * (a @ b) + beta * c
         case zoo.MatMul():
@@ -58,19 +64,34 @@ def of(layer: zoo.Layer) -> Callable[..., Any]:
         case zoo.Relu():
             return lambda _, x: jax.nn.relu(x)
         case zoo.Sigmoid():
-            return _widely(jax.nn.sigmoid)
+            return _in_fp32(jax.nn.sigmoid)
         case zoo.Gelu():
-            return _widely(partial(jax.nn.gelu, approximate=False))
+            return _in_fp32(partial(jax.nn.gelu, approximate=False))
         case zoo.Softmax():
-            return _widely(jax.nn.softmax)
+            return _in_fp32(jax.nn.softmax)
         case zoo.CrossEntropy():
-            return _widely(loss)
+            return _in_fp32(loss)
         case zoo.MeanSquaredError():
-            return _widely(lambda x, target: jnp.square(x - target).mean())
-    raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+            return _in_fp32(lambda x, target: jnp.square(x - target).mean())
+    return None
 
 
-def _on_images(layer: zoo.Layer) -> Callable[..., Any]:
+def _sequence_function(layer: zoo.Layer) -> LayerFunction | None:
+    match layer:
+        case zoo.Lstm():
+            return _lstm
+        case zoo.Attention(causal):
+            return lambda _, query, key, value: _attention(query, key, value, causal)
+        case zoo.Heads(heads, causal):
+            return lambda _, x: _heads(x, heads, causal)
+        case zoo.Positions():
+            return lambda w, x: _plus(x, w["weight"][: x.shape[1]])
+        case zoo.FirstStep():
+            return lambda _, x: x[:, 0]
+    return None
+
+
+def _image_function(layer: zoo.Layer) -> LayerFunction | None:
     match layer:
         case zoo.Conv(bias=True):
             return lambda w, x: _plus(_convolve(layer, x, w["weight"]), w["bias"])
@@ -79,9 +100,9 @@ def _on_images(layer: zoo.Layer) -> Callable[..., Any]:
         case zoo.MaxPool():
             return lambda _, x: _pool(layer, x, -jnp.inf, lax.max)
         case zoo.MeanPool():
-            return _widely(lambda x: _pool(layer, x, 0.0, lax.add) / layer.kernel**2)
+            return _in_fp32(lambda x: _pool(layer, x, 0.0, lax.add) / layer.kernel**2)
         case zoo.GlobalMeanPool():
-            return _widely(lambda x: x.mean((1, 2)))
+            return _in_fp32(lambda x: x.mean((1, 2)))
         case zoo.AdaptiveMeanPool():
             return lambda _, x: _pool_adaptively(layer, x)
         case zoo.PaddedShortcut(zeros):
@@ -90,10 +111,11 @@ def _on_images(layer: zoo.Layer) -> Callable[..., Any]:
             return lambda w, x: _dense(w, x.reshape(len(x), -1))
         case zoo.Tokens():
             return _tokens
-    raise CannotRun(f"the JAX adapter cannot build {type(layer).__name__}")
+    return None
 
 
-def _widely(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _in_fp32(fn: Callable[..., Any]) -> LayerFunction:
+    """`fn`, which has no weights, computed in at least fp32 and rounded back."""
     return lambda _, x, *others: fn(_wide(x), *others).astype(x.dtype)
 
 
@@ -112,8 +134,8 @@ def _tokens(weights: Weights, x: Any) -> Any:
 
 
 def _heads(x: Any, heads: int, causal: bool) -> Any:
-    three = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
-    return _attention(*three, causal=causal).reshape(*x.shape[:2], -1)
+    query, key, value = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
+    return _attention(query, key, value, causal).reshape(*x.shape[:2], -1)
 
 
 def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
@@ -135,7 +157,8 @@ def _convolve(layer: zoo.Conv, x: Any, weight: Any) -> Any:
 
 
 def _pool(layer: zoo.MaxPool | zoo.MeanPool, x: Any, start: float, combine: Any) -> Any:
-    window, strides = (1, layer.kernel, layer.kernel, 1), (1, layer.stride, layer.stride, 1)
+    window = (1, layer.kernel, layer.kernel, 1)
+    strides = (1, layer.stride, layer.stride, 1)
     sides = (layer.pad, layer.pad)
     return lax.reduce_window(x, start, combine, window, strides, ((0, 0), sides, sides, (0, 0)))
 
@@ -144,7 +167,8 @@ def batch_norm(
     layer: zoo.BatchNorm, weights: Weights, x: Any, training: bool
 ) -> tuple[Any, Weights]:
     """The output, and the running statistics that it changes."""
-    wide, state = _wide(x), {}
+    wide = _wide(x)
+    state = {}
     mean, variance = _wide(weights["running_mean"]), _wide(weights["running_var"])
     if training:
         batch = {"running_mean": wide.mean((0, 1, 2)), "running_var": wide.var((0, 1, 2))}
@@ -173,9 +197,8 @@ def _lstm(weights: Weights, x: Any) -> Any:
     return lax.scan(step, (zeros, _wide(zeros)), projected.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-def _attention(*three: Any, causal: bool) -> Any:
+def _attention(query: Any, key: Any, value: Any, causal: bool) -> Any:
     """`jax.nn.dot_product_attention` takes its softmax in fp32 even when given float64."""
-    query, key, value = three
     wide = _wide(query).dtype
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
     scores *= query.shape[-1] ** -0.5

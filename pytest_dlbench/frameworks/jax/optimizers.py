@@ -42,16 +42,17 @@ def _make(how: Any) -> Any:
     raise DlbenchError("In JAX, give an Optax transformation: anything with init and update.")
 
 
-class Optimizer:
+class OptaxOptimizer:
     """A transformation, and its state between steps."""
 
     def __init__(self, how: Any, weights: Sequence[Parameter]) -> None:
-        self._made, self._weights = _make(how), weights
+        self._transformation = _make(how)
+        self._weights = weights
         self.reset()
 
     def reset(self) -> None:
         # A step is given the state's buffers to overwrite, so no two may be the same.
-        fresh = jax.tree.map(jax.numpy.array, self._made.init(self.values))
+        fresh = jax.tree.map(jax.numpy.array, self._transformation.init(self.values))
         self.state = jax.device_put(fresh, self.values[0].device)
 
     @property
@@ -59,7 +60,7 @@ class Optimizer:
         return [weight.value for weight in self._weights]
 
     def updated(self, values: list[Any], state: Any, gradients: Sequence[Any]) -> Any:
-        steps, state = self._made.update(list(gradients), state, values)
+        steps, state = self._transformation.update(list(gradients), state, values)
         return [(w + step).astype(w.dtype) for w, step in zip(values, steps, strict=True)], state
 
     def keep(self, values: list[Any], state: Any) -> None:
@@ -72,7 +73,7 @@ class Optimizer:
 
 
 def optimizer(how: Any, weights: Sequence[Parameter], mode: str) -> Stepper:
-    own = Optimizer(how, weights)
+    own = OptaxOptimizer(how, weights)
     run = jax.jit(own.updated, donate_argnums=(0, 1)) if mode == "jit" else own.updated
 
     def step(gradients: Sequence[Any]) -> Any:

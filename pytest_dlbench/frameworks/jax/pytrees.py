@@ -21,6 +21,7 @@ def open_pytree(value: Any) -> Pytree | None:
     asked: list[object] = []
 
     def is_child(part: object) -> bool:
+        """JAX asks about the value itself first. Calling all else a leaf opens one level."""
         asked.append(part)
         return len(asked) > 1
 
@@ -32,7 +33,7 @@ def open_pytree(value: Any) -> Pytree | None:
 
 
 def _reseeded(key: Any) -> Any:
-    """Mixed with a draw from NumPy's generator, which the check seeds for every side.
+    """Mixed with a draw from NumPy's generator, which the check seeds for each call.
 
     One key gives other numbers in float64, so the check has to see that the code is random.
     """

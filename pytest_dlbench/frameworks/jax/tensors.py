@@ -18,7 +18,8 @@ class Parameter:
     """An array that a module holds, in a box, so that it can be swapped for another or a tracer."""
 
     def __init__(self, value: Any, trainable: bool) -> None:
-        self.value, self.trainable = value, trainable
+        self.value = value
+        self.trainable = trainable
 
 
 @cache

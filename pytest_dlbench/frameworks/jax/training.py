@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from pytest_dlbench.adapter import Stepper
 from pytest_dlbench.frameworks.jax import optimizers
-from pytest_dlbench.frameworks.jax.modules import SETTING, Module, purely
+from pytest_dlbench.frameworks.jax.modules import RUN_MODE, Module, purely
 from pytest_dlbench.frameworks.jax.tensors import Parameter
 from pytest_dlbench.optimizers import Recipe
 
 
-def halved(tree: Any) -> Any:
+def to_bf16(tree: Any) -> Any:
+    """Cast the fp32 arrays in a pytree."""
     return jax.tree.map(
         lambda x: x.astype(jnp.bfloat16) if getattr(x, "dtype", None) == jnp.float32 else x, tree
     )
@@ -24,14 +25,14 @@ def autocast(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
     """JAX has no autocast. Its users cast the arguments, and keep norms' weights in fp32."""
     if isinstance(fn, Module):
         return fn
-    return lambda *args, **kwargs: fn(*halved(args), **halved(kwargs))
+    return lambda *args, **kwargs: fn(*to_bf16(args), **to_bf16(kwargs))
 
 
 def compiled(
     fn: Callable[..., Any], mode: str, variables: Sequence[Parameter]
 ) -> Callable[..., Any]:
     if mode == "eager":
-        plain = fn.plain if isinstance(fn, Module) and not SETTING.mixed else None
+        plain = fn.plain if isinstance(fn, Module) and not RUN_MODE.mixed else None
         return plain or partial(_unfused, fn)
     if not variables:
         # A new function each time: jit shares its traces between wrappers of one callable.
@@ -52,11 +53,11 @@ def compiled(
 
 
 def _unfused(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    SETTING.fused = False
+    RUN_MODE.fused = False
     try:
         return fn(*args, **kwargs)
     finally:
-        SETTING.fused = True
+        RUN_MODE.fused = True
 
 
 def loss(output: Any, labels: Any) -> Any:
@@ -74,19 +75,22 @@ def trainer(
     recipe: Recipe,
     mode: str,
 ) -> Stepper:
-    optimizer = optimizers.Optimizer(recipe.optimizer, trainable)
+    optimizer = optimizers.OptaxOptimizer(recipe.optimizer, trainable)
 
     def objective(weights: list[Any], held: list[Any], labels: Any, args: Any, kwargs: Any) -> Any:
         return purely(
             lambda: loss(fn(*args, **kwargs), labels), [*trainable, *state], [*weights, *held]
         )
 
-    def update(weights: list[Any], slots: Any, *rest: Any) -> Any:
-        (value, assignments), steps = jax.value_and_grad(objective, has_aux=True)(weights, *rest)
+    def update(
+        weights: list[Any], slots: Any, held: list[Any], labels: Any, args: Any, kwargs: Any
+    ) -> Any:
+        with_gradients = jax.value_and_grad(objective, has_aux=True)
+        (value, assignments), gradients = with_gradients(weights, held, labels, args, kwargs)
         if recipe.clip:
-            norm = jnp.sqrt(sum(_sum_of_squares(step) for step in steps))
-            steps = [step * jnp.minimum(1, recipe.clip / norm).astype(step.dtype) for step in steps]
-        return value, optimizer.updated(weights, slots, steps), assignments
+            norm = jnp.sqrt(sum(map(_sum_of_squares, gradients)))
+            gradients = [g * jnp.minimum(1, recipe.clip / norm).astype(g.dtype) for g in gradients]
+        return value, optimizer.updated(weights, slots, gradients), assignments
 
     run = jax.jit(update, donate_argnums=(0, 1)) if mode == "jit" else partial(_unfused, update)
 
@@ -95,8 +99,10 @@ def trainer(
         value, new, assignments = run(optimizer.values, optimizer.state, held, labels, args, kwargs)
         assignments.apply()
         optimizer.keep(*new)
-        # Uncompiled, the loss is ready long before the weights are.
-        return value if mode == "jit" else jax.block_until_ready((value, new))[0]
+        if mode != "jit":
+            # Uncompiled, the loss is ready long before the weights are.
+            jax.block_until_ready((value, new))
+        return value
 
     return Stepper(step, optimizer.reset, optimizer.tensors)
 

@@ -13,6 +13,8 @@ from pytest_dlbench.settings import Cell, usable_cores
 
 
 class NumPyAdapter(Adapter):
+    """NumPy arrays on the CPU, with no further capability."""
+
     name = "numpy"
 
     def __init__(self) -> None:

@@ -11,9 +11,12 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.communication import Communicator, RankInfo
 from pytest_dlbench.errors import DlbenchError
 
+# Long enough to leave the core idle, and short beside any sample.
+_POLL_SECONDS = 0.0002
+
 
 def launcher_channel(rank: int, size: int) -> Callable[[str], list[str]]:
-    """Under mpiexec. A communicator of its own keeps these messages apart from a test's."""
+    """An allgather under mpiexec, on a communicator that keeps it apart from a test's messages."""
     _require_size(size)
     own = MPI.COMM_WORLD.Dup()
 
@@ -21,7 +24,7 @@ def launcher_channel(rank: int, size: int) -> Callable[[str], list[str]]:
         # MPI waits by spinning, which would take a core from a rank that is still being timed.
         arrived = own.Ibarrier()
         while not arrived.Test():
-            time.sleep(0.0002)
+            time.sleep(_POLL_SECONDS)
         found: list[str] = own.allgather(text)
         return found
 

@@ -20,19 +20,22 @@ from pytest_dlbench.adapter import (
     TensorInfo,
     Timer,
 )
-from pytest_dlbench.errors import CannotRun as CannotRun
 from pytest_dlbench.errors import NotInstalled
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.onnxruntime import sessions
-from pytest_dlbench.frameworks.onnxruntime.sessions import Session, Value
+from pytest_dlbench.frameworks.onnxruntime.sessions import OnnxSession, OnnxTensor
 from pytest_dlbench.inputs import Dim
 from pytest_dlbench.settings import Cell
 
 _FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
 _NAMES = {native: name for name, native in _FLOATS.items()}
+# The runtime has no exception class for this.
+_OUT_OF_MEMORY = ("Failed to allocate", "bad_alloc")
 
 
 class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
+    """ONNX Runtime, which runs whole graphs in fp32."""
+
     name = "onnxruntime"
     modes: tuple[str, ...] = ("graph",)
     usual_mode = "graph"
@@ -47,7 +50,7 @@ class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
     def open_model(self, path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
         from pytest_dlbench.frameworks.onnxruntime import files
 
-        return ModelFile(*files.open_model(path, batch, sample))
+        return files.open_model(path, batch, sample)
 
     def versions(self) -> dict[str, str]:
         return {"onnxruntime": onnxruntime.__version__}
@@ -77,27 +80,28 @@ class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
         return sessions.threads()
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
-        text = str(error)
-        return "memory" if "Failed to allocate" in text or "bad_alloc" in text else None
+        return "memory" if any(text in str(error) for text in _OUT_OF_MEMORY) else None
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, Value)
+        return isinstance(value, OnnxTensor)
 
-    def describe(self, tensor: Value) -> TensorInfo:
+    def describe(self, tensor: OnnxTensor) -> TensorInfo:
         dtype = _NAMES.get(tensor.dtype.name, tensor.dtype.name)
         return TensorInfo(tensor.shape, dtype, "cpu", tensor.nbytes, None, False)
 
-    def tensor(self, array: Array, dtype: str, device: str, strides: Shape | None = None) -> Value:
-        return np.array(array, self.native_dtype(dtype), order="C").view(Value)
+    def tensor(
+        self, array: Array, dtype: str, device: str, strides: Shape | None = None
+    ) -> OnnxTensor:
+        return np.array(array, self.native_dtype(dtype), order="C").view(OnnxTensor)
 
-    def refill(self, tensor: Value, array: Array) -> Value:
+    def refill(self, tensor: OnnxTensor, array: Array) -> OnnxTensor:
         tensor[...] = array
         return tensor
 
-    def copy(self, tensor: Value) -> Value:
+    def copy(self, tensor: OnnxTensor) -> OnnxTensor:
         return tensor.copy()
 
-    def to_numpy(self, tensor: Value) -> Array:
+    def to_numpy(self, tensor: OnnxTensor) -> Array:
         return np.array(tensor, np.float32 if tensor.dtype == np.float16 else None)
 
     def timer(self, device: str) -> Timer:
@@ -106,4 +110,4 @@ class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         from pytest_dlbench.frameworks.onnxruntime import graphs
 
-        return Built(Session(graphs.serialised(layer, shapes)), lambda held: layer.weights())
+        return Built(OnnxSession(graphs.serialised(layer, shapes)), lambda held: layer.weights())

@@ -10,12 +10,15 @@ from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Shape
 from pytest_dlbench.errors import CannotRun
 
-_OPSET, _IR_VERSION = 20, 9
-_ELEMENTWISE = (zoo.Relu, zoo.Sigmoid, zoo.Gelu, zoo.Softmax)
+# The first opset that has Gelu, and the version of the file format that goes with it.
+_OPSET = 20
+_IR_VERSION = 9
 
 
 def serialised(layer: zoo.Layer, shapes: Sequence[Shape]) -> bytes:
-    graph, names = _Graph(), [f"input{index}" for index in range(len(shapes))]
+    """An ONNX model of the layer, for inputs of these shapes."""
+    graph = _Graph()
+    names = [f"input{index}" for index in range(len(shapes))]
     if type(layer) in (zoo.Add, zoo.MatMul):
         output = graph.node(type(layer).__name__, *names)
     else:
@@ -38,6 +41,8 @@ def serialised(layer: zoo.Layer, shapes: Sequence[Shape]) -> bytes:
 
 
 class _Graph:
+    """The nodes and constants of a graph that is being built."""
+
     def __init__(self) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
@@ -54,11 +59,9 @@ class _Graph:
         return str(self.constants[-1].name)
 
     def apply(self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape) -> str:
+        """Add the nodes that compute the layer from `x`. Returns the name of their output."""
         if not isinstance(layer, zoo.Network):
-            leaf = self._on_images if layer.takes_images else self._on_vectors
-            if (y := leaf(layer, weights, x, shape)) is None:
-                raise CannotRun(f"the ONNX Runtime adapter cannot build {type(layer).__name__}")
-            return y
+            return self._apply_layer(layer, weights, x, shape)
 
         def through(part: str, x: str, shape: Shape) -> str:
             return self.apply(layer.parts[part], zoo.within(weights, part), x, shape)
@@ -79,7 +82,17 @@ class _Graph:
             x, shape = through(name, x, shape), part.output_shape(shape)
         return x
 
-    def _on_images(
+    def _apply_layer(self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape) -> str:
+        y = (
+            self._image_layer(layer, weights, x, shape)
+            or self._operator(layer, weights, x)
+            or self._sequence_layer(layer, weights, x, shape)
+        )
+        if y is None:
+            raise CannotRun(f"the ONNX Runtime adapter cannot build {type(layer).__name__}")
+        return y
+
+    def _image_layer(
         self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape
     ) -> str | None:
         node = self.node
@@ -105,21 +118,14 @@ class _Graph:
             case zoo.BatchNorm(epsilon=epsilon):
                 held = (weights[name] for name in ("weight", "bias", "running_mean", "running_var"))
                 return node("BatchNormalization", x, *held, epsilon=epsilon)
-            case zoo.FlatDense():
-                return node(
-                    "Gemm", node("Flatten", x), weights["weight"], weights["bias"], transB=1
-                )
-            case zoo.Tokens(width):
-                pixels = node("Transpose", node("Reshape", x, [0, width, -1]), perm=[0, 2, 1])
-                size = node("Concat", node("Shape", x, end=1), [1, width], axis=0)
-                return node("Concat", node("Expand", weights["weight"], size), pixels, axis=1)
         return None
 
-    def _on_vectors(
-        self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape
-    ) -> str | None:
+    def _operator(self, layer: zoo.Layer, weights: zoo.Weights, x: str) -> str | None:
         node = self.node
         match layer:
+            case zoo.FlatDense():
+                flat = node("Flatten", x)
+                return node("Gemm", flat, weights["weight"], weights["bias"], transB=1)
             case zoo.Dense():
                 return node("Add", node("MatMul", x, weights["weight"].T), weights["bias"])
             case zoo.Embedding():
@@ -128,15 +134,28 @@ class _Graph:
                 return node(
                     "LayerNormalization", x, weights["weight"], weights["bias"], epsilon=epsilon
                 )
+            case zoo.Relu() | zoo.Sigmoid() | zoo.Gelu() | zoo.Softmax():
+                return node(type(layer).__name__, x)  # ONNX has the same names.
+        return None
+
+    def _sequence_layer(
+        self, layer: zoo.Layer, weights: zoo.Weights, x: str, shape: Shape
+    ) -> str | None:
+        node = self.node
+        match layer:
             case zoo.Lstm():
                 return self._lstm(layer, weights, x)
             case zoo.Heads():
                 return self._heads(layer, x, shape)
             case zoo.Positions():
                 return node("Add", x, weights["weight"][: shape[1]])
+            case zoo.Tokens(width):
+                pixels = node("Transpose", node("Reshape", x, [0, width, -1]), perm=[0, 2, 1])
+                size = node("Concat", node("Shape", x, end=1), [1, width], axis=0)
+                return node("Concat", node("Expand", weights["weight"], size), pixels, axis=1)
             case zoo.FirstStep():
                 return node("Flatten", node("Slice", x, [0], [1], [1]))
-        return node(type(layer).__name__, x) if isinstance(layer, _ELEMENTWISE) else None
+        return None
 
     def _lstm(self, layer: zoo.Lstm, weights: zoo.Weights, x: str) -> str:
         def gates(name: str) -> Array:
@@ -152,7 +171,9 @@ class _Graph:
         return self.node("Transpose", self.node("Squeeze", y, [1]), perm=[1, 0, 2])
 
     def _heads(self, layer: zoo.Heads, x: str, shape: Shape) -> str:
-        node, length, width = self.node, shape[1], shape[2] // 3
+        node = self.node
+        length = shape[1]
+        width = shape[2] // 3
 
         def third(index: int, order: list[int]) -> str:
             part = node("Slice", x, [index * width], [(index + 1) * width], [2])

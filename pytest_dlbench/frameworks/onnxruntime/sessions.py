@@ -12,17 +12,20 @@ import psutil
 _ERRORS_ONLY = 3
 
 
-class Value(np.ndarray[Any, Any]):
-    """The runtime takes and gives NumPy arrays. This tells them from other constants."""
+class OnnxTensor(np.ndarray[Any, Any]):
+    """A NumPy array that the runtime takes or gives. The class tells it from other constants."""
 
 
 @dataclass
 class _Options:
-    """While `trace` is set, calls go to sessions that profile, which are kept in `traced`."""
+    """What new sessions are started with.
+
+    While `trace` is set, calls go to sessions that profile, which are kept in `traced`.
+    """
 
     threads: int | None = None
     trace: Path | None = None
-    traced: dict["Session", Any] = field(default_factory=dict)
+    traced: dict["OnnxSession", Any] = field(default_factory=dict)
 
 
 OPTIONS = _Options()
@@ -33,8 +36,8 @@ def threads() -> int:
     return OPTIONS.threads or psutil.cpu_count(logical=False) or 1
 
 
-class Session:
-    """Optimises its graph on the first call, so that this counts as compiling."""
+class OnnxSession:
+    """A graph as a callable. It is optimised on the first call, which counts as compiling."""
 
     def __init__(self, model: bytes | str) -> None:
         self._model = model
@@ -43,20 +46,22 @@ class Session:
 
     def _start(self) -> Any:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads(), _ERRORS_ONLY
+        options.intra_op_num_threads = threads()
+        options.log_severity_level = _ERRORS_ONLY
         if OPTIONS.trace:
-            options.enable_profiling, options.profile_file_prefix = True, str(OPTIONS.trace)
+            options.enable_profiling = True
+            options.profile_file_prefix = str(OPTIONS.trace)
         session = onnxruntime.InferenceSession(self._model, options, ["CPUExecutionProvider"])
         self._names = [given.name for given in session.get_inputs()]
         return session
 
-    def __call__(self, *inputs: Value) -> Any:
+    def __call__(self, *inputs: OnnxTensor) -> Any:
         if OPTIONS.trace:
             session = OPTIONS.traced[self] = OPTIONS.traced.get(self) or self._start()
         else:
             session = self._session = self._session or self._start()
         outputs = session.run(None, dict(zip(self._names, inputs, strict=True)))
-        values = [y.view(Value) for y in outputs if isinstance(y, np.ndarray)]
+        values = [y.view(OnnxTensor) for y in outputs if isinstance(y, np.ndarray)]
         return values[0] if len(values) == 1 else values
 
 
@@ -67,4 +72,5 @@ def trace(run: Callable[[], object], path: Path) -> Path:
         run()  # The first has the session's start in it.
         return Path(next(iter(OPTIONS.traced.values())).end_profiling())
     finally:
-        OPTIONS.trace, OPTIONS.traced = None, {}
+        OPTIONS.trace = None
+        OPTIONS.traced = {}

@@ -30,7 +30,7 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
-    graphs,
+    compiling,
     layers,
     networks,
     optimizers,
@@ -45,6 +45,9 @@ from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
 from pytest_dlbench.settings import usable_cores
 from pytest_dlbench.zoo import Network
 
+# TensorFlow has no exception class for a kernel that it lacks.
+_NO_KERNEL = ("Could not find device for node", "not in the list of allowed")
+
 
 class TensorFlowAdapter(
     SupportsAutograd,
@@ -57,6 +60,8 @@ class TensorFlowAdapter(
     SupportsFlopCounting,
     SupportsStockModels,
 ):
+    """TensorFlow and Keras, on CPUs and CUDA devices."""
+
     name = "tensorflow"
     modes: tuple[str, ...] = ("eager", "function", "xla")
     usual_mode = "function"  # As in Keras's `fit` and `predict`.
@@ -76,7 +81,7 @@ class TensorFlowAdapter(
     seed = staticmethod(state.seed)
     record = staticmethod(autograd.TensorFlowTape)
     tap = staticmethod(autograd.tap)
-    compiled = staticmethod(graphs.compiled)
+    compiled = staticmethod(compiling.compiled)
     release = staticmethod(state.release)
     loss = staticmethod(training.loss)
     trainer = staticmethod(training.trainer)
@@ -120,9 +125,9 @@ class TensorFlowAdapter(
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if isinstance(error, tf.errors.ResourceExhaustedError):
             return "memory"
-        text = str(error)
-        no_kernel = "Could not find device for node" in text or "not in the list of allowed" in text
-        return "dtype" if isinstance(error, tf.errors.OpError) and no_kernel else None
+        if isinstance(error, tf.errors.OpError) and any(text in str(error) for text in _NO_KERNEL):
+            return "dtype"
+        return None
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, tf.Tensor | tf.Variable | tf.IndexedSlices | keras.Variable)

@@ -8,6 +8,8 @@ from tensorflow.python.eager import record
 
 
 class TensorFlowTape:
+    """A forward pass on a `tf.GradientTape`."""
+
     def __init__(
         self,
         run: Callable[[Sequence[Any]], dict[str, Any]],

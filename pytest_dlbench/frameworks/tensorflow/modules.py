@@ -1,11 +1,11 @@
-"""Borrows a user's Keras layers and variables.
+"""Runs a user's Keras layers and variables with the check's values, and puts them back.
 
 Keras fixes a layer's dtype when it is made, and cloning through `get_config` fails for many
 subclasses. So the variable inside each `keras.Variable` is swapped for one of the wanted dtype.
 The adapter conformance test holds the private names that this needs.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -17,12 +17,18 @@ from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.tensorflow import tensors, training
 
+# The variable that holds a Keras layer's random state.
+SEED_STATE = "seed_generator_state"
+# That state is a pair of 32-bit integers, which may be signed.
+_SEED_LIMIT = 2**31
+
 
 class PlainVariable:
     """A bare `tf.Variable`, whose dtype and device cannot be changed from outside."""
 
     def __init__(self, variable: Any) -> None:
-        self.key, self.trainable = id(variable), bool(variable.trainable)
+        self.key = id(variable)
+        self.trainable = bool(variable.trainable)
         self.tensor = variable
         self._original = variable.numpy()
 
@@ -40,12 +46,15 @@ class PlainVariable:
 
 
 class KerasVariable:
+    """A `keras.Variable`, which gets another `tf.Variable` inside for each dtype and device."""
+
     def __init__(self, variable: Any) -> None:
         self._variable = variable
         self._own = variable._value
         self._original = self._own.numpy()
+        self.key = id(self._own)
         # Freezing a layer leaves the tf.Variable inside as it was.
-        self.key, self.trainable = id(self._own), bool(variable.trainable)
+        self.trainable = bool(variable.trainable)
         self.constraint = variable.constraint
         # A tf.function keeps the variables that it was traced with, so the stand-ins have to
         # live as long as the layer does.
@@ -88,43 +97,48 @@ def _part(layer: Any) -> Part:
     return Part(layer.name, type(layer).__name__, keys)
 
 
+def _parts_of(layers: Sequence[Any]) -> list[tuple[Any, Part]]:
+    """Each layer once, but for a recurrent layer's cells, which run in a loop that a GPU fuses."""
+    cells = _ids_inside(layer for layer in layers if isinstance(layer, keras.layers.RNN))
+    parts = {id(layer): (layer, _part(layer)) for layer in layers if id(layer) not in cells}
+    return list(parts.values())
+
+
+def _ids_inside(layers: Iterable[Any]) -> set[int]:
+    return {id(inner) for layer in layers for inner in layer._flatten_layers(include_self=False)}
+
+
+def _float_inputs(layers: Sequence[Any]) -> list[Any]:
+    """What casts a model's arguments: its symbolic inputs, and a Sequential's input layer too."""
+    input_layers = [layer for layer in layers if isinstance(layer, keras.layers.InputLayer)]
+    symbols = [symbol for layer in layers for symbol in getattr(layer, "_inputs", None) or ()]
+    symbols += [layer.output for layer in input_layers]
+    inputs = input_layers + [symbol for symbol in symbols if isinstance(symbol, keras.KerasTensor)]
+    return [one for one in inputs if keras.backend.is_float_dtype(one.dtype)]
+
+
 class KerasModules:
+    """The layers, modules and bare variables that a callable uses."""
+
     def __init__(self, found: Mapping[str, Any]) -> None:
         self._layers: list[Any] = []
         self._named: dict[int, tuple[str, Variable]] = {}
         self._random_states: list[KerasVariable] = []
         for prefix, root in found.items():
             self._add(prefix, root)
-        self._policies = [(layer, layer.dtype_policy) for layer in self._layers]
-        # A functional model casts its arguments to the dtypes of its symbolic inputs, and a
-        # Sequential to that of its input layer too.
-        entrances = [layer for layer in self._layers if isinstance(layer, keras.layers.InputLayer)]
-        symbols = [s for layer in self._layers for s in getattr(layer, "_inputs", None) or ()]
-        symbols += [layer.output for layer in entrances]
-        self._inputs = [
-            (entrance, entrance.dtype)
-            for entrance in (*entrances, *(s for s in symbols if isinstance(s, keras.KerasTensor)))
-            if keras.backend.is_float_dtype(entrance.dtype)
-        ]
+        roots = [root for root in found.values() if isinstance(root, keras.Layer)]
+        inner = _ids_inside(roots)
+        self._outermost = [root for root in roots if id(root) not in inner]
+        self._parts = _parts_of(self._layers)
         self.variables = dict(self._named.values())
         self.has_modes = bool(self._layers)
-        roots = [root for root in found.values() if isinstance(root, keras.Layer)]
-        inner = {id(layer) for root in roots for layer in root._flatten_layers(include_self=False)}
-        self._outermost = [root for root in roots if id(root) not in inner]
+        self.parts = [part for _, part in self._parts]
+        # What `restore` puts back.
+        self._policies = [(layer, layer.dtype_policy) for layer in self._layers]
+        self._inputs = [(symbol, symbol.dtype) for symbol in _float_inputs(self._layers)]
         self._losses = [
             (layer, list(layer._losses), set(layer._loss_ids)) for layer in self._layers
         ]
-        # A recurrent layer's cell runs inside a loop, which a GPU fuses.
-        cells = {
-            id(c)
-            for rnn in self._layers
-            if isinstance(rnn, keras.layers.RNN)
-            for c in rnn._flatten_layers(include_self=False)
-        }
-        self._parts = {
-            id(layer): (layer, _part(layer)) for layer in self._layers if id(layer) not in cells
-        }
-        self.parts = [part for _, part in self._parts.values()]
 
     def _add(self, name: str, value: Any) -> None:
         if isinstance(value, keras.Layer):
@@ -133,17 +147,20 @@ class KerasModules:
             for variable in value.variables:
                 self._add(f"{name}.{variable.name}".lstrip(".").removesuffix(":0"), variable)
             return
-        if value.name == "seed_generator_state":
+        if value.name == SEED_STATE:
             self._random_states.append(KerasVariable(value))
             return
-        variable = (KerasVariable if isinstance(value, keras.Variable) else PlainVariable)(value)
+        kind = KerasVariable if isinstance(value, keras.Variable) else PlainVariable
+        variable = kind(value)
         # Keras numbers its layers across the process, so their paths would make unstable names.
-        twins = sum(taken.partition("#")[0] == name for taken, _ in self._named.values())
-        self._named.setdefault(variable.key, (f"{name}#{twins + 1}" if twins else name, variable))
+        namesakes = sum(taken.partition("#")[0] == name for taken, _ in self._named.values())
+        if namesakes:
+            name = f"{name}#{namesakes + 1}"
+        self._named.setdefault(variable.key, (name, variable))
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for index, state in enumerate(self._random_states):
-            state.tensor.assign([(seed + index) % 2**31, 0])
+            state.tensor.assign([(seed + index) % _SEED_LIMIT, 0])
         mixed = dtype == "autocast"
         native = "float32" if mixed else tensors.native_dtype(dtype).name
         policy = "mixed_bfloat16" if mixed else native
@@ -177,7 +194,7 @@ class KerasModules:
         with ExitStack() as stack:
             stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)
-            for layer, part in self._parts.values():
+            for layer, part in self._parts:
                 own = vars(layer)
                 if "call" in own:
                     stack.callback(own.update, call=own["call"])

@@ -15,16 +15,16 @@ from pytest_dlbench.frameworks.tensorflow import layers as single
 
 
 def build(network: zoo.Network, shape: Shape) -> Built:
-    images, tokens = len(shape) == 4, network.vocabulary
+    images = len(shape) == 4
     sample = (*shape[2:], shape[1]) if images else shape[1:]
-    x = keras.Input(sample, dtype="int64" if tokens else None)
+    x = keras.Input(sample, dtype="int64" if network.vocabulary else None)
     y = _apply(network, network.weights(), "", x)
     return Built(keras.Model(x, y, name="model"), channels_last=images)
 
 
 def _apply(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
     if not isinstance(layer, zoo.Network):
-        return _leaf(layer, weights, name, x)
+        return _apply_layer(layer, weights, name, x)
 
     def path(part: str) -> str:
         return f"{name}.{part}".lstrip(".")
@@ -49,48 +49,65 @@ def _apply(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
     return x
 
 
-def _leaf(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
-    function = partial(layers.Lambda, name=name)
+def _apply_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
+    """Inside a model, some layers are built in another way than on their own."""
+    for apply in (_apply_image_layer, _apply_operator, _apply_sequence_layer):
+        if (y := apply(layer, weights, name, x)) is not None:
+            return y
+    native = single.build(layer, weights, len(x.shape), name).fn
+    if not isinstance(native, keras.Layer):
+        native = layers.Lambda(native, name=name)
+    return native(x)
+
+
+def _apply_image_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
     match layer:
         case zoo.Conv(pad=pad) if pad and layer.stride > 1:
             padded = layers.ZeroPadding2D(pad, name=f"{name}.pad")(x)
-            return _leaf(replace(layer, pad=0), weights, name, padded)
+            return _apply_layer(replace(layer, pad=0), weights, name, padded)
         case zoo.MaxPool(pad=0):
             return layers.MaxPooling2D(layer.kernel, layer.stride, name=name)(x)
         case zoo.MeanPool(pad=0):
             return layers.AveragePooling2D(layer.kernel, layer.stride, name=name)(x)
-        case zoo.MaxPool() | zoo.MeanPool():
-            return function(single.build(layer, weights, 4).fn)(x)
-        case zoo.AdaptiveMeanPool(side):
-            return x if x.shape[1:3] == (side, side) else function(partial(_pooled, layer))(x)
+        case zoo.AdaptiveMeanPool(side) if x.shape[1:3] == (side, side):
+            return x
+        case zoo.AdaptiveMeanPool():
+            return layers.Lambda(partial(_pool_adaptively, layer), name=name)(x)
         case zoo.PaddedShortcut(zeros):
-            return function(lambda x: tf.pad(x[:, ::2, ::2], [[0, 0]] * 3 + [[zeros, zeros]]))(x)
+            return layers.Lambda(partial(_padded_shortcut, zeros), name=name)(x)
+    return None
+
+
+def _apply_operator(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
+    match layer:
         case zoo.FlatDense(inputs, outputs):
             moved = {**weights, "weight": layer.channels_last(weights["weight"])}
             flat = layers.Flatten(name=f"{name}.flatten")(x)
-            return _leaf(zoo.Dense(inputs, outputs), moved, name, flat)
+            return _apply_layer(zoo.Dense(inputs, outputs), moved, name, flat)
         case zoo.Relu():
             return layers.ReLU(name=name)(x)
         case zoo.Sigmoid() | zoo.Gelu():
             return layers.Activation(type(layer).__name__.lower(), name=name)(x)
         case zoo.Embedding():
             return _Weighted(_embed_or_project, weights["weight"], name=name)(x)
+    return None
+
+
+def _apply_sequence_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
+    match layer:
         case zoo.Heads(heads, causal):
-            return function(partial(_heads, heads, causal))(x)
+            return layers.Lambda(partial(_heads, heads, causal), name=name)(x)
         case zoo.Positions():
-            return _Weighted(
-                lambda x, table: x + table[: x.shape[1]], weights["weight"], name=name
-            )(x)
+            return _Weighted(_add_positions, weights["weight"], name=name)(x)
         case zoo.Tokens():
             return _Weighted(_tokens, weights["weight"], name=name)(x)
         case zoo.FirstStep():
-            return function(lambda x: x[:, 0])(x)
-    native = single.build(layer, weights, len(x.shape), name).fn
-    return (native if isinstance(native, keras.Layer) else function(native))(x)
+            return layers.Lambda(lambda x: x[:, 0], name=name)(x)
+    return None
 
 
 class _Weighted(keras.Layer):  # type: ignore[misc]
-    """A function of its input and of one weight."""
+    """A function of its input and of one weight. Run files save this name as a layer's kind."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], initial: Any, name: str) -> None:
         super().__init__(name=name)
@@ -111,7 +128,15 @@ def _embed_or_project(x: Any, table: Any) -> Any:
     return tf.gather(dense(table), x)
 
 
-def _pooled(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
+def _padded_shortcut(zeros: int, x: Any) -> Any:
+    return tf.pad(x[:, ::2, ::2], [[0, 0], [0, 0], [0, 0], [zeros, zeros]])
+
+
+def _add_positions(x: Any, table: Any) -> Any:
+    return x + table[: x.shape[1]]
+
+
+def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
     rows, columns = (tf.constant(layer.matrix(size), x.dtype) for size in x.shape[1:3])
     return tf.einsum("jw,biwc->bijc", columns, tf.einsum("ih,bhwc->biwc", rows, x))
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from pytest_dlbench import optimizers as rules
 from pytest_dlbench.adapter import Array, Stepper
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.frameworks.tensorflow import graphs, tensors
+from pytest_dlbench.frameworks.tensorflow import compiling, tensors
 
 
 def parameter(array: Array, dtype: str, device: str) -> Any:
@@ -42,7 +42,8 @@ def make(how: Any) -> Any:
 
 
 def optimizer(how: Any, weights: Sequence[Any], mode: str) -> Stepper:
-    made, variables = make(how), list(weights)
+    made = make(how)
+    variables = list(weights)
     made.build(variables)
     # Zeros are not kept, since they may be as large as the model.
     initial = [v.numpy() if v.numpy().any() else None for v in made.variables]
@@ -54,4 +55,4 @@ def optimizer(how: Any, weights: Sequence[Any], mode: str) -> Stepper:
     def step(gradients: Sequence[Any]) -> None:
         made.apply(gradients, variables)
 
-    return Stepper(graphs.compiled(step, mode, ()), reset, lambda: made.variables)
+    return Stepper(compiling.compiled(step, mode, ()), reset, lambda: made.variables)

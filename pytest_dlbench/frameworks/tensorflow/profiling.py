@@ -34,14 +34,17 @@ def _terms(operation: Any) -> int:
         flipped = operation.get_attr("transpose_a" if operation.type == "MatMul" else "adj_x")
         return int(operation.inputs[0].shape[-2 if flipped else -1])
     if operation.type == "Einsum" and len(operation.inputs) == 2:
-        factors, result = operation.get_attr("equation").decode().split("->")
-        before, _, after = factors.split(",")[0].partition("...")
-        shape = operation.inputs[0].shape
-        sizes = dict(zip(before, shape, strict=False)) | dict(
-            zip(after[::-1], shape[::-1], strict=False)
-        )
-        return math.prod(size for letter, size in sizes.items() if letter not in result)
+        return _einsum_terms(operation.get_attr("equation").decode(), operation.inputs[0].shape)
     return 0
+
+
+def _einsum_terms(equation: str, first_shape: Any) -> int:
+    """The product of the first factor's axes that the result lacks."""
+    factors, result = equation.split("->")
+    before, _, after = factors.split(",")[0].partition("...")
+    sizes = dict(zip(before, first_shape, strict=False))
+    sizes.update(zip(after[::-1], first_shape[::-1], strict=False))
+    return math.prod(size for letter, size in sizes.items() if letter not in result)
 
 
 def trace(run: Callable[[], object], path: Path) -> Path:

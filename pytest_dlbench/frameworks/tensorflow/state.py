@@ -49,7 +49,8 @@ def _set_threads(threads: int) -> None:
 @contextmanager
 def _own_random_state() -> Iterator[None]:
     eager = context.context()
-    seed, generator = eager._seed, getattr(eager, "_rng", None)
+    seed = eager._seed
+    generator = getattr(eager, "_rng", None)
     keras_generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
     try:
         yield

@@ -11,7 +11,10 @@ import tensorflow as tf
 from pytest_dlbench.adapter import Shape
 
 # The least that Inception takes is 75.
-_QUICK_SIDE, _USUAL_SIDE = 96, 224
+_QUICK_SIDE = 96
+_USUAL_SIDE = 224
+# Enough images for a variance in the last stage, where each has only a few pixels.
+_STATISTICS_BATCH = 8
 
 
 def names() -> Collection[str]:
@@ -28,13 +31,24 @@ def build(name: str, quick: bool) -> tuple[Any, Shape]:
         input_shape=(_QUICK_SIDE, _QUICK_SIDE, 3) if small else None,
     )
     shape = tuple(size or _USUAL_SIDE for size in model.input_shape[1:])
-    # With the statistics that they start with, deep networks overflow fp16, or fade to zero.
-    every = model._flatten_layers()
-    norms = [(n, n.momentum) for n in every if isinstance(n, keras.layers.BatchNormalization)]
+    _give_real_statistics(model, shape)
+    return model, shape
+
+
+def _give_real_statistics(model: Any, shape: Shape) -> None:
+    """Give the batch norms the statistics of one random batch.
+
+    With those that they start with, deep networks overflow fp16, or fade to zero.
+    """
+    norms = [
+        (layer, layer.momentum)
+        for layer in model._flatten_layers()
+        if isinstance(layer, keras.layers.BatchNormalization)
+    ]
+    if not norms:
+        return
     for norm, _ in norms:
         norm.momentum = 0.0
-    if norms:
-        model(tf.random.stateless_normal((8, *shape), (0, 0)), training=True)
+    model(tf.random.stateless_normal((_STATISTICS_BATCH, *shape), (0, 0)), training=True)
     for norm, momentum in norms:
         norm.momentum = momentum
-    return model, shape

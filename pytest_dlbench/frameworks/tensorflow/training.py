@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from pytest_dlbench.adapter import Stepper
-from pytest_dlbench.frameworks.tensorflow import graphs, optimizers
+from pytest_dlbench.frameworks.tensorflow import compiling, optimizers
 from pytest_dlbench.optimizers import Recipe
 
 
@@ -86,4 +86,4 @@ def trainer(
                 variable.assign(constraint(tf.convert_to_tensor(variable)))
         return value
 
-    return replace(optimizer, step=graphs.compiled(step, mode, ()))
+    return replace(optimizer, step=compiling.compiled(step, mode, ()))

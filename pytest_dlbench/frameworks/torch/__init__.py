@@ -42,6 +42,12 @@ from pytest_dlbench.frameworks.torch import (
 from pytest_dlbench.frameworks.torch.modules import TorchModules
 from pytest_dlbench.zoo import Network
 
+# torch has no exception class for either of these.
+_OUT_OF_HOST_MEMORY = "can't allocate memory"
+_NO_KERNEL = re.compile(
+    r"(not implemented for '|Unsupported dtype )(Half|BFloat16)|not create a primitive"
+)
+
 
 class TorchAdapter(
     SupportsAutograd,
@@ -56,6 +62,8 @@ class TorchAdapter(
     SupportsKernelTiming,
     SupportsTransfers,
 ):
+    """PyTorch, on CPUs and CUDA devices."""
+
     name = "torch"
     modes: tuple[str, ...] = ("eager", "compile")
     usual_mode = "eager"
@@ -93,8 +101,10 @@ class TorchAdapter(
     stock_model = staticmethod(stock.build)
 
     def versions(self) -> dict[str, str]:
-        cuda_version = {"cuda": torch.version.cuda} if torch.version.cuda else {}
-        return {"torch": str(torch.__version__), **cuda_version}
+        versions = {"torch": str(torch.__version__)}
+        if torch.version.cuda:
+            versions["cuda"] = torch.version.cuda
+        return versions
 
     def devices(self) -> list[str]:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -116,15 +126,9 @@ class TorchAdapter(
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if not isinstance(error, RuntimeError):
             return None
-        text = str(error)
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_HOST_MEMORY in str(error):
             return "memory"
-        if re.search(
-            r"(not implemented for '|Unsupported dtype )(Half|BFloat16)|not create a primitive",
-            text,
-        ):
-            return "dtype"
-        return None
+        return "dtype" if _NO_KERNEL.search(str(error)) else None
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)

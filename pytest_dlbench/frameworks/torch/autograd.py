@@ -10,17 +10,22 @@ from pytest_dlbench.frameworks.torch import inference
 
 
 class TorchTape:
+    """A forward pass with torch's graph of it."""
+
     def __init__(
         self,
         run: Callable[[Sequence[torch.Tensor]], dict[str, Any]],
         sources: Sequence[torch.Tensor],
         nested: bool = False,
     ) -> None:
-        _load()
-        self._sources, self._nested = [source.requires_grad_() for source in sources], nested
+        _import_what_backward_needs()
+        self._sources = [source.requires_grad_() for source in sources]
+        self._nested = nested
         with torch.enable_grad(), inference.recordable():
             self.outputs = run(sources)
-        self.tracked = {name for name, y in self.outputs.items() if getattr(y, "requires_grad", 0)}
+        self.tracked = {
+            name for name, output in self.outputs.items() if getattr(output, "requires_grad", False)
+        }
 
     def gradients(self, upstream: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         # Unlike `backward`, this adds nothing to `.grad`, so no accumulation is timed.
@@ -34,7 +39,8 @@ class TorchTape:
 
     def leaves(self) -> Sequence[Any]:
         pending: list[Any] = [self.outputs[name].grad_fn for name in self.tracked]
-        seen, found = set(), []
+        seen = set()
+        found = []
         while pending:
             node = pending.pop()
             if node is None or node in seen:
@@ -47,6 +53,8 @@ class TorchTape:
 
 
 class _Tap(torch.autograd.Function):
+    """Lets two callbacks see and replace a tensor and its gradient."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, on_value: Any, on_gradient: Any) -> Any:
         ctx.on_gradient = on_gradient
@@ -61,7 +69,7 @@ tap: Callable[..., torch.Tensor] = _Tap.apply
 
 
 @cache
-def _load() -> None:
+def _import_what_backward_needs() -> None:
     """torch imports SymPy in its first backward pass, which is not that benchmark's doing."""
     with torch.enable_grad():
         x = torch.ones(1, requires_grad=True)

@@ -14,8 +14,14 @@ from pytest_dlbench.frameworks.torch.tensors import native_device
 _HOST_OVERHEAD = 100e-6
 # Waiting for a device that is idle already takes a few.
 _IDLE_WAIT = 30e-6
+# This many samples look for work on unseen streams, and this many misses in a row end holding.
 _PROBES = 5
-_SHORTEST_HOLD, _LONGEST_HOLD = 200e-6, 0.05
+# The device is held for a multiple of the host's last time to queue a sample, which varies.
+_HOLD_MARGIN = 3
+# A shorter hold would be lost in the host's overhead. A longer one would cost more than it hides.
+_SHORTEST_HOLD = 200e-6
+_LONGEST_HOLD = 0.05
+# A few milliseconds of spinning, which events time to a fraction of a percent.
 _TRIAL_CYCLES = 5_000_000
 
 
@@ -24,8 +30,12 @@ def _events() -> Any:
     return event(enable_timing=True), event(enable_timing=True)
 
 
+def _seconds_between(start: Any, end: Any) -> float:
+    return float(start.elapsed_time(end)) / 1000
+
+
 class EventTimer:
-    """Launch cost counts, as it does for a model."""
+    """Times a call between two CUDA events. Launch cost counts, as it does for a model."""
 
     name = "CUDA events"
 
@@ -41,7 +51,7 @@ class EventTimer:
         self._end.record()
         torch.cuda.synchronize(self._device)
         wall = perf_counter() - began
-        events: float = self._start.elapsed_time(self._end) / 1000
+        events = _seconds_between(self._start, self._end)
         # Events see one stream. If the device stayed busy past them, work ran on another.
         return wall if wall - events > _HOST_OVERHEAD else events
 
@@ -54,7 +64,7 @@ def _cycles_per_second(device: torch.device) -> float:
         _sleep(_TRIAL_CYCLES)
         end.record()
         torch.cuda.synchronize(device)
-    return _TRIAL_CYCLES / (float(start.elapsed_time(end)) / 1000)
+    return _TRIAL_CYCLES / _seconds_between(start, end)
 
 
 def _sleep(cycles: int) -> None:
@@ -68,19 +78,22 @@ def _eraser(device: torch.device) -> Callable[[], object]:
 
 
 class KernelTimer:
-    """The device's time alone. It spins until the host has queued the whole sample.
+    """Times the device alone, by holding it in a spin until the host has queued the whole sample.
 
     Streams that torch is seen to switch to are held and waited for too. The first samples are not
     held, to find work on any other stream, which then leaves the wall clock as the only measure.
     """
 
     def __init__(self, device: str, cache: str) -> None:
-        self._device, self._graph = native_device(device), cache == "graph"
+        self._device = native_device(device)
+        self._replays_graph = cache == "graph"
         self._erase = _eraser(self._device) if cache == "cold" else lambda: None
         self._start, self._end = _events()
         self._streams: set[Any] = set()
+        # For each probe, the seconds that the device stayed busy after the last event.
         self._tails: list[float] = []
-        self._hold, self._misses = _SHORTEST_HOLD, 0
+        self._hold = _SHORTEST_HOLD
+        self._misses = 0
 
     @property
     def is_ready(self) -> bool:
@@ -89,6 +102,7 @@ class KernelTimer:
 
     @property
     def _has_hidden_work(self) -> bool:
+        # The second shortest, so that no single reading decides.
         return self.is_ready and sorted(self._tails)[1] > _IDLE_WAIT
 
     @property
@@ -103,8 +117,10 @@ class KernelTimer:
         return "CUDA events, launches hidden" if self._holds else "CUDA events"
 
     def __call__(self, run: Callable[[], object]) -> float:
-        run = _captured(run) if self._graph else run
-        main, holds = torch.cuda.current_stream(self._device), self._holds
+        if self._replays_graph:
+            run = _captured(run)
+        main = torch.cuda.current_stream(self._device)
+        holds = self._holds
         cycles = int(self._hold * _cycles_per_second(self._device))
         torch.cuda.synchronize(self._device)
         self._erase()
@@ -116,26 +132,31 @@ class KernelTimer:
         self._start.record()
         for stream in self._streams - {main}:
             stream.wait_event(self._start)
-        with _noting(self._streams):
+        with _noting_streams(self._streams):
             run()
         for stream in self._streams - {main}:
             main.wait_stream(stream)
         self._end.record()
-        queued, was_held = perf_counter() - began, not self._start.query()
+        queued = perf_counter() - began
+        was_held = not self._start.query()
         self._end.synchronize()
         ended = perf_counter()
         torch.cuda.synchronize(self._device)
         now = perf_counter()
         if not self.is_ready:
             self._tails.append(now - ended)
-        self._misses = self._misses + 1 if holds and not was_held else self._misses * (not holds)
-        self._hold = min(max(3 * queued, self._hold / 2, _SHORTEST_HOLD), _LONGEST_HOLD)
-        return now - began if self._has_hidden_work else self._start.elapsed_time(self._end) / 1000
+        if holds:
+            self._misses = 0 if was_held else self._misses + 1
+        # It halves at most, so that one quick sample does not make the next a miss.
+        self._hold = min(max(_HOLD_MARGIN * queued, self._hold / 2, _SHORTEST_HOLD), _LONGEST_HOLD)
+        if self._has_hidden_work:
+            return now - began
+        return _seconds_between(self._start, self._end)
 
 
 @contextmanager
-def _noting(streams: set[Any]) -> Iterator[None]:
-    """`with torch.cuda.stream(s)` switches through this function."""
+def _noting_streams(streams: set[Any]) -> Iterator[None]:
+    """Add each stream that is switched to. `with torch.cuda.stream(s)` calls `set_stream`."""
     switch = torch.cuda.set_stream
 
     def noted(stream: Any) -> None:
@@ -150,7 +171,7 @@ def _noting(streams: set[Any]) -> Iterator[None]:
 
 
 def _captured(run: Callable[[], object]) -> Callable[[], object]:
-    """The first replay uploads the graph, so it is made here."""
+    """`run` as a CUDA graph. The first replay uploads it, so that is made here."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
@@ -171,6 +192,7 @@ def copier(size: int, source: str, target: str) -> tuple[Any, Any, Callable[[], 
 
 
 def peak_memory(device: str, run: Callable[[], object]) -> int:
+    """The most bytes that `run` adds to what is allocated."""
     native = native_device(device)
     torch.cuda.synchronize(native)
     torch.cuda.reset_peak_memory_stats(native)

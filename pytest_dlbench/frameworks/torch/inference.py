@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+# torch raises a plain RuntimeError.
+_CANNOT_BE_SAVED = "Inference tensors cannot be saved"
+
 _was_on = ContextVar("_was_on", default=False)
 
 # Unlike `torch.utils.swap_tensors`, it does not mind a graph that still refers to the tensor.
@@ -15,7 +18,8 @@ swap = torch._C._swap_tensor_impl
 
 
 @contextmanager
-def left() -> Iterator[None]:
+def switched_off() -> Iterator[None]:
+    """Leave inference mode, and remember for `recordable` whether it was on."""
     token = _was_on.set(_was_on.get() or torch.is_inference_mode_enabled())
     try:
         with torch.inference_mode(False):
@@ -26,9 +30,9 @@ def left() -> Iterator[None]:
 
 def made_ordinary(tensor: torch.Tensor) -> torch.Tensor:
     """Turn this very object into an ordinary tensor. Swapping it with the result undoes that."""
-    aside = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    swap(tensor, aside)
-    return aside
+    original = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    swap(tensor, original)
+    return original
 
 
 def recordable() -> AbstractContextManager[Any]:
@@ -37,12 +41,14 @@ def recordable() -> AbstractContextManager[Any]:
 
 
 class _CopyConstants(TorchFunctionMode):
+    """Repeats an operation that refused an inference tensor, with ordinary copies."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if "Inference tensors cannot be saved" not in str(error):
+            if _CANNOT_BE_SAVED not in str(error):
                 raise
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, _ordinary, (args, kwargs))
         return func(*args, **kwargs)

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pytest_dlbench import zoo
-from pytest_dlbench.adapter import Array, Built
+from pytest_dlbench.adapter import Array, Built, Shape
 from pytest_dlbench.errors import CannotRun
 
 _LSTM_NAMES = {"input": "weight_ih_l0", "recurrent": "weight_hh_l0", "bias": "bias_ih_l0"}
 
 
 def build(layer: zoo.Layer, weights: zoo.Weights) -> Built:
+    """A layer on its own: a function if it has no weights and torch has one, or else a module."""
     match layer:
         case zoo.Function():
             return layer.find(torch)
@@ -24,39 +25,48 @@ def build(layer: zoo.Layer, weights: zoo.Weights) -> Built:
         case zoo.Attention(causal):
             return Built(partial(_attention, causal=causal))
         case zoo.GlobalMeanPool():
-            return Built(lambda x: x.mean((2, 3)))
+            return Built(_mean_of_pixels)
+    return Built(_operator_function(layer) or module(layer, weights))
+
+
+def _operator_function(layer: zoo.Layer) -> Callable[..., Tensor] | None:
+    match layer:
         case zoo.Gemm(alpha, beta):
-            return Built(lambda a, b, c: torch.addmm(c, a, b, alpha=alpha, beta=beta))
+            return lambda a, b, c: torch.addmm(c, a, b, alpha=alpha, beta=beta)
         case zoo.MatMul():
-            return Built(torch.matmul)
+            return torch.matmul
         case zoo.Add():
-            return Built(torch.add)
+            return torch.add
         case zoo.Relu():
-            return Built(torch.relu)
+            return torch.relu
         case zoo.Gelu():
-            return Built(F.gelu)
+            return F.gelu
         case zoo.Softmax():
-            return Built(lambda x: torch.softmax(x, -1))
+            return lambda x: torch.softmax(x, -1)
         case zoo.CrossEntropy():
-            return Built(F.cross_entropy)
+            return F.cross_entropy
         case zoo.MeanSquaredError():
-            return Built(F.mse_loss)
-    return Built(module(layer, weights))
+            return F.mse_loss
+    return None
 
 
 def module(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
+    """A layer as a module that holds these weights."""
     if isinstance(layer, zoo.Lstm):
         return _Lstm(layer, weights)
     # With no storage, so that no time goes on initial values that are about to be replaced.
     with torch.device("meta"):
-        made = _blank(layer)
-    counters = {"num_batches_tracked": np.array(0)} if isinstance(layer, zoo.BatchNorm) else {}
-    given = {name: torch.tensor(array) for name, array in {**weights, **counters}.items()}
-    made.load_state_dict(given, assign=True)
+        made = _image_module(layer) or _operator_module(layer) or _sequence_module(layer)
+    if made is None:
+        raise CannotRun(f"the torch adapter cannot build {type(layer).__name__}")
+    state = {name: torch.tensor(array) for name, array in weights.items()}
+    if isinstance(layer, zoo.BatchNorm):
+        state["num_batches_tracked"] = torch.tensor(np.array(0))
+    made.load_state_dict(state, assign=True)
     return made
 
 
-def _blank(layer: zoo.Layer) -> nn.Module:
+def _image_module(layer: zoo.Layer) -> nn.Module | None:
     match layer:
         case zoo.Conv(inputs, outputs, depthwise, bias):
             window = layer.kernel, layer.stride, layer.pad
@@ -68,11 +78,16 @@ def _blank(layer: zoo.Layer) -> nn.Module:
         case zoo.AdaptiveMeanPool(side):
             return nn.AdaptiveAvgPool2d(side)
         case zoo.GlobalMeanPool():
-            return _Function(lambda x: x.mean((2, 3)))
+            return _Function(_mean_of_pixels)
         case zoo.PaddedShortcut(zeros):
             return _Function(lambda x: F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, zeros, zeros)))
         case zoo.BatchNorm(channels, epsilon):
             return nn.BatchNorm2d(channels, epsilon)
+    return None
+
+
+def _operator_module(layer: zoo.Layer) -> nn.Module | None:
+    match layer:
         case zoo.FlatDense(inputs, outputs):
             return _FlatLinear(inputs, outputs)
         case zoo.Dense(inputs, outputs):
@@ -89,36 +104,44 @@ def _blank(layer: zoo.Layer) -> nn.Module:
             return nn.Sigmoid()
         case zoo.Gelu():
             return nn.GELU()
+    return None
+
+
+def _sequence_module(layer: zoo.Layer) -> nn.Module | None:
+    match layer:
         case zoo.Heads(heads, causal):
             return _Function(partial(_heads, heads=heads, causal=causal))
         case zoo.Positions(length, width):
-            return _Function(lambda x, table: x + table[: x.shape[1]], length, width)
+            return _Function(lambda x, table: x + table[: x.shape[1]], (length, width))
         case zoo.Tokens(width):
-            return _Function(_tokens, 1, 1, width)
+            return _Function(_tokens, (1, 1, width))
         case zoo.FirstStep():
             return _Function(lambda x: x[:, 0])
-    raise CannotRun(f"the torch adapter cannot build {type(layer).__name__}")
+    return None
 
 
+# The names of the three classes below are saved in run files, as the kinds of a model's layers.
 class _Function(nn.Module):
-    """With a `shape`, `fn` also gets a weight of that shape."""
+    """A function as a module. With a `weight_shape`, `fn` also gets a weight."""
 
-    def __init__(self, fn: Callable[..., Tensor], *shape: int) -> None:
+    def __init__(self, fn: Callable[..., Tensor], weight_shape: Shape | None = None) -> None:
         super().__init__()
         self.fn = fn
-        self.weight = nn.Parameter(torch.empty(shape)) if shape else None
+        self.weight = nn.Parameter(torch.empty(weight_shape)) if weight_shape else None
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fn(x) if self.weight is None else self.fn(x, self.weight)
 
 
 class _FlatLinear(nn.Linear):
+    """A linear layer that first flattens each sample."""
+
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.flatten(1))
 
 
 class _Lstm(nn.LSTM):
-    """With one bias, as in other frameworks. Training both would double its learning rate."""
+    """An LSTM with one bias, as elsewhere. Training both would double its learning rate."""
 
     def __init__(self, layer: zoo.Lstm, weights: zoo.Weights) -> None:
         super().__init__(layer.inputs, layer.hidden, batch_first=True)
@@ -132,6 +155,10 @@ class _Lstm(nn.LSTM):
 
 def _lstm_weights(held: Mapping[str, Array]) -> zoo.Weights:
     return {name: held[native] for name, native in _LSTM_NAMES.items()}
+
+
+def _mean_of_pixels(x: Tensor) -> Tensor:
+    return x.mean((2, 3))
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:

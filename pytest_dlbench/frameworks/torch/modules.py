@@ -1,4 +1,4 @@
-"""Borrows a user's modules and parameters.
+"""Runs a user's modules and parameters with the check's values, and puts them back.
 
 The storage under each parameter is swapped, as `Module.to` does. Unlike a copy of the module,
 that also reaches closures, bound methods and compiled wrappers which hold the parameter.
@@ -14,20 +14,27 @@ import torch
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.frameworks.torch import inference, tensors
-from pytest_dlbench.frameworks.torch.attributes import Attributes, Numbers
+from pytest_dlbench.frameworks.torch.attributes import SavedAttributes, SavedNumbers
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
 class TorchVariable:
+    """A parameter or a buffer.
+
+    Args:
+        holder: For a buffer, its module and its name there.
+    """
+
     def __init__(self, tensor: torch.Tensor, holder: tuple[torch.nn.Module, str] | None) -> None:
-        self.key, self.trainable = id(tensor), tensor.requires_grad
+        self.key = id(tensor)
+        self.trainable = tensor.requires_grad
         self._tensor = tensor
         self._holder = holder
-        self._numbers = Numbers(holder[0]) if holder else None
+        self._numbers = SavedNumbers(holder[0]) if holder else None
         self._original = tensor.data
         self._gradient = tensor.grad if tensor.requires_grad else None
-        self._buffers: dict[str, torch.Tensor] = {}
-        self._aside: torch.Tensor | None = None
+        self._storage_by_dtype: dict[str, torch.Tensor] = {}
+        self._inference_tensor: torch.Tensor | None = None
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -42,23 +49,23 @@ class TorchVariable:
             setattr(*self._holder, tensors.sparse_like(dense, self._tensor))
             return
         if self._tensor.is_inference():
-            self._aside = inference.made_ordinary(self._tensor)
-        if dtype not in self._buffers:
-            self._buffers[dtype] = torch.empty_like(
+            self._inference_tensor = inference.made_ordinary(self._tensor)
+        if dtype not in self._storage_by_dtype:
+            self._storage_by_dtype[dtype] = torch.empty_like(
                 self._original,
                 dtype=tensors.native_dtype(dtype),
                 device=tensors.native_device(device),
             )
-        self._install(self._buffers[dtype])
+        self._install(self._storage_by_dtype[dtype])
         tensors.refill(self._tensor, array)
 
     def restore(self) -> None:
-        if self._aside is not None:
-            inference.swap(self._tensor, self._aside)
-            self._aside = None
+        if self._inference_tensor is not None:
+            inference.swap(self._tensor, self._inference_tensor)
+            self._inference_tensor = None
         self._install(self._original)
         self._tensor.grad = self._gradient
-        self._buffers.clear()
+        self._storage_by_dtype.clear()
 
     def _install(self, data: torch.Tensor) -> None:
         self._tensor.grad = None
@@ -70,34 +77,39 @@ class TorchVariable:
 
 
 class TorchModules:
+    """The modules and bare parameters that a callable uses."""
+
     def __init__(self, found: Mapping[str, Any]) -> None:
         self._modes: dict[torch.nn.Module, bool] = {}
         self._parts: dict[torch.nn.Module, Part] = {}
-        named: dict[int, tuple[str, Variable]] = {}
+        # A tensor that two modules share keeps its first name.
+        self._named: dict[int, tuple[str, Variable]] = {}
         for prefix, root in found.items():
             if isinstance(root, torch.Tensor):
-                named.setdefault(id(root), (prefix, TorchVariable(root, None)))
-                continue
-            for path, module in root.named_modules(prefix=prefix):
-                self._modes[module] = module.training
-                own = frozenset(map(id, chain(module.parameters(False), module.buffers(False))))
-                self._parts.setdefault(module, Part(path, type(module).__name__, own))
-                stem = f"{path}." if path else ""
-                for name, tensor in module.named_parameters(recurse=False):
-                    named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, None)))
-                for name, tensor in module.named_buffers(recurse=False):
-                    holder = (module, name)
-                    named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, holder)))
+                self._named.setdefault(id(root), (prefix, TorchVariable(root, None)))
+            else:
+                for path, module in root.named_modules(prefix=prefix):
+                    self._add_module(path, module)
         self._roots = [root for root in found.values() if isinstance(root, torch.nn.Module)]
-        self.variables = dict(named.values())
-        self._attributes = [Attributes(module) for module in self._modes]
+        self._attributes = [SavedAttributes(module) for module in self._modes]
+        self.variables = dict(self._named.values())
         self.has_modes = bool(self._modes)
         self.parts = list(self._parts.values())
+
+    def _add_module(self, path: str, module: torch.nn.Module) -> None:
+        self._modes[module] = module.training
+        own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
+        self._parts.setdefault(module, Part(path, _kind_of(module), frozenset(map(id, own))))
+        stem = f"{path}." if path else ""
+        for name, weight in module.named_parameters(recurse=False):
+            self._named.setdefault(id(weight), (stem + name, TorchVariable(weight, None)))
+        for name, tensor in module.named_buffers(recurse=False):
+            self._named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, (module, name))))
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for root in self._roots:
             root.train(training)
-        self._flatten()
+        self._flatten_recurrent_weights()
 
     @contextmanager
     def watched(self, watch: PartHook, dtype: str) -> Iterator[None]:
@@ -126,10 +138,15 @@ class TorchModules:
             module.training = training
         for attributes in self._attributes:
             attributes.restore()
-        self._flatten()
+        self._flatten_recurrent_weights()
 
-    def _flatten(self) -> None:
+    def _flatten_recurrent_weights(self) -> None:
         # cuDNN wants a recurrent layer's weights in one block, or it copies them on every call.
         for module in self._modes:
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()
+
+
+def _kind_of(module: torch.nn.Module) -> str:
+    """What run files and messages call it. A module for a zoo network gives that one's name."""
+    return getattr(type(module), "zoo_kind", type(module).__name__)

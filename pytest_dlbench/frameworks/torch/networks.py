@@ -19,30 +19,36 @@ def build(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
     parts = {name: build(part, zoo.within(weights, name)) for name, part in layer.parts.items()}
     match layer:
         case zoo.Residual():
-            return Residual(
-                parts["body"], parts.get("shortcut"), layer.relu, _ends_fresh(layer.body)
+            return ResidualModule(
+                parts["body"], parts.get("shortcut"), layer.relu, _ends_in_batch_norm(layer.body)
             )
         case zoo.Concat():
-            return Concat(parts["body"])
+            return ConcatModule(parts["body"])
         case zoo.Tied():
-            return Tied(parts["embedding"], parts["body"])
+            return TiedModule(parts["embedding"], parts["body"])
     for before, module in zip(layer.parts.values(), list(parts.values())[1:], strict=False):
         if isinstance(module, nn.ReLU):
             module.inplace = isinstance(before, _OVERWRITABLE)
     return nn.Sequential(OrderedDict(parts))
 
 
-def _ends_fresh(layer: zoo.Layer) -> bool:
+def _ends_in_batch_norm(layer: zoo.Layer) -> bool:
     last = list(layer.parts.values())[-1] if isinstance(layer, zoo.Chain) else layer
     return isinstance(last, zoo.BatchNorm)
 
 
-class Residual(nn.Module):
+class ResidualModule(nn.Module):
+    """Computes a `zoo.Residual`. With `inplace`, the sum overwrites the body's output."""
+
+    zoo_kind = "Residual"
+
     def __init__(
         self, body: nn.Module, shortcut: nn.Module | None, relu: bool, inplace: bool
     ) -> None:
         super().__init__()
-        self.body, self.shortcut, self.inplace = body, shortcut, inplace
+        self.body = body
+        self.shortcut = shortcut
+        self.inplace = inplace
         self.relu = nn.ReLU(inplace=True) if relu else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +58,11 @@ class Residual(nn.Module):
         return y if self.relu is None else self.relu(y)
 
 
-class Concat(nn.Module):
+class ConcatModule(nn.Module):
+    """Computes a `zoo.Concat`."""
+
+    zoo_kind = "Concat"
+
     def __init__(self, body: nn.Module) -> None:
         super().__init__()
         self.body = body
@@ -61,10 +71,15 @@ class Concat(nn.Module):
         return torch.cat([x, self.body(x)], 1)
 
 
-class Tied(nn.Module):
+class TiedModule(nn.Module):
+    """Computes a `zoo.Tied`."""
+
+    zoo_kind = "Tied"
+
     def __init__(self, embedding: nn.Module, body: nn.Module) -> None:
         super().__init__()
-        self.embedding, self.body = embedding, body
+        self.embedding = embedding
+        self.body = body
 
     def forward(self, tokens: Tensor) -> Tensor:
         return F.linear(self.body(self.embedding(tokens)), self.embedding.get_parameter("weight"))

@@ -17,7 +17,9 @@ def products(run: Callable[[], object]) -> list[int] | None:
 
     found: list[int] = []
 
-    class Each(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    class CountProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
+        """Notes the FLOPs of each operator that torch has a formula for."""
+
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -38,7 +40,7 @@ def products(run: Callable[[], object]) -> list[int] | None:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(Each())  # type: ignore[no-untyped-call]
+        stack.enter_context(CountProducts())  # type: ignore[no-untyped-call]
         run()
     return [flops for flops in found if flops]
 

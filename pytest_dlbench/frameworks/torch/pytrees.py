@@ -39,7 +39,7 @@ def open_pytree(value: Any) -> Pytree | None:
 
 
 def _reseeded(generator: torch.Generator) -> torch.Generator:
-    """Seeded from NumPy's generator, which the check seeds for every side."""
+    """Seeded from NumPy's generator, which the check seeds for each call."""
     return torch.Generator(generator.device).manual_seed(int(np.random.randint(2**31)))
 
 

@@ -14,6 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pytest_dlbench.frameworks.torch import inference, tensors
 from pytest_dlbench.settings import Cell
 
+# Past this many variants of one function, torch.compile silently runs it eagerly. Its own limit of
+# eight is soon reached, since all the modules of a class share their code.
+MOST_COMPILED_VARIANTS = 256
+
 # Newer torch can lower fp32 through each of these. Parents come before their children.
 _FP32_BACKENDS = (
     "backends",
@@ -40,12 +44,16 @@ def configured(cell: Cell, threads: int | None) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(_tf32(cell.precision == "tf32"))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(inference.left())
+        stack.enter_context(inference.switched_off())
         if "torch._dynamo" in sys.modules:
             # Otherwise earlier tests decide what is timed: a compiled function turns to generic
             # kernels at its second shape, and silently runs eagerly after its eighth variant.
             config: Any = torch._dynamo.config
-            stack.enter_context(config.patch(automatic_dynamic_shapes=False, cache_size_limit=256))
+            stack.enter_context(
+                config.patch(
+                    automatic_dynamic_shapes=False, cache_size_limit=MOST_COMPILED_VARIANTS
+                )
+            )
         yield
 
 
@@ -125,7 +133,10 @@ class _Widen(TorchFunctionMode):
 
 
 class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Many models cast to fp32 for a norm or a softmax, and mean "wider than the rest"."""
+    """Turns casts to fp32 into casts to float64.
+
+    Many models cast to fp32 for a norm or a softmax, and mean "wider than the rest".
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -133,8 +144,9 @@ class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        narrows = kwargs.get("dtype") is torch.float32 and func is torch.ops.aten._to_copy.default
-        return func(*args, **(kwargs | {"dtype": torch.float64} if narrows else kwargs))
+        if kwargs.get("dtype") is torch.float32 and func is torch.ops.aten._to_copy.default:
+            kwargs = kwargs | {"dtype": torch.float64}
+        return func(*args, **kwargs)
 
 
 def _is_float(value: object) -> bool:

@@ -14,6 +14,8 @@ from pytest_dlbench.zoo.models import QUICK_IMAGENET
 
 # Left unsaid, these two warn and spend seconds in SciPy.
 _OPTIONS = {"googlenet": {"init_weights": False}, "inception_v3": {"init_weights": False}}
+# Enough images for a variance in the last stage, where each has only a few pixels.
+_STATISTICS_BATCH = 8
 
 
 def _models() -> Any:
@@ -38,18 +40,21 @@ def build(name: str, quick: bool) -> tuple[nn.Module, Shape]:
     if quick:
         # A few take their full size only.
         with suppress(RuntimeError, AssertionError, ValueError):
-            return _settled(model, QUICK_IMAGENET[1:])
-    return _settled(model, (3, side, side))
+            return _with_real_statistics(model, QUICK_IMAGENET[1:])
+    return _with_real_statistics(model, (3, side, side))
 
 
-def _settled(model: nn.Module, shape: Shape) -> tuple[nn.Module, Shape]:
-    """With the statistics that they start with, deep networks overflow fp16, or fade to zero."""
+def _with_real_statistics(model: nn.Module, shape: Shape) -> tuple[nn.Module, Shape]:
+    """Give the batch norms the statistics of one random batch.
+
+    With those that they start with, deep networks overflow fp16, or fade to zero.
+    """
     norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.BatchNorm2d)}
     try:
         for norm in norms:
             norm.momentum = 1.0
         with torch.no_grad():
-            model.train()(torch.randn(8, *shape))
+            model.train()(torch.randn(_STATISTICS_BATCH, *shape))
     finally:
         for norm, momentum in norms.items():
             norm.momentum = momentum

@@ -13,6 +13,8 @@ _FLOATS = {
 }
 # A view seldom starts where its storage does. This many elements keep it as well aligned.
 _OFFSET = 256
+# Fills the gaps in a strided tensor's storage. It is far enough from the drawn values to show.
+_FILLER = -7.0
 _NAMES = {dtype: name for name, dtype in _FLOATS.items()}
 
 
@@ -40,32 +42,32 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
 def create(
     array: Array, dtype: str, device: str, strides: tuple[int, ...] | None = None
 ) -> torch.Tensor:
-    kind, place = native_dtype(dtype), native_device(device)
+    kind = native_dtype(dtype)
+    place = native_device(device)
     if strides is None:
         return refill(torch.empty(array.shape, dtype=kind, device=place), array)
     # A kernel that ignores strides then reads wrong values, not memory that is someone else's.
     extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
     storage = torch.zeros(_OFFSET + max(extent, array.size), dtype=kind, device=place)
     if kind.is_floating_point:
-        storage.fill_(-7.0)
+        storage.fill_(_FILLER)
     return refill(storage.as_strided(array.shape, strides, _OFFSET).detach(), array)
 
 
 def sparse_like(dense: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The values of `dense` in the sparse layout of `like`."""
     block = None
     if like.layout in (torch.sparse_bsr, torch.sparse_bsc):
-        start = (
-            like.crow_indices().ndim
-            if like.layout == torch.sparse_bsr
-            else like.ccol_indices().ndim
-        )
-        block = like.values().shape[start : start + 2]
+        by_rows = like.layout == torch.sparse_bsr
+        compressed = like.crow_indices() if by_rows else like.ccol_indices()
+        block = like.values().shape[compressed.ndim : compressed.ndim + 2]
     return dense.to_sparse(layout=like.layout, blocksize=block, dense_dim=like.dense_dim())
 
 
 def refill(tensor: torch.Tensor, array: Array) -> torch.Tensor:
     source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     target = tensor.detach()
+    # torch refuses to write to an expanded axis, whose elements are all the same one.
     for axis, step in enumerate(tensor.stride()):
         if step == 0 and tensor.shape[axis]:
             source, target = source.narrow(axis, 0, 1), target.narrow(axis, 0, 1)
@@ -91,6 +93,5 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     dense = tensor.detach().to_dense()
     narrow = dense.is_floating_point() and dense.element_size() < 4
     dtype = torch.float32 if narrow else dense.dtype
-    return dense.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy(
-        force=True
-    )
+    on_host = dense.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    return on_host.numpy(force=True)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pytest_dlbench.adapter import Stepper
 from pytest_dlbench.frameworks.torch import inference, optimizers, tensors
+from pytest_dlbench.frameworks.torch.state import MOST_COMPILED_VARIANTS
 from pytest_dlbench.optimizers import Recipe
 
-_compiled: list[bool] = []
+_has_compiled = False
 
 
 def autocast(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
@@ -27,17 +28,20 @@ def autocast(fn: Callable[..., Any], device: str) -> Callable[..., Any]:
 
 
 def compiled(fn: Callable[..., Any], mode: str, variables: Sequence[Tensor]) -> Callable[..., Any]:
+    global _has_compiled
     if mode == "eager":
         return fn
-    _compiled.append(True)
-    # Modules share their class's code, and the ninth variant of that would silently run eagerly.
-    torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, 256)
+    _has_compiled = True
+    config = torch._dynamo.config
+    config.cache_size_limit = max(config.cache_size_limit, MOST_COMPILED_VARIANTS)
     return torch.compile(fn, dynamic=False)
 
 
 def release() -> None:
-    if _compiled:
-        _compiled.clear()
+    """Resetting imports the compiler, which takes seconds, so it is done only after a use."""
+    global _has_compiled
+    if _has_compiled:
+        _has_compiled = False
         torch.compiler.reset()
 
 

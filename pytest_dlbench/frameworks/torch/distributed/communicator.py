@@ -22,7 +22,7 @@ _launchers_store: list[Any] = []
 
 
 def launcher_channel(rank: int, size: int) -> Callable[[str], list[str]]:
-    """Under torchrun, through its store, which keeps these messages apart from a test's."""
+    """An allgather through torchrun's store, which keeps these messages apart from a test's."""
     store, _, _ = next(dist.rendezvous("env://", rank, size))
     store = dist.PrefixStore(f"dlbench{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     _launchers_store.append(store)
@@ -43,30 +43,36 @@ def versions() -> dict[str, str]:
 
 
 def _join(site: RankInfo) -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if site.interface else ():
-        if site.on_one_host or variable not in os.environ:
-            os.environ[variable] = str(site.interface)
-    store: dist.Store
-    if _launchers_store:
-        store = dist.PrefixStore("group", _launchers_store[0])
-    elif site.on_one_host:
-        # A TCPStore would listen on every interface.
-        folder = os.environ.get("DLBENCH_SCRATCH") if site.rank == 0 else None
-        own = None if site.rank else str(Path(tempfile.mkdtemp(dir=folder), "store"))
-        store = dist.FileStore(site.share(own, "store")[0], site.size)
-    elif site.rank == 0:
-        store = dist.TCPStore(site.address, 0, site.size, True, wait_for_workers=False)
-        site.share([site.address, store.port], "store")
-    else:
-        address, port = site.share(None, "store")[0]
-        store = dist.TCPStore(address, port, site.size)
+    if site.interface:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if site.on_one_host or variable not in os.environ:
+                os.environ[variable] = site.interface
+    store = _open_store(site)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=site.rank, world_size=site.size)
 
 
+def _open_store(site: RankInfo) -> dist.Store:
+    """Where the ranks find each other. Rank 0 makes it, unless torchrun has."""
+    if _launchers_store:
+        return dist.PrefixStore("group", _launchers_store[0])
+    if site.on_one_host:
+        # A TCPStore would listen on every interface.
+        path = None
+        if site.rank == 0:
+            path = str(Path(tempfile.mkdtemp(dir=os.environ.get("DLBENCH_SCRATCH")), "store"))
+        return dist.FileStore(site.share(path, "store")[0], site.size)
+    if site.rank == 0:
+        store = dist.TCPStore(site.address, 0, site.size, is_master=True, wait_for_workers=False)
+        site.share([site.address, store.port], "store")
+        return store
+    address, port = site.share(None, "store")[0]
+    return dist.TCPStore(address, port, site.size)
+
+
 @cache
 def _subgroup(world: Any, engine: str, members: tuple[int, ...]) -> Any:
-    """Only its members call this, so `dist.new_group` cannot make it.
+    """A group of some ranks. Only its members call this, so `dist.new_group` cannot make it.
 
     That names a group by how many this process has made. Members that have been in different
     numbers of groups would each wait for the others under another name.
@@ -90,7 +96,8 @@ class TorchCommunicator:
 
     def __init__(self, site: RankInfo, device: str) -> None:
         self.rank, self.size, self.hosts = site.rank, site.size, site.hosts
-        self.name, self._device = "gloo" if device == "cpu" else "nccl", native_device(device)
+        self.name = "gloo" if device == "cpu" else "nccl"
+        self._device = native_device(device)
         if device != "cpu":
             torch.cuda.set_device(self._device)
         if not dist.is_initialized():
@@ -140,7 +147,11 @@ class TorchCommunicator:
             dist.recv(out, source)
 
     def exchange(self, x: Tensor, to: int, out: Tensor, source: int) -> None:
-        both: Any = (dist.irecv, out, source), (dist.isend, x, to)
-        if wanted := [dist.P2POp(*one) for one in both if one[1].numel()]:
-            for work in dist.batch_isend_irecv(wanted):
+        operations = []
+        if out.numel():
+            operations.append(dist.P2POp(dist.irecv, out, source))
+        if x.numel():
+            operations.append(dist.P2POp(dist.isend, x, to))
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
                 work.wait()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_dlbench.communication import Communicator, ExchangeReading, all_but_own
-from pytest_dlbench.frameworks.torch.distributed.hooks import Bound
+from pytest_dlbench.frameworks.torch.distributed.hooks import BoundHook
 
 # Which argument of a process group's method is sent, and how many times a rank sends it on average.
 _METHODS: dict[str, tuple[int, Callable[[int], float]]] = {
@@ -29,8 +29,11 @@ def _bytes(value: Any) -> int:
     return sum(map(_bytes, value))
 
 
-class Meter:
-    """Encoding is all that comes before a hook's last collective, and decoding what follows it."""
+class HookMeter:
+    """Measures a DDP hook's exchange, while `readings` is set.
+
+    Encoding is all that comes before the hook's last collective, and decoding what follows it.
+    """
 
     def __init__(self, link: Communicator) -> None:
         self._link = link
@@ -42,7 +45,7 @@ class Meter:
         if self.readings is not None:
             self.readings.append(ExchangeReading())
 
-    def around(self, hook: Bound) -> Callable[[Any, Any], Any]:
+    def around(self, hook: BoundHook) -> Callable[[Any, Any], Any]:
         def metered(state: Any, bucket: Any) -> Any:
             if not self.readings:
                 future = hook(bucket)
@@ -55,7 +58,8 @@ class Meter:
                 self._link.barrier()  # Or waiting for a slower backward pass would count.
             self._lap()
             with self._counting(reading):
-                (future := hook(bucket)).wait()
+                future = hook(bucket)
+                future.wait()
             reading.decode += self._lap()
             return future
 
@@ -63,6 +67,7 @@ class Meter:
         return metered
 
     def _lap(self) -> float:
+        """The seconds since the last lap."""
         if self.timed and self._link.name == "nccl":
             torch.cuda.synchronize()
         before, self._since = self._since, time.perf_counter()
@@ -73,7 +78,8 @@ class Meter:
         def counted(method: Any, index: int, times: Callable[[int], float]) -> Any:
             def call(group: Any, *args: Any, **kwargs: Any) -> Any:
                 reading.collectives += 1
-                reading.payload += (payload := _bytes(args[index]))
+                payload = _bytes(args[index])
+                reading.payload += payload
                 reading.sent += payload * times(group.size())
                 reading.encode += self._lap()
                 work = method(group, *args, **kwargs)

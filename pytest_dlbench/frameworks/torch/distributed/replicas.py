@@ -23,11 +23,12 @@ from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.frameworks.torch import optimizers, tensors, training
 from pytest_dlbench.frameworks.torch.distributed import hooks
-from pytest_dlbench.frameworks.torch.distributed.meter import Meter
+from pytest_dlbench.frameworks.torch.distributed.meter import HookMeter
 from pytest_dlbench.optimizers import Recipe
 
 
 def _scatter(flat: Tensor, targets: Iterable[Tensor]) -> None:
+    """Copy consecutive pieces of `flat` into the targets."""
     targets = list(targets)
     with torch.no_grad():
         for target, piece in zip(
@@ -37,21 +38,29 @@ def _scatter(flat: Tensor, targets: Iterable[Tensor]) -> None:
 
 
 class IndependentReplicas:
-    """The others override `_wrap`, `_exchange` or `_update`."""
+    """A replica that trains alone, from the same first weights as the others.
+
+    The other schemes override `_wrap`, `_exchange` or `_update`.
+    """
 
     def __init__(self, scheme: Any, link: Communicator, model: nn.Module, recipe: Recipe) -> None:
         self.numbers: Sequence[int] = [link.rank]
-        self.engine, self._scheme, self._link, self._clip = link.name, scheme, link, recipe.clip
-        self._model, self._steps = model.train(), 0
-        self._start_alike(model)
+        self.engine = link.name
+        self._scheme = scheme
+        self._link = link
+        self._clip = recipe.clip
+        self._model = model.train()
+        self._steps = 0
+        self._share_first_weights(model)
         self._forward = self._wrap(model)
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = optimizers.make(recipe.optimizer, self._weights)
 
-    def _start_alike(self, model: nn.Module) -> None:
+    def _share_first_weights(self, model: nn.Module) -> None:
         """Each rank has drawn weights of its own, unless the test has seeded them."""
         for weight in model.parameters():
-            self._link.broadcast(flat := weight.detach().flatten(), 0)
+            flat = weight.detach().flatten()
+            self._link.broadcast(flat, 0)
             _scatter(flat, [weight])
 
     def _wrap(self, model: nn.Module) -> nn.Module:
@@ -61,14 +70,15 @@ class IndependentReplicas:
         """Between the backward pass and the update."""
 
     def _update(self) -> None:
-        self._limit()
+        self._clip_gradients()
         self._optimizer.step()
 
-    def _limit(self) -> None:
+    def _clip_gradients(self) -> None:
         if self._clip:
             torch.nn.utils.clip_grad_norm_(self._weights, self._clip)
 
     def _gradients(self) -> list[Tensor]:
+        """A weight that the backward pass did not reach is first given zeros."""
         for weight in self._weights:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
@@ -110,17 +120,24 @@ class IndependentReplicas:
 
 
 class DdpReplicas(IndependentReplicas):
+    """A replica under DistributedDataParallel, with the user's hook if there is one."""
+
     def _wrap(self, model: nn.Module) -> nn.Module:
         wrapped = DistributedDataParallel(model)
         if self._scheme.hook:
-            wrapped.register_comm_hook(hooks.copied(self._scheme.state), self._scheme.hook)
+            wrapped.register_comm_hook(hooks.copy_of_state(self._scheme.state), self._scheme.hook)
         return wrapped
 
 
 class CompressedDdpReplicas(IndependentReplicas):
+    """A replica under DistributedDataParallel, with a compressor as its metered hook."""
+
     def _wrap(self, model: nn.Module) -> nn.Module:
-        wrapped, self._meter = DistributedDataParallel(model), Meter(self._link)
-        wrapped.register_comm_hook(None, self._meter.around(hooks.of(self._scheme, self._link)))
+        wrapped = DistributedDataParallel(model)
+        self._meter = HookMeter(self._link)
+        wrapped.register_comm_hook(
+            None, self._meter.around(hooks.hook_for(self._scheme, self._link))
+        )
         return wrapped
 
     def step(self, batches: Sequence[Batch]) -> Tensor | None:
@@ -145,6 +162,8 @@ class CompressedDdpReplicas(IndependentReplicas):
 
 
 class FsdpReplicas(IndependentReplicas):
+    """A replica whose weights FSDP shards over the ranks."""
+
     def _wrap(self, model: nn.Module) -> nn.Module:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
@@ -152,9 +171,10 @@ class FsdpReplicas(IndependentReplicas):
         mesh = DeviceMesh.from_group(self._link.native, next(model.parameters()).device.type)
         tied = len([*model.named_parameters(remove_duplicate=False)]) > len([*model.parameters()])
         # Only a chain is sure to use each child's weights inside that child's own call.
-        for child in model.children() if isinstance(model, nn.Sequential) and not tied else ():
-            if any(True for _ in child.parameters()):
-                fully_shard(child, mesh=mesh)
+        if isinstance(model, nn.Sequential) and not tied:
+            for child in model.children():
+                if list(child.parameters()):
+                    fully_shard(child, mesh=mesh)
         # A unit's output must not be overwritten, or the hook that gathers its weights is lost.
         for module in model.modules():
             if isinstance(module, nn.ReLU):
@@ -164,7 +184,9 @@ class FsdpReplicas(IndependentReplicas):
 
 
 class OwnExchangeReplicas(IndependentReplicas):
-    def _start_alike(self, model: nn.Module) -> None:
+    """A replica whose gradients the user's own function exchanges."""
+
+    def _share_first_weights(self, model: nn.Module) -> None:
         """That is part of the user's scheme, and is checked."""
 
     def _exchange(self) -> None:
@@ -173,9 +195,12 @@ class OwnExchangeReplicas(IndependentReplicas):
 
 
 class ParameterServerReplicas(IndependentReplicas):
+    """A replica whose gradients rank 0 averages, to send back the updated weights."""
+
     def _update(self) -> None:
-        link, flat = self._link, self._flat_gradients()
-        if link.rank:
+        link = self._link
+        flat = self._flat_gradients()
+        if link.rank != 0:
             link.send(flat, 0)
         else:
             spare = torch.empty_like(flat)
@@ -186,18 +211,21 @@ class ParameterServerReplicas(IndependentReplicas):
             super()._update()
             flat = self._flat_weights()
         link.broadcast(flat, 0)
-        if link.rank:
+        if link.rank != 0:
             _scatter(flat, self._weights)
 
 
 class AsyncParameterServerReplicas(IndependentReplicas):
+    """A worker that waits for no other, or on rank 0 the server that they all update."""
+
     def step(self, batches: Sequence[Batch]) -> Tensor | None:
         """The server takes as many gradients as there are workers, from whichever are ready."""
         link = self._link
-        if link.rank:
+        if link.rank != 0:
             loss = self._backward(batches[0])
-            self._limit()
-            link.send(flat := self._flat_gradients(), 0)
+            self._clip_gradients()
+            flat = self._flat_gradients()
+            link.send(flat, 0)
             link.receive(flat, 0)
             _scatter(flat, self._weights)
             return loss
@@ -211,17 +239,25 @@ class AsyncParameterServerReplicas(IndependentReplicas):
 
 
 class LocalStepsReplicas(IndependentReplicas):
+    """A replica that trains alone, and averages its weights with the others' now and then."""
+
     def _update(self) -> None:
         super()._update()
         if self._steps % self._scheme.period == 0:
-            self._link.allreduce(flat := self._flat_weights())
+            flat = self._flat_weights()
+            self._link.allreduce(flat)
             _scatter(flat / self._link.size, self._weights)
 
 
 class RingNeighboursReplicas(IndependentReplicas):
+    """A replica that averages its weights with its neighbours' before each update."""
+
     def _exchange(self) -> None:
-        link, own = self._link, self._flat_weights()
-        total, spare = own.clone(), torch.empty_like(own)
+        link = self._link
+        own = self._flat_weights()
+        total = own.clone()
+        spare = torch.empty_like(own)
+        # Of two ranks each has one neighbour, and a rank alone has none.
         offsets = (1, -1)[: link.size - 1]
         for offset in offsets:
             link.exchange(
