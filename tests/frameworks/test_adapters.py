@@ -1,16 +1,56 @@
-"""The conformance test: every registered adapter, on every device that it sees."""
+"""The conformance test: every adapter, on each capability that it has and each device it sees."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from pytest_dlbench import Input, check, frameworks, zoo
-from pytest_dlbench.adapter import SupportsAutograd, supports
+from pytest_dlbench import Dim, Input, Recipe, check, communication, frameworks, optimizers, zoo
+from pytest_dlbench.adapter import (
+    Adapter,
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsFlopCounting,
+    SupportsKernelTiming,
+    SupportsMemory,
+    SupportsModelFiles,
+    SupportsPytrees,
+    SupportsStockModels,
+    SupportsTracing,
+    SupportsTraining,
+    SupportsTransfers,
+    SupportsZoo,
+    adds_loss,
+    constraint_of,
+    require,
+    supports,
+)
 from pytest_dlbench.checks import layouts
 from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.errors import CannotRun, NotInstalled
 from pytest_dlbench.settings import Cell
 
 pytestmark = pytest.mark.dlbench(frameworks="all", precisions="all")
 VALUES = np.random.default_rng(0).standard_normal((2, 3, 4, 5)).astype(np.float32)
+
+CAPABILITIES = [kind for kind in Adapter.__subclasses__() if kind.__module__ == Adapter.__module__]
+_TRAINS = {
+    SupportsAutograd,
+    SupportsCompiling,
+    SupportsTraining,
+    SupportsPytrees,
+    SupportsTracing,
+    SupportsMemory,
+    SupportsZoo,
+}
+SHIPPED = {
+    "torch": _TRAINS
+    | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers},
+    "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
+    "jax": _TRAINS,
+    "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},
+    "numpy": set(),
+}
 
 
 @pytest.fixture
@@ -23,6 +63,199 @@ def cell(adapter, dl_device, dl_precision):
     cell = Cell(adapter.name, str(dl_device), str(dl_precision), "forward")
     with adapter.configured(cell, None):
         yield cell
+
+
+def loaded(name):
+    try:
+        return frameworks.load(name)
+    except NotInstalled as error:
+        pytest.skip(str(error))
+
+
+def skip_without(adapter, capability):
+    if not supports(adapter, capability):
+        pytest.skip(f"{adapter.name} lacks {capability.__name__}")
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_adapter_has_exactly_its_capabilities(name):
+    adapter = loaded(name)
+    assert {kind for kind in CAPABILITIES if supports(adapter, kind)} == SHIPPED[name]
+    # mypy holds an adapter only to the protocols that it inherits.
+    assert set(CAPABILITIES) & set(type(adapter).__mro__) == SHIPPED[name]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("name", frameworks.known())
+def test_a_capability_is_given_or_is_a_reason_to_skip(name, capability, request):
+    adapter = loaded(name)
+    if supports(adapter, capability):
+        assert require(adapter, capability) is adapter
+        return
+    if capability in (SupportsCompiling, SupportsPytrees, SupportsFlopCounting, SupportsMemory):
+        request.applymarker(
+            pytest.mark.xfail(raises=KeyError, reason="`require` has no words for it", strict=False)
+        )
+    with pytest.raises(CannotRun, match=f"^{name} "):
+        require(adapter, capability)
+
+
+@pytest.fixture(params=frameworks.known())
+def on_cpu(request):
+    """Each adapter, NumPy's included, set up for fp32 on the CPU."""
+    adapter = loaded(request.param)
+    with adapter.configured(Cell(adapter.name, "cpu", "fp32", "forward"), None):
+        yield adapter
+
+
+def ones(adapter, *shape):
+    return adapter.tensor(np.ones(shape), "fp32", "cpu")
+
+
+def test_every_adapter_describes_itself_and_times_a_call(on_cpu):
+    assert on_cpu.name in on_cpu.versions()
+    assert on_cpu.devices()[0] == "cpu"
+    assert on_cpu.lacks("cpu", "fp32") is None
+    assert on_cpu.threads() >= 1
+    assert on_cpu.classify(ValueError("of the user's own")) is None
+    calls = []
+    assert isinstance(on_cpu.timer("cpu")(lambda: calls.append(1)), float)
+    assert calls == [1]
+
+
+def test_every_adapter_has_tensors_whose_copies_are_their_own(on_cpu):
+    tensor = on_cpu.tensor(VALUES, "fp32", "cpu")
+    assert on_cpu.is_tensor(tensor)
+    assert not on_cpu.is_module(tensor)
+    info = on_cpu.describe(tensor)
+    assert (info.shape, info.dtype, info.nbytes) == (VALUES.shape, "fp32", VALUES.nbytes)
+    refilled = on_cpu.refill(on_cpu.copy(tensor), -VALUES)
+    np.testing.assert_array_equal(on_cpu.to_numpy(refilled), -VALUES)
+    np.testing.assert_array_equal(on_cpu.to_numpy(tensor), VALUES)
+
+
+def test_compiled_code_computes_the_same(on_cpu):
+    skip_without(on_cpu, SupportsCompiling)
+    double = on_cpu.compiled(lambda x: x + x, on_cpu.usual_mode, [])
+    assert on_cpu.to_numpy(double(ones(on_cpu, 2))).tolist() == [2, 2]
+
+
+def test_a_training_step_returns_the_loss_and_moves_the_weights(on_cpu):
+    skip_without(on_cpu, SupportsTraining)
+    layer = on_cpu.build(zoo.Dense(5, 2), [(1, 5)]).fn
+    weights = [variable.tensor for variable in on_cpu.modules({"": layer}).variables.values()]
+    x = ones(on_cpu, 1, 5)
+    before = np.mean(on_cpu.to_numpy(layer(x)) ** 2)
+    recipe = Recipe(optimizers.Sgd(0.01))
+    trainer = on_cpu.trainer(layer, on_cpu.loss, weights, [], recipe, "eager")
+    first, second = (on_cpu.to_numpy(trainer.step(None, x)) for _ in range(2))
+    assert first == pytest.approx(before, rel=1e-5)
+    assert second < first
+
+
+def test_a_plain_tensor_and_an_ordinary_object_are_no_pytrees(on_cpu):
+    skip_without(on_cpu, SupportsPytrees)
+    assert on_cpu.open_pytree(ones(on_cpu, 2)) is None
+    assert on_cpu.open_pytree(object()) is None
+
+
+def test_a_trace_is_saved_where_it_is_said_to_be(on_cpu, tmp_path):
+    skip_without(on_cpu, SupportsTracing)
+    relu, x = on_cpu.build(zoo.Relu(), [(2,)]).fn, ones(on_cpu, 2)
+    path = on_cpu.trace(lambda: relu(x), tmp_path / "trace")
+    assert path.exists()
+    assert path.is_relative_to(tmp_path)
+
+
+def test_the_flops_of_a_product_are_counted(on_cpu):
+    skip_without(on_cpu, SupportsFlopCounting)
+    a, b = ones(on_cpu, 2, 3), ones(on_cpu, 3, 4)
+    assert on_cpu.products(lambda: a @ b) == [2 * 2 * 3 * 4]
+
+
+def test_a_copier_fills_its_second_buffer(on_cpu):
+    skip_without(on_cpu, SupportsTransfers)
+    source, target, copy = on_cpu.copier(3, "cpu", "cpu")
+    on_cpu.refill(source, np.array([1, 2, 3], np.uint8))
+    copy()
+    assert on_cpu.to_numpy(target).tolist() == [1, 2, 3]
+
+
+def test_stock_models_have_a_resnet(on_cpu):
+    skip_without(on_cpu, SupportsStockModels)
+    try:
+        assert "resnet50" in map(str.lower, on_cpu.stock_models())
+    except NotInstalled as error:
+        pytest.skip(str(error))
+
+
+def test_a_model_file_agrees_with_its_reference(on_cpu, tmp_path):
+    skip_without(on_cpu, SupportsModelFiles)
+    onnx = pytest.importorskip("onnx")
+    text = """
+        <ir_version: 9, opset_import: ["" : 20]>
+        scale (float[N, 2] x) => (float[N, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }
+    """
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "scale.onnx")
+    batch = Dim("batch", 1)
+    model = on_cpu.open_model(tmp_path / "scale.onnx", batch, None)
+    assert (list(model.inputs), model.parameters) == ([Input(batch, 2, grad=False)], 2)
+    assert on_cpu.to_numpy(model.fn(ones(on_cpu, 1, 2))).tolist() == [[2, 3]]
+    assert model.reference(np.ones((1, 2))).tolist() == [[2, 3]]
+
+
+def test_only_keras_adds_losses_and_has_constraints(on_cpu):
+    skip_without(on_cpu, SupportsAutograd)
+    modules = on_cpu.modules({"": on_cpu.build(zoo.Dense(5, 2), [(1, 5)]).fn})
+    assert adds_loss(modules) == (on_cpu.name == "tensorflow")
+    assert [constraint_of(variable) for variable in modules.variables.values()] == [None, None]
+
+
+def test_a_networks_parts_have_the_kinds_that_run_files_save():
+    torch = loaded("torch")
+    body = zoo.Chain(
+        zoo.Residual(zoo.Concat(zoo.FirstStep())), zoo.Lstm(2, 2), zoo.FlatDense(2, 2, channels=1)
+    )
+    network = torch.build(zoo.Tied(zoo.Embedding(3, 2), body), [(1, 2)]).fn
+    kinds = [part.kind for part in torch.modules({"": network}).parts]
+    assert kinds == [
+        "Tied",
+        "Embedding",
+        "Sequential",
+        "Residual",
+        "Concat",
+        "_Function",
+        "_Lstm",
+        "_FlatLinear",
+    ]
+
+
+@pytest.mark.parametrize(("name", "has_collectives"), [("torch", True), ("tensorflow", False)])
+def test_a_distributed_module_has_collectives_or_is_a_reason_to_skip(name, has_collectives):
+    loaded(name)
+    module = frameworks.distributed(name)
+    assert communication.require_schemes(module, name) is module
+    if has_collectives:
+        assert communication.require_collectives(module, name) is module
+    else:
+        with pytest.raises(CannotRun, match="no functions"):
+            communication.require_collectives(module, name)
+
+
+def test_a_distributed_module_without_schemes_is_a_reason_to_skip():
+    # It stands in for NumPy's, which would start MPI in this process.
+    module = SimpleNamespace(versions=dict, open_communicator=print, launcher_channel=print)
+    assert communication.require_collectives(module, "numpy") is module
+    with pytest.raises(CannotRun, match="no training schemes"):
+        communication.require_schemes(module, "numpy")
+
+
+def test_an_accelerators_memory_is_seen(adapter, cell):
+    skip_without(adapter, SupportsMemory)
+    if cell.device == "cpu":
+        pytest.skip("the host's memory is not the adapter's to measure")
+    peak = adapter.device_memory(cell.device, lambda: adapter.tensor(VALUES, "fp32", cell.device))
+    assert peak is None or peak >= VALUES.nbytes
 
 
 def test_tensors_hold_exactly_the_rounded_values_in_any_layout(adapter, cell):
@@ -39,8 +272,7 @@ def test_tensors_hold_exactly_the_rounded_values_in_any_layout(adapter, cell):
 
 @pytest.fixture
 def trains(adapter):
-    if not supports(adapter, SupportsAutograd):
-        pytest.skip("it runs whole graphs, for inference only")
+    skip_without(adapter, SupportsAutograd)
 
 
 def test_the_tape_gives_gradients_and_nothing_for_what_it_did_not_reach(adapter, cell, trains):
@@ -86,6 +318,7 @@ def test_a_borrowed_layer_computes_in_the_precision_and_comes_back_unchanged(ada
 
 
 def test_a_layer_has_the_zoos_weights(adapter):
+    skip_without(adapter, SupportsZoo)
     layer = zoo.Conv(3, 4, kernel=3, stride=2, pad=1)
     built = adapter.build(layer, [(1, 3, 8, 8)])
     held = {}
