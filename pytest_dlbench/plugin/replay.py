@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dlbench.plugin.reports import failure_headline
-from pytest_dlbench.workers.channel import Message
+from pytest_dlbench.plugin.reports import SKIP_PREFIX, failure_headline
+
+if TYPE_CHECKING:
+    from pytest_dlbench.workers.messages import Outcome
 
 
-def revived(item: pytest.Item, messages: Sequence[Message]) -> list[Any]:
-    revive = partial(item.config.hook.pytest_report_from_serializable, config=item.config)
-    reports = [revive(data=data) for data in messages]
+def deserialised(item: pytest.Item, serialised: Sequence[dict[str, Any]]) -> list[Any]:
+    """The reports that a worker sent."""
+    load = partial(item.config.hook.pytest_report_from_serializable, config=item.config)
+    reports = [load(data=data) for data in serialised]
     for report in reports:
         if isinstance(report.longrepr, list):  # A skip's tuple, after its trip through JSON.
             report.longrepr = tuple(report.longrepr)
@@ -23,6 +26,7 @@ def revived(item: pytest.Item, messages: Sequence[Message]) -> list[Any]:
 
 
 def passed(nodeid: Any, location: Any) -> list[Any]:
+    """Made-up reports of a test that passed."""
     phases: Any = "setup", "call", "teardown"
     reports: list[Any] = [
         pytest.TestReport(nodeid, location, {}, "passed", None, when) for when in phases
@@ -32,6 +36,7 @@ def passed(nodeid: Any, location: Any) -> list[Any]:
 
 
 def failed(nodeid: Any, location: Any, message: str) -> list[Any]:
+    """Made-up reports of a test that failed."""
     reports = passed(nodeid, location)
     fail(reports, message)
     return reports
@@ -39,8 +44,12 @@ def failed(nodeid: Any, location: Any, message: str) -> list[Any]:
 
 def fail(reports: Sequence[Any], message: str) -> None:
     """Turn the reports of a test that passed, or was skipped, into those of a failure."""
-    report = _deciding(reports)
-    report.outcome, report.longrepr = "failed", message
+    mark_failed(_deciding(reports), message)
+
+
+def mark_failed(report: Any, message: str) -> None:
+    report.outcome = "failed"
+    report.longrepr = message
     vars(report).pop("wasxfail", None)
 
 
@@ -50,7 +59,8 @@ def skip(reports: Sequence[Any], message: str) -> None:
 
 def mark_skipped(report: Any, message: str) -> None:
     file, line, _ = report.location
-    report.outcome, report.longrepr = "skipped", (file, (line or 0) + 1, f"Skipped: {message}")
+    report.outcome = "skipped"
+    report.longrepr = (file, (line or 0) + 1, f"Skipped: {message}")
 
 
 def _deciding(reports: Sequence[Any]) -> Any:
@@ -59,13 +69,16 @@ def _deciding(reports: Sequence[Any]) -> Any:
 
 
 def last_attempt(reports: Sequence[Any]) -> Sequence[Any]:
-    """A plugin may have run the test several times."""
+    """The reports from the last setup on, since a plugin may have run the test several times."""
     return reports[max(at for at, report in enumerate(reports) if report.when == "setup") :]
 
 
-def outcome(reports: Sequence[Any]) -> str:
-    outcomes = {report.outcome for report in reports}
-    return next((word for word in ("failed", "skipped") if word in outcomes), "passed")
+def outcome(reports: Sequence[Any]) -> "Outcome":
+    if any(report.failed for report in reports):
+        return "failed"
+    if any(report.skipped for report in reports):
+        return "skipped"
+    return "passed"
 
 
 def summary(reports: Sequence[Any]) -> str | None:
@@ -74,11 +87,12 @@ def summary(reports: Sequence[Any]) -> str | None:
     if report is None:
         return None
     if isinstance(report.longrepr, tuple):
-        return str(report.longrepr[2]).removeprefix("Skipped: ").removeprefix("dlbench: ")
+        return str(report.longrepr[2]).removeprefix("Skipped: ").removeprefix(SKIP_PREFIX)
     return failure_headline(report).removeprefix("Failed: ")
 
 
 def log(config: pytest.Config, nodeid: Any, location: Any, reports: Sequence[Any]) -> None:
+    """Hand the reports to every plugin, as running the test would."""
     config.hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
     for report in reports:
         config.hook.pytest_runtest_logreport(report=report)

@@ -13,9 +13,7 @@ from pytest_dlbench.timing.disturbance import (
 )
 from pytest_dlbench.timing.endurance import Endurance
 from pytest_dlbench.timing.engine import (
-    Block,
     Engine,
-    NextTurn,
     Workload,
     spin,
     undisturbed_interpreter,
@@ -30,6 +28,14 @@ from pytest_dlbench.timing.memory import (
 )
 from pytest_dlbench.timing.retention import retained_per_call
 from pytest_dlbench.timing.stalls import LONGEST_PERIOD
+from pytest_dlbench.timing.turns import (
+    Block,
+    NextTurn,
+    paired_ratio,
+    paired_ratio_error,
+    turn_orders,
+    typical_seconds,
+)
 from pytest_dlbench.timing.value_cache import is_quicker_when_seen
 
 __all__ = [
@@ -51,11 +57,15 @@ __all__ = [
     "memory_kept",
     "most_samples_waited",
     "new_wait_meter",
+    "paired_ratio",
+    "paired_ratio_error",
     "pin_allocator",
     "read_and_growing",
     "retained_per_call",
     "spin",
     "trim_heap",
+    "turn_orders",
+    "typical_seconds",
     "undisturbed_interpreter",
     "undisturbed_samples",
 ]

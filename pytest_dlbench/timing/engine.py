@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from pytest_dlbench.adapter import Timer
@@ -16,31 +16,40 @@ from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, slowing, stalls
+from pytest_dlbench.timing.turns import Block, NextTurn, turn_orders
 
+# The most of a sample that reading the timer may take.
 _TIMER_SHARE = 0.005
 # Shares of the time budget. A flat start may be a plateau, so neither stage ends at once.
-_LEAST_WARMUP, _LEAST_SAMPLING = 0.1, 0.2
+_LEAST_WARMUP = 0.1
+_LEAST_SAMPLING = 0.2
+# The warm-up is over when the last third of it takes at least this share of the third before.
+_SETTLED = 0.98
 _SAMPLES_FOR_PRECISION = 16
+# Samples whose time changes by this factor from start to end are not steady.
 _DRIFT = 1.15
 _RESTARTS = 2
+# Sampling starts again when batches ought to be this many times as large as they are.
+_OUTGROWN = 3
+# Looking at the samples costs time and cache, and each look is a chance to stop on a fluke.
+_NEXT_LOOK = 1.3
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
 # Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
-_STRETCH_SECONDS, _STRETCH_BUDGETS = 5.0, 12.5
-
-# Samples: seconds per call, and the share of each that was spent waiting for a core.
-Block = list[tuple[float, float]]
-NextTurn = Callable[[Block], bool]
+_STRETCH_SECONDS = 5.0
+_STRETCH_BUDGETS = 12.5
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Attributes:
-    batch: Given a number of calls, sets them up untimed and yields a function that makes them.
-    max_calls: For calls that each need their own memory.
-    timer: Its own, in place of the engine's.
-    singly: Each sample has to be one call, even if that leaves a stall out of the median.
+    """Calls that can be set up and timed in batches.
+
+    Attributes:
+        batch: Given a number of calls, sets them up untimed and yields a function that makes them.
+        max_calls: The most that can be set up at once, for calls that each need their own memory.
+        timer: Its own, in place of the engine's.
+        singly: Each sample has to be one call, even if that leaves a stall out of the median.
     """
 
     batch: Callable[[int], AbstractContextManager[Callable[[], object]]]
@@ -50,16 +59,16 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class _Start:
-    """What came before a workload's samples.
+class _Preparation:
+    """What a workload's warm-up and the search for its stalls came to.
 
     Attributes:
-        made: The calls of the warm-up and the stretch.
+        calls_made: The calls of both.
         stretch: The calls that were timed one by one in search of a stall.
     """
 
     calls_per_sample: int
-    made: int
+    calls_made: int
     stretch: int
     stall: Stall | None
 
@@ -68,19 +77,26 @@ class _Start:
 
 
 @dataclass(frozen=True)
-class _Taken:
-    """Each workload's samples, less the `early` rounds of a slow start and the `dropped` ones."""
+class _Sampled:
+    """Each workload's samples, from the same rounds.
+
+    Attributes:
+        early: The rounds that were left out as a slow start.
+        dropped: The rounds that were left out because they waited for a core.
+    """
 
     series: list[list[float]]
     early: int
     dropped: int
     disturbed: bool | None
-    stopped_by: StopReason
+    stopped_by: StopReason = "time"
 
 
 class Engine:
-    """`idle` keeps a core busy for so many seconds. Without it, the code's stalls and drift cannot
-    be told from the machine's, and are not looked for.
+    """Measures workloads with one timer.
+
+    `idle` keeps a core busy for so many seconds. Without it, the code's stalls and drift cannot be
+    told from the machine's, and are not looked for.
     """
 
     def __init__(
@@ -94,103 +110,93 @@ class Engine:
         is_throttled: Callable[[], bool | None] = lambda: None,
         idle: Callable[[float], None] | None = None,
     ) -> None:
+        self._timer = timer
+        self._settings = settings
+        self._progress = progress
+        self._clock = clock
+        self._new_wait_meter = watch
+        self._is_throttled = is_throttled
         self._idle = idle
+        self._wait_meter: disturbance.WaitMeter | None = None
         # Every sample of each workload: its calls, and the seconds for one, less waits.
         self._history: dict[Workload, list[tuple[int, float]]] = {}
-        self._is_throttled = is_throttled
+        # The samples that were dropped because the card was throttled, and whether any was kept.
         self._throttled: int | None = None
         self._slowed = False
-        self._timer, self._settings = timer, settings
-        self._progress, self._clock, self._new_watch = progress, clock, watch
-        self._watch: disturbance.WaitMeter | None = None
 
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
-        """Sample k of every workload comes from the same round, so that they can be paired."""
+        """Sample any number of workloads in turn, in this process.
+
+        Sample k of every workload comes from the same round, so that they can be paired.
+        """
         with undisturbed_interpreter():
-            starts = [self._start(workload) for workload in workloads]
-            batches = tuple(start.calls_per_sample for start in starts)
-            early_rounds = 0
-            for restarts_left in range(_RESTARTS, -1, -1):
-                taken = self._collect(workloads, batches)
-                trends = [estimates.trend(samples) for samples in taken.series]
-                early_rounds += taken.early
-                medians = map(statistics.median, taken.series)
-                found = [start.stall for start in starts]
-                wanted = tuple(map(self._batch_for, workloads, medians, batches, found))
-                outgrown = any(new > 3 * old for new, old in zip(wanted, batches, strict=True))
-                if not restarts_left or not (outgrown or min(trends) <= 1 / _DRIFT):
+            prepared = [self._prepare(workload) for workload in workloads]
+            batches = [preparation.calls_per_sample for preparation in prepared]
+            sampled = self._sample_rounds(workloads, batches)
+            early_rounds = sampled.early
+            for _ in range(_RESTARTS):
+                wanted = self._batches_for(workloads, prepared, batches, sampled)
+                if not _was_still_warming_up(sampled, batches, wanted):
                     break
-                # It is faster than it was, or still getting faster, so all of that was warm-up.
+                early_rounds += len(sampled.series[0]) + sampled.dropped
                 batches = wanted
-                early_rounds += len(taken.series[0]) + taken.dropped
+                sampled = self._sample_rounds(workloads, batches)
+                early_rounds += sampled.early
         return [
             Measurement(
                 samples=samples,
                 calls_per_sample=calls,
-                warmup_calls=start.made + early_rounds * calls,
-                steady=1 / _DRIFT < trend < _DRIFT,
-                dropped=taken.dropped,
-                disturbed=taken.disturbed,
-                stopped_by=taken.stopped_by,
+                warmup_calls=preparation.calls_made + early_rounds * calls,
+                steady=_is_steady(samples),
+                dropped=sampled.dropped,
+                disturbed=sampled.disturbed,
+                stopped_by=sampled.stopped_by,
                 throttled=self._throttled,
                 slowed=self._slowed,
-                calls_in_a_row=max(start.stretch, (len(samples) + taken.dropped) * calls),
-                longest_period=start.longest_period(calls),
-                stall=start.stall,
+                calls_in_a_row=max(preparation.stretch, (len(samples) + sampled.dropped) * calls),
+                longest_period=preparation.longest_period(calls),
+                stall=preparation.stall,
             )
-            for samples, calls, start, trend in zip(
-                taken.series, batches, starts, trends, strict=True
-            )
+            for samples, calls, preparation in zip(sampled.series, batches, prepared, strict=True)
         ]
 
     def take_turns(self, workload: Workload, next_turn: NextTurn) -> Measurement:
-        """Sample a short block each time `next_turn`, which is given the last block, says so."""
+        """Sample one workload in turns with other processes, for as long as `next_turn` says."""
         with undisturbed_interpreter():
-            begun = self._start(workload)
-            calls, in_a_row = begun.calls_per_sample, begun.stretch
-            self._watch = self._new_watch()
+            preparation = self._prepare(workload)
+            calls = preparation.calls_per_sample
+            calls_in_a_row = preparation.stretch
+            self._wait_meter = self._new_wait_meter()
             block: Block = []
             taken: Block = []
-            away = self._watch.away if self._watch else nullcontext
-            while True:
-                with away():
-                    if not next_turn(block):
-                        break
-                start, block = self._clock(), []
-                while not block or self._clock() - start < self._settings.turn:
-                    sample = self._sample(workload, calls)
-                    if self._drops(patient=self._clock() - start < _PATIENCE * self._settings.turn):
-                        continue
-                    block.append(sample)
-                    # If others held up the whole warm-up, its batches are far too small.
-                    wanted = self._batch_for(workload, block[-1][0], calls, begun.stall)
-                    if wanted > 3 * calls:
-                        calls, block = wanted, []
-                in_a_row = max(in_a_row, len(block) * calls)
+            while self._wait_for_turn(next_turn, block):
+                block, calls = self._sample_block(workload, calls, preparation.stall)
+                calls_in_a_row = max(calls_in_a_row, len(block) * calls)
                 # The other side has had the caches, and this side's threads have been asleep.
                 # No stall goes with that sample, since each of the others holds as many.
-                block = block[1:] or block
+                if len(block) > 1:
+                    del block[0]
                 taken += block
         waits = [wait for _, wait in taken]
         kept, _ = disturbance.undisturbed_samples(waits, False, 2)
         samples = [taken[index][0] for index in kept]
-        steady = 1 / _DRIFT < estimates.trend(samples) < _DRIFT
+        steady = _is_steady(samples)
         disturbed = None
-        if self._watch:
-            disturbed = self._watch.contended() and disturbance.most_samples_waited(waits)
+        if self._wait_meter:
+            disturbed = self._wait_meter.contended() and disturbance.most_samples_waited(waits)
         return Measurement(
-            samples,
-            calls,
-            begun.made,
-            steady,
-            len(taken) - len(kept),
-            disturbed,
-            "turns",
-            self._throttled,
-            self._slowed,
-            in_a_row,
-            begun.longest_period(calls),
-            begun.stall,
+            samples=samples,
+            calls_per_sample=calls,
+            warmup_calls=preparation.calls_made,
+            steady=steady,
+            dropped=len(taken) - len(kept),
+            disturbed=disturbed,
+            stopped_by="turns",
+            throttled=self._throttled,
+            slowed=self._slowed,
+            calls_in_a_row=calls_in_a_row,
+            longest_period=preparation.longest_period(calls),
+            stall=preparation.stall,
         )
 
     def rise_with_use(self, workload: Workload) -> float | None:
@@ -209,34 +215,139 @@ class Engine:
         with undisturbed_interpreter():
             return slowing.rise_with_use(samples, calls, sample, self._idle)
 
-    def _start(self, workload: Workload) -> _Start:
-        self._watch = self._new_watch()
-        calls, made, seconds = self._warm_up(workload)
+    def _prepare(self, workload: Workload) -> _Preparation:
+        """Warm it up, and look for stalls if its calls are short enough for that."""
+        self._wait_meter = self._new_wait_meter()
+        calls, calls_made, seconds = self._warm_up(workload)
         allowed = min(_STRETCH_SECONDS, _STRETCH_BUDGETS * self._settings.max_time)
-        if self._idle and made == 1 and seconds < allowed:
+        if self._idle and calls_made == 1 and seconds < allowed:
             # The one call of the warm-up may have been a stall.
-            made, seconds = 2, min(seconds, self._sample(workload, 1)[0])
+            seconds = min(seconds, self._sample(workload, 1)[0])
+            calls_made += 1
         if self._idle is None or seconds * stalls.LONGEST_PERIOD > allowed:
-            return _Start(calls, made, 0, None)
+            return _Preparation(calls, calls_made, 0, None)
         rest = partial(self._idle, seconds)
         resting = Workload(lambda _: nullcontext(rest))
 
-        def one(of: Workload) -> tuple[float, float]:
+        def one_call(of: Workload) -> tuple[float, float]:
             self._progress("looking for stalls")
             return self._sample(of, 1)
 
-        stall, stretch = stalls.search(partial(one, workload), partial(one, resting), seconds)
+        stall, stretch = stalls.search(
+            partial(one_call, workload), partial(one_call, resting), seconds
+        )
         if stall and not workload.singly:
             calls = stalls.calls_per_sample(stall, calls)
-        return _Start(calls, made + stretch, stretch, stall)
+        return _Preparation(calls, calls_made + stretch, stretch, stall)
 
-    def _drops(self, patient: bool) -> bool:
-        """Whether the last sample goes, because the card was held back."""
-        if (throttled := self._is_throttled()) is None:
+    def _warm_up(self, workload: Workload) -> tuple[int, int, float]:
+        """Returns the calls per sample, the calls that it made, and the seconds for one."""
+        budget = self._settings.max_time
+        start = self._clock()
+        calls = 1
+        calls_made = 0
+        times: list[float] = []
+        while True:
+            self._progress("warming up")
+            seconds, _ = self._sample(workload, calls)
+            calls_made += calls
+            if (wanted := self._batch_for(workload, seconds, calls)) != calls:
+                calls = wanted
+                times = []
+                continue
+            times.append(seconds)
+            elapsed = self._clock() - start
+            third = max(len(times) // 3, 1)
+            settled = len(times) > 1 and (
+                statistics.median(times[-third:])
+                > _SETTLED * statistics.median(times[-2 * third : -third])
+            )
+            if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
+                return calls, calls_made, statistics.median_low(times[-max(third, 3) :])
+
+    def _sample_rounds(self, workloads: Sequence[Workload], batches: Sequence[int]) -> _Sampled:
+        """Give each workload one sample a round, until all are precise or the time is up."""
+        start = self._clock()
+        budget = self._settings.max_time * len(workloads)
+        needed = max(self._settings.min_samples, 2)
+        self._wait_meter = self._new_wait_meter()
+        # A fixed seed, since ranks that each run an engine have to agree on the order.
+        orders = turn_orders(len(workloads), random.Random(0))
+        rounds: list[Block] = []
+        next_look = _LEAST_SAMPLING * budget
+        while True:
+            taken = {at: self._sample(workloads[at], batches[at]) for at in next(orders)}
+            if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * budget):
+                self._progress("waiting for a throttled card")
+                continue
+            rounds.append([taken[at] for at in range(len(workloads))])
+            elapsed = self._clock() - start
+            self._progress(f"timing, {len(rounds)} samples")
+            if len(rounds) < needed or elapsed < next_look:
+                continue
+            next_look = _NEXT_LOOK * elapsed
+            if elapsed < budget:
+                next_look = min(next_look, budget)
+            sampled = self._usable(rounds, needed)
+            if not sampled.disturbed and self._is_precise(sampled.series):
+                return replace(sampled, stopped_by="precision")
+            if elapsed >= budget * (_PATIENCE if sampled.disturbed else 1):
+                return sampled
+
+    def _usable(self, rounds: Sequence[Block], needed: int) -> _Sampled:
+        """Leave out the rounds that waited for a core, and a slow start, but keep `needed`."""
+        kept = list(range(len(rounds)))
+        disturbed = None
+        if self._wait_meter:
+            waits = [max(wait for _, wait in samples) for samples in rounds]
+            contended = self._wait_meter.contended()
+            kept, disturbed = disturbance.undisturbed_samples(waits, contended, needed)
+        series = [[rounds[index][at][0] for index in kept] for at in range(len(rounds[0]))]
+        early = min(max(map(estimates.slow_start, series)), len(kept) - needed)
+        series = [samples[early:] for samples in series]
+        return _Sampled(series, early, len(rounds) - len(kept), disturbed)
+
+    def _is_precise(self, series: list[list[float]]) -> bool:
+        return len(series[0]) >= _SAMPLES_FOR_PRECISION and all(
+            estimates.median(samples).margin <= self._settings.target for samples in series
+        )
+
+    def _wait_for_turn(self, next_turn: NextTurn, last_block: Block) -> bool:
+        with self._wait_meter.away() if self._wait_meter else nullcontext():
+            return next_turn(last_block)
+
+    def _sample_block(
+        self, workload: Workload, calls: int, stall: Stall | None
+    ) -> tuple[Block, int]:
+        """Sample for one turn. Returns the block, and the calls in each of its samples."""
+        turn = self._settings.turn
+        start = self._clock()
+        block: Block = []
+        while not block or self._clock() - start < turn:
+            seconds, wait = self._sample(workload, calls)
+            if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * turn):
+                continue
+            block.append((seconds, wait))
+            # If others held up the whole warm-up, its batches are far too small.
+            wanted = self._batch_for(workload, seconds, calls, stall)
+            if wanted > _OUTGROWN * calls:
+                calls = wanted
+                block = []
+        return block, calls
+
+    def _drop_if_throttled(self, patient: bool) -> bool:
+        """Whether the last sample goes because the card was throttled. It stays if time is up."""
+        throttled = self._is_throttled()
+        if throttled is None:
             return False
-        self._throttled = (self._throttled or 0) + (throttled and patient)
-        self._slowed |= throttled and not patient
-        return throttled and patient
+        if self._throttled is None:
+            self._throttled = 0
+        if throttled and patient:
+            self._throttled += 1
+            return True
+        if throttled:
+            self._slowed = True
+        return False
 
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""
@@ -245,10 +356,11 @@ class Engine:
         # A stall's period may be more calls than can be set up at once.
         for made in range(0, calls, workload.max_calls):
             with workload.batch(min(calls - made, workload.max_calls)) as run:
-                if self._watch:
-                    self._watch.waited()
+                if self._wait_meter:
+                    self._wait_meter.waited()
                 seconds += max((workload.timer or self._timer)(run), 1e-9)
-                waited += self._watch.waited() if self._watch else 0.0
+                if self._wait_meter:
+                    waited += self._wait_meter.waited()
         sample = seconds / calls, waited / seconds
         self._history.setdefault(workload, []).append((calls, disturbance.without_waits(*sample)))
         return sample
@@ -268,70 +380,35 @@ class Engine:
         wanted = min(wanted, 100 * calls)
         return stalls.calls_per_sample(stall, wanted) if stall else wanted
 
-    def _warm_up(self, workload: Workload) -> tuple[int, int, float]:
-        """Returns the calls per sample, the calls that it made, and the seconds for one."""
-        budget, start = self._settings.max_time, self._clock()
-        calls, made = 1, 0
-        times: list[float] = []
-        while True:
-            self._progress("warming up")
-            seconds, _ = self._sample(workload, calls)
-            made += calls
-            if (wanted := self._batch_for(workload, seconds, calls)) != calls:
-                calls, times = wanted, []
-                continue
-            times.append(seconds)
-            elapsed, third = self._clock() - start, max(len(times) // 3, 1)
-            settled = len(times) > 1 and (
-                statistics.median(times[-third:])
-                > 0.98 * statistics.median(times[-2 * third : -third])
+    def _batches_for(
+        self,
+        workloads: Sequence[Workload],
+        prepared: Sequence[_Preparation],
+        batches: Sequence[int],
+        sampled: _Sampled,
+    ) -> list[int]:
+        """The batch that each workload needs, now that its samples show how long a call takes."""
+        return [
+            self._batch_for(workload, statistics.median(samples), calls, preparation.stall)
+            for workload, preparation, calls, samples in zip(
+                workloads, prepared, batches, sampled.series, strict=True
             )
-            if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
-                return calls, made, statistics.median_low(times[-max(third, 3) :])
+        ]
 
-    def _collect(self, workloads: Sequence[Workload], batches: Sequence[int]) -> _Taken:
-        settings, start = self._settings, self._clock()
-        budget, needed = settings.max_time * len(workloads), max(settings.min_samples, 2)
-        self._watch = self._new_watch()
-        order, shuffler = list(range(len(workloads))), random.Random(0)
-        rounds: list[dict[int, float]] = []
-        waits: list[float] = []
-        next_look = _LEAST_SAMPLING * budget
-        while True:
-            shuffler.shuffle(order)
-            taken = {index: self._sample(workloads[index], batches[index]) for index in order}
-            if self._drops(patient=self._clock() - start < _PATIENCE * budget):
-                self._progress("waiting for a throttled card")
-                continue
-            rounds.append({index: seconds for index, (seconds, _) in taken.items()})
-            waits.append(max(wait for _, wait in taken.values()))
-            elapsed = self._clock() - start
-            self._progress(f"timing, {len(rounds)} samples")
-            if len(rounds) < needed or elapsed < next_look:
-                continue
-            # Looking costs time and cache, and each look is a chance to stop on a fluke.
-            next_look = min(1.3 * elapsed, budget) if elapsed < budget else 1.3 * elapsed
-            kept, disturbed = list(range(len(rounds))), None
-            if self._watch:
-                kept, disturbed = disturbance.undisturbed_samples(
-                    waits, self._watch.contended(), needed
-                )
-            series = [[rounds[at][index] for at in kept] for index in range(len(workloads))]
-            early = min(max(map(estimates.slow_start, series)), len(kept) - needed)
-            series = [samples[early:] for samples in series]
-            precise = not disturbed and self._is_precise(series)
-            if precise or elapsed >= budget * (_PATIENCE if disturbed else 1):
-                stopped_by: StopReason = "precision" if precise else "time"
-                return _Taken(series, early, len(rounds) - len(kept), disturbed, stopped_by)
 
-    def _is_precise(self, series: list[list[float]]) -> bool:
-        return len(series[0]) >= _SAMPLES_FOR_PRECISION and all(
-            estimates.median(samples).margin <= self._settings.target for samples in series
-        )
+def _was_still_warming_up(sampled: _Sampled, batches: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Whether some workload is far faster than in its warm-up, or still getting faster."""
+    if any(new > _OUTGROWN * old for new, old in zip(wanted, batches, strict=True)):
+        return True
+    return min(map(estimates.trend, sampled.series)) <= 1 / _DRIFT
+
+
+def _is_steady(samples: Sequence[float]) -> bool:
+    return 1 / _DRIFT < estimates.trend(samples) < _DRIFT
 
 
 def spin(seconds: float) -> None:
-    """Unlike a sleep, this leaves the machine as busy as a call does."""
+    """Wait for so long. Unlike a sleep, this leaves the machine as busy as a call does."""
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass

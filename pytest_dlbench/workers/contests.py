@@ -3,29 +3,24 @@
 In one process, each framework's idle threads would spin through the others' samples.
 """
 
-import random
-import statistics
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 
-from pytest_dlbench.compare import ranking
-from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.results.records import Identity, Result
-from pytest_dlbench.timing import undisturbed_samples
+from pytest_dlbench.compare import contests
+from pytest_dlbench.timing import typical_seconds
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
-from pytest_dlbench.workers.channel import Message
-from pytest_dlbench.workers.process import Worker, WorkerDied
+from pytest_dlbench.workers.messages import RunTest
+from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
+from pytest_dlbench.workers.scheduler import CONTEST, Participant, Scheduler
+from pytest_dlbench.workers.supervisor import Supervisor
 
-# Long enough for threads to wake and caches to fill, after several others have had the machine.
-_TURN_SECONDS = 0.04
-_ROUNDS = 16
-# For calls so long that all the rounds would take minutes.
-_FEWEST_ROUNDS, _ENOUGH_SECONDS_EACH = 6, 3.0
+# Each contender's seconds per call in one round, by the id of its test.
+_Round = dict[str, float]
 
 
 @dataclass(frozen=True)
 class ContenderKind:
-    """A kind of contender. Its worker serves one contest after another."""
+    """What sets a contender apart from the others. One worker runs all contenders of a kind."""
 
     framework: str
     mode: str | None
@@ -33,136 +28,89 @@ class ContenderKind:
 
 
 class ContestRunner:
+    """Holds contests, one after another. `make_command` takes a kind and a hash seed."""
+
     def __init__(
-        self, start: Callable[[ContenderKind, int], Worker], progress: Callable[[str], None]
+        self,
+        make_command: Callable[[ContenderKind, int], WorkerCommand],
+        progress: Callable[[str], None],
     ) -> None:
-        self._start, self._progress = start, progress
-        self._workers: dict[ContenderKind, Worker] = {}
-        self._rng = random.Random()
+        self._make_command = make_command
+        self._progress = progress
+        self._scheduler = Scheduler()
+        self._supervisor = Supervisor(self._command_for, progress)
+        self._hash_seed = 0
 
     def run(
-        self, contests: Mapping[str, Mapping[str, ContenderKind]], processes: int
+        self, kinds_by_contest: Mapping[str, Mapping[str, ContenderKind]], processes: int
     ) -> Generator[BenchmarkState, None, None]:
-        """`contests` give each one's seats by test id. Close this, and no worker is left."""
-        try:
-            for name, seats in contests.items():
-                tracks = {nodeid: BenchmarkState(nodeid) for nodeid in seats}
-                rounds: list[dict[str, float]] = []
-                for repeat in range(processes):
-                    running = {n: seat for n, seat in seats.items() if not tracks[n].ended}
-                    self._dismiss(keep=set() if repeat else set(running.values()))
-                    rounds += self._hold(running, tracks)
-                _judge(name, [track for track in tracks.values() if not track.ended], rounds)
-                yield from tracks.values()
-            self._dismiss(keep=set())
-        finally:
-            for worker in self._workers.values():
-                worker.kill()
+        """Yield every contender once its contest is over. Close this, and no worker is left.
 
-    def _dismiss(self, keep: set[ContenderKind]) -> None:
-        leaving = [seat for seat, w in self._workers.items() if seat not in keep or not w.alive]
-        for seat in leaving:
-            self._workers[seat].dismiss()
-        for seat in leaving:
-            self._workers[seat].kill(patient=True)
-            del self._workers[seat]
+        Each contest gives the kind of each of its tests, by id, and is held in so many `processes`.
+        """
+        with self._supervisor:
+            for contest, kinds in kinds_by_contest.items():
+                states = [BenchmarkState(nodeid) for nodeid in kinds]
+                rounds: list[_Round] = []
+                # The first time, the last contest's workers will do.
+                self._supervisor.dismiss(keep=set(kinds.values()))
+                for repeat in range(processes):
+                    if repeat:
+                        self._supervisor.dismiss()
+                    rounds += self._hold([state for state in states if not state.ended], kinds)
+                _judge(contest, [state for state in states if not state.ended], rounds)
+                yield from states
+            self._supervisor.dismiss()
+
+    def _command_for(self, kind: ContenderKind) -> WorkerCommand:
+        return self._make_command(kind, self._hash_seed)
 
     def _hold(
-        self, seats: Mapping[str, ContenderKind], tracks: Mapping[str, BenchmarkState]
-    ) -> list[dict[str, float]]:
-        """Every contender is checked before any is timed. Returns their times in each round."""
-        absent, hash_seed = (
-            set(seats.values()) - self._workers.keys(),
-            self._rng.randrange(1, 2**32),
-        )
+        self, states: Sequence[BenchmarkState], kinds: Mapping[str, ContenderKind]
+    ) -> list[_Round]:
+        """Check every contender, and only then let them take turns."""
         self._progress("starting the contenders")
-        for seat in absent:
-            self._workers[seat] = self._start(seat, hash_seed)
-        for seat in absent:
-            try:
-                self._workers[seat].await_hello()
-            except WorkerDied as death:
-                raise DlbenchError(
-                    f"The worker for {seat.framework} did not start: {death}"
-                ) from None
+        self._hash_seed = new_hash_seed()
+        self._supervisor.start(*(kinds[state.nodeid] for state in states))
+        contenders = {state.nodeid: self._check(state, kinds[state.nodeid]) for state in states}
+        turns = self._scheduler.run(list(contenders.values()), CONTEST, self._progress)
+        for state in states:
+            contender = contenders[state.nodeid]
+            if contender.is_waiting and contender not in turns.left:
+                contender.end_turns()
+            self._finish(state, contender)
+        return [
+            {
+                nodeid: typical_seconds(blocks[contender])
+                for nodeid, contender in contenders.items()
+                if contender in blocks
+            }
+            for blocks in turns.rounds
+        ]
 
-        def ask(nodeid: str, message: Message) -> Message:
-            """An answer that ends the test is noted, and comes back empty."""
-            track = tracks[nodeid]
-            try:
-                answer = self._workers[seats[nodeid]].ask(message)
-            except WorkerDied as death:
-                track.failure, track.ended = f"Not timed: {death}", True
-                return {}
-            if "reports" in answer:
-                track.note(answer)
-                return {}
-            return answer
+    def _check(self, state: BenchmarkState, kind: ContenderKind) -> Participant:
+        self._progress(f"checking {state.nodeid.partition('::')[2]}")
+        is_first = not state.new
+        order = RunTest(state.nodeid, full_check=is_first, is_first_process=is_first)
+        return Participant(self._supervisor.worker(kind), order, CONTEST)
 
-        ready = []
-        for nodeid in seats:
-            self._progress(f"checking {nodeid.partition('::')[2]}")
-            first = not tracks[nodeid].new
-            order = {"run": nodeid, "full_check": first, "race": first, "turns": True}
-            ready += [nodeid] if ask(nodeid, {**order, "turn_seconds": _TURN_SECONDS}) else []
-        rounds: list[dict[str, float]] = []
-        while ready and len(rounds) < _ROUNDS:
-            self._progress(f"round {len(rounds) + 1}")
-            answers = {n: ask(n, {"turn": True}) for n in self._rng.sample(ready, len(ready))}
-            ready = [nodeid for nodeid in ready if answers[nodeid]]
-            rounds.append({nodeid: _typical(answers[nodeid]["block"]) for nodeid in ready})
-            spent = sum(sum(times.values()) for times in rounds)
-            if len(rounds) >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS_EACH * len(ready):
-                break
-        for nodeid in ready:
-            ask(nodeid, {"stop": True})
-        return rounds
+    def _finish(self, state: BenchmarkState, contender: Participant) -> None:
+        while contender.is_waiting:  # It has failed, and a plugin is running it again.
+            self._scheduler.finish_alone(contender)
+        try:
+            state.add(contender.finished())
+        except WorkerDied as death:
+            state.fail(f"Not timed: {death}")
 
 
-def _typical(block: list[list[float]]) -> float:
-    kept, _ = undisturbed_samples([wait for _, wait in block], False, 1)
-    return statistics.median(block[index][0] for index in kept)
-
-
-def _judge(name: str, tracks: list[BenchmarkState], rounds: list[dict[str, float]]) -> None:
-    if len(tracks) < 2:
+def _judge(contest: str, states: Sequence[BenchmarkState], rounds: Sequence[_Round]) -> None:
+    """Fail every contender if the contest is unfair, and otherwise have them ranked."""
+    if len(states) < 2:
         return
-    if unfair := _inequality([track.new[0] for track in tracks]):
-        for track in tracks:
-            track.failure = f"The contest is not fair: {unfair}.\nNot timed."
+    if why := contests.unfairness([state.new[0] for state in states]):
+        for state in states:
+            state.fail(f"The contest is not fair: {why}.\nNot timed.")
         return
-    timings = [result.timing for track in tracks for result in track.new if result.timing]
-    if any(measurement.disturbed for timing in timings for measurement in timing.measurements):
-        # Threads that wait for a core cost some frameworks far more than others.
-        for timing in timings:
-            timing.missing["standing"] = f"other processes disturbed {name.partition('::')[2]}"
-        return
-    series = {track.nodeid: [times[track.nodeid] for times in rounds] for track in tracks}
-    standings = ranking.standings(name, series)
-    for track in tracks:
-        track.new[0] = replace(track.new[0], standing=standings[track.nodeid])
-
-
-def _inequality(results: list[Result]) -> str | None:
-    """Contenders agree because each has been held to the zoo's one reference, on its weights."""
-    if any(result.check is None for result in results):
-        return "a contender is unchecked"
-    several = len({result.identity.framework for result in results}) > 1
-    if several and not all(result.identity.model for result in results):
-        return "only a layer or a model of the zoo can be shown to be the same in two frameworks"
-    facts: dict[str, set[object]] = {
-        "model": {result.identity.model for result in results},
-        "parameters": {result.parameters for result in results},
-        "FLOPs": {result.flops for result in results},
-        # In no order, since each framework has its own.
-        "input shapes": {
-            str(list(map(sorted, Identity.shapes(r.identity.inputs)))) for r in results
-        },
-        "recipe": {str(result.identity.recipe) for result in results},
-        "threads": {result.timing.conditions.threads for result in results if result.timing},
-    }
-    differing = [(what, found) for what, found in facts.items() if len(found) > 1]
-    if differing:
-        what, found = differing[0]
-        return f"the contenders differ in {what} ({', '.join(sorted(map(str, found)))})"
-    return None
+    in_every_round = [state for state in states if all(state.nodeid in one for one in rounds)]
+    if len(in_every_round) > 1:
+        contests.rank(contest, in_every_round, rounds)

@@ -14,15 +14,17 @@ import psutil
 # the gap from one operator to the next.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
 # The system's counters tick every 10 ms, and a job that keeps half a core busy is in the way.
-_LOOK_SECONDS, _BUSY_CORES = 0.1, 0.5
+_LOOK_SECONDS = 0.1
+_BUSY_CORES = 0.5
 
 
 def current() -> int | None:
+    """The core that this process last ran on, where the system says."""
     return psutil.Process().cpu_num() if sys.platform == "linux" else None
 
 
 def move_to(core: int | None) -> None:
-    """The calling thread is free to move on from there."""
+    """Move the calling thread to that core, and leave it free to move on."""
     if core is not None and core in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, {core})
         os.sched_setaffinity(0, allowed)
@@ -33,6 +35,8 @@ def are_busy() -> bool:
     return bool(sum(psutil.cpu_percent(_LOOK_SECONDS, percpu=True)) > 100 * _BUSY_CORES)
 
 
-def when_shared() -> dict[str, str]:
+def environment_when_shared() -> dict[str, str]:
     """The environment for workers that share their cores, unless the user has chosen one."""
-    return {} if {"OMP_WAIT_POLICY", *_SHORT_SPIN} & os.environ.keys() else _SHORT_SPIN
+    if any(name in os.environ for name in ("OMP_WAIT_POLICY", *_SHORT_SPIN)):
+        return {}
+    return _SHORT_SPIN

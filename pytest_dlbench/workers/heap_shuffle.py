@@ -8,11 +8,11 @@ real change however many pairs are taken.
 import random
 
 _rng = random.Random()
-_held: list[bytes] = []
+_allocated: list[bytes] = []
 
 
-def shift() -> None:
-    """Swap a megabyte or so of blocks, of every size up to a few pages, for others."""
-    _held.clear()
-    blocks = [bytes(int(2 ** _rng.uniform(3, 14))) for _ in range(400)]
-    _held.extend(_rng.sample(blocks, len(blocks) // 2))
+def shuffle() -> None:
+    """Swap a megabyte or so of allocations, of every size up to a few pages, for others."""
+    _allocated.clear()
+    allocations = [bytes(int(2 ** _rng.uniform(3, 14))) for _ in range(400)]
+    _allocated.extend(_rng.sample(allocations, len(allocations) // 2))

@@ -7,10 +7,10 @@ import psutil
 
 
 class ProcessTree:
-    """Start the first process with `environment`. The rest inherit the mark that it holds."""
+    """The processes that have inherited a mark. Start the first one with `environment`."""
 
     def __init__(self) -> None:
-        self._mark = f"DLBENCH_FAMILY_{secrets.token_hex(8)}"
+        self._mark = f"DLBENCH_TREE_{secrets.token_hex(8)}"
         self.environment = {self._mark: "1"}
 
     def members(self) -> list[psutil.Process]:
@@ -22,7 +22,7 @@ class ProcessTree:
         return found
 
     def kill(self) -> None:
-        """More than once, since a member may start another while they are listed."""
+        """Kill them all. That takes passes, since one may start another while they are listed."""
         for _ in range(20):
             if not (members := self.members()):
                 return

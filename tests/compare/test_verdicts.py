@@ -22,7 +22,7 @@ from pytest_dlbench.results.records import (
     Verdict,
 )
 from pytest_dlbench.settings import Limits, fraction
-from pytest_dlbench.workers import turns
+from pytest_dlbench.workers.scheduler import ratio_in_process
 
 
 def gate(rng, true_ratio, bias, suite_size, limit=None):
@@ -146,12 +146,12 @@ def test_turns_cancel_drift_and_drop_what_was_disturbed():
 
         return turn
 
-    assert turns.ratio(side(0.0011), side(0.001), rng) == pytest.approx(1.1, rel=0.006)
+    assert ratio_in_process(side(0.0011), side(0.001), rng) == pytest.approx(1.1, rel=0.006)
 
 
 def test_turns_see_a_call_that_is_slow_once_in_a_while():
     spiky, steady = [(0.002, 0.0)] * 4 + [(0.05, 0.0)], [(0.002, 0.0)] * 5
-    assert turns.ratio(lambda: spiky, lambda: steady, random.Random(0)) == pytest.approx(5.8)
+    assert ratio_in_process(lambda: spiky, lambda: steady, random.Random(0)) == pytest.approx(5.8)
 
 
 def history(*seconds, hardware="one"):

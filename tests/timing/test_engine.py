@@ -9,7 +9,7 @@ from pytest_dlbench.results import estimates
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, retention, stalls, value_cache
 from pytest_dlbench.timing.engine import Engine, Workload, undisturbed_interpreter
-from pytest_dlbench.workers import turns
+from pytest_dlbench.workers.scheduler import ratio_in_process
 
 
 class Machine:
@@ -295,17 +295,17 @@ def blocks_of(cost):
 @pytest.mark.parametrize("seconds", [5e-5, 3e-3, 5e-2])
 def test_in_turns_a_new_stall_counts_and_a_shared_one_cancels(seconds, every):
     cost, rng = stalling(seconds, every), random.Random(0)
-    new = turns.ratio(blocks_of(cost), blocks_of(lambda _: seconds), rng)
-    shared = turns.ratio(blocks_of(cost), blocks_of(lambda call: cost(call + 3)), rng)
+    new = ratio_in_process(blocks_of(cost), blocks_of(lambda _: seconds), rng)
+    shared = ratio_in_process(blocks_of(cost), blocks_of(lambda call: cost(call + 3)), rng)
     assert (new, shared) == pytest.approx((1.4, 1.0), rel=0.005)
 
 
 def test_one_spike_or_spikes_among_waits_do_not_make_a_pair_wild():
     steady, rng = [(0.001, 0.0)] * 3, random.Random(0)
     once = itertools.chain([[(0.002, 0.0), (0.002, 0.0), (0.9, 0.0)]], [[(0.002, 0.0)] * 3] * 30)
-    assert turns.ratio(once.__next__, lambda: steady, rng) == pytest.approx(2)
+    assert ratio_in_process(once.__next__, lambda: steady, rng) == pytest.approx(2)
     crowded = [(0.002, 0.3), (0.002, 0.3), (0.1, 0.5)]
-    assert turns.ratio(lambda: crowded, lambda: steady, rng) == pytest.approx(2)
+    assert ratio_in_process(lambda: crowded, lambda: steady, rng) == pytest.approx(2)
 
 
 def rise(machine, cost):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.settings import FORMATS, Cell
-from pytest_dlbench.workers.process import ending
+from pytest_dlbench.workers.processes import describe_exit
 
 _TIME_LIMIT = 300
 
@@ -28,7 +27,7 @@ def apart(name: str, *arguments: str) -> dict[str, Any]:
         return {"broken": f"it did not answer in {_TIME_LIMIT} s"}
     if done.returncode:
         last = "".join(done.stderr.strip().splitlines()[-1:])
-        return {"broken": f"its process {ending(done.returncode)}. {last}".strip()}
+        return {"broken": f"its process {describe_exit(done.returncode)}. {last}".strip()}
     found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     return found
 
@@ -62,7 +61,7 @@ def noise() -> dict[str, Any]:
     from threadpoolctl import threadpool_limits
 
     from pytest_dlbench.timing import TOLERATED_WAIT, new_wait_meter
-    from pytest_dlbench.workers import turns
+    from pytest_dlbench.workers.scheduler import ratio_in_process
 
     matrix, large = np.ones((192, 192), np.float32), np.ones(2**20, np.float32)
     watch, taken = new_wait_meter(), list[tuple[float, float]]()
@@ -81,7 +80,7 @@ def noise() -> dict[str, Any]:
         return [sample() for _ in range(6)][1:]
 
     with threadpool_limits(1):
-        ratio = turns.ratio(turn, turn, random.Random())
+        ratio = ratio_in_process(turn, turn)
     waited = statistics.fmean(wait > TOLERATED_WAIT for _, wait in taken)
     return {
         "ratio": ratio,

@@ -1,11 +1,12 @@
-"""Starts workers that run pytest as this process was told to."""
+"""In the parent: the commands that start workers, which run pytest as this process was told to."""
 
 import json
 import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,117 +15,134 @@ import pytest
 from pytest_dlbench.plugin import options
 from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.contests import ContenderKind
-from pytest_dlbench.workers.process import Worker
-from pytest_dlbench.workers.ranks.group import RankGroup
+from pytest_dlbench.workers.messages import WorkerSetup
+from pytest_dlbench.workers.processes import WorkerCommand
 from pytest_dlbench.workers.ranks.layout import RankLayout
-from pytest_dlbench.workers.ranks.start import Processes
 from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 _PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
 
 
-def worker(
+@dataclass(frozen=True)
+class WorkerKind:
+    """What is fixed for the life of a worker. Tests share workers if theirs are equal.
+
+    Attributes:
+        threads: TensorFlow fixes its thread count at first use.
+        gpu_framework: The only framework that may use the GPU, since some never give it back.
+    """
+
+    threads: int | None = None
+    rank_layout: RankLayout | None = None
+    gpu_framework: str | None = None
+
+
+def worker_command(
+    config: pytest.Config, kind: WorkerKind, version: CodeVersion, hash_seed: int
+) -> WorkerCommand:
+    """For one side of a gate, or for repetition."""
+    overrides: dict[str, Any] = {}
+    layout = kind.rank_layout
+    if layout is None:
+        if kind.gpu_framework:
+            overrides["dl_framework"] = [kind.gpu_framework]
+        return _command(config, version, hash_seed, kind.threads, overrides)
+    overrides["dl_framework"] = [layout.framework]
+    if options.timing_is_off(config):
+        overrides["dl_check_only"] = True
+    command = _command(config, version, hash_seed, kind.threads, overrides)
+    environment = command.environment.items()
+    return replace(
+        command,
+        environment={k: v for k, v in environment if not k.startswith("PYTEST_XDIST")},
+        timeout=options.rank_timeout(config),
+        rank_layout=layout,
+        remote_shell=shlex.split(config.getoption("dl_ssh")),
+    )
+
+
+def contender_command(
+    config: pytest.Config, scratch: Path, kind: ContenderKind, hash_seed: int
+) -> WorkerCommand:
+    """For the contenders of one kind."""
+    # Frameworks differ on whether a hyperthread is a core, so all are given one count.
+    threads = kind.threads or options.single_thread_count(config) or physical_cores()
+    overrides: dict[str, Any] = {"dl_framework": [kind.framework]}
+    if not kind.threads:
+        overrides["dl_threads"] = [threads]
+    # A cache of its own, or the time to compile would depend on what ran before.
+    version = CodeVersion(kind.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
+    return _command(config, version, hash_seed, threads, overrides)
+
+
+def _command(
     config: pytest.Config,
-    progress: Callable[[str], None],
-    threads: int | None,
-    given: dict[str, Any],
-    side: CodeVersion,
+    version: CodeVersion,
     hash_seed: int,
-) -> Worker:
-    """`given` overrides the options of the command line."""
-    folder, setup, environment = _start(config, threads, given, side, hash_seed)
-    return Worker(side, _PROGRAM, folder, setup, environment, options.timeout(config), progress)
-
-
-def crew(
-    config: pytest.Config,
-    progress: Callable[[str], None],
     threads: int | None,
-    rank_layout: RankLayout,
-    side: CodeVersion,
-    hash_seed: int,
-) -> RankGroup:
-    given: dict[str, Any] = {"dl_framework": [rank_layout.framework]}
-    timeout = options.rank_timeout(config)
-    given |= {"dl_check_only": True} if options.timing_is_off(config) else {}
-    folder, setup, environment = _start(config, threads, given, side, hash_seed)
-    environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
-    shell = shlex.split(config.getoption("dl_ssh"))
-    setup |= {"timeout": timeout}
-    processes = Processes(rank_layout, side, _PROGRAM, folder, setup, environment, shell)
-    return RankGroup(processes, rank_layout.ranks, timeout, progress)
-
-
-def _start(
-    config: pytest.Config,
-    threads: int | None,
-    given: dict[str, Any],
-    side: CodeVersion,
-    hash_seed: int,
-) -> tuple[Path, dict[str, Any], dict[str, str]]:
-    """The folder, the setup and the environment."""
-    folder = side.moved(config.invocation_params.dir)
+    overrides: Mapping[str, Any],
+) -> WorkerCommand:
+    """A lone worker's command. `overrides` take the place of options on the command line."""
+    folder = version.moved(config.invocation_params.dir)
     folder.mkdir(parents=True, exist_ok=True)
-    arguments = [
-        _moved_argument(side, os.fspath(argument)) for argument in config.invocation_params.args
-    ]
-    arguments.append(f"--rootdir={side.moved(config.rootpath)}")
-    if config.pluginmanager.has_plugin("cacheprovider"):
-        arguments += ["-o", f"cache_dir={side.scratch / 'cache'}"]
-    own: dict[str, Any] = {"dl_seed": options.seed(config)}
-    if config.getoption("dl_trace"):  # A side's own folder goes when the run ends.
-        own["dl_trace"] = str(options.folder(config, "dl_trace"))
-    setup = {
-        "arguments": arguments,
-        "options": own | given,
-        "cwd_on_path": "" in sys.path or str(config.invocation_params.dir) in sys.path,
-        "repository": side.repository and str(side.repository),
-        "files": side.files and str(side.files),
-        "changed": _list_changes(side),
-        "is_commit": side.is_commit,
-    }
-    threads = threads or options.single_thread_count(config)
     environment = {
         "PYTHONHASHSEED": str(hash_seed),
         **config.stash.get(options.ENVIRONMENT, os.environ),
     }
-    environment |= dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
-    return folder, setup, environment
+    if threads := threads or options.single_thread_count(config):
+        environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    return WorkerCommand(
+        name=version.name,
+        python=version.python,
+        program=_PROGRAM,
+        folder=folder,
+        scratch=version.scratch,
+        environment=environment | version.environment,
+        setup=_setup(config, version, overrides),
+        timeout=options.timeout(config),
+    )
 
 
-def _list_changes(side: CodeVersion) -> str | None:
-    """In a file, since there may be more of them than an environment variable holds."""
-    if side.changed is None:
+def _setup(
+    config: pytest.Config, version: CodeVersion, overrides: Mapping[str, Any]
+) -> WorkerSetup:
+    arguments = [_moved_argument(version, os.fspath(one)) for one in config.invocation_params.args]
+    arguments.append(f"--rootdir={version.moved(config.rootpath)}")
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        arguments += ["-o", f"cache_dir={version.scratch / 'cache'}"]
+    parents_options: dict[str, Any] = {"dl_seed": options.seed(config)}
+    if config.getoption("dl_trace"):  # A side's own folder goes when the run ends.
+        parents_options["dl_trace"] = str(options.folder(config, "dl_trace"))
+    return WorkerSetup(
+        arguments=arguments,
+        options={**parents_options, **overrides},
+        cwd_on_path="" in sys.path or str(config.invocation_params.dir) in sys.path,
+        repository=str(version.repository) if version.repository else None,
+        files=str(version.files) if version.files else None,
+        changed=_file_of_changes(version),
+        is_commit=version.is_commit,
+    )
+
+
+def _file_of_changes(version: CodeVersion) -> str | None:
+    """There may be more changed files than an environment variable can list."""
+    if version.changed is None:
         return None
-    file = side.scratch / "changed.json"
+    file = version.scratch / "changed.json"
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(side.changed))
+        file.write_text(json.dumps(version.changed))
     return str(file)
 
 
-def contender(
-    config: pytest.Config,
-    progress: Callable[[str], None],
-    scratch: Path,
-    seat: ContenderKind,
-    hash_seed: int,
-) -> Worker:
-    """Frameworks differ on whether a hyperthread is a core, so all are given one count."""
-    threads = seat.threads or options.single_thread_count(config) or physical_cores()
-    given = {"dl_framework": [seat.framework]} | ({} if seat.threads else {"dl_threads": [threads]})
-    # A cache of its own, or the time to compile would depend on what ran before.
-    side = CodeVersion(seat.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
-    return worker(config, progress, threads, given, side, hash_seed)
-
-
-def _moved_argument(side: CodeVersion, argument: str) -> str:
-    """Relative paths already mean this side's files, since it starts in its own folder."""
-    flag, equals, value = (
-        argument.partition("=") if argument.startswith("--") else ("", "", argument)
-    )
+def _moved_argument(version: CodeVersion, argument: str) -> str:
+    """Point an absolute path at this side's files. A relative one already means those."""
+    flag = equals = ""
+    value = argument
+    if argument.startswith("--"):
+        flag, equals, value = argument.partition("=")
     path, separator, test = value.partition("::")
     if not os.path.isabs(path) or Path(path).is_relative_to(sys.prefix):
         return argument
-    return f"{flag}{equals}{side.moved(Path(path))}{separator}{test}"
+    return f"{flag}{equals}{version.moved(Path(path))}{separator}{test}"

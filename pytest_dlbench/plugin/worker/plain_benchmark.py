@@ -32,13 +32,15 @@ from pytest_dlbench.timing import Engine, Workload, spin
 
 
 class PlainBenchmarks:
+    """A pytest plugin that intercepts the `benchmark` fixture of each test without `dlbench`."""
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, Any, Any]:
         fixture = yield
         if fixturedef.argname == "benchmark" and "dlbench" not in request.fixturenames:
-            test = _Test(request.node, fixture)
+            test = _PlainBenchmark(request.node, fixture)
             exchange = partial(todays_inputs.exchange, request.node, None)
             pytest_benchmark_internals.intercept(
                 fixture, exchange, test.sample_in_turns, test.record
@@ -47,7 +49,7 @@ class PlainBenchmarks:
 
 
 class _OwnTimer:
-    """pytest-benchmark's loop times itself, with whichever clock the test chose."""
+    """A timer for pytest-benchmark's loop, which times itself with the test's own clock."""
 
     name = "pytest-benchmark's"
 
@@ -59,20 +61,21 @@ class _OwnTimer:
 
 
 @dataclass
-class _Test:
+class _PlainBenchmark:
+    """One such test. `in_turns` is its measurement, if it has taken turns."""
+
     item: pytest.Item
     fixture: Any
     in_turns: Measurement | None = None
 
     def sample_in_turns(self, loop: Callable[[int], float]) -> Measurement | None:
-        """None if there is nobody to take turns with. Ranks would each go their own way."""
+        """None if there is nobody to take turns with, or on ranks, which would get out of step."""
         config = self.item.config
         next_turn = config.stash[WORKER_TASK].next_turn
         if next_turn is None or WORLD in config.stash:
             return None
-        settings = TimingSettings(
-            max_time=WARMUP_IN_TURNS * pytest_benchmark_internals.budget(self.fixture)[0]
-        )
+        max_time, _ = pytest_benchmark_internals.budget(self.fixture)
+        settings = TimingSettings(max_time=WARMUP_IN_TURNS * max_time)
         workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
         self.in_turns = Engine(_OwnTimer(), settings, idle=spin).take_turns(workload, next_turn)
         return self.in_turns
@@ -103,8 +106,10 @@ class _Test:
 
 def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
     samples = measurement.samples
-    # A lone sample gets its interval when it is merged with those of other processes.
-    median = estimates.median(samples) if samples[1:] else Estimate(*samples * 3)
+    if len(samples) > 1:
+        median = estimates.median(samples)
+    else:  # It gets its interval when it is merged with those of other processes.
+        median = Estimate(samples[0], samples[0], samples[0])
     timing = Timing(median, samples[0], [measurement], conditions, None, None, None, None, None, {})
     absent = (name for name, value in vars(timing).items() if value is None)
     missing = dict.fromkeys(absent, "it needs the dlbench fixture")
@@ -112,7 +117,7 @@ def _timing(measurement: Measurement, conditions: Conditions) -> Timing:
 
 
 def _shape(value: Any) -> str | None:
-    """Of any framework's tensor."""
+    """The dtype and shape of any framework's tensor, or None for another value."""
     try:
         return f"{value.dtype}{list(map(int, value.shape))}"
     except (AttributeError, TypeError):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
     from pytest_dlbench.benchmark.ranks.world import World
     from pytest_dlbench.timing import NextTurn
+    from pytest_dlbench.workers.messages import CallDescription
 
 
 @dataclass
@@ -18,28 +19,37 @@ class TaskDetails:
     """What a test tells the parent, beyond its reports.
 
     Attributes:
-        call: What it gave to dlbench, as `todays_inputs` describes it.
-        other_inputs: It was given today's inputs in place of its own.
-        lacks: It failed for want of a file or a module.
+        call: What it gave to dlbench, if this is a gate.
+        on_todays_inputs: It was given today's inputs in place of its own.
+        lacks_dependency: It failed for want of a file or a module.
     """
 
-    call: dict[str, Any] | None = None
-    other_inputs: bool = False
-    lacks: bool = False
+    call: CallDescription | None = None
+    on_todays_inputs: bool = False
+    lacks_dependency: bool = False
     out_of_memory: bool = False
 
     def note_error(self, error: BaseException | None) -> None:
-        while error is not None:
-            self.lacks |= isinstance(error, OSError | ImportError)
-            error = error.__cause__
+        self.lacks_dependency |= lacks_dependency(error)
+
+
+def lacks_dependency(error: BaseException | None) -> bool:
+    """Whether an error, or one that caused it, comes from a missing file or module."""
+    while error is not None:
+        if isinstance(error, OSError | ImportError):
+            return True
+        error = error.__cause__
+    return False
 
 
 @dataclass(frozen=True)
 class WorkerTask:
-    """How to run one test.
+    """How to run one test. The defaults are those of a test that runs in no worker.
 
     Attributes:
         full_check: Without it, a kernel is checked at the timed shape alone.
+        is_first_process: It also measures what is needed only once, such as rivals and energy.
+        next_turn, turn: If it is to take turns, how to wait for one, and its length in seconds.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
         test_file_changed: Whether the test's file, or a conftest.py, differs between the sides.
         todays_call: On the baseline's side, what today's test gave to dlbench.
@@ -52,7 +62,7 @@ class WorkerTask:
     turn: float | None = None
     is_outside_tests: Callable[[str], bool] | None = None
     test_file_changed: bool = False
-    todays_call: dict[str, Any] | None = None
+    todays_call: CallDescription | None = None
     renamed: bool = False
     details: TaskDetails = field(default_factory=TaskDetails)
 

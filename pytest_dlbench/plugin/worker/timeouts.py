@@ -13,6 +13,8 @@ _LEAST_LEFT = 0.001  # A timeout of 0 would mean none.
 
 
 class PausableTimeout:
+    """A pytest plugin that follows pytest-timeout's timer, so as to stop it and start it again."""
+
     def __init__(self) -> None:
         self._running: tuple[pytest.Item, Any, float] | None = None
         self._paused: tuple[pytest.Item, Any] | None = None
@@ -21,7 +23,8 @@ class PausableTimeout:
     def pytest_timeout_set_timer(
         self, item: pytest.Item, settings: Any
     ) -> Generator[None, Any, Any]:
-        self._running, self._paused = (item, settings, time.monotonic()), None
+        self._running = item, settings, time.monotonic()
+        self._paused = None
         return (yield)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)

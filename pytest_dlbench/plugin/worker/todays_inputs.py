@@ -18,6 +18,7 @@ from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
+from pytest_dlbench.workers.messages import CallDescription
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _ABSENT = object()
@@ -34,46 +35,40 @@ def exchange(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """In a gate, describe the call for the parent. Returns the arguments to time `fn` on.
-
-    The description has:
-        inputs: The arguments, if they are all that `fn` works on, and `function`, its name.
-        held: Otherwise the plain values that it holds, as a closure or an object does.
-        outside_tests: Whether the repository defines `fn`, and not in a test file.
-        file_changed, source: Whether the test's file differs between the sides, and a checksum of
-            the test's own text.
-    """
+    """In a gate, describe the call for the parent. Returns the arguments to time `fn` on."""
     task = item.config.stash.get(WORKER_TASK, None)
     if task is None or task.is_outside_tests is None:
         return args, kwargs
     is_stateless = inspect.isbuiltin(fn) or (inspect.isfunction(fn) and not fn.__closure__)
     given = [list(args), dict(kwargs)]
-    own = task.details.call = {
-        "cell": item.stash[VARIANT].cell.words if VARIANT in item.stash else "",
-        "inputs": _encoded(adapter, given) if is_stateless else None,
-        "function": fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
-        "held": _held(fn, task.is_outside_tests),
-        "outside_tests": task.is_outside_tests(_defining_file(fn)),
-        "file_changed": task.test_file_changed,
-        "source": _checksum(item),
-    }
+    own = task.details.call = CallDescription(
+        cell=item.stash[VARIANT].cell.words if VARIANT in item.stash else "",
+        inputs=_encoded(adapter, given) if is_stateless else None,
+        function=fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
+        held=_held(fn, task.is_outside_tests),
+        outside_tests=task.is_outside_tests(_defining_file(fn)),
+        file_changed=task.test_file_changed,
+        test_checksum=_checksum(item),
+    )
     todays = task.todays_call
-    if todays and task.renamed and own["function"] != todays["function"]:
+    if todays is None:
+        return args, kwargs
+    if task.renamed and own.function != todays.function:
         raise CannotRun("it times another function")
-    if todays and own["inputs"] and todays["inputs"] not in (None, own["inputs"]):
+    if own.inputs and todays.inputs and todays.inputs != own.inputs:
         with suppress(_NoCounterpart):
-            args, kwargs = _decoded(adapter, todays["inputs"], given)
-            task.details.other_inputs = True
+            args, kwargs = _decoded(adapter, todays.inputs, given)
+            task.details.on_todays_inputs = True
     return args, kwargs
 
 
 def _held(fn: Any, is_outside_tests: Callable[[str], bool]) -> dict[str, str]:
+    """The plain values that a callable holds: a closure's variables, or an object's attributes."""
     if isinstance(fn, partial):
         return _held(fn.func, is_outside_tests) | plain_arguments.describe(fn.args, fn.keywords)
     if not inspect.isfunction(fn):
-        return plain_arguments.describe(
-            (), _attributes(fn.__self__ if inspect.ismethod(fn) else fn)
-        )
+        holder = fn.__self__ if inspect.ismethod(fn) else fn
+        return plain_arguments.describe((), _attributes(holder))
     try:
         names = inspect.getclosurevars(fn)
     except ValueError:  # A closure variable is not assigned yet.
@@ -98,12 +93,13 @@ def _checksum(item: pytest.Item) -> int | None:
 
 
 def _defining_file(fn: Any) -> str:
-    """Empty if it cannot be told."""
+    """The file that defines a callable or a module, or an empty string if that cannot be told."""
     while isinstance(fn, partial) or inspect.ismethod(fn):
         fn = fn.func if isinstance(fn, partial) else fn.__func__
     if inspect.ismodule(fn):
         return str(vars(fn).get("__file__") or "")
-    fn = inspect.unwrap(fn) if inspect.isroutine(fn) or "__wrapped__" in dir(fn) else fn
+    if inspect.isroutine(fn) or "__wrapped__" in dir(fn):
+        fn = inspect.unwrap(fn)
     if inspect.isfunction(fn):
         return fn.__code__.co_filename
     module = inspect.getmodule(fn if inspect.isbuiltin(fn) else type(fn))
@@ -111,16 +107,14 @@ def _defining_file(fn: Any) -> str:
 
 
 def _encoded(adapter: Adapter | None, value: Any) -> list[Any]:
-    """A kind, and the data of that kind."""
+    """A value as JSON: its kind, and its data. The kind "own" leaves the baseline its own value."""
     if isinstance(value, Dim):
         return ["dim", asdict(value)]
     if isinstance(value, Input):
         return ["input", _encoded(adapter, dict(vars(value)))]
     if isinstance(value, np.integer | np.floating):
         return ["plain", value.item()]
-    if value is None or type(value) in (bool, int, float):
-        return ["plain", value] if value == value else ["own", None]
-    if type(value) is str and not value.startswith("/"):  # Each side has its own paths.
+    if _is_plain(value):
         return ["plain", value]
     if type(value) in _CONTAINERS.values():
         return [type(value).__name__, [_encoded(adapter, item) for item in value]]
@@ -131,8 +125,17 @@ def _encoded(adapter: Adapter | None, value: Any) -> list[Any]:
     return ["own", None]
 
 
+def _is_plain(value: object) -> bool:
+    """Whether it means the same on both sides, and compares equal after a trip through JSON."""
+    if type(value) is str:
+        return not value.startswith("/")  # Each side has its own paths.
+    if type(value) is float:
+        return not math.isnan(value)
+    return value is None or type(value) in (bool, int)
+
+
 def _decoded(adapter: Adapter | None, encoded: list[Any], own: Any) -> Any:
-    """`own` is what the baseline's test has in the same place."""
+    """The value that `_encoded` stands for. `own` is what the baseline's test has in its place."""
     kind, data = encoded
     if kind == "plain":
         return data
@@ -141,18 +144,22 @@ def _decoded(adapter: Adapter | None, encoded: list[Any], own: Any) -> Any:
     if kind == "input":
         fields = _decoded(adapter, data, _ABSENT)
         return Input(*fields.pop("dims"), **fields)
-    if kind == "dict":
-        theirs = own if isinstance(own, Mapping) else {}
-        return {k: _decoded(adapter, item, theirs.get(k, _ABSENT)) for k, item in data.items()}
-    if kind in _CONTAINERS:
-        theirs = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
-        items = (_decoded(adapter, item, theirs.get(at, _ABSENT)) for at, item in enumerate(data))
-        return _CONTAINERS[kind](items)
+    if kind == "dict" or kind in _CONTAINERS:
+        return _decoded_container(adapter, kind, data, own)
     if own is _ABSENT:
         raise _NoCounterpart
     if kind == "tensor" and adapter and adapter.is_tensor(own):
         return _resized(adapter, own, data)
     return own
+
+
+def _decoded_container(adapter: Adapter | None, kind: str, data: Any, own: Any) -> Any:
+    if kind == "dict":
+        own_items = own if isinstance(own, Mapping) else {}
+        return {k: _decoded(adapter, item, own_items.get(k, _ABSENT)) for k, item in data.items()}
+    own_items = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+    items = (_decoded(adapter, item, own_items.get(at, _ABSENT)) for at, item in enumerate(data))
+    return _CONTAINERS[kind](items)
 
 
 def _resized(adapter: Adapter, tensor: Any, shape: list[int]) -> Any:

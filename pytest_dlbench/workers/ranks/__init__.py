@@ -1,1 +1,1 @@
-"""Ranks as their parent sees them: where they start, and who is to blame when they stop."""
+"""Groups of ranks: where they run, how they start, and which one is to blame when they stop."""

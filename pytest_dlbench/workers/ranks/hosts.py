@@ -6,20 +6,21 @@ from pathlib import Path
 from pytest_dlbench.errors import DlbenchError
 
 MOST_RANKS = 1024
+_LARGEST_FILE = 1_000_000
 _LINE = re.compile(r"(\w[\w.@-]*)(?::(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max.slots=\d+)?", re.I)
 
 
 def read(path: Path, slots: int = 1) -> tuple[str, ...]:
     """Each rank's host. A line that gives no count has `slots` ranks."""
     try:
-        if path.stat().st_size > 1_000_000:
+        if path.stat().st_size > _LARGEST_FILE:
             raise DlbenchError(f"{path} is over 1 MB, which is more than a host file can be.")
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise DlbenchError(f"The host file {path} cannot be read as UTF-8 text: {error}.") from None
     hosts: list[str] = []
-    for number, whole in enumerate(text.splitlines(), 1):
-        if not (line := whole.partition("#")[0].strip()):
+    for number, with_comment in enumerate(text.splitlines(), 1):
+        if not (line := with_comment.partition("#")[0].strip()):
             continue
         found = _LINE.fullmatch(line)
         count = int(found[2] or found[3] or slots) if found else 0

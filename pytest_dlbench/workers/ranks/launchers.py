@@ -12,7 +12,7 @@ _VARIABLES = (
 
 @dataclass(frozen=True)
 class Launcher:
-    """`local` counts the ranks on this host."""
+    """The program that started this process as a rank. `local` counts the ranks on this host."""
 
     name: str
     rank: int
@@ -21,6 +21,7 @@ class Launcher:
 
 
 def detect(environment: Mapping[str, str]) -> Launcher | None:
+    """The launcher whose variables are all set, if it has started more than one rank."""
     for name, *variables in _VARIABLES:
         rank, size, local = (environment.get(variable, "") for variable in variables)
         complete = name != "torchrun" or "MASTER_ADDR" in environment

@@ -10,13 +10,13 @@ HERE = ("localhost", "127.0.0.1")
 
 @dataclass(frozen=True)
 class RankLayout:
-    """Tests with equal ones share their ranks.
+    """How many ranks a test has, and where. Tests with equal layouts share their processes.
 
     Attributes:
         devices: Those that each host's ranks take in order.
         hosts: One for each rank, or none.
         private: Whether it runs in a network of its own.
-        only: A test that needs fresh processes.
+        only: The id of a test that needs fresh processes, which no other may share.
         trains: Training pins the allocator for good, and the other tests leave it alone.
     """
 
@@ -32,7 +32,11 @@ class RankLayout:
     def over_mpi(self) -> bool:
         return self.framework == "numpy"
 
+    @property
+    def has_other_hosts(self) -> bool:
+        return any(host not in HERE for host in self.hosts)
+
 
 def mpiexec(python: str = sys.executable) -> str | None:
-    """The one that was installed beside mpi4py comes first."""
+    """The path of mpiexec. One that was installed beside mpi4py comes before the system's."""
     return shutil.which("mpiexec", path=str(Path(python).parent)) or shutil.which("mpiexec")

@@ -7,26 +7,29 @@ from contextlib import suppress
 from functools import cache
 
 # Brings loopback up with SIOCSIFFLAGS, says so, and keeps the namespace until its input ends.
-_HOLD = """
+_KEEP_NAMESPACE = """
 import fcntl, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
 print(flush=True)
 sys.stdin.read()
 """
 # How to make it and how to enter it: with privileges, and inside a user namespace without.
-_WAYS = (
+_UNSHARE_AND_NSENTER_OPTIONS = (
     ((), ()),
     (("--user", "--map-current-user", "--keep-caps"), ("--user", "--preserve-credentials")),
 )
 
 
 class PrivateNetwork:
-    """Raises `OSError` if there is none to be had. A command after `prefix` runs in it."""
+    """A network namespace. A command after `prefix` runs in it.
+
+    Making one raises OSError if the system permits none.
+    """
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        for make, enter in _WAYS:
+        for make, enter in _UNSHARE_AND_NSENTER_OPTIONS:
             self._holder = subprocess.Popen(
-                ["unshare", *make, "--net", sys.executable, "-I", "-S", "-c", _HOLD],
+                ["unshare", *make, "--net", sys.executable, "-I", "-S", "-c", _KEEP_NAMESPACE],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

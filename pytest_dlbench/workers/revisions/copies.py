@@ -14,17 +14,19 @@ _LARGEST_COPY = 16_000_000
 _CACHES = ("__pycache__", ".pytest_cache")
 
 
-def place(repository: Path, scratch: Path) -> Path:
-    """An empty folder with links to all that is around the repository, so `../data` is found."""
-    there, here = Path(repository.anchor), scratch / "root"
+def make_folder(repository: Path, scratch: Path) -> Path:
+    """Make an empty folder for a copy, amid links to the checkout's neighbours, as `../data`."""
+    original = Path(repository.anchor)
+    copy = scratch / "root"
     for part in repository.parts[1:]:
-        here.mkdir(parents=True)
+        copy.mkdir(parents=True)
         with suppress(PermissionError):
-            for name in set(os.listdir(there)) - {part}:
-                (here / name).symlink_to(there / name)
-        there, here = there / part, here / part
-    here.mkdir(parents=True)
-    return here
+            for name in set(os.listdir(original)) - {part}:
+                (copy / name).symlink_to(original / name)
+        original /= part
+        copy /= part
+    copy.mkdir(parents=True)
+    return copy
 
 
 class WorkingTree:
@@ -32,7 +34,8 @@ class WorkingTree:
 
     def __init__(self, repository: Path, scratch: Path, started_in: Path) -> None:
         self._started_in = started_in
-        self.repository, self.files = repository, place(repository, scratch)
+        self.repository = repository
+        self.files = make_folder(repository, scratch)
         self._tracked, self._untracked, self._ignored = git.working_files(repository)
         self._copied_at: dict[str, int] = {}
         small = (name for name in self._untracked if not _is_large(repository / name))
@@ -64,7 +67,7 @@ class WorkingTree:
 
     def hand_back(self) -> None:
         """Put what the tests wrote in the checkout, but over nothing that has changed there."""
-        for name in listed(self.files):
+        for name in file_names(self.files):
             written, target = self.files / name, self.repository / name
             copied_at = self._copied_at.get(name)
             if written.is_symlink() or written.stat().st_mtime_ns == copied_at:
@@ -79,13 +82,14 @@ class WorkingTree:
         `tests` count even if git ignores them.
         """
         sources = (name for name in self._untracked if name.endswith(git.SOURCES))
-        changed = differing(self.files, files, {*self._tracked, *sources, *listed(files)})
+        changed = differing(self.files, files, {*self._tracked, *sources, *file_names(files)})
         inside = (path for path in tests if path.is_relative_to(self.repository))
         names = (str(path.relative_to(self.repository)) for path in inside)
         return sorted({*changed, *(name for name in names if not (files / name).exists())})
 
 
-def listed(files: Path) -> list[str]:
+def file_names(files: Path) -> list[str]:
+    """Every file of a copy, relative to it, without git's and the caches."""
     found = []
     for folder, inside, names in os.walk(files):
         inside[:] = [name for name in inside if name not in (".git", *_CACHES)]
@@ -94,11 +98,14 @@ def listed(files: Path) -> list[str]:
 
 
 def differing(one: Path, other: Path, names: Iterable[str]) -> list[str]:
-    def differs(name: str) -> bool:
-        exist = [(folder / name).is_file() for folder in (one, other)]
-        return not filecmp.cmp(one / name, other / name, False) if all(exist) else any(exist)
+    """Those of the named files that differ between two folders, or that only one of them has."""
+    return sorted(name for name in names if _differ(one / name, other / name))
 
-    return sorted(filter(differs, names))
+
+def _differ(one: Path, other: Path) -> bool:
+    if one.is_file() and other.is_file():
+        return not filecmp.cmp(one, other, shallow=False)
+    return one.is_file() or other.is_file()
 
 
 def _is_large(path: Path) -> bool:
@@ -106,7 +113,7 @@ def _is_large(path: Path) -> bool:
 
 
 def _link(source: Path, target: Path, files: Path) -> None:
-    """What the side has of its own stays. Nothing is ever written through an earlier link."""
+    """Link to `source`, but keep what the side has, and never write through an earlier link."""
     if target.is_symlink() or not target.parent.resolve().is_relative_to(files):
         return
     if target.is_dir() and source.is_dir():

@@ -1,63 +1,99 @@
 """Finds what stands for one of today's tests on the baseline's side, or says why nothing can."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_dlbench.compare import differences
-from pytest_dlbench.results.records import BenchmarkTime, Verdict
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, Counterpart
-from pytest_dlbench.workers.channel import Message
+from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
+from pytest_dlbench.workers.messages import CallDescription
 
 # Each costs a run of the baseline's test up to its call of dlbench.
 _MOST_RENAMES = 8
 
 
-def of(
-    nodeid: str, call: Message | None, old: Collection[str], gone: Sequence[str]
+@dataclass(frozen=True)
+class Counterpart:
+    """A test that may stand for one of today's on the baseline's side.
+
+    Attributes:
+        from_todays_file: Whether it is today's test on the baseline's code, or the baseline's own.
+    """
+
+    nodeid: str
+    from_todays_file: bool = False
+
+
+class _TestId(NamedTuple):
+    """The parts of an id such as `file::function[parameters]`."""
+
+    file: str
+    function: str
+    parameters: str
+
+    @classmethod
+    def parse(cls, nodeid: str) -> "_TestId":
+        file, _, test = nodeid.partition("::")
+        function, _, parameters = test.partition("[")
+        return cls(file, function, parameters)
+
+
+def candidates(
+    nodeid: str, call: CallDescription | None, old: Collection[str], new: Collection[str]
 ) -> list[Counterpart]:
-    """In the order in which to try them. `gone` are the baseline's tests that today lacks."""
+    """The counterparts of a test, in the order in which to try them.
+
+    `old` and `new` are the ids of the baseline's tests and of today's.
+    """
     todays = Counterpart(nodeid, from_todays_file=True)
     if nodeid in old:
-        if call and call["outside_tests"] and call["file_changed"]:
+        if call and call.outside_tests and call.file_changed:
             # The test may have changed what no description shows, such as a module's width.
             return [todays, Counterpart(nodeid)]
         return [Counterpart(nodeid), todays]
-    if not (call and call["function"]):
+    # It may have been renamed. Such a counterpart has to time a function of the same name.
+    if call is None or not call.function:
         return [todays]
-    # Its test may have been renamed. Such a counterpart has to time a function of the same name.
-    file, name, words = _parts(nodeid)
-    renamed = [other for other in gone if _parts(other)[1] == name]
-    renamed += [other for other in gone if _parts(other)[::2] == (file, words)]
-    others = [Counterpart(other) for other in dict.fromkeys(renamed) if call["cell"] in other]
-    del others[_MOST_RENAMES:]
-    return [todays, *others] if call["outside_tests"] else [*others, todays]
+    gone = [other for other in old if other not in new]
+    renamed = [Counterpart(other) for other in _former_names(nodeid, gone) if call.cell in other]
+    del renamed[_MOST_RENAMES:]
+    return [todays, *renamed] if call.outside_tests else [*renamed, todays]
 
 
-def _parts(nodeid: str) -> tuple[str, str, str]:
-    """The file, the function and the parameters."""
-    file, _, test = nodeid.partition("::")
-    name, _, parameters = test.partition("[")
-    return file, name, parameters
+def _former_names(nodeid: str, gone: Sequence[str]) -> list[str]:
+    """Those with the same function, and then those with the same file and parameters."""
+    own = _TestId.parse(nodeid)
+    others = {other: _TestId.parse(other) for other in gone}
+    moved = [other for other, parts in others.items() if parts.function == own.function]
+    renamed = [
+        other
+        for other, parts in others.items()
+        if (parts.file, parts.parameters) == (own.file, own.parameters)
+    ]
+    return list(dict.fromkeys(moved + renamed))
 
 
 def mismatch(
-    track: BenchmarkState, old: BenchmarkTime, new: BenchmarkTime, old_call: Message | None
+    counterpart: Counterpart,
+    old: Result,
+    old_call: CallDescription | None,
+    new: Result,
+    new_call: CallDescription | None,
 ) -> str | None:
-    """How the counterpart in use turns out to have done other work than today's test."""
-    assert track.counterparts
-    call = track.call
-    if track.counterparts[0].from_todays_file or (call and not call["file_changed"]):
-        return differences.in_benchmark(old, new, same_test_file=True)
-    if call and old_call and call["source"] != old_call["source"]:
-        assert old.result is not None
-        assert new.result is not None
-        if (old_call["held"], old.result.parameters) != (call["held"], new.result.parameters):
+    """How a counterpart turns out to have done other work than today's test, if it has."""
+    old_time, new_time = BenchmarkTime.of(old), BenchmarkTime.of(new)
+    if counterpart.from_todays_file or (new_call and not new_call.file_changed):
+        return differences.in_benchmark(old_time, new_time, same_test_file=True)
+    if new_call and old_call:
+        test_changed = new_call.test_checksum != old_call.test_checksum
+        if test_changed and (old_call.held, old.parameters) != (new_call.held, new.parameters):
             return "the test builds it with other sizes"
-    return differences.in_benchmark(old, new)
+    return differences.in_benchmark(old_time, new_time)
 
 
-def cannot_run(why: str, lacks_something: bool) -> Verdict:
-    """For the baseline's own test on its own inputs."""
-    if not lacks_something:
+def cannot_run(why: str, lacks_dependency: bool) -> Verdict:
+    """The verdict when the baseline's own test fails on its own inputs."""
+    if not lacks_dependency:
         return Verdict("not comparable", reason=f"the baseline fails: {why}")
     return Verdict(
         "not compared",

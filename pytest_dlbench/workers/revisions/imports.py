@@ -15,34 +15,43 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-_HARNESS = Path(__file__).resolve().parents[1]
+_THIS_PACKAGE = Path(__file__).resolve().parents[2]
+# Where a project usually keeps its packages.
 PACKAGE_FOLDERS = ("", "src", "python", "lib")
 
 
 class ImportRedirector:
-    """Attributes:
-    changed: If this side is one of two revisions, the files in which they differ.
-    installed: The folders of installed packages.
+    """An import finder that sends imports from the user's checkout to this side's copy of it.
+
+    Attributes:
+        files: Where the copy is.
+        changed: If this side is one of two revisions, the files in which they differ.
+        installed: The folders of installed packages.
     """
 
     def __init__(self, repository: Path, files: Path, changed: list[str] | None) -> None:
-        self.repository, self.files, self.changed = repository, files, changed
+        self.repository = repository
+        self.files = files
+        self.changed = changed
         folders = [sysconfig.get_path(name) for name in ("purelib", "platlib")]
         folders += [*site.getsitepackages(), site.getusersitepackages()]
         folders += [entry for entry in sys.path if Path(entry).name.endswith("-packages")]
         self.installed = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
-        # An environment may live inside the checkout. Both sides are timed by one harness.
+        # An environment may live inside the checkout. Both sides are timed by one pytest-dlbench.
         prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
         inside = [prefix for prefix in prefixes if repository in prefix.parents]
-        shared = (*self.installed, *inside, Path(sysconfig.get_path("stdlib")).resolve(), _HARNESS)
+        standard_library = Path(sysconfig.get_path("stdlib")).resolve()
+        shared = (*self.installed, *inside, standard_library, _THIS_PACKAGE)
         self._shared = tuple(f"{folder}{os.sep}" for folder in shared)
         built = os.environ.get("DLBENCH_SITE")
         self._own = tuple(f"{folder}{os.sep}" for folder in (files, built) if folder)
 
     def is_shared(self, path: str | Path) -> bool:
+        """Whether a path is in the environment, which both sides rightly use."""
         return f"{path}{os.sep}".startswith(self._shared)
 
     def is_own(self, path: str | Path) -> bool:
+        """Whether a path is in this side's copy, or in what --dl-build has made of it."""
         return f"{path}{os.sep}".startswith(self._own)
 
     def changes_test(self, file: Path) -> bool:
@@ -50,28 +59,21 @@ class ImportRedirector:
         changed = {self.files / name for name in self.changed or ()}
         return not changed.isdisjoint([file, *(folder / "conftest.py" for folder in file.parents)])
 
-    def redirect(self) -> None:
+    def install(self) -> None:
+        """Redirect this process's imports, and those of any Python that it starts."""
         sys.path[:] = [str(self._moved(entry) or entry) for entry in sys.path]
         sys.meta_path.insert(0, self)
         if built := os.environ.get("DLBENCH_SITE"):
             sys.path.insert(0, built)
-        # For any Python that a test starts.
         inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         own = [entry for entry in sys.path if self.is_own(entry)] + self._changed_package_folders()
         entries = [*own, *(str(self._moved(entry) or entry) for entry in inherited if entry)]
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
 
     def _changed_package_folders(self) -> list[str]:
-        """Those that hold a changed package which is installed, by whatever means."""
-        tops = set()
-        for name in self.changed or ():
-            path = self.files / name
-            while (path.parent / "__init__.py").exists() and path.parent != self.files:
-                path = path.parent
-            if path.stem.isidentifier() and (path.suffix == ".py" or path.is_dir()):
-                tops.add(path)
+        """The folders that hold a changed package which is installed, by whatever means."""
         folders = []
-        for path in sorted(tops):
+        for path in sorted(self._changed_packages()):
             with suppress(ImportError):
                 spec = self.find_spec(path.stem)
                 if not (spec and spec.origin) or path.stem in sys.stdlib_module_names:
@@ -81,14 +83,26 @@ class ImportRedirector:
                     folders.append(str(path.parent))
         return folders
 
+    def _changed_packages(self) -> set[Path]:
+        """The top-level packages and modules in which something has changed."""
+        packages = set()
+        for name in self.changed or ():
+            path = self.files / name
+            while (path.parent / "__init__.py").exists() and path.parent != self.files:
+                path = path.parent
+            if path.stem.isidentifier() and (path.suffix == ".py" or path.is_dir()):
+                packages.add(path)
+        return packages
+
     def _moved(self, name: str) -> Path | None:
+        """Where this side has a path of the user's checkout, or None for any other path."""
         path = Path(name).resolve()
         if not path.is_relative_to(self.repository) or self.is_shared(path) or self.is_own(path):
             return None
         return self.files / path.relative_to(self.repository)
 
     def _from_another_clone(self, name: str) -> Path | None:
-        """This side's counterpart of a file in another clone or worktree of the project."""
+        """Where this side has a file of another clone or worktree of the project."""
         if self.changed is None or self.is_shared(path := Path(name).resolve()):
             return None
         clone = clone_of(path)
@@ -122,4 +136,5 @@ class ImportRedirector:
 
 
 def clone_of(path: Path) -> Path | None:
+    """The root of the git clone that holds a path, if one does."""
     return next((folder for folder in path.parents if (folder / ".git").exists()), None)

@@ -12,13 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from pytest_dlbench.workers.revisions.imports import PACKAGE_FOLDERS, ImportRedirector, clone_of
+from pytest_dlbench.workers.revisions.project_names import project_names
 
-_PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
-_PROJECT_NAME = re.compile(
-    r"""(?:^\[(?:project|tool\.poetry|metadata)\](?:(?!^\[).)*?^|\bsetup\(.*?\b)"""
-    r"""name\s*=\s*["']?([\w.-]+)""",
-    re.M | re.S,
-)
 # A change to any other kind of file may have changed a compiled library.
 _NO_BUILD_INPUT = re.compile(
     r"((?<!setup)(?<!build)\.py|\.(pyi|md|rst|ipynb|png|jpg|svg|csv|ini)|\.gitignore)$", re.I
@@ -28,11 +23,15 @@ _BUILD_IT = """pass --dl-build 'pip install --no-deps --target "$DLBENCH_SITE" .
 
 
 class OwnCode:
-    """`is_working_tree` is true of the side that the checkout's ignored files were built from."""
+    """Looks among the loaded modules and libraries for any that are not this side's revision.
 
-    def __init__(self, origin: ImportRedirector, is_working_tree: bool) -> None:
-        self._origin, self._is_working_tree = origin, is_working_tree
-        self._changed = origin.changed or []
+    `is_working_tree` is true of the side that the checkout's ignored files were built from.
+    """
+
+    def __init__(self, imports: ImportRedirector, is_working_tree: bool) -> None:
+        self._imports = imports
+        self._is_working_tree = is_working_tree
+        self._changed = imports.changed or []
         self._seen: set[str] = set()
         self._problem: str | None = None
 
@@ -41,15 +40,16 @@ class OwnCode:
         for name, file in _loaded():
             if file not in self._seen:
                 self._seen.add(file)
-                self._problem = self._problem or self._judge(name, file)
+                self._problem = self._problem or self._problem_with(name, file)
         return self._problem
 
-    def _judge(self, name: str, file: str) -> str | None:
-        origin, real = self._origin, Path(os.path.realpath(file))
-        if origin.is_own(real) or name.partition(".")[0] == "pytest_dlbench":
+    def _problem_with(self, name: str, file: str) -> str | None:
+        imports = self._imports
+        real = Path(os.path.realpath(file))
+        if imports.is_own(real) or name.partition(".")[0] == "pytest_dlbench":
             return None
-        if real.is_relative_to(origin.repository) and not origin.is_shared(real):
-            return self._judge_checkouts(real)
+        if real.is_relative_to(imports.repository) and not imports.is_shared(real):
+            return self._problem_with_checkout_file(real)
         if str(real) in self._installed_copy:
             return (
                 f"it imported the installed copy of {name or real.name}, which both sides share. "
@@ -62,13 +62,13 @@ class OwnCode:
             )
         return None
 
-    def _judge_checkouts(self, file: Path) -> str | None:
-        """A side has links to the files that git ignores. Most are the same for any revision."""
-        origin = self._origin
-        name = str(file.relative_to(origin.repository))
-        if (origin.files / name).resolve() != file:
+    def _problem_with_checkout_file(self, file: Path) -> str | None:
+        """A side has links to the files that git ignores, which is fine unless they are built."""
+        imports = self._imports
+        name = str(file.relative_to(imports.repository))
+        if (imports.files / name).resolve() != file:
             return f"it loaded {file} from the working tree. Find such files relative to __file__"
-        if self._is_working_tree or clone_of(file) != origin.repository:
+        if self._is_working_tree or clone_of(file) != imports.repository:
             return None
         if file.suffix == ".py":
             generated = bool(self._changed) and not self._is_data(file)
@@ -82,10 +82,10 @@ class OwnCode:
         )
 
     def _is_data(self, file: Path) -> bool:
-        """A module of constants is, unless it may have been generated from what has changed."""
+        """Whether it only has constants, and cannot have been generated from what has changed."""
         if _DEFINES_CODE.search(file.read_bytes()):
             return False
-        changed = (self._origin.repository / name for name in self._changed)
+        changed = (self._imports.repository / name for name in self._changed)
         times = [path.stat().st_mtime for path in changed if path.exists()]
         return "version" in file.name or file.stat().st_mtime < min(times, default=math.inf)
 
@@ -95,24 +95,29 @@ class OwnCode:
 
     def _is_a_copy(self, name: str, file: Path) -> bool:
         """Whether a module from elsewhere is one that the repository has too."""
-        origin, top = self._origin, name.partition(".")[0]
+        imports = self._imports
+        top = name.partition(".")[0]
         if top in sys.stdlib_module_names:
             return False
         if name == top and any(
             (folder / name / "__init__.py").exists() or (folder / f"{name}.py").exists()
-            for folder in (origin.files / folder for folder in PACKAGE_FOLDERS)
+            for folder in (imports.files / folder for folder in PACKAGE_FOLDERS)
         ):
             return True
-        # In any other layout, it shows by a changed file with the same path below its package.
+        return self._is_like_a_changed_file(name, file)
+
+    def _is_like_a_changed_file(self, name: str, file: Path) -> bool:
+        """In any layout, a copy shows by a changed file with the same path below its package."""
+        imports = self._imports
         depth = name.count(".") + (2 if file.stem == "__init__" else 1)
         ending = "/" + "/".join(file.parts[-depth:])
         for changed in self._changed_by_name.get(file.name, ()):
-            own = origin.files / changed
+            own = imports.files / changed
             if not f"/{changed}".endswith(ending):
                 continue
             if (own.parents[depth - 1] / "__init__.py").exists():
                 continue  # The repository's is a submodule of something else.
-            if not origin.is_shared(file) or (own.is_file() and _are_alike(own, file)):
+            if not imports.is_shared(file) or (own.is_file() and _are_alike(own, file)):
                 return True
         return False
 
@@ -126,11 +131,12 @@ class OwnCode:
     @cached_property
     def _installed_copy(self) -> set[str]:
         """The installed files of the repository's projects, whatever names they are imported by."""
-        origin, files = self._origin, set()
-        urls = {(origin.repository / folder).as_uri() for folder in self._folders}
-        for found in distributions(path=list(map(str, origin.installed))):
+        imports = self._imports
+        files = set()
+        urls = {(imports.repository / folder).as_uri() for folder in self._folders}
+        for found in distributions(path=list(map(str, imports.installed))):
             source = json.loads(found.read_text("direct_url.json") or "{}")
-            name = _plain(found.name or "")
+            name = _normalised(found.name or "")
             from_here = source.get("url", "").rstrip("/") in urls
             if name == "pytestdlbench" or not (from_here or name in self._projects):
                 continue
@@ -149,9 +155,8 @@ class OwnCode:
     @cached_property
     def _projects(self) -> set[str]:
         """The names of the projects that those folders declare."""
-        files = (self._origin.files / f / name for f in self._folders for name in _PROJECT_FILES)
-        found = (_PROJECT_NAME.search(f.read_text(errors="replace")) for f in files if f.is_file())
-        return {_plain(match[1]) for match in found if match}
+        folders = (self._imports.files / folder for folder in self._folders)
+        return {_normalised(name) for folder in folders for name in project_names(folder)}
 
 
 def _loaded() -> Iterator[tuple[str, str]]:
@@ -174,5 +179,5 @@ def _are_alike(one: Path, other: Path) -> bool:
     return 2 * len(ours & theirs) > max(len(ours), len(theirs))
 
 
-def _plain(distribution: str) -> str:
+def _normalised(distribution: str) -> str:
     return re.sub(r"[-_.]", "", distribution).lower()

@@ -15,9 +15,9 @@ _REMOVE_AFTERWARDS = 'read _; sleep 0.1; rm -rf -- "$1"'
 
 
 @contextmanager
-def folder() -> Iterator[Path]:
-    """It goes even if this process is killed."""
-    with naming_a_full_disk():
+def temporary_folder() -> Iterator[Path]:
+    """A new folder, which is removed afterwards even if this process is killed."""
+    with explaining_a_full_disk():
         path = Path(tempfile.mkdtemp(prefix="dlbench-")).resolve()
     with subprocess.Popen(
         ["sh", "-c", _REMOVE_AFTERWARDS, "sh", path],
@@ -34,7 +34,8 @@ def folder() -> Iterator[Path]:
 
 
 @contextmanager
-def naming_a_full_disk() -> Iterator[None]:
+def explaining_a_full_disk() -> Iterator[None]:
+    """Turn the OSError of a full disk into a message that says what to do."""
     try:
         yield
     except OSError as error:
