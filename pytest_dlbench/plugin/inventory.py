@@ -8,6 +8,7 @@ import pytest
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.plugin import options
+from pytest_dlbench.plugin.items import obstacle_of
 from pytest_dlbench.results import baselines
 from pytest_dlbench.results.records import BenchmarkTime
 
@@ -16,18 +17,19 @@ _MATRIX_OPTIONS = ("framework", "model", "data", "threads", "ranks", "hosts", "s
 
 
 def matrix_options(config: pytest.Config) -> dict[str, Any]:
+    """Those that were given. A run file keeps them."""
     given = {name: config.getoption(f"dl_{name}") for name in _MATRIX_OPTIONS}
     return {name: value for name, value in given.items() if value}
 
 
 class Inventory:
-    """Watches tests being made, which is before --lf or any other option can filter them."""
+    """A pytest plugin that lists tests as they are made, before --lf or -k can filter them."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._opened: set[str] = set()  # Files and classes whose members were all made.
         self._made: set[str] = set()
-        self._retired: set[str] = set()
+        self._never_timed: set[str] = set()
         self._names: set[str] = set()  # Also of functions that make no test with these options.
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -38,8 +40,10 @@ class Inventory:
         self._opened.add(str(collector.nodeid))
         if made is not None:
             self._names.add(f"{collector.nodeid}::{name}")
-        for node in made if isinstance(made, list) else ():
-            (self._retired if _is_retired(node) else self._made).add(str(node.nodeid))
+        if isinstance(made, list):
+            for node in made:
+                tests = self._never_timed if _is_never_timed(node) else self._made
+                tests.add(str(node.nodeid))
         return made
 
     def left_out(self, name: str, timed: Collection[str]) -> list[str]:
@@ -51,12 +55,12 @@ class Inventory:
         same_matrix = old.matrix_options == matrix_options(self._config)
         return [
             nodeid
-            for nodeid, figure in old.benchmarks.items()
-            if nodeid not in timed and self._may_exist(nodeid, figure, same_matrix)
+            for nodeid, saved in old.benchmarks.items()
+            if nodeid not in timed and self._may_exist(nodeid, saved, same_matrix)
         ]
 
-    def _may_exist(self, nodeid: str, figure: BenchmarkTime, same_matrix: bool) -> bool:
-        if nodeid in self._made or nodeid in self._retired:
+    def _may_exist(self, nodeid: str, saved: BenchmarkTime, same_matrix: bool) -> bool:
+        if nodeid in self._made or nodeid in self._never_timed:
             return nodeid in self._made
         parent, _, test = nodeid.partition("::")
         if parent not in self._opened:
@@ -68,20 +72,23 @@ class Inventory:
             if parent not in self._names:
                 return False
         # The function is there, and no longer has these parameters. The source need not be why.
-        return not (same_matrix and _could_run_here(figure))
+        return not (same_matrix and _could_run_here(saved))
 
 
-def _is_retired(node: pytest.Item) -> bool:
-    """Its source says never to expect a time. What a conftest marks comes later, and may vary."""
+def _is_never_timed(node: pytest.Item) -> bool:
+    """Whether its own source skips or xfails it. A conftest's marks come later, and may vary."""
     marks = [*node.iter_markers("skip"), *node.iter_markers("xfail")]
-    return any(not str(mark.kwargs.get("reason")).startswith("dlbench: ") for mark in marks)
+    obstacle = obstacle_of(node)
+    if obstacle and not obstacle.fails:
+        return len(marks) > 1  # One of them is dlbench's, for that obstacle.
+    return bool(marks)
 
 
-def _could_run_here(figure: BenchmarkTime) -> bool:
+def _could_run_here(saved: BenchmarkTime) -> bool:
     """No test is made for a GPU that this machine lacks."""
-    if figure.result is None or figure.result.identity.framework not in frameworks.names():
+    if saved.result is None or saved.result.identity.framework not in frameworks.names():
         return True
-    identity = figure.result.identity
+    identity = saved.result.identity
     try:
         return identity.device in frameworks.load(identity.framework).devices()
     except CannotRun:

@@ -21,11 +21,10 @@ from pytest_dlbench.workers.processes import (
     describe_exit,
 )
 from pytest_dlbench.workers.ranks import blame
+from pytest_dlbench.workers.ranks.layout import SECONDS_TO_START
 from pytest_dlbench.workers.ranks.processes import ChildRanks, MpiRanks
 from pytest_dlbench.workers.watchdog import GRACE_SECONDS, Replies, Watchdog
 
-# The ranks' timeout is short, and they all import their framework at once.
-_SECONDS_FOR_RANKS_TO_START = 300.0
 _OTHER_RELEASE = "it has another release of pytest-dlbench. Install the same in both"
 
 Key = TypeVar("Key", bound=Hashable)
@@ -56,7 +55,7 @@ class Worker:
     def wait_for_hello(self) -> Hello:
         seconds = self._timeout
         if self._has_ranks:
-            seconds = max(seconds, _SECONDS_FOR_RANKS_TO_START)
+            seconds = max(seconds, SECONDS_TO_START)
         try:
             self._processes.connect(seconds)
             hello = self._answer(seconds)

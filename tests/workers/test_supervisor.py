@@ -176,7 +176,9 @@ def test_a_death_is_seen_though_a_child_holds_the_channel_open(supervise, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("layout", "text"), [(None, "gave no answer in 3 s"), (RANKS, "rank 1 hung")], ids=str
+    ("layout", "text"),
+    [(None, "gave no answer in 3 s"), (RANKS, "rank 1 hung")],
+    ids=["alone", "ranks"],
 )
 def test_a_worker_that_hangs_says_where_and_is_ended(supervise, tmp_path, layout, text):
     worker = supervise(layout, timeout=3).worker("a")

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = ("localhost", "127.0.0.1")
+# However short their timeout is, since ranks all import their framework at once.
+SECONDS_TO_START = 300.0
 
 
 @dataclass(frozen=True)
