@@ -399,3 +399,10 @@ def test_only_memory_that_goes_on_growing_is_retained(held, kept):
     assert (
         retention.retained_per_call(lambda: calls.extend(range(50)), 50, gauge, lambda: 0.0) == kept
     )
+
+
+def test_any_number_of_rivals_are_sampled_in_the_same_rounds():
+    machine, costs = Machine(), [0.002, 0.003, 0.005, 0.008, 0.013]
+    found = machine.measure(*(machine.workload(lambda _, cost=cost: cost) for cost in costs))
+    assert list(map(median, found)) == pytest.approx(costs, rel=0.001)
+    assert len({len(measurement.samples) for measurement in found}) == 1

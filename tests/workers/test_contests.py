@@ -85,3 +85,26 @@ def test_jax_and_torch_are_not_ranked_when_disturbed_or_with_other_recipes(proje
     outcome.assert_outcomes(passed=2, failed=2)
     outcome.stdout.fnmatch_lines(["*differ in recipe*", "Not ranked: other processes disturbed*"])
     assert [result["standing"] for result in project.results.values()] == [None, None]
+
+
+def test_jax_and_torch_are_ranked_though_a_plugin_runs_one_of_them_again(project, monkeypatch):
+    pytest.importorskip("jax")
+    source = """
+        from pytest_dlbench import zoo
+
+        attempts = []
+
+        @pytest.mark.flaky(reruns=1)
+        @pytest.mark.dlbench(frameworks=["torch", "jax"], phases="forward", contest=True)
+        def test_it(dlbench, dl_framework):
+            dlbench(zoo.Relu(), Input(4))
+            attempts.append(1)
+            assert dl_framework == "jax" or len(attempts) > 1
+    """
+    monkeypatch.setattr(SchedulerWaitMeter, "contended", SchedulerWaitMeter.contended)
+    project.pytester.makeconftest(
+        "from pytest_dlbench.timing.disturbance import SchedulerWaitMeter\n"
+        "SchedulerWaitMeter.contended = lambda self: False"
+    )
+    project.run(source).assert_outcomes(passed=2)
+    assert [bool(result["standing"]) for result in project.results.values()] == [True, True]
