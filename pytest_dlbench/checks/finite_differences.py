@@ -32,7 +32,7 @@ def direction_generator(seed: int) -> np.random.Generator:
 
 
 def step_scale(point: Array) -> float:
-    """How far a unit step moves a tensor: by its size, and by 1 at most, since curves bend at 1."""
+    """How far a unit step moves a tensor: by its size, up to the 1 on which activations bend."""
     return min(max(tolerance.rms(point), _LEAST_STEP_SCALE), 1.0)
 
 

@@ -18,8 +18,8 @@ class Format:
         epsilon: The gap between 1 and the next number.
         floor: The relative error that is always allowed. Half precisions get two epsilons. fp32
             gets 256, which admits fast exponentials and sums in any order, yet is a seventh of
-            what a single rounding to fp16 costs. float64 gets fp32's, since code that takes it may
-            compute in fp32 inside, as `float32_inside` does.
+            what a single rounding to fp16 costs. float64 gets fp32's, which allows for code that
+            takes float64 and computes in fp32 inside.
         smallest: The smallest step that is sure to be kept.
         largest: The largest finite number, rounded down.
     """

@@ -1,9 +1,9 @@
 """How far a tensor is from the truth, and how far it may be.
 
 The checks reduce whole arrays to numbers through the functions at the top of this module. The
-constants that several checks share are here too. A comment in `checks` that names an operator, such
-as `wide_softmax`, means that entry of `experiments/catalogue`. One that says "empirical" marks a
-value that works on the catalogue and has no derivation.
+constants that several checks share are here too. In the comments of `checks`, a name such as
+`wide_softmax` is an entry of `experiments/catalogue`. Code "needs" a constant if it is rejected
+without it. "Empirical" marks a value that has no derivation, and works on the catalogue.
 """
 
 import math
@@ -27,16 +27,17 @@ PERTURBATION_MARGIN = 12
 FEW_ELEMENTS = 64
 # A float64 result this small beside its terms is only their rounding error. It leaves room for
 # 450,000 float64 epsilons, and is a thousand times below one fp32 epsilon.
+# `batch_norm_of_two_samples` needs it.
 CANCELLED_IN_FP64 = 1e-10
-# Beside the largest gradient, one this small counts as zero, as that of the bias in
-# `batch_norm_after_a_bias` does. Empirical.
+# Beside the largest gradient, one this small counts as zero. It is empirical, and
+# `batch_norm_after_a_bias` needs it.
 VANISHING_GRADIENT = 1e-4
 # Finite differences of a whole model, or of a function on ranks, allow at least this error. In
 # float64 a correct ResNet-50 is 8e-8 off, and one with a layer that is 5% wrong is 2e-3 off.
 LEAST_SLOPE_TOLERANCE = 1e-3
 
 # The floor of the worst element and of the L2 norm, in floors of the precision. They are wide
-# enough for a sum of a hundred terms kept in half precision, as `atomics` keeps its sums.
+# enough for a sum of a hundred terms kept in half precision, as atomic additions keep theirs.
 _WORST_FLOORS = 4
 _L2_FLOORS = 1.5
 # However long a sum of equal terms is, an error above this is reported. Empirical.

@@ -44,10 +44,10 @@ def _once(case: Case) -> dict[Part | None, float]:
         return onward
 
     def forward(point: Boundary, tensor: Tensor) -> Tensor:
-        return lap(point.before, False, tensor)
+        return lap(point.computed_by, False, tensor)
 
     def backward(point: Boundary, tensor: Tensor) -> Tensor:
-        return lap(point.after, True, tensor)
+        return lap(point.used_by, True, tensor)
 
     # With a gradient for the data, the first layer's backward pass has an end that can be seen.
     request = passes.request(case.timed, phase)

@@ -2,4 +2,6 @@
 
 `example_checker` runs one example. `oracle` says where the right answer comes from, `expectation`
 holds that answer and the tolerance around it, and `comparison` holds the kernel's answer to them.
+`kinks` and `subgradients` allow for answers that may differ at a tie. If the oracle's gradients are
+the kernel's own, `gradients` confirms them with finite differences.
 """

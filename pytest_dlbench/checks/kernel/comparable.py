@@ -13,7 +13,7 @@ from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import is_write, written_path
 
 # At a row of zeros, a gradient this many times its usual size is set by an epsilon alone, which
-# may differ between dtypes, as in `epsilon_that_depends_on_the_dtype`. Empirical.
+# may differ between dtypes, as that of torch's RMSNorm does. Empirical.
 _SET_BY_EPSILON = 1e4
 
 

@@ -26,7 +26,7 @@ Arrays = dict[str, Array]
 # Below this many elements, the truth is cheap enough to compute many times over. Empirical.
 _SMALL_EXAMPLE = 50_000
 # At extreme scales much correct code loses digits. A floor of 10% there caught the overflow faults
-# and rejected no correct operator that was tried.
+# and rejected no correct operator that was tried. `batch_norm_after_a_bias` needs it in bf16.
 _EXTREME_FLOOR = 0.1
 # In a sum of terms of one sign, or of equal ones, rounding errors pile up instead of cancelling.
 # The factors on the floor are empirical.

@@ -63,7 +63,7 @@ _GOOD_POWER = 0.01
 # gradient lifts the slope above coarse rounding. Empirical.
 _ALIGNED_NOISE = 4
 # No element of the part along the gradient is larger, so that an outlier meets no more curvature
-# than a normal random number does.
+# than the random part does. Empirical.
 _MOST_ALONG = 3
 # A direction that keeps ties is a sine of the values. A frequency in this range makes the steps of
 # unequal values as good as unrelated.

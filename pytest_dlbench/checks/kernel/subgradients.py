@@ -24,15 +24,15 @@ _LEAST_STEP_SCALE = 0.25
 # A change of this share of an element's scale is a jump. It is a thousand times the float64 step.
 _JUMP = 2**-10
 # A sum over tied values may be off by this many times its rounding error, and as many times its
-# own movement. Empirical.
+# own movement. It is empirical, and `pool_that_prefers_the_last_maximum` needs it in bf16.
 _SUM_MARGIN = 4
 
 # The slopes around a point are sampled along this many directions, on both sides. If the first
 # samples, from two directions, show no jump, then there is no kink. Empirical.
 _DIRECTIONS = 8
 _FIRST_SAMPLES = 4
-# A gradient may lie outside the two slopes by this many times the worst element's tolerance, since
-# both it and the slope are rounded.
+# A gradient may lie outside the two slopes by this many times the worst element's limit, so that
+# rounding is not taken for a wrong subgradient. Empirical.
 _SLOPE_MARGIN = 2
 # Confirming one element costs two evaluations of the truth, so only this many are tried.
 _MOST_TO_CONFIRM = 3

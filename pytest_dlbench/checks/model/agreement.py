@@ -27,8 +27,7 @@ _FLIPPED_RELU = 0.1
 # A result within this of float64 needs no second comparison, in float64. Empirical.
 _CLOSE_ENOUGH = 1e-3
 # A gradient that cancels is the rounding error of terms as large as its neighbours, so its scale is
-# at least the median gradient's size over this. Empirical, and needed by
-# `test_a_step_with_dropout_and_gradients_that_cancel_passes`.
+# at least the median gradient's size over this. Empirical.
 _CANCELLED_ONE_IN = 20
 
 # An update is a difference of rounded weights, and so moves in whole roundings. Its scale is at

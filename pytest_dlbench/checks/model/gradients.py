@@ -31,10 +31,10 @@ _STEPS = (1e-8, 1e-9, 1e-7, 1e-10, 1e-6, 1e-5, 1e-4, 1e-3)
 # share of that precision's floor. Empirical.
 _APPROXIMATION = 1 / 4
 
-# The constants of this block are empirical, and needed by
-# `test_a_model_that_rounds_inside_passes_unless_it_is_wrong`. A tensor that is rounded to fp32 does
-# not move at all in the tiny step, and does in the larger ones. That shows in an error so many
-# times larger at the tiny step.
+# The constants of this block are empirical. They guard against rejecting a model that rounds to
+# fp32 inside, like that of `test_a_model_that_rounds_inside_passes_unless_it_is_wrong`. A rounded
+# tensor does not move at all in the tiny step, and does in the larger ones. That shows as an error
+# that is `_ROUNDING_RATIO` times larger at the tiny step.
 _TINY_STEP = 1e-9
 _STEPS_THAT_MOVE_FP32 = (1e-6, 1e-5)
 _ROUNDING_RATIO = 4
@@ -233,8 +233,8 @@ class ModelGradientCheck:
         for boundary, slope in slopes.items():
             if not boundary.entering:
                 outflows[boundary.part] += slope
-            imbalances[boundary.before] += slope
-            imbalances[boundary.after] -= slope
+            imbalances[boundary.computed_by] += slope
+            imbalances[boundary.used_by] -= slope
         called = {boundary.part.name: boundary.part for boundary in slopes}
         for source, slope in self._predicted.items():
             imbalances[self._part_that_uses(source, called)] -= slope

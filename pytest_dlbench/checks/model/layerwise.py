@@ -24,7 +24,8 @@ from pytest_dlbench.checks.tolerance import Errors
 # A perturbation of this share of the floor, times `tolerance.PERTURBATION_MARGIN`, allows about
 # one floor for each unit of the layer's condition number.
 _PERTURBATION = 1 / 8
-# Each perturbed pass costs as much as the float64 one, so there are few. Empirical.
+# Each perturbed pass costs as much as the float64 one, so there are few. The count is empirical.
+# `test_a_correct_model_passes` needs them for its convolutional networks in fp32.
 _PERTURBED_PASSES = 3
 # Zeros move as a value of this share of the tensor's size does, since a tie between them may be
 # broken either way. Empirical.
@@ -233,7 +234,7 @@ def _location(boundary: Boundary, backward: bool) -> _Location:
         description = f"what it passes to {boundary.part.name}"
     else:
         description = "its output"
-    part = boundary.after if backward else boundary.before
+    part = boundary.used_by if backward else boundary.computed_by
     return _Location(boundary.index, backward, part, description)
 
 

@@ -30,13 +30,13 @@ class Boundary:
     entering: bool
 
     @property
-    def before(self) -> Part | None:
-        """Whose own code computed the tensor."""
+    def computed_by(self) -> Part | None:
+        """The part whose own code computed the tensor."""
         return self.parent if self.entering else self.part
 
     @property
-    def after(self) -> Part | None:
-        """Whose own code uses the tensor, and so computes its gradient."""
+    def used_by(self) -> Part | None:
+        """The part whose own code uses the tensor, and so computes its gradient."""
         return self.part if self.entering else self.parent
 
 
