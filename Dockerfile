@@ -8,9 +8,9 @@ CMD ["run", "layers", "devices", "--dl-framework", "torch", "--benchmark-json", 
 
 FROM base AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN --mount=type=bind,target=/source pip install "/source[torch]"
+RUN --mount=type=bind,target=/source pip install "/source[torch,digits]"
 
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --index-url "$TORCH_INDEX" torch
-RUN --mount=type=bind,target=/source pip install "/source[torch]"
+RUN --mount=type=bind,target=/source pip install "/source[torch,digits]"

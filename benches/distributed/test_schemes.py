@@ -50,4 +50,5 @@ NETWORK = zoo.Chain(
 def test_compressor(dlbench, name):
     recipe = Recipe(optimizers.Sgd(0.02, momentum=0.9))
     options = {"recipe": recipe, "batch": 32, "epochs": 5, "seeds": 3}
-    dlbench.scheme(COMPRESSORS[name], NETWORK, datasets.digits(), **options)
+    # By name, so that the test is skipped without the extra `digits`.
+    dlbench.scheme(COMPRESSORS[name], NETWORK, datasets.named("digits"), **options)

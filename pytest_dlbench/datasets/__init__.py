@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_dlbench.datasets.archives import cifar10, cifar100, fashion_mnist, mnist
 from pytest_dlbench.datasets.data import Data, Split, Wanted
-from pytest_dlbench.datasets.in_memory import arrays, digits, synthetic
+from pytest_dlbench.datasets.in_memory import arrays, digits, digits_on_demand, synthetic
 from pytest_dlbench.datasets.pictures import image_folder, imagenet
 from pytest_dlbench.datasets.text import ptb, pydoc
 from pytest_dlbench.errors import DlbenchError, unknown
@@ -29,18 +29,27 @@ __all__ = [
     "synthetic",
 ]
 
-_AT_HAND: dict[str, Callable[[], Data]] = {fn.__name__: fn for fn in (digits, pydoc, synthetic)}
+_AT_HAND: dict[str, Callable[[], Data]] = {
+    "digits": digits_on_demand,
+    "pydoc": pydoc,
+    "synthetic": synthetic,
+}
 _ON_DISK: dict[str, Callable[[Path], Data]] = {
     fn.__name__: fn for fn in (mnist, fashion_mnist, cifar10, cifar100, ptb, image_folder, imagenet)
 }
 
 
 def needs_path(text: str) -> bool:
+    """Whether `text` is the bare name of a data set that is read from disk."""
     return text in _ON_DISK
 
 
 def named(text: str, folder: Path = Path()) -> Data:
-    """From "digits" or "mnist=PATH". A relative path starts in `folder`."""
+    """The data set that `--dl-data` means by `text`, such as "digits" or "mnist=PATH".
+
+    A relative path starts in `folder`. Without the extra `digits`, that set can still be named,
+    and a benchmark that trains on it is skipped.
+    """
     given, _, path = text.partition("=")
     name = given.strip().lower().replace("cifar-", "cifar").replace("-", "_")
     if name in _AT_HAND:

@@ -1,4 +1,4 @@
-"""What a data set is."""
+"""What a data set is, and what the readers of users' files share."""
 
 import math
 import os
@@ -13,17 +13,20 @@ import numpy as np
 from pytest_dlbench.adapter import Array, Shape
 from pytest_dlbench.errors import DlbenchError
 
-Where = str | os.PathLike[str]
-# A set that is read whole into memory.
+UserPath = str | os.PathLike[str]
+# In bytes, for a set that is read whole into memory.
 LARGEST_FILE = 2_000_000_000
 
 
 @dataclass(frozen=True)
 class Split:
-    """Attributes:
-    read: Given indices, those samples and their labels.
-    labels: Every sample's, if it has just one and they are known without reading it all.
-    slow: Whether `read` decodes files, and so is worth doing ahead in other threads.
+    """The samples for training, or those for testing.
+
+    Attributes:
+        size: How many there are.
+        read: Given indices, it returns those samples and their labels.
+        labels: Every sample's, if each has just one and they are known without reading it all.
+        slow: Whether `read` decodes files, and so is worth doing ahead in other threads.
     """
 
     size: int
@@ -37,7 +40,13 @@ Splits = tuple[Split, Split | None]
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a model takes and gives. Images have their channels first."""
+    """What a model takes and gives.
+
+    Attributes:
+        shape: That of one sample. Images have their channels first.
+        tokens: Whether a sample is a sequence of tokens.
+        outputs: How many classes, or words, it tells apart.
+    """
 
     shape: Shape
     tokens: bool
@@ -46,11 +55,11 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Data:
-    """Samples are made to suit the network, which is never changed to suit them.
+    """A data set. Its samples are made to suit the network, which is never changed to suit them.
 
     Attributes:
-        load: Gives the splits for training and for testing.
-        shape: A sample's, for a model that states none.
+        load: Gives the split for training, and the one for testing if there is one.
+        shape: That of a sample, for a model that states none.
         fits: Whether it can give samples of a shape.
         classes: The outputs that a model needs. Text makes do with any number.
         vocabulary: If its samples are tokens, how many there are, for a model that does not say.
@@ -68,6 +77,7 @@ class Data:
         return self.name
 
     def suits(self, shape: Shape, tokens: bool) -> bool:
+        """Whether a model whose samples have this shape, and are or are not tokens, can take it."""
         return (self.kind == "synthetic" or tokens == bool(self.vocabulary)) and self.fits(shape)
 
 
@@ -80,7 +90,8 @@ def standardised(
 ) -> Splits:
     """Pixels with the training set's mean and spread taken out, batch by batch."""
     some = train[0][:: max(len(train[0]) // 5000, 1)]
-    mean, spread = np.float32(some.mean()), np.float32(some.std() or 1.0)
+    mean = np.float32(some.mean())
+    spread = np.float32(some.std() or 1.0)
 
     def split(images: Array, labels: Array) -> Split:
         def read(indices: Array) -> tuple[Array, Array]:
@@ -91,13 +102,13 @@ def standardised(
     return split(*train), split(*test)
 
 
-def existing(path: Where, name: str) -> Path:
+def existing(path: UserPath, name: str) -> Path:
     if not Path(path).exists():
         raise DlbenchError(f"There is no {path}. Give the folder that holds {name}.")
     return Path(path)
 
 
-def below(root: Path, *patterns: str) -> list[Path]:
+def find_files(root: Path, *patterns: str) -> list[Path]:
     """Files in `root`, or up to two folders down, where downloads usually put them."""
     found = (root.glob("*/" * depth + pattern) for depth in range(3) for pattern in patterns)
     return sorted({path for paths in found for path in paths if path.is_file()})
@@ -105,7 +116,7 @@ def below(root: Path, *patterns: str) -> list[Path]:
 
 @contextmanager
 def reading(path: Path, what: str) -> Iterator[None]:
-    """Around the parsing of a user's file, whatever the parser raises."""
+    """Turns whatever parsing a user's file raises into an error that names the file."""
     try:
         yield
     except (DlbenchError, MemoryError):

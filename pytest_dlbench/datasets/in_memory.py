@@ -3,45 +3,72 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array, Shape
 from pytest_dlbench.datasets.data import Data, Split, Splits, Wanted, standardised
-from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.errors import DlbenchError, NotInstalled
 
-_DIGIT = 8
+_DIGIT_SIDE = 8
+_NO_DIGITS = (
+    "The digits come with scikit-learn, which is not installed. "
+    'It is in the extra `digits`: pip install "pytest-dlbench[digits]"'
+)
 # Synthetic inputs repeat after this many elements, so that a large epoch takes no memory.
 _POOL = 2**24
-
-
-@cache
-def _digits() -> tuple[Array, Array]:
-    from sklearn.datasets import load_digits
-
-    loaded = load_digits()
-    return loaded.images[:, None], loaded.target.astype(np.int64)
-
-
-def _as_image(shape: Shape) -> Shape | None:
-    """A flat sample is taken for a square."""
-    side = math.isqrt(shape[0]) if len(shape) == 1 else 0
-    image = (1, side, side) if side and side * side == shape[0] else tuple(shape)
-    return image if len(image) == 3 and min(image[1:]) >= _DIGIT else None
 
 
 def digits() -> Data:
     """scikit-learn's 1,797 handwritten digits of 8×8 pixels, enlarged to the model's input.
 
-    They are Alpaydin and Kaynak's, from the UCI repository. Every fifth is kept for testing.
+    They are Alpaydin and Kaynak's, from the UCI repository. Every fifth is kept for testing. This
+    needs the extra `digits`, and raises a `DlbenchError` without it.
     """
+    require_digits()
+    return digits_on_demand()
+
+
+def digits_are_installed() -> bool:
+    """This does not import scikit-learn, which takes a second."""
+    try:
+        return find_spec("sklearn") is not None
+    except ImportError:
+        return False
+
+
+def require_digits() -> None:
+    if not digits_are_installed():
+        raise NotInstalled(_NO_DIGITS)
+
+
+@cache
+def _digits() -> tuple[Array, Array]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise NotInstalled(_NO_DIGITS) from None
+    loaded = load_digits()
+    return loaded.images[:, None], loaded.target.astype(np.int64)
+
+
+def _as_image(shape: Shape) -> Shape | None:
+    """The channels, height and width that a digit is enlarged to. A flat sample is a square."""
+    if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
+        shape = (1, side, side)
+    return tuple(shape) if len(shape) == 3 and min(shape[1:]) >= _DIGIT_SIDE else None
+
+
+def digits_on_demand() -> Data:
+    """`digits`, which raises only when it is loaded, so that a test of it is still collected."""
 
     def load(wanted: Wanted) -> Splits:
         images, labels = _digits()
         held_out = np.arange(len(labels)) % 5 == 0
         channels, *sides = _as_image(wanted.shape) or ()
-        rows, columns = (np.arange(side) * _DIGIT // side for side in sides)
+        rows, columns = (np.arange(side) * _DIGIT_SIDE // side for side in sides)
 
         def enlarged(batch: Array) -> Array:
             larger = batch[:, :, :, columns][:, :, rows].repeat(channels, axis=1)
@@ -50,7 +77,10 @@ def digits() -> Data:
         train, test = ((images[part], labels[part]) for part in (~held_out, held_out))
         return standardised(train, test, enlarged)
 
-    return Data("digits", "images", load, (1, _DIGIT, _DIGIT), lambda s: bool(_as_image(s)), 10)
+    def fits(shape: Shape) -> bool:
+        return _as_image(shape) is not None
+
+    return Data("digits", "images", load, (1, _DIGIT_SIDE, _DIGIT_SIDE), fits, classes=10)
 
 
 def synthetic(samples: int = 2048, *, shape: Sequence[int] | None = None) -> Data:
@@ -71,9 +101,8 @@ def synthetic(samples: int = 2048, *, shape: Sequence[int] | None = None) -> Dat
         labels = rng.integers(wanted.outputs, size=samples)
         return Split(samples, lambda at: (pool[at % count], labels[at]), labels), None
 
-    return Data(
-        "synthetic", "synthetic", load, tuple(shape) if shape else None, lambda _: True, None
-    )
+    own = tuple(shape) if shape else None
+    return Data("synthetic", "synthetic", load, own, fits=lambda _: True, classes=None)
 
 
 def arrays(x: Any, y: Any, test_x: Any = None, test_y: Any = None, *, name: str = "arrays") -> Data:
@@ -91,7 +120,9 @@ def arrays(x: Any, y: Any, test_x: Any = None, test_y: Any = None, *, name: str 
         )
 
     def load(wanted: Wanted) -> Splits:
-        return split(*splits[0]), split(*splits[1]) if splits[1:] else None
+        train = split(*splits[0])
+        test = split(*splits[1]) if len(splits) > 1 else None
+        return train, test
 
     classes = max(int(labels.max()) for _, labels in splits) + 1
     tokens = splits[0][0].dtype.kind == "i"
@@ -103,7 +134,8 @@ def _checked(x: Any, y: Any) -> tuple[Array, Array]:
     """Signed integers are tokens. Anything else, such as uint8 pixels, becomes fp32 unscaled."""
     inputs, labels = np.asarray(x), np.asarray(y)
     inputs = inputs.astype(np.int64 if inputs.dtype.kind == "i" else np.float32, copy=False)
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.shape[1:] == (1,):
+        labels = labels[:, 0]
     if labels.dtype.kind not in "iu" or not labels.size or labels.min() < 0:
         raise DlbenchError("arrays: labels are whole numbers from 0.")
     if labels.ndim != 1 and labels.shape != inputs.shape[:2]:

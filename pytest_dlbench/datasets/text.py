@@ -11,10 +11,10 @@ from pytest_dlbench.datasets.data import (
     Data,
     Split,
     Splits,
+    UserPath,
     Wanted,
-    Where,
-    below,
     existing,
+    find_files,
     reading,
     small_enough,
 )
@@ -28,7 +28,9 @@ def _data(name: str, read: Callable[[], Sequence[list[str]]]) -> Data:
 
     def load(wanted: Wanted) -> Splits:
         """Words are numbered by frequency. The last number stands for all that are rarer."""
-        [steps], outputs, (train, test) = wanted.shape, wanted.outputs, texts()
+        [steps] = wanted.shape
+        outputs = wanted.outputs
+        train, test = texts()
         ranks = {word: rank for rank, (word, _) in enumerate(Counter(train).most_common(outputs))}
 
         def split(words: list[str]) -> Split:
@@ -44,11 +46,14 @@ def _data(name: str, read: Callable[[], Sequence[list[str]]]) -> Data:
     return Data(name, "tokens", load, (_STEPS,), lambda shape: len(shape) == 1, None, _VOCABULARY)
 
 
-def ptb(path: Where) -> Data:
+def ptb(path: UserPath) -> Data:
     """Penn Treebank as Mikolov prepared it: ptb.train.txt, and ptb.test.txt or ptb.valid.txt."""
     root = existing(path, "ptb.train.txt")
-    root = root if root.is_dir() else root.parent
-    train, test, valid = (below(root, f"ptb.{part}.txt") for part in ("train", "test", "valid"))
+    if not root.is_dir():
+        root = root.parent
+    train, test, valid = (
+        find_files(root, f"ptb.{part}.txt") for part in ("train", "test", "valid")
+    )
     if not (train and (test or valid)):
         raise DlbenchError(f"{root} needs ptb.train.txt, and ptb.test.txt or ptb.valid.txt.")
 
@@ -72,9 +77,11 @@ def pydoc() -> Data:
         # Topics share paragraphs, which must not be in both splits.
         every = (part for name in sorted(topics) for part in topics[name].lower().split("\n\n"))
         paragraphs = dict.fromkeys(tuple(re.findall(r"\w+|[.,:;()]", part)) for part in every)
-        splits: list[list[str]] = [[], []]
+        train: list[str] = []
+        test: list[str] = []
         for index, words in enumerate(paragraphs):
-            splits[index % 10 == 0] += words
-        return splits
+            split = test if index % 10 == 0 else train
+            split.extend(words)
+        return [train, test]
 
     return _data("pydoc", read)
