@@ -22,15 +22,17 @@ def _pieces(x: Any, count: int) -> list[Any]:
 
 
 def library(link: Communicator, x: Any, members: Members) -> None:
-    """The engine's own."""
+    """The all-reduce that the engine has itself."""
     link.allreduce(x, None if len(members) == link.size else sorted(members))
 
 
 def ring(link: Communicator, x: Any, members: Members) -> None:
     """Each piece goes round once to be summed, and once more to be handed out."""
-    count, me = len(members), members.index(link.rank)
+    count = len(members)
+    me = members.index(link.rank)
     right, left = members[(me + 1) % count], members[me - 1]
-    pieces, spare = _pieces(x, count), link.empty(len(x) // count + 1, x)
+    pieces = _pieces(x, count)
+    spare = link.empty(len(x) // count + 1, x)
     for step in range(count - 1):
         target = pieces[(me - step - 1) % count]
         link.exchange(pieces[(me - step) % count], right, spare[: len(target)], left)
@@ -44,7 +46,8 @@ def halving_doubling(link: Communicator, x: Any, members: Members) -> None:
 
     Ranks beyond a power of two hand their tensor to another first, and get the sum back.
     """
-    me, power = members.index(link.rank), 1 << (len(members).bit_length() - 1)
+    me = members.index(link.rank)
+    power = 1 << (len(members).bit_length() - 1)
     if me >= power:
         link.send(x, members[me - power])
         link.receive(x, members[me - power])
@@ -54,9 +57,11 @@ def halving_doubling(link: Communicator, x: Any, members: Members) -> None:
     if extra is not None:
         link.receive(spare, extra)
         x += spare
-    steps, kept = [], x
+    steps = []
+    kept = x
     for bit in (1 << shift for shift in reversed(range(power.bit_length() - 1))):
-        given, kept = _pieces(kept, 2)[:: 1 if me & bit else -1]
+        lower, upper = _pieces(kept, 2)
+        given, kept = (lower, upper) if me & bit else (upper, lower)
         partner = members[me ^ bit]
         link.exchange(given, partner, spare[: len(kept)], partner)
         kept += spare[: len(kept)]
@@ -67,7 +72,7 @@ def halving_doubling(link: Communicator, x: Any, members: Members) -> None:
         link.send(x, extra)
 
 
-def _hand_out(link: Communicator, x: Any, members: Members) -> None:
+def _broadcast(link: Communicator, x: Any, members: Members) -> None:
     if link.rank != members[0]:
         link.receive(x, members[0])
         return
@@ -88,12 +93,15 @@ def _gather_sum(link: Communicator, x: Any, members: Members) -> None:
 def gather_broadcast(link: Communicator, x: Any, members: Members) -> None:
     """The first rank takes every tensor, sums them, and sends the sum back."""
     _gather_sum(link, x, members)
-    _hand_out(link, x, members)
+    _broadcast(link, x, members)
 
 
 @dataclass(frozen=True)
 class TwoLevel:
-    """`within` each host, then `across` their leaders. On one host, each half stands for a host."""
+    """An all-reduce `within` each host, and then `across` their first ranks.
+
+    On one host, each half of the ranks stands for a host.
+    """
 
     within: Algorithm
     across: Algorithm
@@ -106,11 +114,13 @@ class TwoLevel:
         for host, rank in zip(hosts, members, strict=True):
             groups.setdefault(host, []).append(rank)
         own = groups[hosts[members.index(link.rank)]]
-        # Only the leader needs a group's sum.
-        (_gather_sum if self.within is gather_broadcast else self.within)(link, x, own)
+        if self.within is gather_broadcast:
+            _gather_sum(link, x, own)  # Only the first rank needs the host's sum.
+        else:
+            self.within(link, x, own)
         if link.rank == own[0]:
             self.across(link, x, [group[0] for group in groups.values()])
-        _hand_out(link, x, own)
+        _broadcast(link, x, own)
 
 
 two_level = TwoLevel(gather_broadcast, gather_broadcast)
@@ -136,7 +146,8 @@ class Spec:
     """
 
     def __init__(self, text: str) -> None:
-        self.__name__, parts = text, [part.strip().lower() for part in text.split(":")]
+        self.__name__ = text
+        parts = [part.strip().lower() for part in text.split(":")]
         try:
             if len(parts) % 2 == 0:
                 raise ValueError("it ends with a limit")
@@ -151,7 +162,7 @@ class Spec:
             ) from None
 
     def choose(self, elements: int) -> tuple[Algorithm, int]:
-        """The algorithm and its shards."""
+        """The algorithm for a tensor of this size, and how many shards it is cut into."""
         return self._choices[sum(elements > limit for limit in self.limits)]
 
     def __call__(self, link: Communicator, x: Any, members: Members) -> None:
@@ -171,7 +182,8 @@ def _choice(text: str) -> tuple[Algorithm, int]:
         if name not in _NAMES:
             raise unknown("algorithm", name, _NAMES)
     found = [_NAMES[name] for name in levels]
-    return TwoLevel(*found) if found[1:] else found[0], int(shards or 1)
+    algorithm = TwoLevel(*found) if len(found) > 1 else found[0]
+    return algorithm, int(shards or 1)
 
 
 def _limit(text: str) -> int:

@@ -12,19 +12,21 @@ from pytest_dlbench.schemes import Scheme
 
 @dataclass(frozen=True)
 class Compressor(Scheme):
-    """This one compresses nothing, and is the twin of every other."""
+    """The base of the compressors. As it is, it compresses nothing, and is every other's twin."""
 
     name = "uncompressed"
 
 
 @dataclass(frozen=True)
 class Pair(Compressor):
-    """Each rank's payloads go to all the others, which take the mean of what they decompress.
+    """A compressor that is given as two functions.
+
+    Each rank's payloads go to all the others, which take the mean of what they decompress.
 
     Attributes:
         compress: Takes one parameter's gradient to a tensor, or to a tuple of tensors and numbers.
         decompress: Takes that and the gradient's shape, and returns the gradient.
-        error_feedback: Add what compression lost to the next step's gradient.
+        error_feedback: Whether to add what compression lost to the next step's gradient.
         reference: What the two do together, in NumPy. With it, the result is checked exactly.
         keeps_scale: False if what is decompressed is not meant to have the gradient's size.
     """
@@ -38,8 +40,9 @@ class Pair(Compressor):
 
     def __str__(self) -> str:
         name = name_of(self.compress).replace("<lambda>", self.name)
-        name += " with error feedback" * self.error_feedback
-        return name + ", scale unchecked" * (not self.keeps_scale)
+        if self.error_feedback:
+            name += " with error feedback"
+        return _with_scale_note(name, self.keeps_scale)
 
 
 @dataclass(frozen=True)
@@ -56,26 +59,30 @@ class Hook(Compressor):
     keeps_scale: bool = field(default=True, kw_only=True)
 
     def __str__(self) -> str:
-        return name_of(self.hook) + ", scale unchecked" * (not self.keeps_scale)
+        return _with_scale_note(name_of(self.hook), self.keeps_scale)
 
 
 @dataclass(frozen=True)
 class Fp16(Compressor):
-    """torch's hook."""
+    """torch's hook that sends gradients in half precision."""
 
     name = "fp16"
 
 
 @dataclass(frozen=True)
 class PowerSgd(Compressor):
-    """torch's hook, compressing from its third step instead of its thousandth."""
+    """torch's PowerSGD hook, which here compresses from its third step, and not its thousandth."""
 
     name = "powersgd"
     rank: int = 1
 
 
+def _with_scale_note(name: str, keeps_scale: bool) -> str:
+    return name if keeps_scale else f"{name}, scale unchecked"
+
+
 def topk(share: float = 0.01) -> Pair:
-    """The largest of each gradient's elements with their int32 indices, and error feedback."""
+    """Sends the largest `share` of a gradient's elements, with int32 indices and error feedback."""
     if not 0 < share <= 1:
         raise DlbenchError(f"topk({share!r}): give the share to keep, such as 0.01.")
 

@@ -7,7 +7,20 @@ from difflib import get_close_matches
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a check failed. `error_map` is a coarse grid of the largest errors over the tensor."""
+    """Why a check failed.
+
+    Attributes:
+        message: What the user is shown.
+        seed: The seed with which `--dl-seed` repeats it.
+        tensor: The output or gradient that was wrong.
+        sizes: The size of each `Dim` in the example that failed.
+        regime: The kind of values in that example.
+        layouts: The memory layouts of its inputs, by name.
+        shape: The shape of `tensor`.
+        worst_index: Where in it the largest error is.
+        l1, l2, max: Its error, by each of these norms.
+        error_map: A coarse grid of the largest errors over it. One that is not finite is None.
+    """
 
     message: str
     seed: int
@@ -28,11 +41,11 @@ class DlbenchError(Exception):
 
 
 class CannotRun(DlbenchError):
-    """A combination of framework, device, precision and phase that does not exist here."""
+    """A benchmark that cannot run here, as on a device that is absent, and so is skipped."""
 
 
 class NotInstalled(CannotRun):
-    """A framework that is not installed."""
+    """A framework, tool or data set that is not installed."""
 
 
 class OutOfMemory(DlbenchError):

@@ -22,21 +22,24 @@ _DECAYS = ("momentum", "beta1", "beta2", "decay")
 
 @dataclass(frozen=True)
 class Rule:
+    """The base of the update rules, which checks their settings."""
+
     learning_rate: float = 0.001
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name == "epsilon_at":
-                if value not in (None, *EPSILON_AT):
-                    raise unknown(name, value, EPSILON_AT)
-                continue
-            limit = 1 if name in _DECAYS else math.inf
-            allowed = isinstance(value, int | float) and 0 <= value < limit
-            if not allowed or (name == "learning_rate" and not value):
-                kind = "from 0 to below 1" if name in _DECAYS else "that is positive"
-                raise DlbenchError(
-                    f"{type(self).__name__}({name}={value!r}): give a number {kind}."
-                )
+            if name != "epsilon_at":
+                self._require_number(name, value)
+            elif value is not None and value not in EPSILON_AT:
+                raise unknown(name, value, EPSILON_AT)
+
+    def _require_number(self, name: str, value: object) -> None:
+        limit, wanted = (
+            (1, "from 0 to below 1") if name in _DECAYS else (math.inf, "that is positive")
+        )
+        in_range = isinstance(value, int | float) and 0 <= value < limit
+        if not in_range or (name == "learning_rate" and value == 0):
+            raise DlbenchError(f"{type(self).__name__}({name}={value!r}): give a number {wanted}.")
 
     def __call__(self, weight: Any, gradient: Any, state: State) -> Any:
         raise NotImplementedError
@@ -44,6 +47,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Sgd(Rule):
+    """Stochastic gradient descent, with momentum that is not dampened."""
+
     learning_rate: float = 0.01
     momentum: float = 0.0
 
@@ -54,7 +59,13 @@ class Sgd(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Rule):
-    """Frameworks differ on where epsilon goes. By default each is held to its own way."""
+    """The base of the rules that divide a step by the root of the squared gradients.
+
+    Attributes:
+        epsilon: What keeps that root from being zero.
+        epsilon_at: Where it is added, as one of `EPSILON_AT`. Frameworks differ on that, and by
+            default each is held to its own way.
+    """
 
     epsilon: float = 1e-8
     epsilon_at: str | None = None
@@ -69,6 +80,8 @@ class Adaptive(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Adaptive):
+    """Adam, with both of its means corrected for their bias."""
+
     beta1: float = 0.9
     beta2: float = 0.999
 
@@ -82,6 +95,8 @@ class Adam(Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
+    """Adam with weight decay that is applied to the weights, and not through the gradient."""
+
     weight_decay: float = 0.01
 
     def __call__(self, weight: Any, gradient: Any, state: State) -> Any:
@@ -91,7 +106,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class AdaGrad(Adaptive):
-    """`initial` is what the sum of squares starts from."""
+    """AdaGrad, whose sum of squared gradients starts from `initial`."""
 
     initial: float = 0.0
 
@@ -102,6 +117,8 @@ class AdaGrad(Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class RmsProp(Adaptive):
+    """RMSProp, whose mean of squared gradients keeps `decay` of itself in each step."""
+
     decay: float = 0.99
 
     def __call__(self, weight: Any, gradient: Any, state: State) -> Any:
@@ -110,14 +127,14 @@ class RmsProp(Adaptive):
 
 
 def placed(rule: Update, epsilon_at: str) -> Update:
-    """`rule` with epsilon there, unless it has none or says otherwise."""
+    """`rule` with its epsilon at `epsilon_at`, unless it has no epsilon or names a place itself."""
     if isinstance(rule, Adaptive) and rule.epsilon_at is None:
         return replace(rule, epsilon_at=epsilon_at)
     return rule
 
 
 def name_of(optimizer: Any) -> str:
-    """The same in every process, so that it can be part of a result's identity."""
+    """A name that is the same in every process, so that it can be part of a result's identity."""
     if isinstance(optimizer, Rule):
         values = ((item.name, getattr(optimizer, item.name)) for item in fields(optimizer))
         settings = ", ".join(f"{name}={value}" for name, value in values if value is not None)
@@ -147,7 +164,7 @@ class Recipe:
             raise DlbenchError(
                 f"{self.optimizer!r} is no optimizer. Give one such as optimizers.Adam(0.001)."
             )
-        if isinstance(self.reference, type) or not callable(self.reference or len):
+        if self.reference and (isinstance(self.reference, type) or not callable(self.reference)):
             raise DlbenchError(
                 "reference= takes a rule such as optimizers.Adam(0.001), or a NumPy function of "
                 "(weight, gradient, state) that returns the new weight."
@@ -157,8 +174,12 @@ class Recipe:
 
     @property
     def rule(self) -> Update | None:
-        return self.reference or (self.optimizer if isinstance(self.optimizer, Rule) else None)
+        """What a step is checked against. None for a user's optimizer that has no reference."""
+        if self.reference:
+            return self.reference
+        return self.optimizer if isinstance(self.optimizer, Rule) else None
 
     @property
     def described(self) -> dict[str, str | float | None]:
+        """What a result's identity says of it."""
         return {"optimizer": name_of(self.optimizer), "clip": self.clip}

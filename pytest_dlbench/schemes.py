@@ -1,7 +1,7 @@
 """Ways to train on several ranks. Each states what a step must do to every replica's weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pytest_dlbench.errors import DlbenchError
@@ -10,12 +10,15 @@ from pytest_dlbench.optimizers import Sgd, State, name_of
 
 @dataclass(frozen=True)
 class Round:
-    """One step, with an array for each replica. A server's gradient is None.
+    """One step of training, as the check saw it. Each sequence has an array for each replica.
 
     Attributes:
-        number: From 1.
-        after: What was seen. A scheme looks at it only to learn the order in which ranks came.
-        states: Each replica's optimizer's, which the scheme advances.
+        number: Which step it is, from 1.
+        before: The weights before it.
+        gradients: The gradient of each replica's own batch. A server's is None.
+        after: The weights after it. A scheme looks at them only to learn the order of the ranks.
+        sgd: The update rule.
+        states: Each replica's optimizer's state, which the scheme advances.
     """
 
     number: int
@@ -26,17 +29,20 @@ class Round:
     states: Sequence[State]
 
     def each_with(self, gradients: Sequence[Any]) -> list[Any]:
+        """Each replica's weights after a step of SGD with its one of these gradients."""
         every = zip(self.before, gradients, self.states, strict=True)
         return [self.sgd(weights, gradient, state) for weights, gradient, state in every]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """By default, every replica takes the mean of all the gradients.
+    """A way to train on several ranks. By default, every replica takes the mean of the gradients.
 
     Attributes:
-        synchronous: Its replicas stay equal.
-        servers: The first ranks, which take no batch.
+        name: What a result's identity calls it.
+        framework: The one that has it.
+        synchronous: Whether its replicas stay equal.
+        servers: How many of the first ranks take no batch.
     """
 
     name: ClassVar[str]
@@ -46,18 +52,25 @@ class Scheme:
 
     @property
     def steps_in_a_round(self) -> int:
+        """The steps after which its exchanges repeat. That many are timed together."""
         return 1
 
     def workers(self, ranks: int) -> int:
+        """How many replicas take a batch."""
         return ranks - self.servers
 
     def expected(self, now: Round) -> list[Any]:
-        return now.each_with([sum(now.gradients) / len(now.gradients)] * len(now.gradients))
+        """The weights that each replica must have after this step."""
+        mean = sum(now.gradients) / len(now.gradients)
+        return now.each_with([mean] * len(now.gradients))
 
     def __str__(self) -> str:
-        given = {key: value for key, value in vars(self).items() if value is not None}
-        shown = (f"{k}={v if isinstance(v, int) else name_of(v)}" for k, v in given.items())
-        return self.name + (f"({', '.join(shown)})" if given else "")
+        settings = [
+            f"{key}={value if isinstance(value, int) else name_of(value)}"
+            for key, value in vars(self).items()
+            if value is not None
+        ]
+        return f"{self.name}({', '.join(settings)})" if settings else self.name
 
 
 @dataclass(frozen=True)
@@ -85,7 +98,7 @@ class ParameterServer(Scheme):
 
 @dataclass(frozen=True)
 class Own(Scheme):
-    """`exchange` gets the parameters after the backward pass, and makes each `.grad` the mean."""
+    """The user's own `exchange`, which gets the parameters and makes each `.grad` the mean."""
 
     name = "own"
     exchange: Callable[[list[Any]], object]
@@ -131,7 +144,8 @@ class RingNeighbours(Scheme):
     synchronous = False
 
     def expected(self, now: Round) -> list[Any]:
-        count, found = len(now.before), []
+        count = len(now.before)
+        found = []
         for rank, moved in enumerate(now.each_with(now.gradients)):
             near = {(rank + offset) % count for offset in (-1, 0, 1)}
             found.append(sum(now.before[r] for r in near) / len(near) + moved - now.before[rank])
@@ -147,14 +161,18 @@ class AsyncParameterServer(Scheme):
     servers = 1
 
     def expected(self, now: Round) -> list[Any]:
-        found, state, waiting = list(now.before), now.states[0], set(range(1, len(now.before)))
+        """The order in which gradients came is not known, so the one that fits best goes next."""
+        found = list(now.before)
+        state = now.states[0]
+        waiting = set(range(1, len(now.before)))
 
         def distance(rank: int) -> float:
             tried = now.sgd(found[0], now.gradients[rank], state.copy())
             return float(((tried - now.after[rank]) ** 2).sum())
 
         while waiting:
-            waiting.remove(rank := min(waiting, key=distance))
+            rank = min(waiting, key=distance)
+            waiting.remove(rank)
             found[0] = found[rank] = now.sgd(found[0], now.gradients[rank], state)
         return found
 
@@ -165,7 +183,7 @@ class Mirrored(Scheme):
 
     name = "mirrored"
     framework = "tensorflow"
-    replicas: int = field(default=2)
+    replicas: int = 2
 
     def workers(self, ranks: int) -> int:
         return self.replicas
@@ -173,6 +191,8 @@ class Mirrored(Scheme):
 
 @dataclass(frozen=True)
 class MultiWorkerMirrored(Scheme):
+    """`tf.distribute.MultiWorkerMirroredStrategy`, with a replica in each rank."""
+
     name = "multi_worker_mirrored"
     framework = "tensorflow"
 

@@ -26,13 +26,13 @@ def _glibc() -> ctypes.CDLL | None:
 
 @cache
 def pin_allocator() -> bool:
-    """False where there is no glibc to pin."""
+    """Makes glibc keep what is freed. Returns False where there is no glibc."""
     libc = _glibc()
     return bool(libc and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def trim_heap() -> None:
-    """Hand back what is free, so that resident memory means memory in use."""
+    """Hands back what is free, so that resident memory means memory in use."""
     if libc := _glibc():
         libc.malloc_trim(0)
 
@@ -48,5 +48,5 @@ def allocated() -> int | None:
 
 
 def allocator_is_pinned() -> bool:
-    """It cannot be undone, so an earlier test may have settled this."""
+    """Pinning cannot be undone, so an earlier test may have done it."""
     return bool(pin_allocator.cache_info().currsize) and pin_allocator()

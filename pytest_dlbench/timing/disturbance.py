@@ -5,48 +5,60 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import psutil
 
 _TASKS = "/proc/self/task"
+# The share of a sample that may go on waiting for a core before the sample counts as disturbed.
 TOLERATED_WAIT = 0.02
 
 
 class WaitMeter(Protocol):
+    """Measures how much other processes keep this one from its cores."""
+
     def waited(self) -> float:
         """Seconds that this process's threads have spent waiting for a core since the last call."""
 
     def contended(self) -> bool:
-        """Whether other processes have been competing for its cores since the watch began."""
+        """Whether other processes have been competing for its cores since it was made."""
 
     def away(self) -> AbstractContextManager[None]:
-        """Around a wait for this process's turn, when others rightly have the cores."""
+        """Leaves a block out of `contended`: a wait for this process's turn, when others run."""
+
+
+class _CpuUsage(NamedTuple):
+    """Seconds on the clock, of this process, and of its allowed cores when busy and when idle."""
+
+    wall: float
+    ours: float
+    busy: float
+    idle: float
 
 
 class SchedulerWaitMeter:
+    """A `WaitMeter` that reads the counters of Linux's scheduler."""
+
     def __init__(self) -> None:
         self._waits = _run_queue_waits()
-        self._start: Sequence[float] = _usage()
+        self._start = _usage()
 
     def waited(self) -> float:
-        before, self._waits = self._waits, _run_queue_waits()
+        before = self._waits
+        self._waits = _run_queue_waits()
         return sum(wait - before.get(thread, 0) for thread, wait in self._waits.items()) / 1e9
 
     @contextmanager
     def away(self) -> Iterator[None]:
-        left = _usage()
+        used_before = _usage_since(self._start)
         yield
-        self._start = [
-            at + now - then for at, now, then in zip(self._start, _usage(), left, strict=True)
-        ]
+        # From this later start, the usage until now is again what it was before the block.
+        self._start = _usage_since(used_before)
 
     def contended(self) -> bool:
-        wall, ours, busy, idle = (
-            now - then for now, then in zip(_usage(), self._start, strict=True)
-        )
+        used = _usage_since(self._start)
         # The system's counters tick every 10 ms.
-        return busy - ours > 0.15 * wall + 0.02 and idle < wall
+        return used.busy - used.ours > 0.15 * used.wall + 0.02 and used.idle < used.wall
 
 
 def new_wait_meter() -> WaitMeter | None:
@@ -55,6 +67,7 @@ def new_wait_meter() -> WaitMeter | None:
 
 
 def _run_queue_waits() -> dict[str, int]:
+    """The nanoseconds that each thread has ever waited for a core."""
     waits = {}
     for thread in os.listdir(_TASKS):
         # The thread may have ended.
@@ -66,11 +79,16 @@ def _run_queue_waits() -> dict[str, int]:
     return waits
 
 
-def _usage() -> tuple[float, float, float, float]:
+def _usage() -> _CpuUsage:
     allowed = os.sched_getaffinity(0)
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     busy = sum(times.user + times.nice + times.system for times in cores)
-    return time.perf_counter(), time.process_time(), busy, sum(times.idle for times in cores)
+    idle = sum(times.idle for times in cores)
+    return _CpuUsage(time.perf_counter(), time.process_time(), busy, idle)
+
+
+def _usage_since(start: _CpuUsage) -> _CpuUsage:
+    return _CpuUsage(*(now - then for now, then in zip(_usage(), start, strict=True)))
 
 
 def without_waits(seconds: float, waited: float) -> float:
@@ -82,14 +100,14 @@ def without_waits(seconds: float, waited: float) -> float:
 
 
 def most_samples_waited(waits: Sequence[float]) -> bool:
-    """Whether most samples waited."""
+    """`waits` has each sample's wait for a core, as a share of its length."""
     return statistics.median(waits) > TOLERATED_WAIT
 
 
 def undisturbed_samples(
     waits: Sequence[float], contended: bool, needed: int
 ) -> tuple[list[int], bool]:
-    """Which samples to keep, given each one's wait as a share of its length.
+    """The indices of at least `needed` samples to keep, given each one's wait as a share of it.
 
     A workload with more threads than cores makes itself wait, and that is part of its cost. So
     unless others are competing, only waits well above its usual ones count. The flag is true if
@@ -100,5 +118,7 @@ def undisturbed_samples(
         return clean, False
     usual = statistics.quantiles(waits, n=4, method="inclusive")[0] if len(waits) > 1 else waits[0]
     by_wait = sorted(range(len(waits)), key=waits.__getitem__)
+    if contended:
+        return sorted(by_wait[:needed]), True
     count = sum(wait <= TOLERATED_WAIT + 2 * usual for wait in waits)
-    return sorted(by_wait[: needed if contended else max(count, needed)]), contended
+    return sorted(by_wait[: max(count, needed)]), False

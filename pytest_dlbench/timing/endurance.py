@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_dlbench.adapter import Timer
 from pytest_dlbench.results.records import Sustained
@@ -13,13 +14,23 @@ from pytest_dlbench.timing.engine import Workload
 _BATCH_SECONDS = 0.02
 # A counter ticks about every 100 ms. A window starts and ends on a tick, and holds many.
 _LEAST_WINDOW, _LEAST_TICKS, _MOST_WINDOW = 3.0, 10, 30.0
+# Below this share of the time in calls, the energy is largely that of setting them up.
 _LEAST_BUSY = 0.9
 _WINDOWS = 20
 
 
+class _Tick(NamedTuple):
+    """The energy counter when it had just moved, with the calls so far and their seconds."""
+
+    time: float
+    joules: float
+    calls: int
+    busy: float
+
+
 @dataclass(frozen=True)
 class Endurance:
-    """`seconds` is about how long a call takes."""
+    """Runs a workload for a long time with no pause. `seconds` is about how long a call takes."""
 
     workload: Workload
     timer: Timer
@@ -32,38 +43,45 @@ class Endurance:
         return min(math.ceil(_BATCH_SECONDS / self.seconds), self.workload.max_calls)
 
     def _batch(self) -> float:
+        """Makes `_calls` calls, and returns their seconds."""
         with self.workload.batch(self._calls) as run:
             return self.timer(run)
 
     def energy(self, counter: Callable[[], float | None]) -> float | str:
-        """Joules for a call, with the card's idle power in them. Or why there is no figure."""
-        began, last, calls, busy = self.clock(), counter(), 0, 0.0
-        ticks: list[tuple[float, float, int, float]] = []
-        while len(ticks) <= _LEAST_TICKS or ticks[-1][0] - ticks[0][0] < _LEAST_WINDOW:
+        """The joules of a call, with the card's idle power in them, or why that is not known."""
+        began = self.clock()
+        last_joules = counter()
+        calls = 0
+        busy = 0.0
+        ticks: list[_Tick] = []
+        while len(ticks) <= _LEAST_TICKS or ticks[-1].time - ticks[0].time < _LEAST_WINDOW:
             if self.clock() - began > max(_MOST_WINDOW, 2 * _LEAST_TICKS * self.seconds):
                 return f"the energy counter ticked only {len(ticks)} times in {_MOST_WINDOW:g} s"
             self.progress("measuring energy")
-            busy, calls = busy + self._batch(), calls + self._calls
-            if last is None or (now := counter()) is None:
+            busy += self._batch()
+            calls += self._calls
+            if last_joules is None or (joules := counter()) is None:
                 return "the energy counter cannot be read"
-            if now < last:
+            if joules < last_joules:
                 return "the energy counter went back"
-            ticks += [(self.clock(), now, calls, busy)] if now > last else []
-            last = now
-        window, joules, count, worked = (b - a for a, b in zip(ticks[0], ticks[-1], strict=True))
-        if worked < _LEAST_BUSY * window:
-            return (
-                f"the calls took only {worked / window:.0%} of the time, and their setup the rest"
-            )
-        return joules / count
+            if joules > last_joules:
+                ticks.append(_Tick(self.clock(), joules, calls, busy))
+            last_joules = joules
+        first, last = ticks[0], ticks[-1]
+        busy_share = (last.busy - first.busy) / (last.time - first.time)
+        if busy_share < _LEAST_BUSY:
+            return f"the calls took only {busy_share:.0%} of the time, and their setup the rest"
+        return (last.joules - first.joules) / (last.calls - first.calls)
 
     def sustain(self, seconds: float) -> Sustained:
-        began, medians = self.clock(), []
+        began = self.clock()
+        medians = []
         for window in range(1, _WINDOWS + 1):
             times = [self._batch()]
             while self.clock() - began < seconds * window / _WINDOWS:
                 self.progress(f"sustaining, {self.clock() - began:.0f} of {seconds:g} s")
                 times.append(self._batch())
             medians.append(statistics.median(times) / self._calls)
-        early, late = statistics.median(medians[:3]), statistics.median(medians[-_WINDOWS // 4 :])
+        early = statistics.median(medians[:3])
+        late = statistics.median(medians[-_WINDOWS // 4 :])
         return Sustained(self.clock() - began, medians, late / early - 1)

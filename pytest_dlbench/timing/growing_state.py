@@ -1,5 +1,6 @@
-"""Tells a history of tensors that every call reads from a leak, a log or a bounded window.
+"""Finds a container of tensors that grows with every call, and whose old entries calls read.
 
+That is what makes each call slower than the last, unlike a leak, a log or a window of fixed size.
 No time is compared. An old entry is taken away for one call, and code that needs it raises.
 """
 
@@ -24,7 +25,7 @@ _PLACES = (1 / 8, 2 / 8, 3 / 8)
 
 @dataclass(frozen=True)
 class GrowingContainer:
-    """A container whose newest entry holds `entry_bytes` of tensors. It began with `start`."""
+    """A container that began with `start` entries. Its newest has `entry_bytes` of tensors."""
 
     entries: list[Any] | deque[Any] | dict[Any, Any]
     start: int
@@ -40,12 +41,12 @@ def read_and_growing(
     call: Callable[[], object],
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[str]:
-    """The names of those that keep growing, if a call reads their old entries.
+    """The names of the containers that keep growing, if a call reads their old entries.
 
     `find` gives the containers as they are now, since a call may replace one with a copy.
     """
     names = list(_still_growing(find, call, clock))
-    if names and all(_is_missed(find, names, place, call) for place in _PLACES):
+    if names and all(_raises_without_entry(find, names, place, call) for place in _PLACES):
         return names
     return []
 
@@ -55,7 +56,10 @@ def _still_growing(
     call: Callable[[], object],
     clock: Callable[[], float],
 ) -> dict[str, GrowingContainer]:
-    """This comes first because a call that raises halfway may leave a window in disorder."""
+    """The containers that go on growing for longer than a window would.
+
+    This is asked first, because a call that raises halfway may leave a window in disorder.
+    """
     growing = {name: one for name, one in find().items() if one.added > 0}
     if not growing:
         return {}
@@ -77,7 +81,7 @@ def _still_growing(
     return growing
 
 
-def _is_missed(
+def _raises_without_entry(
     find: Callable[[], Mapping[str, GrowingContainer]],
     names: list[str],
     place: float,
@@ -105,9 +109,9 @@ def _is_missed(
     return False
 
 
-def _put_back(history: GrowingContainer, gap: object, entry: Any) -> None:
+def _put_back(container: GrowingContainer, gap: object, entry: Any) -> None:
     """The call may have moved the gap, by adding an entry in front of it."""
-    entries = history.entries
+    entries = container.entries
     pairs = entries.items() if isinstance(entries, dict) else enumerate(entries)
     for key in [key for key, value in pairs if value is gap]:
         entries[key] = entry

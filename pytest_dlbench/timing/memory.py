@@ -18,7 +18,8 @@ def memory_growth(run: Callable[[], object]) -> int:
     A pinned allocator keeps its peak resident, so the last reading has it. The watcher is for
     memory that is handed back at once, as other allocators do with large blocks.
     """
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     readings = []
 
     def watch() -> None:
@@ -40,9 +41,9 @@ def memory_growth(run: Callable[[], object]) -> int:
 
 
 def memory_in_use() -> tuple[int, int]:
-    """Two counts that each miss something, so a leak shows in at least one.
+    """The bytes in use by the allocator's count, and resident. A leak shows in at least one.
 
-    The allocator's is exact, but leaves out what Python and others map for themselves. Resident
+    The first is exact, but leaves out what Python and others map for themselves. Resident
     memory has that, but not pages that were never written.
     """
     allocator.trim_heap()
@@ -50,6 +51,7 @@ def memory_in_use() -> tuple[int, int]:
 
 
 def memory_growth_since(before: tuple[int, int]) -> int:
+    """`before` is what `memory_in_use` gave."""
     return max(now - then for now, then in zip(memory_in_use(), before, strict=True))
 
 

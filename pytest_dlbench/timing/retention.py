@@ -22,29 +22,45 @@ def retained_per_call(
     clock: Callable[[], float] = time.perf_counter,
 ) -> int | None:
     """The bytes that each call keeps, or 0 if they stop adding up. `window` makes `calls` calls."""
-    start, windows, total = clock(), 0, 0
-    while windows < _LEAST_WINDOWS or not (
-        windows * calls >= _MOST_CALLS or clock() - start > _MOST_SECONDS or total > _MOST_BYTES
-    ):
-        grown = gauge(window)
-        if grown is None:
-            return None
-        if grown < _RESOLUTION:
-            return 0
-        windows, total = windows + 1, total + grown
 
     def window_without_garbage() -> None:
         window()
         gc.collect()
 
+    kept = _growth_per_window(window, calls, gauge, clock)
+    if not kept:
+        return kept
     # Garbage is not kept for good. A full collection is slow, so it comes last.
     gc.collect()
-    kept = total // windows
     for _ in range(_LEAST_WINDOWS):  # In one alone, another thread may have taken some.
-        grown = gauge(window_without_garbage)
-        if grown is None:
-            return None
-        if grown < _RESOLUTION:
-            return 0
+        grown = _growth(window_without_garbage, gauge)
+        if not grown:
+            return grown
         kept = min(kept, grown)
     return kept // calls
+
+
+def _growth_per_window(
+    window: Callable[[], None], calls: int, gauge: Gauge, clock: Callable[[], float]
+) -> int | None:
+    """The mean growth in a window, or 0 as soon as one has none."""
+    start = clock()
+    windows = total = 0
+    while True:
+        grown = _growth(window, gauge)
+        if not grown:
+            return grown
+        windows += 1
+        total += grown
+        if windows >= _LEAST_WINDOWS and (
+            windows * calls >= _MOST_CALLS or clock() - start > _MOST_SECONDS or total > _MOST_BYTES
+        ):
+            return total // windows
+
+
+def _growth(window: Callable[[], None], gauge: Gauge) -> int | None:
+    """What `gauge` says, or 0 if that is too little to be believed."""
+    grown = gauge(window)
+    if grown is not None and grown < _RESOLUTION:
+        return 0
+    return grown

@@ -44,7 +44,8 @@ def rise_with_use(
     if last <= _SUSPECT_RISE * first:
         return None
     added_per_sample = (last - first) / (len(samples) - third)
-    levels, score = [last], 0
+    levels = [last]
+    score = 0
     after_rests: list[list[float]] = []
     while score < _AHEAD:
         wanted = _RISE_PER_ROUND * levels[-1] / added_per_sample
@@ -66,7 +67,7 @@ def rise_with_use(
 
 
 def _round(sample: Sample, calls: int, wanted: float) -> list[float] | None:
-    """Samples less their waits. None if others have the cores."""
+    """About `wanted` samples, less their waits. None if other processes have the cores."""
     taken = [sample() for _ in range(_FEWEST_SAMPLES)]
     spent = calls * sum(seconds for seconds, _ in taken)
     while len(taken) < wanted and spent < _LONGEST_ROUND:
@@ -78,7 +79,7 @@ def _round(sample: Sample, calls: int, wanted: float) -> list[float] | None:
 
 
 def _rises_in_calls_alone(rounds: Sequence[Sequence[float]]) -> bool:
-    """`rounds` have a rest between each two."""
+    """Whether the time rises more within `rounds` than in the rests between them."""
     ends = []
     for taken in rounds:
         quarter = len(taken) // 4

@@ -37,27 +37,37 @@ def search(call: Call, idle: Call, batched: float) -> tuple[Stall | None, int]:
     `idle` keeps a core busy for about as long as a call, and so shows the machine's own hiccups.
     `batched` is the time of a call in a batch, which is shorter if the call takes microseconds.
     """
+    stall, usual, calls = _time_until_decided(call, batched)
+    if stall and _is_the_machines(stall, usual, idle):
+        return None, calls
+    return stall, calls
+
+
+def _time_until_decided(call: Call, batched: float) -> tuple[Stall | None, float, int]:
+    """Returns the stall if there is one, the usual time of a call, and how many were made."""
     taken: list[tuple[float, float]] = []
-    stall = None
-    while stall is None:
+    while True:
         taken += [call() for _ in range(_CALLS_PER_LOOK if taken else LONGEST_PERIOD)]
         usual, delays = _delays(taken)
         usual = min(usual, batched)
         long = _long_and_undisturbed(delays, taken)
-        regular, irregular = _regular(delays, usual), _irregular(long, usual)
-        if regular and _is_beyond_chance(regular, delays):
-            stall = regular
-        elif irregular and not regular and len(taken) >= _IRREGULAR_CALLS:
-            if np.count_nonzero(long) < _IRREGULAR_COUNT:
-                return None, len(taken)
-            stall = irregular
-        elif not (regular or irregular) or len(taken) >= _MOST_CALLS:
-            return None, len(taken)
+        if regular := _regular(delays, usual):
+            if _is_beyond_chance(regular, delays):
+                return regular, usual, len(taken)
+        elif irregular := _irregular(long, usual):
+            if len(taken) >= _IRREGULAR_CALLS:
+                are_many = np.count_nonzero(long) >= _IRREGULAR_COUNT
+                return (irregular if are_many else None), usual, len(taken)
+        else:
+            return None, usual, len(taken)
+        if len(taken) >= _MOST_CALLS:
+            return None, usual, len(taken)
+
+
+def _is_the_machines(stall: Stall, usual: float, idle: Call) -> bool:
+    """Whether the delays with no call come to a quarter as much, leaving out the longest one."""
     _, hiccups = _delays([idle() for _ in range(2 * LONGEST_PERIOD)])
-    # The machine's if, leaving out the longest one, they come to a quarter as much with no call.
-    if np.sort(hiccups)[:-1].mean() > stall.share * usual / 4:
-        return None, len(taken)
-    return stall, len(taken)
+    return bool(np.sort(hiccups)[:-1].mean() > stall.share * usual / 4)
 
 
 def calls_per_sample(stall: Stall, calls: int) -> int:
@@ -93,7 +103,7 @@ def _regular(delays: np.ndarray, usual: float) -> Stall | None:
 
 
 def _may_be_lost(cycles: int) -> int:
-    """One stall in five may go when the waits of several threads are taken off its call."""
+    """One stall in five may vanish when the waits of several threads are taken off its call."""
     return cycles // 5
 
 
@@ -108,7 +118,10 @@ def _is_beyond_chance(stall: Stall, delays: np.ndarray) -> bool:
 
 
 def _long_and_undisturbed(delays: np.ndarray, taken: Sequence[tuple[float, float]]) -> np.ndarray:
-    """A thread that waits holds the others up for longer than its wait, so those calls go."""
+    """The long delays, with 0 for the rest and for any call that waited for a core.
+
+    A thread that waits holds the others up for longer than its own wait.
+    """
     undisturbed = np.array([waited <= disturbance.TOLERATED_WAIT for _, waited in taken])
     return np.where(undisturbed & (delays >= _IRREGULAR_SECONDS), delays, 0.0)
 
@@ -116,6 +129,7 @@ def _long_and_undisturbed(delays: np.ndarray, taken: Sequence[tuple[float, float
 def _irregular(long: np.ndarray, usual: float) -> Stall | None:
     if not long.any():
         return None
-    seconds, every = float(np.median(long[long > 0])), round(len(long) / np.count_nonzero(long))
+    seconds = float(np.median(long[long > 0]))
+    every = round(len(long) / np.count_nonzero(long))
     share = seconds / every / usual
     return Stall(every, seconds, share, regular=False) if share >= _IRREGULAR_SHARE else None

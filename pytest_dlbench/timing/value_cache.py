@@ -25,7 +25,8 @@ def is_quicker_when_seen(
     seen: Workload, unseen: Workload, timer: Timer, size: int, integers: int = 0
 ) -> bool:
     """`unseen` makes the calls of `seen` on new arguments: `size` bytes, with so many integers."""
-    fetching, branching = size / _MEMORY_BANDWIDTH, integers * _SECONDS_PER_INTEGER
+    fetching = size / _MEMORY_BANDWIDTH
+    branching = integers * _SECONDS_PER_INTEGER
 
     def call(workload: Workload) -> float:
         with workload.batch(1) as run:
