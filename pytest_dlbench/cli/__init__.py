@@ -1,4 +1,8 @@
-"""The `dlbench` command. Each subcommand is a module with `describe` and `run`."""
+"""The `dlbench` command. Each subcommand is the module of its name.
+
+That module's docstring is its help, `describe` adds its options, and `run` returns its exit status.
+`run` imports what is slow to load, so that no command pays for another's.
+"""
 
 import argparse
 import sys
@@ -21,6 +25,7 @@ _COMMANDS = {
 }
 # These hand what they do not know on to pytest.
 _RUN_PYTEST = (run, bisect, sweep, conform)
+_USAGE_ERROR, _INTERRUPTED = 4, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(command.run(options))
     except DlbenchError as error:
         print(f"dlbench: {error}", file=sys.stderr)
-        return 4
+        return _USAGE_ERROR
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED

@@ -6,14 +6,9 @@ decided, and with 4 if a file cannot be read.
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.results.records import Verdict
 from pytest_dlbench.settings import STORAGE, Limits, fraction
-
-if TYPE_CHECKING:
-    from pytest_dlbench.results.reader import SavedRun
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -40,17 +35,12 @@ def run(options: argparse.Namespace) -> int:
     from pytest_dlbench.report import verdicts as text
     from pytest_dlbench.results import baselines, reader
 
-    try:
-        given = (options.max_slowdown, options.max_memory_growth)
-        limits = Limits(*(None if limit is None else fraction(limit) for limit in given))
-    except ValueError as error:
-        raise DlbenchError(f"{error}.") from None
-    old, new = (baselines.load(options.storage, name) for name in (options.old, options.new))
+    limits = Limits(_limit(options.max_slowdown), _limit(options.max_memory_growth))
+    old = baselines.load(options.storage, options.old)
+    new = baselines.load(options.storage, options.new)
     verdicts = stored.between(old, new, list(reader.recent(options.storage)), limits)
-    lost = _lost(old, new)
-    verdicts |= {name: Verdict("not compared", reason=reason) for name, reason in lost.items()}
     objection = gate_objection(verdicts)
-    if lost:
+    if lost := stored.lost_tests(old, new):
         objection = (
             f"The comparison fails. Tests that failed or lost their time in {options.new}: "
             f"{len(lost)}. The first is {next(iter(lost))!r}."
@@ -67,14 +57,8 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _lost(old: "SavedRun", new: "SavedRun") -> dict[str, str]:
-    """Why each test has no time in `new`, unless it was deleted, deselected or marked to skip."""
-    lost = dict(new.broken)
-    for name in old.benchmarks:
-        if name in new.benchmarks or name in lost:
-            continue
-        if name in new.not_timed:
-            lost[name] = new.not_timed[name]
-        elif not new.finished:
-            lost[name] = "the run was killed or stopped before its last test"
-    return lost
+def _limit(text: str | None) -> float | None:
+    try:
+        return None if text is None else fraction(text)
+    except ValueError as error:
+        raise DlbenchError(f"{error}.") from None

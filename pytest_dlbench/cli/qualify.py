@@ -4,11 +4,12 @@ It exits with 0 if the new one qualifies, with 1 if not, and with 4 if a file ca
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.settings import fraction
+
+_ROWS_SHOWN = 12
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_dlbench.compare.qualification import qualify
-    from pytest_dlbench.report import verdicts
+    from pytest_dlbench.report import qualification
     from pytest_dlbench.results import reader
 
     try:
@@ -34,16 +35,6 @@ def run(options: argparse.Namespace) -> int:
         raise DlbenchError(f"--max-slowdown: {error}.") from None
     if options.trusted.resolve() == options.new.resolve():
         raise DlbenchError("That is one file twice. Give a run from each machine.")
-    trusted, new = reader.read(options.trusted), reader.read(options.new)
-    found = qualify(trusted, new, limit)
-    # `qualify` starts from the trusted machine's times, and these are faults where it has none.
-    objections = [
-        f"{name}: {reason.rstrip('.')}"
-        for name, reason in new.broken.items()
-        if name not in found.verdicts
-    ]
-    if not trusted.finished:
-        objections.append("the trusted machine's run stopped before its last test. Run it again")
-    found = replace(found, objections=[*found.objections, *objections])
-    print(*verdicts.qualification(found, None if options.all else 12), sep="\n")
-    return int(bool(found.objections or found.doubts))
+    found = qualify(reader.read(options.trusted), reader.read(options.new), limit)
+    print(*qualification.summary(found, None if options.all else _ROWS_SHOWN), sep="\n")
+    return 0 if found.qualified else 1

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.results.series import History
 from pytest_dlbench.settings import STORAGE
 
 
@@ -22,58 +23,69 @@ def describe(parser: argparse.ArgumentParser) -> None:
     option("--benchmark", default="", metavar="WORDS", help="which trend that is")
 
 
-def _require_usable(options: argparse.Namespace, outputs: list[Path], inputs: list[Path]) -> None:
+def run(options: argparse.Namespace) -> int:
+    if not (find_spec("ruptures") and find_spec("vl_convert")):
+        raise DlbenchError(
+            'A report needs the extra `report`: pip install "pytest-dlbench[report]"'
+        )
+    from pytest_dlbench.results import disk
+
+    given = {"--html": options.html, "--csv": options.csv, "--image": options.image}
+    outputs = {flag: path for flag, path in given.items() if path}
+    _require_usable_options(options, list(outputs.values()))
+    for flag, path in outputs.items():
+        disk.require_file(path, flag, makes_folder=True)
+    # Everything is made before anything is written, so that an error leaves no file changed.
+    for flag, content in _contents(_history(options.paths), options).items():
+        path = outputs[flag]
+        with disk.writing(path, flag):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        print(f"Wrote {path}")
+    return 0
+
+
+def _require_usable_options(options: argparse.Namespace, outputs: list[Path]) -> None:
     if not outputs:
         raise DlbenchError("Say what to write, as in `dlbench report --html report.html`.")
     if options.image and options.image.suffix.lower() not in (".svg", ".png"):
         raise DlbenchError("--image takes a file that ends in .svg or .png.")
     if options.benchmark and not options.image:
         raise DlbenchError("--benchmark chooses the trend for --image. The page has a filter.")
-    written = [path.resolve() for path in outputs]
-    if (
-        len(set(written)) < len(written)
-        or any(path.suffix.lower() == ".json" for path in written)
-        or set(written) & {path.resolve() for path in inputs}
-    ):
+    written = {path.resolve() for path in outputs}
+    read = {path.resolve() for path in options.paths or [Path(STORAGE)]}
+    is_run_file = written & read or any(path.suffix.lower() == ".json" for path in written)
+    if len(written) < len(outputs) or is_run_file:
         raise DlbenchError("Give each output a file of its own, which is not a run file.")
 
 
-def run(options: argparse.Namespace) -> int:
-    if not all(map(find_spec, ("ruptures", "vl_convert"))):
-        raise DlbenchError(
-            'A report needs the extra `report`: pip install "pytest-dlbench[report]"'
-        )
-    from pytest_dlbench.compare import trends
-    from pytest_dlbench.report.page import outputs
-    from pytest_dlbench.results import disk, reader, series
+def _history(named: list[Path]) -> History:
+    from pytest_dlbench.results import history_reader, reader
 
-    paths = options.paths or [Path(STORAGE)]
-    given = {"--html": options.html, "--csv": options.csv, "--image": options.image}
-    _require_usable(options, [path for path in given.values() if path], paths)
-    flags = {path: flag for flag, path in given.items() if path}
-    for path, flag in flags.items():
-        disk.require_file(path, flag, makes_folder=True)
-    if not options.paths and not paths[0].exists():
+    if not named and not Path(STORAGE).exists():
         raise DlbenchError(f"There is no {STORAGE} here. Run some benchmarks, or name their files.")
-    history = series.load(paths)
-    for text in history.damaged:
-        reader.print_left_out(text)
+    paths = named or [Path(STORAGE)]
+    history = history_reader.load(paths)
+    for damage in history.damaged:
+        reader.print_left_out(damage)
     if not (history.series or history.failed):
         raise DlbenchError(f"There is no benchmark to show in {', '.join(map(str, paths))}.")
+    return history
+
+
+def _contents(history: History, options: argparse.Namespace) -> dict[str, bytes]:
+    """Each output that was asked for, by its flag."""
+    from pytest_dlbench.compare import trends
+    from pytest_dlbench.report.page import picture, table, web_page
+
     found = {one: trends.find([point.seconds for point in one.points]) for one in history.series}
-    made = {}
+    contents = {}
     if options.image:
-        made[options.image] = outputs.image(
-            history, found, options.benchmark, options.image.suffix.lower()
-        )
+        suffix = options.image.suffix.lower()
+        contents["--image"] = picture.draw(history, found, options.benchmark, suffix)
     if options.html:
-        made[options.html] = outputs.html(history, found).encode()
+        contents["--html"] = web_page.html(history, found).encode()
     if options.csv:
-        # Without the mark, a spreadsheet takes UTF-8 for its own code page.
-        made[options.csv] = outputs.table(history, found).encode("utf-8-sig", "replace")
-    for path, content in made.items():
-        with disk.writing(path, flags[path]):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        print(f"Wrote {path}")
-    return 0
+        # Without the byte order mark, a spreadsheet takes UTF-8 for its own code page.
+        contents["--csv"] = table.as_csv(history, found).encode("utf-8-sig", "replace")
+    return contents

@@ -13,14 +13,14 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
 
 
-def folder() -> Path:
-    """Inside the package when it came from a wheel, and beside it in a checkout."""
+def _benches() -> Path:
+    """The shipped benchmarks are inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "benches" if (package / "benches").is_dir() else package.parent / "benches"
 
 
 def _levels() -> list[str]:
-    return sorted({path.parent.name for path in folder().glob("*/test_*.py")})
+    return sorted({path.parent.name for path in _benches().glob("*/test_*.py")})
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -36,15 +36,15 @@ def run(options: argparse.Namespace) -> int:
     if not any(map(find_spec, frameworks.names())):
         choices = " or ".join(f"`pip install {name}`" for name in frameworks.names())
         raise DlbenchError(f"No framework is installed. Run {choices}.")
-    paths = [str(folder() / level) for level in levels or _levels()]
-    arguments = [f"--confcutdir={folder()}", *paths, *options.rest[len(levels) :]]
-    return run_pytest(folder().parent, arguments)
+    paths = [str(_benches() / level) for level in levels or _levels()]
+    arguments = [f"--confcutdir={_benches()}", *paths, *options.rest[len(levels) :]]
+    return run_pytest(_benches().parent, arguments)
 
 
 def run_pytest(root: Path, arguments: Sequence[str], plugins: Sequence[object] = ()) -> int:
-    """With the suite's own settings and a fixed root, so that ids are the same from anywhere."""
+    """Runs pytest with the suite's settings and a fixed root, so ids are the same from anywhere."""
     import pytest
 
-    own = ["-c", str(folder() / "run.ini"), f"--rootdir={root}"]
+    own = ["-c", str(_benches() / "run.ini"), f"--rootdir={root}"]
     own += ["-o", f"cache_dir={Path.cwd() / '.pytest_cache'}"]
     return int(pytest.main([*own, *arguments], list(plugins)))

@@ -35,7 +35,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     option("--dry-run", action="store_true", help="list what would run")
     option("--resume", action="store_true", help="leave out what the last sweep has measured")
-    add_data(parser)
+    add_data_option(parser)
     option("--tools", metavar="DIR", help="where external tools are; default: tools")
     option(
         "--tool",
@@ -47,7 +47,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add_tool_options(parser)
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
+def add_data_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",
         "--dl-data",
@@ -70,8 +70,8 @@ def add_tool_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def interpreter(options: argparse.Namespace) -> str:
-    """Checks the options of `add_tool_options`."""
+def tool_interpreter(options: argparse.Namespace) -> str:
+    """The path of `--python`. It raises if that, or another of `add_tool_options`, is not valid."""
     if not 0 < options.time_limit < math.inf:
         raise DlbenchError("--time-limit takes a positive number of seconds.")
     if not (found := shutil.which(options.python)):
@@ -79,7 +79,7 @@ def interpreter(options: argparse.Namespace) -> str:
     return str(Path(found).absolute())  # Not resolved, or it would leave its virtual environment.
 
 
-def script(text: str) -> Path:
+def tool_script(text: str) -> Path:
     if not (path := Path(text).expanduser()).is_file():
         raise DlbenchError(f"There is no file {path}. Give the tool's <name>bm.py.")
     return path.resolve()
@@ -88,46 +88,64 @@ def script(text: str) -> Path:
 def run(options: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     from pytest_dlbench import datasets
     from pytest_dlbench.legacy import sweep_file
-    from pytest_dlbench.results import disk
 
-    rest = list(options.rest)
-    if not options.config and (not rest or rest[0].startswith("-")):
-        raise DlbenchError("Name the file first, as in `dlbench sweep runs.csv`.")
-    file = Path(options.config or rest.pop(0))
+    file, pytest_arguments = _file_and_pytest_arguments(options)
+    # The plugin reads these again. A mistake in them is found here, before pytest starts.
     sweep_file.read(file)
     for text in options.data:
         datasets.named(text)
-    if options.tools and not Path(options.tools).is_dir():
-        raise DlbenchError(f"--tools {options.tools}: there is no such folder.")
-    file, logs = file.resolve(), Path(options.log_dir).expanduser().absolute()
+    file = file.resolve()
+    own = [
+        "-p",
+        "pytest_dlbench.plugin.legacy.sweep",
+        f"--dl-sweep={json.dumps(_plugin_settings(options, file))}",
+        "--noconftest",
+    ]
+    if options.dry_run:
+        own += ["--collect-only", "-qqq"]
+    return run_pytest(file.parent, [*own, str(file), *pytest_arguments], plugins)
+
+
+def _file_and_pytest_arguments(options: argparse.Namespace) -> tuple[Path, list[str]]:
+    if options.config:
+        return Path(options.config), options.rest
+    if not options.rest or options.rest[0].startswith("-"):
+        raise DlbenchError("Name the file first, as in `dlbench sweep runs.csv`.")
+    return Path(options.rest[0]), options.rest[1:]
+
+
+def _plugin_settings(options: argparse.Namespace, file: Path) -> dict[str, object]:
+    """Paths are made absolute, since a worker may start in another folder."""
+    from pytest_dlbench.results import disk
+
+    folders = _tool_folders(options.tools, file)
+    logs = Path(options.log_dir).expanduser().absolute()
     summary = Path(options.summary or logs / "summary.csv").expanduser().absolute()
     disk.require_folder(logs, "-log_dir")
     disk.require_file(summary, "-test_summary_file", makes_folder=True)
-    # dlbench keeps its files in configs/, beside tools/.
-    usual = [Path("tools"), file.parent / "tools", file.parent.parent / "tools"]
-    pairs = (text.partition("=") for text in options.tool)
-    settings = {
+    tools = (text.partition("=") for text in options.tool)
+    return {
         "logs": str(logs),
         "summary": str(summary),
-        "data": [_absolute(text) for text in options.data],
-        "folders": [str(p.absolute()) for p in ([Path(options.tools)] if options.tools else usual)],
-        "scripts": {name.lower(): str(script(path)) for name, _, path in pairs},
-        "python": interpreter(options),
+        "data": [_with_absolute_path(text) for text in options.data],
+        "folders": [str(folder.absolute()) for folder in folders],
+        "scripts": {name.lower(): str(tool_script(path)) for name, _, path in tools},
+        "python": tool_interpreter(options),
         "time_limit": options.time_limit,
         "resume": options.resume,
         "dry_run": options.dry_run,
     }
-    own = [
-        "-p",
-        "pytest_dlbench.plugin.legacy.sweep",
-        f"--dl-sweep={json.dumps(settings)}",
-        "--noconftest",
-    ]
-    own += ["--collect-only", "-qqq"] if options.dry_run else []
-    return run_pytest(file.parent, [*own, str(file), *rest], plugins)
 
 
-def _absolute(data: str) -> str:
-    """A worker may start in another folder."""
+def _tool_folders(named: str | None, file: Path) -> list[Path]:
+    if not named:
+        # The older dlbench keeps its files in configs/, beside tools/.
+        return [Path("tools"), file.parent / "tools", file.parent.parent / "tools"]
+    if not Path(named).is_dir():
+        raise DlbenchError(f"--tools {named}: there is no such folder.")
+    return [Path(named)]
+
+
+def _with_absolute_path(data: str) -> str:
     name, equals, path = data.partition("=")
     return f"{name}={Path(path).expanduser().absolute()}" if equals else data

@@ -1,1 +1,1 @@
-"""Numbers in, verdicts out."""
+"""Every rule that says whether something is slower. Numbers go in, and verdicts come out."""

@@ -1,32 +1,39 @@
-"""What differs between two results of a test, sorted by whose doing it is."""
+"""What differs between two results of a test: the machine, the options, the test or the code."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from pytest_dlbench.results.records import PLAIN_BENCHMARK, BenchmarkTime, Identity
+from pytest_dlbench.results.records import (
+    PLAIN_BENCHMARK,
+    BenchmarkTime,
+    Identity,
+    Result,
+    to_json,
+)
 
 
 def in_hardware(old: BenchmarkTime, new: BenchmarkTime) -> str | None:
     """The first way in which the machines differ."""
     if old.result and new.result:
-        fields = ["device_name", "hosts"]
-        return _first(_conditions(old, fields), _conditions(new, fields))
-    known = old.hardware and new.hardware
-    return _first({"CPU": old.hardware}, {"CPU": new.hardware}) if known else None
+        return _first(_condition_changes(old.result, new.result, ["device_name", "hosts"]))
+    if old.hardware and new.hardware:
+        return _first(_changes({"CPU": old.hardware}, {"CPU": new.hardware}))
+    return None
 
 
 def in_settings(old: BenchmarkTime, new: BenchmarkTime) -> str | None:
     """The first way in which two runs were told to measure differently."""
     if not (old.result and new.result):
-        ours = old.result or new.result
-        is_plain = ours is None or ours.identity.framework == PLAIN_BENCHMARK
-        return None if is_plain else "only one of the two was timed by dlbench"
-    fields = ["allocator"]
-    offered = old.result.offered_threads, new.result.offered_threads
-    if None not in offered and offered[0] != offered[1]:
-        fields.append("threads")
-    return _first(_conditions(old, fields), _conditions(new, fields))
+        only = old.result or new.result
+        if only is None or only.identity.framework == PLAIN_BENCHMARK:
+            return None
+        return "only one of the two was timed by dlbench"
+    names = ["allocator"]
+    before, after = old.result.offered_threads, new.result.offered_threads
+    if before is not None and after is not None and before != after:
+        names.append("threads")
+    return _first(_condition_changes(old.result, new.result, names))
 
 
 def in_benchmark(
@@ -39,53 +46,63 @@ def in_benchmark(
     """
     if not (old.result and new.result):
         return None
-    identities = [old.result.identity, new.result.identity]
-    if any(identity.arguments is None for identity in identities):
-        identities = [replace(identity, arguments=None) for identity in identities]
-    if same_test_file and _work(identities[0]) == _work(identities[1]):
+    before, after = _comparable_identities(old.result, new.result)
+    if same_test_file and _work(before) == _work(after):
         return None
-    before, after = (asdict(replace(identity, outputs={})) for identity in identities)
-    sizes = [[text.partition("[")[2] for text in one.outputs.values()] for one in identities]
-    if old.result.parameters != new.result.parameters and sizes[0] != sizes[1]:
-        # The width of a layer is one of the test's shapes, and only shows in these two.
-        before["parameters"], after["parameters"] = old.result.parameters, new.result.parameters
-    return _first(before, after)
+    changes = _identity_changes(before, after)
+    if _output_shapes(before) != _output_shapes(after):
+        # The width of a layer is one of the test's shapes, and shows only in these two.
+        changes += _parameter_changes(old.result, new.result)
+    return _first(changes)
 
 
 def chosen_by_code(old: BenchmarkTime, new: BenchmarkTime) -> list[str]:
     """What a reader should be told of two results that are compared all the same."""
     if not (old.result and new.result):
         return []
-    fields = ["threads", "timer", "allocator"]
-    before, after = (
-        {"outputs": result.identity.outputs} | _conditions(BenchmarkTime.of(result), fields)
-        for result in (old.result, new.result)
-    )
-    if old.result.parameters != new.result.parameters:
-        before["parameters"], after["parameters"] = old.result.parameters, new.result.parameters
-    given = in_benchmark(
-        replace(old, result=replace(old.result, parameters=new.result.parameters)), new
-    )
-    return _changes(before, after) + ([given] if given else [])
+    before, after = _comparable_identities(old.result, new.result)
+    return [
+        *_changes({"outputs": before.outputs}, {"outputs": after.outputs}),
+        *_condition_changes(old.result, new.result, ["threads", "timer", "allocator"]),
+        *_parameter_changes(old.result, new.result),
+        *_identity_changes(before, after)[:1],
+    ]
+
+
+def _comparable_identities(old: Result, new: Result) -> tuple[Identity, Identity]:
+    """Plain arguments count only if both results recorded them."""
+    if old.identity.arguments is None or new.identity.arguments is None:
+        return replace(old.identity, arguments=None), replace(new.identity, arguments=None)
+    return old.identity, new.identity
 
 
 def _work(identity: Identity) -> Identity:
-    """With each tensor as its number of elements, and without the attributes of objects."""
+    """`identity` with each tensor as its number of elements, and no attributes of objects."""
     inputs = {name: text for name, text in identity.inputs.items() if "." not in name}
     counts = (str(math.prod(shape)) for shape in Identity.shapes(inputs))
-    arguments = {k: v for k, v in (identity.arguments or {}).items() if "." not in k}
+    arguments = {name: text for name, text in (identity.arguments or {}).items() if "." not in name}
     return replace(
         identity, inputs=dict(zip(inputs, counts, strict=True)), outputs={}, arguments=arguments
     )
 
 
-def _conditions(figure: BenchmarkTime, fields: list[str]) -> dict[str, object]:
-    assert figure.result is not None
-    return {name: getattr(figure.result.conditions, name) for name in fields}
+def _output_shapes(identity: Identity) -> list[str]:
+    return [text.partition("[")[2] for text in identity.outputs.values()]
 
 
-def _first(before: Mapping[str, object], after: Mapping[str, object]) -> str | None:
-    return next(iter(_changes(before, after)), None)
+def _identity_changes(old: Identity, new: Identity) -> list[str]:
+    """Outputs are left out, since the code under test chooses them."""
+    return _changes(to_json(replace(old, outputs={})), to_json(replace(new, outputs={})))
+
+
+def _parameter_changes(old: Result, new: Result) -> list[str]:
+    return _changes({"parameters": old.parameters}, {"parameters": new.parameters})
+
+
+def _condition_changes(old: Result, new: Result, names: Sequence[str]) -> list[str]:
+    before = {name: getattr(old.conditions, name) for name in names}
+    after = {name: getattr(new.conditions, name) for name in names}
+    return _changes(before, after)
 
 
 def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
@@ -94,6 +111,10 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[
         for name in before
         if before[name] != after[name]
     ]
+
+
+def _first(changes: Sequence[str]) -> str | None:
+    return changes[0] if changes else None
 
 
 def _shown(value: object) -> str:

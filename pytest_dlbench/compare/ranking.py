@@ -12,6 +12,7 @@ _PROCESS_BIAS = 0.03
 
 
 def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+    """The median ratio over the rounds, with its interval widened by the processes' bias."""
     paired = estimates.median([a / b for a, b in zip(ours, theirs, strict=True)])
     below, above = (
         math.exp(math.hypot(math.log(end / paired.value), _PROCESS_BIAS))
@@ -21,10 +22,16 @@ def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
 
 
 def standings(contest: str, series: Mapping[str, Sequence[float]]) -> dict[str, Standing]:
-    """A contender shares the rank of its group's leader, unless it is shown to be slower."""
+    """`series` has each contender's time in each round, by its name.
+
+    Going from the fastest to the slowest, a contender shares the rank of the last one that began
+    a rank, unless it is shown to be slower than that.
+    """
     usual = [statistics.geometric_mean(times) for times in zip(*series.values(), strict=True)]
     order = sorted(series, key=lambda name: _ratio(series[name], usual).value)
-    ranks, leader = {}, order[0]
+    fastest = order[0]
+    leader = fastest
+    ranks = {}
     for name in order:
         if _ratio(series[name], series[leader]).low > 1:
             leader = name
@@ -34,7 +41,7 @@ def standings(contest: str, series: Mapping[str, Sequence[float]]) -> dict[str, 
             contest,
             rank,
             tied=list(ranks.values()).count(rank) > 1,
-            ratio=Estimate(1, 1, 1) if name == order[0] else _ratio(series[name], series[order[0]]),
+            ratio=Estimate(1, 1, 1) if name == fastest else _ratio(series[name], series[fastest]),
         )
         for name, rank in ranks.items()
     }

@@ -26,7 +26,7 @@ _LEAST_SPREAD = 0.003
 def verdict(
     ratios: Sequence[float], limit: float | None, suite_size: int, disturbed: bool = False
 ) -> Verdict:
-    """From two or more pairs' ratios of the new time to the old.
+    """The verdict on two or more pairs' ratios of the new time to the old.
 
     A sixth of the pairs is set aside at each end. If wild ones still leave the question open, the
     middle third decides it. That may always show a slowdown, but clears the code only if other
@@ -37,11 +37,13 @@ def verdict(
     if usual.outcome != "inconclusive" or count < 2 * LEAST_PAIRS:
         return usual
     middle = _trimmed(ratios, min(count // 3, (count - LEAST_PAIRS) // 2), limit, suite_size)
-    return middle if disturbed or middle.regressed or middle.unproven else usual
+    if disturbed or middle.regressed or middle.unproven:
+        return middle
+    return usual
 
 
 def _trimmed(ratios: Sequence[float], cut: int, limit: float | None, suite_size: int) -> Verdict:
-    """By Yuen's trimmed mean, without the `cut` lowest and highest."""
+    """The verdict by Yuen's trimmed mean, which leaves out the `cut` lowest and highest."""
     logs = sorted(map(math.log, ratios))
     kept = logs[cut : len(logs) - cut]
     winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
@@ -49,7 +51,8 @@ def _trimmed(ratios: Sequence[float], cut: int, limit: float | None, suite_size:
     error = spread * math.sqrt((len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     # Every look at the data is another chance of a false alarm.
     rare = verdicts.SUITE_FALSE_ALARMS / suite_size / 2
-    reach, suite_reach = (error * float(stdtrit(len(kept) - 1, p)) for p in (_CONFIDENCE, 1 - rare))
+    reach = error * float(stdtrit(len(kept) - 1, _CONFIDENCE))
+    suite_reach = error * float(stdtrit(len(kept) - 1, 1 - rare))
     centre = statistics.fmean(kept)
     return verdicts.decide(METHOD, centre, reach, suite_reach, limit or DEFAULT_LIMIT, ratios)
 
@@ -57,6 +60,7 @@ def _trimmed(ratios: Sequence[float], cut: int, limit: float | None, suite_size:
 def is_settled(
     ratios: Sequence[float], limit: float | None, suite_size: int, disturbed: bool = False
 ) -> bool:
+    """Whether the verdict is decided, or more pairs are not worth their time."""
     if len(ratios) < LEAST_PAIRS:
         return False
     found = verdict(ratios, limit, suite_size, disturbed)

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,51 +22,62 @@ METHOD = "stored numbers"
 MOST_PROCESSES = 5
 # Standard deviations of the log ratio of two runs: without a history, and the least with one.
 UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
+# The unknown drift counts as much as this many steps of the history.
 _WEIGHT_OF_UNKNOWN = 4
-DISTURBED = "other processes held up nearly every sample"
-_MOSTLY_SLOW = "most processes were past the limit, and only the fastest were not"
-# As much as sharing a core with two others can explain.
+# The largest ratio that sharing a core with two other processes can explain.
 _MOST_DISTURBANCE = 3
 # A stall's share of a call does not drift with the machine, so it gets a tighter limit. Half of
 # 40%, because a call of microseconds that is timed alone shows only about two thirds of its share.
 _STALL_LIMIT = 0.2
 _NORMAL = statistics.NormalDist()
 
-
-def _measurements(figures: Sequence[BenchmarkTime]) -> list[Measurement]:
-    return [one for figure in figures if figure.timing for one in figure.timing.measurements]
-
-
-def _readings(figures: Sequence[BenchmarkTime], stalls: bool = False) -> list[tuple[float, float]]:
-    """Each process's time and its relative standard error, the fastest first.
-
-    With `stalls`, a process whose median would leave them out counts with its mean.
-    """
-    found = [(figure.seconds, 0.0) for figure in figures if figure.timing is None]
-    for one in _measurements(figures):
-        low, median, high = map(float, np.percentile(one.samples, [25, 50, 75]))
-        error = 0.93 * (high - low) / median / math.sqrt(len(one.samples))
-        in_median = one.stall is not None and one.calls_per_sample >= one.stall.every
-        seconds = statistics.fmean(one.samples) if stalls and not in_median else median
-        found.append((seconds, error))
-    return sorted(found)
+FAILED_CHECK = Verdict("missing", reason="it failed its check")
+_DISTURBED = "other processes held up nearly every sample"
+_MOSTLY_SLOW = "most processes were past the limit, and only the fastest were not"
 
 
-def _stall_share(measurement: Measurement) -> float:
-    if measurement.longest_period is None:
-        # An earlier release did not look for stalls, so its samples have to tell.
-        samples = measurement.samples
-        return max(statistics.fmean(samples) / statistics.median(samples) - 1, 0.0)
-    return measurement.stall.share if measurement.stall else 0.0
+class StoredVerdict(NamedTuple):
+    """A verdict, and whether it would have been "slower" had other processes not been running."""
+
+    verdict: Verdict
+    blames_disturbance: bool = False
 
 
-def _added_by_stalls(old: BenchmarkTime, new: Sequence[BenchmarkTime]) -> float:
-    """The share of a call that stalls add in the usual new process, beyond the usual old one's."""
-    before = [_stall_share(one) for one in _measurements([old])]
-    after = [one.stall.share if one.stall else 0.0 for one in _measurements(new)]
-    if not before or not after:
-        return 0.0
-    return (1 + statistics.median_low(after)) / (1 + statistics.median_high(before)) - 1
+class _ProcessTime(NamedTuple):
+    """One process's seconds per call, and their relative standard error."""
+
+    seconds: float
+    error: float
+
+
+def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[str, Verdict]:
+    """A verdict for each benchmark of either run, and for each test of `lost_tests`."""
+    # The step that is being judged must not count as drift.
+    others = [run for run in history if run.benchmarks != new.benchmarks]
+    found = {name: Verdict("missing") for name in old.benchmarks if name not in new.benchmarks}
+    found |= dict.fromkeys(new.failed_checks, FAILED_CHECK)
+    for name, time in new.benchmarks.items():
+        if before := old.benchmarks.get(name):
+            known_drift = drift(name, before, others)
+            found[name] = verdict(before, [time], known_drift, limits, len(new.benchmarks))
+        else:
+            found[name] = Verdict("new")
+    for name, reason in lost_tests(old, new).items():
+        found[name] = Verdict("not compared", reason=reason)
+    return found
+
+
+def lost_tests(old: Run, new: Run) -> dict[str, str]:
+    """Why each test has no time in `new`, unless it was deleted, deselected or marked to skip."""
+    lost = dict(new.failure_reasons)
+    for name in old.benchmarks:
+        if name in new.benchmarks or name in lost:
+            continue
+        if name in new.untimed_reasons:
+            lost[name] = new.untimed_reasons[name]
+        elif not new.finished:
+            lost[name] = "the run was killed or stopped before its last test"
+    return lost
 
 
 def needs_another_process(found: Verdict, processes: int) -> bool:
@@ -75,12 +87,13 @@ def needs_another_process(found: Verdict, processes: int) -> bool:
     return found.regressed or found.outcome == "inconclusive" or processes == 2
 
 
-def drift(name: str, figure: BenchmarkTime, history: Iterable[Run]) -> float:
-    """From the steps between one benchmark's successive runs under the same conditions."""
+def drift(name: str, baseline: BenchmarkTime, history: Iterable[Run]) -> float:
+    """The deviation of the log ratio of a benchmark's successive runs under equal conditions."""
     past = [run.benchmarks[name] for run in history if name in run.benchmarks]
-    times = [_readings([run])[0][0] for run in past if verdicts.incomparable(run, figure) is None]
-    steps = [abs(math.log(b / a)) for a, b in pairwise(times)]
-    # A real change is one large step, and must not teach that anything goes.
+    comparable = [time for time in past if verdicts.incomparable(time, baseline) is None]
+    fastest = [_process_times([time])[0].seconds for time in comparable]
+    steps = [abs(math.log(later / earlier)) for earlier, later in pairwise(fastest)]
+    # A real change is one large step, which must not make the drift look large.
     ceiling = 3 * statistics.median([UNKNOWN_DRIFT / 2, UNKNOWN_DRIFT / 2, *steps])
     squares = sum(min(step, ceiling) ** 2 for step in steps) + _WEIGHT_OF_UNKNOWN * UNKNOWN_DRIFT**2
     return max(math.sqrt(squares / (len(steps) + _WEIGHT_OF_UNKNOWN)), _LEAST_DRIFT)
@@ -89,52 +102,98 @@ def drift(name: str, figure: BenchmarkTime, history: Iterable[Run]) -> float:
 def verdict(
     old: BenchmarkTime, new: Sequence[BenchmarkTime], drift: float, limits: Limits, suite_size: int
 ) -> Verdict:
-    """`new` has one figure for each process, or one for them all."""
+    """`new` has one time for each process, or one for them all."""
+    return judge(old, new, drift, limits, suite_size).verdict
+
+
+def judge(
+    old: BenchmarkTime, new: Sequence[BenchmarkTime], drift: float, limits: Limits, suite_size: int
+) -> StoredVerdict:
+    """`verdict`, for a caller that also has to know whether other processes were blamed."""
     if refused := verdicts.incomparable(old, new[0]):
-        return refused
-    stalls = any(one.stall for one in _measurements([old, *new]))
-    theirs, ours = _readings([old], stalls), _readings(new, stalls)
-    # Noise mostly adds time, so the fastest process counts.
-    (before, after), within = zip(theirs[0], ours[0], strict=True)
-    spread = math.hypot(drift, *(min(part, drift) for part in within))
+        return StoredVerdict(refused)
+    with_stalls = any(measurement.stall for measurement in _measurements([old, *new]))
+    new_processes = _process_times(new, with_stalls)
+    # Noise mostly adds time, so the fastest process of each side counts.
+    before = _process_times([old], with_stalls)[0]
+    after = new_processes[0]
+    ratio = after.seconds / before.seconds
+    spread = math.hypot(drift, min(before.error, drift), min(after.error, drift))
     # Unless a limit was asked for, it is the tightest that this drift lets a run decide.
     limit = limits.time or math.ceil(100 * math.expm1(3 * drift)) / 100
     found = verdicts.decide(
         METHOD,
-        math.log(after / before),
-        spread * _NORMAL.inv_cdf(0.95),
-        spread * _NORMAL.inv_cdf(1 - verdicts.SUITE_FALSE_ALARMS / suite_size),
-        limit,
-        [figure.seconds / before for figure in new],
+        centre=math.log(ratio),
+        reach=spread * _NORMAL.inv_cdf(0.95),
+        suite_reach=spread * _NORMAL.inv_cdf(1 - verdicts.SUITE_FALSE_ALARMS / suite_size),
+        limit=limit,
+        ratios=[time.seconds / before.seconds for time in new],
     )
     found = verdicts.annotated(found, [old], new, limits.memory)
-    added, stall_limit = _added_by_stalls(old, new), max(limits.time or 0, _STALL_LIMIT)
-    if found.outcome != "slower" and min(added, after / before - 1) > stall_limit:
-        stalled = f"new stalls add {added:.0%} to a call, which no drift explains"
-        reason = "; ".join(filter(None, (found.reason, stalled)))
-        return replace(
-            found, outcome="slower", limit=stall_limit, detectable=stall_limit, reason=reason
-        )
-    usual = statistics.median_low(seconds for seconds, _ in ours)
-    if found.outcome in ("same", "faster") and usual > before * (1 + limit):
-        return replace(found, outcome="inconclusive", reason=_MOSTLY_SLOW)
-    disturbed = all(figure.timing and figure.timing.disturbed for figure in new)
-    if found.outcome == "slower" and disturbed and after < _MOST_DISTURBANCE * before:
-        return replace(found, outcome="inconclusive", reason=DISTURBED)
-    return found
+
+    if found.outcome == "slower":
+        if _all_disturbed(new) and after.seconds < _MOST_DISTURBANCE * before.seconds:
+            excused = replace(found, outcome="inconclusive", reason=_DISTURBED)
+            return StoredVerdict(excused, blames_disturbance=True)
+        return StoredVerdict(found)
+    if stalled := _slower_by_stalls(found, _added_by_stalls(old, new), ratio, limits):
+        return StoredVerdict(stalled)
+    usual = statistics.median_low(process.seconds for process in new_processes)
+    if found.outcome in ("same", "faster") and usual > before.seconds * (1 + limit):
+        return StoredVerdict(replace(found, outcome="inconclusive", reason=_MOSTLY_SLOW))
+    return StoredVerdict(found)
 
 
-def between(old: Run, new: Run, history: Sequence[Run], limits: Limits) -> dict[str, Verdict]:
-    # The step that is being judged must not count as drift.
-    others = [run for run in history if run.benchmarks != new.benchmarks]
-    found = {name: Verdict("missing") for name in old.benchmarks if name not in new.benchmarks}
-    found |= dict.fromkeys(new.failed, Verdict("missing", reason="it failed its check"))
-    for name, figure in new.benchmarks.items():
-        if name in old.benchmarks:
-            known = drift(name, old.benchmarks[name], others)
-            found[name] = verdict(
-                old.benchmarks[name], [figure], known, limits, len(new.benchmarks)
-            )
-        else:
-            found[name] = Verdict("new")
-    return found
+def _measurements(times: Sequence[BenchmarkTime]) -> list[Measurement]:
+    return [
+        measurement for time in times if time.timing for measurement in time.timing.measurements
+    ]
+
+
+def _all_disturbed(times: Sequence[BenchmarkTime]) -> bool:
+    return all(time.timing and time.timing.disturbed for time in times)
+
+
+def _process_times(times: Sequence[BenchmarkTime], with_stalls: bool = False) -> list[_ProcessTime]:
+    """The fastest comes first. `with_stalls`, one whose median leaves stalls out gives its mean."""
+    found = [_ProcessTime(time.seconds, 0.0) for time in times if time.timing is None]
+    for measurement in _measurements(times):
+        samples, stall = measurement.samples, measurement.stall
+        low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
+        # The standard error of the median of normal samples, from their interquartile range.
+        error = 0.93 * (high - low) / median / math.sqrt(len(samples))
+        median_has_stalls = stall is not None and measurement.calls_per_sample >= stall.every
+        seconds = statistics.fmean(samples) if with_stalls and not median_has_stalls else median
+        found.append(_ProcessTime(seconds, error))
+    return sorted(found)
+
+
+def _slower_by_stalls(found: Verdict, added: float, ratio: float, limits: Limits) -> Verdict | None:
+    """`found` as "slower", if both the new stalls and the whole time pass the limit for stalls."""
+    limit = max(limits.time or 0, _STALL_LIMIT)
+    if min(added, ratio - 1) <= limit:
+        return None
+    stalled = f"new stalls add {added:.0%} to a call, which no drift explains"
+    reason = f"{found.reason}; {stalled}" if found.reason else stalled
+    return replace(found, outcome="slower", limit=limit, detectable=limit, reason=reason)
+
+
+def _added_by_stalls(old: BenchmarkTime, new: Sequence[BenchmarkTime]) -> float:
+    """The share of a call that stalls add in the usual new process, beyond the usual old one's."""
+    before = [_old_stall_share(measurement) for measurement in _measurements([old])]
+    after = [_stall_share(measurement) for measurement in _measurements(new)]
+    if not before or not after:
+        return 0.0
+    return (1 + statistics.median_low(after)) / (1 + statistics.median_high(before)) - 1
+
+
+def _stall_share(measurement: Measurement) -> float:
+    return measurement.stall.share if measurement.stall else 0.0
+
+
+def _old_stall_share(measurement: Measurement) -> float:
+    if measurement.longest_period is not None:
+        return _stall_share(measurement)
+    # An earlier release did not look for stalls, so its samples have to tell.
+    samples = measurement.samples
+    return max(statistics.fmean(samples) / statistics.median(samples) - 1, 0.0)

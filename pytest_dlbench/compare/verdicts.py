@@ -1,4 +1,4 @@
-"""What both methods of comparison have in common."""
+"""What both methods of comparison share: how an outcome is decided, and what fails a gate."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,10 +20,10 @@ def decide(
     limit: float,
     ratios: Sequence[float],
 ) -> Verdict:
-    """From a log ratio and two half-widths: the interval's, and one that holds suite-wide.
+    """The verdict on the log ratio `centre`, whose interval has the half-width `reach`.
 
     To be slower, a benchmark has to be past the limit by its own interval, and distinguishable
-    from unchanged code even as the worst of the whole suite.
+    from unchanged code even as the worst of the whole suite, which takes `suite_reach`.
     """
     allowed = math.log1p(limit)
     threshold = max(allowed + reach, suite_reach)
@@ -55,7 +55,7 @@ def annotated(
     new: Sequence[BenchmarkTime],
     memory_limit: float | None,
 ) -> Verdict:
-    """With what else a reader has to know. Each side has a figure for each process."""
+    """Adds the verdict on memory, and notes for a reader. Each side has a time for each process."""
     notes = differences.chosen_by_code(old[0], new[0])
     if any(side[0].result and side[0].result.check is None for side in (old, new)):
         notes.append("UNCHECKED")
@@ -64,6 +64,7 @@ def annotated(
 
 
 def fails_gate(verdict: Verdict, strict: bool) -> bool:
+    """A `strict` gate also fails whatever it could not decide, unless the benchmark is new."""
     if verdict.regressed or verdict.unproven or verdict.outcome == "not compared":
         return True
     return strict and verdict.outcome not in (*_DECIDED, "new")
@@ -81,9 +82,9 @@ def gate_objection(verdicts: Mapping[str, Verdict]) -> str | None:
             f"slowdown that could have been detected was {least:.0%}. Raise the limit, use a "
             "quieter machine, or compare with a commit, which can be run side by side."
         )
-    found = (
-        f"every benchmark was {' or '.join(sorted(outcomes))}" if outcomes else "nothing was timed"
-    )
+    found = "nothing was timed"
+    if outcomes:
+        found = f"every benchmark was {' or '.join(sorted(outcomes))}"
     return (
         f"The gate compared nothing: {found}. See any failures above, and check the selection. "
         "If the benchmarks changed on purpose, move the baseline forward."

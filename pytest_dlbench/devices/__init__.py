@@ -1,1 +1,1 @@
-"""NVIDIA's driver and NVML, read and never set. Nothing here needs a framework, or a GPU."""
+"""The CPU, NVIDIA's driver and NVML, which are only read. None of it needs a framework or a GPU."""

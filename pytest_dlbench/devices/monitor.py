@@ -10,12 +10,14 @@ from pytest_dlbench.devices import nvml
 from pytest_dlbench.devices.driver import Unavailable
 from pytest_dlbench.results.records import Telemetry
 
+# The least seconds between two readings.
 _PERIOD = 0.1
 # However slow NVML is, it gets no more of the time than this.
 _MOST_OF_THE_TIME = 0.1
 # NVBench's rule. A power cap that trims the boost is how a busy card normally runs.
 _THROTTLED = 0.75
 
+# How the readings of each kind become one value.
 _SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
     **dict.fromkeys(("utilization", "memory_utilization", "power"), statistics.fmean),
     **dict.fromkeys(("memory_used", "temperature"), max),
@@ -24,14 +26,22 @@ _SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
     # A container sees the host's process ids, so this one is told by the count alone.
     "processes": lambda seen: max(max(seen) - 1, 0),
 }
+# These are read once.
 _FIXED = ("uuid", "usual_clock", "power_limit")
+# The readings whose field in `Telemetry` has another name.
+_FIELDS = {"processes": "other_processes"}
 
 
 class Monitor:
-    """A reading that fails is not tried again, and is null with its reason."""
+    """Gathers one card's readings during a benchmark.
+
+    A reading that fails is not tried again. It is None, and `missing` has the reason.
+    """
 
     def __init__(self, device: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._due, self._throttle_due = clock, 0.0, 0.0
+        self._clock = clock
+        self._readings_due = 0.0
+        self._throttle_due = 0.0
         self._seen: dict[str, list[Any]] = defaultdict(list)
         self._throttled = False
         self.missing: dict[str, str] = {}
@@ -51,39 +61,45 @@ class Monitor:
         return None
 
     def with_readings(self, progress: Callable[[str], None]) -> Callable[[str], None]:
-        """`progress`, which is called between samples and batches, with a reading now and then."""
+        """Wraps `progress`, which is called between samples, to read the card now and then."""
 
-        def both(text: str) -> None:
-            if (start := self._clock()) >= self._due:
-                for name in _SUMMARIES:
-                    if (value := self.read(name)) is not None:
-                        self._seen[name].append(value)
-                self._due = start + max(_PERIOD, (self._clock() - start) / _MOST_OF_THE_TIME)
+        def read_and_report(text: str) -> None:
+            if (start := self._clock()) >= self._readings_due:
+                self._take_readings()
+                self._readings_due = start + max(_PERIOD, self._time_to_wait(start))
             progress(text)
 
-        return both
+        return read_and_report
+
+    def _take_readings(self) -> None:
+        for name in _SUMMARIES:
+            if (value := self.read(name)) is not None:
+                self._seen[name].append(value)
+
+    def _time_to_wait(self, start: float) -> float:
+        """How long after `start` NVML may be asked again, if it has been in use since then."""
+        return (self._clock() - start) / _MOST_OF_THE_TIME
 
     def is_throttled(self) -> bool | None:
         """None if the card does not tell."""
         if (start := self._clock()) >= self._throttle_due:
-            reasons, usual = self.read("throttle_reasons"), self._fixed["usual_clock"]
-            now = self.read("clock") if reasons else None
+            usual = self._fixed["usual_clock"]
+            now = self.read("clock") if self.read("throttle_reasons") else None
             self._throttled = bool(now and usual and now < _THROTTLED * usual)
-            self._throttle_due = start + (self._clock() - start) / _MOST_OF_THE_TIME
-        blind = self.missing.keys() & {"throttle_reasons", "clock", "usual_clock"}
-        return None if blind else self._throttled
+            self._throttle_due = start + self._time_to_wait(start)
+        if self.missing.keys() & {"throttle_reasons", "clock", "usual_clock"}:
+            return None
+        return self._throttled
 
     def record(self) -> Telemetry:
         if not self._seen:
-            self._due = 0.0
-            self.with_readings(lambda text: None)("")
-        # One that worked at first and then failed may have missed its peak.
-        found = {
-            n: None if n in self.missing else how(self._seen[n]) for n, how in _SUMMARIES.items()
-        }
-        found["other_processes"] = found.pop("processes")
+            self._take_readings()
+        values = dict(self._fixed)
+        for name, summarise in _SUMMARIES.items():
+            # One that worked at first and then failed may have missed its peak.
+            value = None if name in self.missing else summarise(self._seen[name])
+            values[_FIELDS.get(name, name)] = value
         missing = {
-            n.replace("processes", "other_processes"): why for n, why in self.missing.items()
+            _FIELDS.get(name, name): why for name, why in self.missing.items() if name != "energy"
         }
-        missing.pop("energy", None)
-        return Telemetry(**found, **self._fixed, missing=missing)
+        return Telemetry(**values, missing=missing)

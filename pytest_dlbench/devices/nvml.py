@@ -25,21 +25,22 @@ def _call(name: str, *arguments: Any) -> Any:
     try:
         return getattr(pynvml, name)(*arguments)
     except pynvml.NVMLError as error:
-        raise Unavailable(f"{name}: {error}") from None
+        raise Unavailable(str(error), function=name) from None
 
 
 @cache
-def _failure_to_start() -> str | None:
+def _failure_to_start() -> Unavailable | None:
     try:
         _call("nvmlInit")
     except Unavailable as reason:
-        return str(reason)
+        return reason
     return None
 
 
 def _ask(name: str, *arguments: Any) -> Any:
+    """Calls one of NVML's functions, after starting NVML if need be."""
     if reason := _failure_to_start():
-        raise Unavailable(reason)
+        raise Unavailable(reason.cause, reason.function)
     return _call(name, *arguments)
 
 
@@ -83,7 +84,7 @@ class Card:
 
     @property
     def readers(self) -> dict[str, Callable[[], Any]]:
-        """Each raises `Unavailable` if it cannot be read."""
+        """A function for each reading, which raises `Unavailable` if it cannot be read."""
         return {
             "name": lambda: self._of_own("Name"),
             "uuid": lambda: self._of_own("UUID"),
@@ -103,8 +104,9 @@ class Card:
 
 
 def card(device: str) -> Card:
-    """The one that a framework calls "cuda0", "cuda1" and so on."""
-    known, ordinal = driver.uuids(), int(device.removeprefix("cuda"))
+    """The card that a framework calls "cuda0", "cuda1" and so on."""
+    known = driver.uuids()
+    ordinal = int(device.removeprefix("cuda"))
     if ordinal >= len(known):
         raise Unavailable(f"the driver has no {device}")
     try:
@@ -114,5 +116,5 @@ def card(device: str) -> Card:
 
 
 def every_card() -> list[Card]:
-    """Whether CUDA may use them or not."""
+    """All the cards that NVML knows, whether CUDA may use them or not."""
     return [Card(_ask("nvmlDeviceGetHandleByIndex", n)) for n in range(_ask("nvmlDeviceGetCount"))]

@@ -1,1 +1,1 @@
-"""The files and the tool protocol of dlbench and GpuDLBenchmark."""
+"""The files and the tool protocol of two older suites: the first dlbench, and GpuDLBenchmark."""

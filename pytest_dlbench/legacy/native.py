@@ -8,6 +8,7 @@ from typing import Any
 from pytest_dlbench import datasets, frameworks, schemes, zoo
 from pytest_dlbench.benchmark import models
 from pytest_dlbench.datasets import Data
+from pytest_dlbench.datasets.in_memory import require_digits
 from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.legacy.rows import SweepJob
 
@@ -19,26 +20,36 @@ _SAMPLES = {
     "lstm": 29_049,
     "gpt2": 907,
 }
-_IMAGENET = 1_281_167
+_IMAGENET_SAMPLES = 1_281_167
+_USUAL_DATA = {
+    "fcn5": "mnist",
+    "alexnet_cifar": "cifar10",
+    "resnet56": "cifar10",
+    "lstm": "ptb",
+    "gpt2": "ptb",
+}
 _SCHEMES = {"torch": schemes.Ddp(), "tensorflow": schemes.MultiWorkerMirrored()}
 
 
 def data_for(job: SweepJob, synthetic: bool | None, named: Sequence[Data]) -> Data:
-    """The first that was named and that suits the network. With none named, a real one at hand."""
+    """The first data set that was named and suits the network. With none named, one at hand."""
     entry = zoo.MODELS[job.model]
-    tokens, offered = (
-        entry.describe().vocabulary is not None,
-        named or (datasets.digits(), datasets.pydoc()),
-    )
-    suited = [data for data in offered if data.suits(entry.full[1:], tokens)]
+    takes_tokens = entry.describe().vocabulary is not None
+    offered = named or [datasets.named("digits"), datasets.named("pydoc")]
+    suited = [data for data in offered if data.suits(entry.full[1:], takes_tokens)]
     real = [data for data in suited if data.kind != "synthetic"]
-    if synthetic or (synthetic is None and suited and not real):
-        return datasets.synthetic(_SAMPLES.get(job.model, _IMAGENET))
-    if real:
-        return real[0]
-    usual = {"fcn5": "mnist", "lstm": "ptb", "gpt2": "ptb"}.get(job.model)
-    usual = usual or ("cifar10" if job.model in _SAMPLES else "imagenet")
-    raise CannotRun(f"--data names no real data that {job.network} takes. Add --data {usual}=PATH")
+    if synthetic is None:
+        synthetic = bool(suited) and not real
+    if synthetic:
+        return datasets.synthetic(_SAMPLES.get(job.model, _IMAGENET_SAMPLES))
+    if not real:
+        usual = _USUAL_DATA.get(job.model, "imagenet")
+        raise CannotRun(
+            f"--data names no real data that {job.network} takes. Add --data {usual}=PATH"
+        )
+    if real[0].name == "digits":
+        require_digits()
+    return real[0]
 
 
 def is_parallel(job: SweepJob) -> bool:
@@ -50,7 +61,7 @@ def scheme(framework: str) -> schemes.Scheme:
 
 
 def devices(job: SweepJob, framework: str) -> list[str]:
-    """As in test ids. Raises `CannotRun` if the framework or a device is absent."""
+    """The job's devices, as test ids name them. Raises `CannotRun` if one is absent."""
     present = frameworks.load(framework).devices()
     wanted = ["cpu" if job.on_cpu else f"cuda{index}" for index in job.devices]
     if absent := [device for device in wanted if device not in present]:
@@ -61,9 +72,10 @@ def devices(job: SweepJob, framework: str) -> list[str]:
 
 
 def arguments(job: SweepJob, data: Data) -> dict[str, Any]:
-    """For `dlbench.fit` or `dlbench.scheme`. The network keeps its own momentum and clipping."""
+    """Those of `dlbench.fit` or `dlbench.scheme`. The network keeps its momentum and clipping."""
     model = replace(models.find(job.model, Path(), None), quick=False)
-    model = model.with_classes(100) if data.name == "cifar100" else model
+    if data.name == "cifar100":
+        model = model.with_classes(100)
     recipe = zoo.MODELS[job.model].recipe
     optimizer = replace(recipe.optimizer, learning_rate=job.learning_rate)
     return {

@@ -1,6 +1,6 @@
 """Whether what a tool says of its run can be true. Sweeps and `dlbench conform` both ask."""
 
-from pytest_dlbench.legacy.protocol import Line
+from pytest_dlbench.legacy.protocol import ResultLine
 from pytest_dlbench.legacy.rows import SweepJob
 
 # A training step is many kernels, and launching just one takes microseconds.
@@ -9,8 +9,8 @@ _SHORTEST_BATCH = 1e-5
 _CLOCK_SLACK, _AVERAGE_SLACK = 1.01, 1.1
 
 
-def require(line: Line, job: SweepJob, elapsed: float) -> None:
-    """`elapsed` is how long the tool really ran. Raises `ValueError`."""
+def require(line: ResultLine, job: SweepJob, elapsed: float) -> None:
+    """Raises `ValueError` if it cannot. `elapsed` is how long the tool really ran."""
     _require_times(line, job, elapsed)
     _require_epochs(line, job)
     for epoch in line.epochs:
@@ -29,8 +29,9 @@ def _fewest_batches(job: SweepJob) -> int:
     return max(job.epochs * (job.epoch_size // (job.batch * job.device_count)), 1)
 
 
-def _require_times(line: Line, job: SweepJob, elapsed: float) -> None:
-    total, each = line.seconds or elapsed, line.seconds_per_batch
+def _require_times(line: ResultLine, job: SweepJob, elapsed: float) -> None:
+    total = line.seconds or elapsed
+    each = line.seconds_per_batch
     if total > _CLOCK_SLACK * elapsed:
         raise ValueError(f"-t is longer than the tool ran: {total:g} s against {elapsed:.3g} s")
     if each < _SHORTEST_BATCH:
@@ -43,8 +44,8 @@ def _require_times(line: Line, job: SweepJob, elapsed: float) -> None:
         )
 
 
-def _require_epochs(line: Line, job: SweepJob) -> None:
-    """Each exception here is for what one of dlbench's own tools prints."""
+def _require_epochs(line: ResultLine, job: SweepJob) -> None:
+    """Each exception here is for what one of the older dlbench's tools prints."""
     # TensorFlow's has 0:-:- when it has nothing to list, and may list an epoch more than once.
     listed = [one.epoch for one in line.epochs if (one.accuracy, one.loss) != (None, None)]
     numbers = sorted(set(listed))

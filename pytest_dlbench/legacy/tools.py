@@ -16,7 +16,7 @@ from pathlib import Path
 from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.legacy import plausibility, protocol
-from pytest_dlbench.legacy.rows import OURS, SweepJob
+from pytest_dlbench.legacy.rows import NATIVE_TOOLS, SweepJob
 from pytest_dlbench.results import disk
 from pytest_dlbench.results.records import Conditions, Identity, Reported, Result
 from pytest_dlbench.settings import usable_cores
@@ -29,14 +29,16 @@ _PROMPT = "dlbench started: "
 
 
 def find(name: str, folders: Sequence[Path]) -> Path:
-    """As dlbench lays its tools out, or with the script straight in a folder."""
+    """The script <name>bm.py, in one of these folders or in a folder inside one."""
     for folder in folders:
         for script in (*folder.glob("*/*bm.py"), *folder.glob("*bm.py")):
             if script.name.lower() == f"{name}bm.py":
                 return script.resolve()
-    close = get_close_matches(name, OURS, n=1, cutoff=0.8)
-    hint = f" Did you mean {close[0]}?" if close else ""
-    hint = " In a .config, torch is Torch7, and PyTorch is pytorch." if name == "torch" else hint
+    hint = ""
+    if name == "torch":
+        hint = " In a .config, torch is Torch7, and PyTorch is pytorch."
+    elif close := get_close_matches(name, NATIVE_TOOLS, n=1, cutoff=0.8):
+        hint = f" Did you mean {close[0]}?"
     raise NotInstalled(
         f"{name} is not installed: there is no {name}bm.py in {folders[0]}. "
         f"Give its folder with --tools.{hint}"
@@ -45,6 +47,8 @@ def find(name: str, folders: Sequence[Path]) -> Path:
 
 @dataclass(frozen=True)
 class Tool:
+    """An external tool: a script that trains, and prints how long that took."""
+
     script: Path
     python: str = sys.executable
     time_limit: float = TIME_LIMIT
@@ -58,13 +62,7 @@ class Tool:
         with disk.writing(log, "-log_dir"):
             status, elapsed = self.start(job, log)
         try:
-            if status is None:
-                raise ValueError(f"it did not end in {self.time_limit:g} s (--time-limit)")
-            output = self.output(log)
-            if status:
-                last = next((line.strip() for line in reversed(output) if line.strip()), "")
-                raise ValueError(f"it exited with status {status}. {last[:200]}".strip(". "))
-            line = protocol.find(output)
+            line = self._result_line(status, log)
             plausibility.require(line, job, elapsed)
         except ValueError as error:
             raise DlbenchError(f"{self.name} gave no time: {error}. Its log is {log}") from None
@@ -72,13 +70,23 @@ class Tool:
         inputs = {"batch": str(job.batch)}
         identity = Identity(self.name, device, "unknown", "train", inputs, {}, model=job.network)
         conditions = Conditions(cpu_name(), job.threads or usable_cores(), "the tool's", "system")
-        said = Reported(
+        reported = Reported(
             line.seconds, line.seconds_per_batch, line.epochs, elapsed, conditions, str(log)
         )
-        return Result(identity, {}, None, None, reported=said)
+        return Result(identity, {}, check=None, timing=None, reported=reported)
+
+    def _result_line(self, status: int | None, log: Path) -> protocol.ResultLine:
+        """Raises `ValueError` if the tool failed, or printed none."""
+        if status is None:
+            raise ValueError(f"it did not end in {self.time_limit:g} s (--time-limit)")
+        output = self.output(log)
+        if status:
+            last = protocol.last_line(output)
+            raise ValueError(f"it exited with status {status}. {last[:200]}".strip(". "))
+        return protocol.find(output)
 
     def start(self, job: SweepJob, log: Path) -> tuple[int | None, float]:
-        """Its exit status, or None if it was stopped, and the seconds that it took."""
+        """Runs it. Returns its exit status, or None if it was stopped, and its seconds."""
         processes = ProcessTree()
         # Tools put their own folder before this name, so it cannot be a path.
         own_log = f"{self.name}-{job.network}-{secrets.token_hex(4)}.log"
@@ -110,14 +118,11 @@ class Tool:
             process.kill()
             process.wait()
             if (left := self.script.parent / own_log).is_file():
-                shutil.move(left, self.own_log(log))
-
-    @staticmethod
-    def own_log(log: Path) -> Path:
-        return log.with_suffix(".own.log")
+                shutil.move(left, log.with_suffix(".own.log"))
 
     @staticmethod
     def output(log: Path) -> list[str]:
+        """The last lines that the tool printed."""
         with log.open("rb") as file:
             file.seek(max(log.stat().st_size - _TAIL, 0))
             lines = file.read().decode(errors="replace").splitlines()

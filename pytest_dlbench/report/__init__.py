@@ -1,1 +1,1 @@
-"""Records in, text out."""
+"""Puts records into words, tables and charts. What is slower is for `compare` to say."""

@@ -1,6 +1,4 @@
-"""Training runs in words."""
-
-from dataclasses import astuple
+"""Training in words."""
 
 from pytest_dlbench.report import units
 from pytest_dlbench.results.records import Reported, Training
@@ -10,38 +8,56 @@ _SKEWED = 1.25
 
 
 def sentences(training: Training) -> list[str]:
-    curves, last = training.curves, training.curves[0].epochs[-1]
-    counts = sorted(len(curve.epochs) for curve in curves)
-    epochs = f"{counts[0]} to {counts[-1]}" if counts[0] < counts[-1] else str(counts[0])
-    ending = [f"{training.data}: {epochs} epoch{'s' * (counts[-1] > 1)}"]
-    ending[0] += f" on each of {len(curves)} seeds" if curves[1:] else ""
-    ending[0] += f" in {units.seconds(training.seconds)}"
-    ending += [] if curves[1:] else [f"loss {last.loss:.3g}"]
-    ending += [] if training.accuracy is None else [f"test accuracy {training.accuracy:.1%}"]
-    ending += [] if training.perplexity is None else [f"perplexity {training.perplexity:.4g}"]
-    found = [", ".join(ending)]
+    found = [_outcome(training)]
     if training.target and training.seconds_to_target:
-        fastest, *_, slowest = sorted(curve.seconds for curve in curves * 2)
-        spread = f" ({units.seconds(fastest)} to {units.seconds(slowest)})" if curves[1:] else ""
-        found.append(
-            f"time to {100 * training.target:g}%: "
-            f"{units.seconds(training.seconds_to_target)}{spread}"
-        )
-    pace = (
+        found.append(_time_to_target(training, training.target, training.seconds_to_target))
+    return [*found, _pace(training)]
+
+
+def _outcome(training: Training) -> str:
+    seeds = len(training.curves)
+    counts = [len(curve.epochs) for curve in training.curves]
+    epochs = f"{max(counts)} epochs" if max(counts) > 1 else f"{max(counts)} epoch"
+    if min(counts) < max(counts):
+        epochs = f"{min(counts)} to {epochs}"
+    if seeds > 1:
+        epochs += f" on each of {seeds} seeds"
+    facts = [f"{training.data}: {epochs} in {units.seconds(training.seconds)}"]
+    if seeds == 1:
+        facts.append(f"loss {training.curves[0].epochs[-1].loss:.3g}")
+    if training.accuracy is not None:
+        facts.append(f"test accuracy {training.accuracy:.1%}")
+    if training.perplexity is not None:
+        facts.append(f"perplexity {training.perplexity:.4g}")
+    return ", ".join(facts)
+
+
+def _time_to_target(training: Training, target: float, seconds: float) -> str:
+    text = f"time to {100 * target:g}%: {units.seconds(seconds)}"
+    if len(training.curves) > 1:
+        times = [curve.seconds for curve in training.curves]
+        text += f" ({units.seconds(min(times))} to {units.seconds(max(times))})"
+    return text
+
+
+def _pace(training: Training) -> str:
+    text = (
         f"{units.seconds(training.seconds_per_batch)} a batch, of which "
         f"{units.seconds(training.waiting_per_batch)} waiting for data"
     )
     if bias := training.label_bias:
-        skewed = bias.batch > _SKEWED * bias.shuffled_batch + 0.01
-        pace += f"; label bias {bias.epoch:.1%}"
-        pace += f", and {bias.batch:.0%} a batch ({bias.shuffled_batch:.0%} shuffled)" * skewed
-    return [*found, pace]
+        text += f"; label bias {bias.epoch:.1%}"
+        if bias.batch > _SKEWED * bias.shuffled_batch + 0.01:
+            text += f", and {bias.batch:.0%} a batch ({bias.shuffled_batch:.0%} shuffled)"
+    return text
 
 
-def of_tool(test: str, reported: Reported) -> str:
-    total = f", {units.seconds(reported.seconds, 3)} in all" if reported.seconds else ""
-    each = units.seconds(reported.seconds_per_batch, 3)
-    return f"{test.rpartition('::')[2]}: UNCHECKED. The tool reports {each} a batch{total}."
+def of_tool(test_id: str, reported: Reported) -> str:
+    """What an external tool says of its run."""
+    times = f"{units.seconds(reported.seconds_per_batch, 3)} a batch"
+    if reported.seconds:
+        times += f", {units.seconds(reported.seconds, 3)} in all"
+    return f"{test_id.rpartition('::')[2]}: UNCHECKED. The tool reports {times}."
 
 
 def table(training: Training) -> list[str]:
@@ -49,6 +65,7 @@ def table(training: Training) -> list[str]:
     lines = ["seed epoch    seconds    waiting       loss  test loss   accuracy"]
     for curve in training.curves:
         for number, epoch in enumerate(curve.epochs):
-            figures = ("-" if value is None else f"{value:.5g}" for value in astuple(epoch))
-            lines.append(f"{curve.seed:4} {number:5}" + "".join(f"{f:>11}" for f in figures))
+            values = epoch.seconds, epoch.waiting, epoch.loss, epoch.test_loss, epoch.accuracy
+            cells = ("-" if value is None else f"{value:.5g}" for value in values)
+            lines.append(f"{curve.seed:4} {number:5}" + "".join(f"{cell:>11}" for cell in cells))
     return [*lines, *sentences(training)]

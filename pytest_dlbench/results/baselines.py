@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results import reader
+from pytest_dlbench.results.records import Run
 
 
 def path(storage: Path, name: str) -> Path:
@@ -16,8 +17,8 @@ def path(storage: Path, name: str) -> Path:
     return storage / "baselines" / f"{name}.json"
 
 
-def load(storage: Path, name: str) -> reader.SavedRun:
-    """By its name, or as the path of any run file."""
+def load(storage: Path, name: str) -> Run:
+    """`name` is a baseline's, or the path of any run file."""
     if name.lower().endswith(".json") or Path(name).is_file():
         return reader.read(Path(name))
     file = path(storage, name)
@@ -31,7 +32,7 @@ def load(storage: Path, name: str) -> reader.SavedRun:
 
 
 def save(run_file: Path, storage: Path, name: str) -> None:
-    """The baseline that this replaces is still in the history, as the run that it came from."""
+    """Copies a run file. A baseline that it replaces is still in the history, as its own run."""
     file = path(storage, name)
     file.parent.mkdir(exist_ok=True)
     partial = file.with_name(f".{secrets.token_hex(8)}.partial")

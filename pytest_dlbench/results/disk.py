@@ -22,6 +22,7 @@ _CAUSES: dict[int | None, str] = {
 
 
 def cause(error: OSError) -> str:
+    """Why a write failed, in words."""
     return _CAUSES.get(error.errno) or error.strerror or str(error)
 
 
@@ -37,13 +38,13 @@ def writing(path: Path, option: str) -> Iterator[None]:
 
 
 def require_folder(folder: Path, option: str) -> None:
-    """That it can be made if it is absent, and can take a file. Nothing is left behind."""
+    """Raises unless a file can be written in `folder`, once that is made. Nothing is made here."""
     with writing(folder, option):
         _write_a_byte(_nearest_that_exists(folder))
 
 
 def require_file(file: Path, option: str, makes_folder: bool = False) -> None:
-    """That it can be written. It is neither made nor changed."""
+    """Raises unless `file` can be written. It is neither made nor changed."""
     with writing(file, option):
         if file.is_file() or file.is_dir():
             file.open("ab").close()

@@ -1,4 +1,4 @@
-"""A median and its interval."""
+"""Statistics of one series of samples: its median, its percentiles and how it drifts."""
 
 import math
 from collections.abc import Sequence
@@ -9,27 +9,31 @@ from scipy.special import bdtr, stdtrit
 from pytest_dlbench.results.records import Estimate, Measurement
 
 _BLOCKS = 8
+# The fewest single calls that percentiles are given for.
 FOR_PERCENTILES = 100
 
 
 def median(samples: Sequence[float]) -> Estimate:
-    """The wider of two 95% intervals, for two or more positive samples in the order taken.
+    """The median of two or more positive samples, in the order taken, with a 95% interval.
 
-    The one from order statistics assumes independent samples. Timings drift, so the other takes
-    its spread from the medians of consecutive blocks.
+    That is the wider of two. The one from order statistics assumes independent samples. Timings
+    drift, so the other takes its spread from the medians of consecutive blocks.
     """
     values = np.asarray(samples)
-    centre, count = float(np.median(values)), len(values)
-    rank = max(int(np.searchsorted(bdtr(np.arange(count), count, 0.5), 0.025, side="right")) - 1, 0)
+    centre = float(np.median(values))
+    count = len(values)
+    chances = bdtr(np.arange(count), count, 0.5)
+    rank = max(int(np.searchsorted(chances, 0.025, side="right")) - 1, 0)
     ordered = np.sort(values)
     blocks = np.log([np.median(block) for block in np.array_split(values, min(count, _BLOCKS))])
     reach = math.exp(stdtrit(len(blocks) - 1, 0.975) * blocks.std(ddof=1) / math.sqrt(len(blocks)))
-    low, high = min(ordered[rank], centre / reach), max(ordered[-1 - rank], centre * reach)
+    low = min(ordered[rank], centre / reach)
+    high = max(ordered[-1 - rank], centre * reach)
     return Estimate(centre, float(low), float(high))
 
 
 def percentiles(measurements: Sequence[Measurement]) -> dict[str, float] | None:
-    """Of the samples that are single calls."""
+    """p50, p90 and p99 of the samples that are single calls. None if there are too few."""
     calls = [s for one in measurements if one.calls_per_sample == 1 for s in one.samples]
     if len(calls) < FOR_PERCENTILES:
         return None
@@ -41,8 +45,11 @@ def trend(samples: Sequence[float]) -> float:
     quarter = len(samples) // 4
     if quarter < 2:
         return 1.0
-    first, last = (np.percentile(s, [10, 50, 90]) for s in (samples[:quarter], samples[-quarter:]))
-    return float(last[1] / first[1]) if last[2] < first[0] or last[0] > first[2] else 1.0
+    first_low, first_median, first_high = np.percentile(samples[:quarter], [10, 50, 90])
+    last_low, last_median, last_high = np.percentile(samples[-quarter:], [10, 50, 90])
+    if last_high < first_low or last_low > first_high:
+        return float(last_median / first_median)
+    return 1.0
 
 
 def slow_start(samples: Sequence[float]) -> int:

@@ -13,11 +13,11 @@ from pytest_dlbench.results.records import Source
 
 # An untracked file of these kinds may be code that the commit lacks. Logs and reports are not.
 SOURCES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".toml", ".ini", ".cfg")
-_SUBMODULE = "160000"
+_SUBMODULE_MODE = "160000"
 
 
 def _git(folder: Path, *arguments: str, **environment: str) -> str | None:
-    """None if it fails. A full disk is raised, since it says nothing about the repository."""
+    """git's output, or None if it fails. A full disk raises, since that is not git's failure."""
     # Without optional locks, `git status` does not refresh the index.
     env = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C", **environment}
     try:
@@ -32,12 +32,13 @@ def _git(folder: Path, *arguments: str, **environment: str) -> str | None:
 
 
 def root(folder: Path) -> Path | None:
+    """The top of the working tree that `folder` lies in, if there is one."""
     found = _git(folder, "rev-parse", "--show-toplevel")
     return Path(found).resolve() if found else None
 
 
 def repository_containing(folder: Path) -> Path | None:
-    """The repository that has this folder's files. It has none that it ignores, or an install's."""
+    """Like `root`, but None for a folder that the repository ignores, or an installed package."""
     repository = root(folder)
     if repository is None or repository == folder.resolve():
         return repository
@@ -49,6 +50,7 @@ def repository_containing(folder: Path) -> Path | None:
 
 
 def commit(repository: Path, revision: str) -> str | None:
+    """The hash that `revision` stands for. None if this clone has no such commit."""
     return _git(
         repository, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}"
     )
@@ -59,7 +61,7 @@ def _names(repository: Path, *arguments: str) -> list[str]:
 
 
 def _untracked(repository: Path) -> list[str]:
-    """Without virtual environments, which older Pythons do not hide from git."""
+    """The untracked files, less virtual environments, which older Pythons do not hide from git."""
     names = _names(repository, "ls-files", "--others", "--exclude-standard")
     marker = "/pyvenv.cfg"
     environments = tuple(name.removesuffix(marker) + "/" for name in names if name.endswith(marker))
@@ -67,6 +69,7 @@ def _untracked(repository: Path) -> list[str]:
 
 
 def source(folder: Path, storage: Path) -> Source:
+    """The commit of the code in `folder`. Changes under `storage` do not make it dirty."""
     repository = root(folder)
     head = commit(repository, "HEAD") if repository else None
     if repository is None or head is None:
@@ -78,32 +81,47 @@ def source(folder: Path, storage: Path) -> Source:
 
 
 def export(repository: Path, sha: str, into: Path) -> list[str]:
-    """Write a commit's files, and its submodules', through an index of our own.
+    """Writes a commit's files, and its submodules', into a folder.
 
     Returns the submodules that it left out, which the working tree has not initialised either.
     """
-    into.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
-        for step in (["read-tree", sha], ["checkout-index", "--all", f"--prefix={into}/"]):
-            settings = "-c", "core.sparseCheckout=false"
-            if _git(repository, *settings, *step, **index) is None:
-                raise DlbenchError(
-                    f"git cannot read the files of commit {sha[:12]} in {repository}. "
-                    f"Fetch it there with `git fetch origin {sha}`."
-                )
-    todays, left_out = _submodules(repository), []
-    for path, wanted in _submodules(repository, sha).items():
-        # It may have been moved since.
-        clones = (repository / name for name in (path, *todays))
-        initialised = (clone for clone in clones if (clone / ".git").exists())
-        if clone := next((clone for clone in initialised if commit(clone, wanted)), None):
+    _check_out(repository, sha, into)
+    current = _submodules_in_index(repository)
+    left_out = []
+    for path, wanted in _submodules_at(repository, sha).items():
+        # The submodule may have been moved since, so every one of today's is asked.
+        if clone := _clone_with(wanted, [repository / name for name in (path, *current)]):
             left_out += [f"{path}/{name}" for name in export(clone, wanted, into / path)]
-        elif todays.get(path) == wanted and not (repository / path / ".git").exists():
+        elif current.get(path) == wanted and not _is_initialised(repository / path):
             left_out.append(path)
         else:
             left_out += _export_removed(repository, path, wanted, into / path)
     return left_out
+
+
+def _check_out(repository: Path, sha: str, into: Path) -> None:
+    """Uses an index of its own, so that the repository's stays as it is."""
+    into.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        index = str(Path(scratch, "index"))
+        settings = ["-c", "core.sparseCheckout=false"]
+        for step in (["read-tree", sha], ["checkout-index", "--all", f"--prefix={into}/"]):
+            if _git(repository, *settings, *step, GIT_INDEX_FILE=index) is None:
+                raise DlbenchError(
+                    f"git cannot read the files of commit {sha[:12]} in {repository}. "
+                    f"Fetch it there with `git fetch origin {sha}`."
+                )
+
+
+def _is_initialised(submodule: Path) -> bool:
+    return (submodule / ".git").exists()
+
+
+def _clone_with(sha: str, submodules: list[Path]) -> Path | None:
+    for submodule in submodules:
+        if _is_initialised(submodule) and commit(submodule, sha):
+            return submodule
+    return None
 
 
 def _export_removed(repository: Path, path: str, sha: str, into: Path) -> list[str]:
@@ -121,19 +139,26 @@ def _export_removed(repository: Path, path: str, sha: str, into: Path) -> list[s
     )
 
 
-def _submodules(repository: Path, sha: str | None = None) -> dict[str, str]:
-    """Each one's commit by its path, at `sha` or else in the index."""
-    listing = ("ls-tree", "-r", "-z", sha) if sha else ("ls-files", "--stage", "-z")
-    entries = (line.partition("\t") for line in (_git(repository, *listing) or "").split("\0"))
-    return {
-        path: entry.split()[2 if sha else 1]
-        for entry, _, path in entries
-        if entry.startswith(_SUBMODULE)
-    }
+def _submodules_at(repository: Path, sha: str) -> dict[str, str]:
+    return _submodules_in(_git(repository, "ls-tree", "-r", "-z", sha), hash_column=2)
+
+
+def _submodules_in_index(repository: Path) -> dict[str, str]:
+    return _submodules_in(_git(repository, "ls-files", "--stage", "-z"), hash_column=1)
+
+
+def _submodules_in(listing: str | None, hash_column: int) -> dict[str, str]:
+    """Each submodule's commit, by its path."""
+    found = {}
+    for line in (listing or "").split("\0"):
+        columns, _, path = line.partition("\t")
+        if columns.startswith(_SUBMODULE_MODE):
+            found[path] = columns.split()[hash_column]
+    return found
 
 
 def borrow_history(git_folder: Path, sha: str, into: Path) -> None:
-    """Make `into` a repository at that commit, which reads another's objects and has its tags.
+    """Makes `into` a repository at that commit, which reads another's objects and has its tags.
 
     Many projects ask git for their version.
     """
@@ -150,36 +175,44 @@ def borrow_history(git_folder: Path, sha: str, into: Path) -> None:
 
 
 def git_folder(repository: Path) -> Path:
-    """A worktree shares it with the checkout that it was added from."""
+    """The folder with its objects, which a worktree shares with the checkout it was added from."""
     return (repository / (_git(repository, "rev-parse", "--git-common-dir") or ".git")).resolve()
 
 
 def working_files(repository: Path) -> tuple[list[str], list[str], list[str]]:
-    """The tracked, the untracked and the ignored. The last two may be whole folders."""
-    tracked, untracked = _names(repository, "ls-files"), _untracked(repository)
+    """The tracked, untracked and ignored files. The last two may name whole folders."""
+    tracked = _names(repository, "ls-files")
+    untracked = _untracked(repository)
     ignored = _names(
         repository, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
     )
-    for path in _submodules(repository):
-        if (repository / path / ".git").exists():
+    for path in _submodules_in_index(repository):
+        if _is_initialised(repository / path):
             inside = working_files(repository / path)
             for names, more in zip((tracked, untracked, ignored), inside, strict=True):
                 names += [f"{path}/{name}" for name in more]
     return tracked, untracked, ignored
 
 
-def line(repository: Path, first: str, last: str) -> list[str]:
+def commits_between(repository: Path, first: str, last: str) -> list[str]:
     """The commits from one to the other, oldest first. A merged branch counts as its merge."""
-    ends = [commit(repository, name) for name in (first, last)]
-    for name, sha in zip((first, last), ends, strict=True):
-        if sha is None:
-            raise DlbenchError(f"This clone has no commit {name}. If it is shallow, fetch more.")
-    path = ("--ancestry-path", "--first-parent", "--reverse", f"{ends[0]}..{ends[1]}")
-    if not (later := (_git(repository, "rev-list", *path) or "").split()):
+    start = _require_commit(repository, first)
+    end = _require_commit(repository, last)
+    options = ("--ancestry-path", "--first-parent", "--reverse")
+    later = _git(repository, "rev-list", *options, f"{start}..{end}")
+    if not later:
         raise DlbenchError(f"{first} is not before {last} on its line of first parents.")
-    return [str(ends[0]), *later]
+    return [start, *later.split()]
+
+
+def _require_commit(repository: Path, revision: str) -> str:
+    sha = commit(repository, revision)
+    if sha is None:
+        raise DlbenchError(f"This clone has no commit {revision}. If it is shallow, fetch more.")
+    return sha
 
 
 def summary(repository: Path, sha: str) -> str:
+    """A commit's short hash and its subject."""
     text = _git(repository, "log", "-1", "--no-show-signature", "--format=%h %s", sha) or sha
     return "".join(c for c in text if c.isprintable())

@@ -13,39 +13,41 @@ class _List:
 
     end: int
     size: int = 0
-    room: int = 0
+    padding: int = 0
 
 
 class GrowingText:
     """JSON text in memory. Each change returns the stretch of `content` that it touched."""
 
     def __init__(self, text: bytes, lists: Sequence[str]) -> None:
-        """Each of `lists` is a key of `text` that holds an empty list. They are in its order."""
+        """`lists` are the keys in `text` that hold empty lists, in the order that it has them."""
         self.content = bytearray(text)
         keys = {name: f'"{name}": ['.encode() for name in lists}
         self._lists = {name: _List(text.rindex(key) + len(key)) for name, key in keys.items()}
 
     def append(self, name: str, item: bytes) -> slice:
         own = self._lists[name]
-        start, text = own.end, (b",\n" if own.size else b"\n") + item
+        start = own.end
+        separator = b",\n" if own.size else b"\n"
+        text = separator + item
         own.end += len(text)
         own.size += len(text)
-        if len(text) <= own.room:
-            own.room -= len(text)
+        if len(text) <= own.padding:
+            own.padding -= len(text)
             self.content[start : own.end] = text
             return slice(start, own.end)
-        # The later lists have to move. With as much room as they take, that happens seldom enough
-        # for each byte that is added to move about one other.
+        # The later lists have to move. This list is padded by their size, which makes that so rare
+        # that each byte added moves about one other.
         later = [other for other in self._lists.values() if other is not own and other.end > start]
-        room = sum(other.size for other in later)
-        self.content[start : start + own.room] = text + b" " * room
+        padding = sum(other.size for other in later)
+        self.content[start : start + own.padding] = text + b" " * padding
         for other in later:
-            other.end += len(text) + room - own.room
-        own.room = room
+            other.end += len(text) + padding - own.padding
+        own.padding = padding
         return slice(start, len(self.content))
 
     def replace_last(self, old: bytes, new: bytes) -> slice:
-        """`new` is no longer than `old`."""
+        """Replaces the last `old` in place, so `new` must be no longer."""
         start = self.content.rindex(old)
         self.content[start : start + len(old)] = new.ljust(len(old))
         return slice(start, start + len(old))
@@ -60,7 +62,8 @@ class GrowingFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._spare, self._next_spare = (path.with_name(f".{path.stem}.spare{n}") for n in (1, 2))
+        self._spare = path.with_name(f".{path.stem}.spare1")
+        self._next_spare = path.with_name(f".{path.stem}.spare2")
         self._stale_in_file: list[slice] = []
         self._stale_in_spare: list[slice] = []
 
@@ -81,7 +84,8 @@ class GrowingFile:
             os.link(self._path, self._next_spare)
         os.replace(self._spare, self._path)
         self._spare, self._next_spare = self._next_spare, self._spare
-        self._stale_in_spare, self._stale_in_file = self._stale_in_file, []
+        self._stale_in_spare = self._stale_in_file
+        self._stale_in_file = []
 
     def close(self) -> None:
         for spare in (self._spare, self._next_spare):

@@ -1,9 +1,12 @@
-"""The little of a run file that a trend needs. A long history is gigabytes, mostly of samples."""
+"""Reads the few fields of a run file that a trend needs.
+
+A long history is gigabytes, mostly of samples, which msgspec skips here without decoding them.
+`file_schema` has the fields that a comparison reads.
+"""
 
 import json
 import math
 from contextlib import suppress
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +14,17 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pytest_dlbench.results import reader
+from pytest_dlbench.results.file_schema import SavedStats
+from pytest_dlbench.results.records import Estimate
 from pytest_dlbench.results.run_file import non_finite_to_null
 
 NULL = Raw(b"null")
 
 
-class Interval(Struct):
-    value: float
-    low: float
-    high: float
+class TimingOutline(Struct):
+    """A `Timing` or a `Reported`. `conditions` stays as text, which is enough to compare."""
 
-
-class Timed(Struct):
-    """`conditions` and the like stay as text, which is all that telling them apart takes."""
-
-    median: Interval | None = None
+    median: Estimate | None = None
     conditions: Raw = NULL
     items_per_second: float | None = None
     flops_per_second: float | None = None
@@ -33,39 +32,39 @@ class Timed(Struct):
     peak_memory: int | None = None
 
 
-class Ours(Struct):
+class ResultOutline(Struct):
+    """A `Result`, whose `identity` and `check` stay as text."""
+
     identity: Raw
     versions: dict[str, str]
     check: Raw = NULL
-    timing: Timed | None = None
-    reported: Timed | None = None
+    timing: TimingOutline | None = None
+    reported: TimingOutline | None = None
 
 
-class Extra(Struct):
-    dlbench: Ours | None = None
+class ExtraInfoOutline(Struct):
+    """A benchmark's `extra_info`, which holds a result if dlbench timed it."""
+
+    dlbench: ResultOutline | None = None
 
 
-class Stats(Struct):
-    median: float
-    q1: float | None = None
-    q3: float | None = None
-    rounds: int = 0
+class BenchmarkOutline(Struct):
+    """An entry of the list `benchmarks`. `fullname` is its test's id."""
 
-
-class Entry(Struct):
     fullname: str
-    stats: Stats
-    extra_info: Extra | None = None
+    stats: SavedStats
+    extra_info: ExtraInfoOutline | None = None
 
     @property
-    def ours(self) -> Ours | None:
+    def result(self) -> ResultOutline | None:
         return self.extra_info.dlbench if self.extra_info else None
 
     @property
-    def interval(self) -> tuple[float, float | None, float | None]:
-        """A plain entry's is the notch of its box plot. A lone sample has none."""
-        if self.ours and self.ours.timing and (own := self.ours.timing.median):
-            return own.value, own.low, own.high
+    def median_and_bounds(self) -> tuple[float, float | None, float | None]:
+        """A plain entry's bounds are the notch of its box plot. A lone sample has none."""
+        result = self.result
+        if result and result.timing and (median := result.timing.median):
+            return median.value, median.low, median.high
         stats = self.stats
         if stats.q1 is None or stats.q3 is None or stats.rounds < 2:
             return stats.median, None, None
@@ -73,25 +72,41 @@ class Entry(Struct):
         return stats.median, max(stats.median - reach, 0.0), stats.median + reach
 
 
-class Top(Struct):
+class DlbenchSectionOutline(Struct):
+    """What is under the top-level key `dlbench`. `copy` marks a file of `--benchmark-json`."""
+
     format: int = 1
     source: dict[str, Any] = {}
     failures: list[dict[str, Any]] | None = None
     copy: bool = False
 
 
-class Outline(Struct):
-    benchmarks: list[Entry]
+class FileOutline(Struct):
+    """A whole run file. A project's hooks may put anything in the two `_info` fields."""
+
+    benchmarks: list[BenchmarkOutline]
     datetime: str | None = None
     machine_info: dict[str, Any] | None = None
     commit_info: dict[str, Any] | None = None
-    dlbench: Top | None = None
+    dlbench: DlbenchSectionOutline | None = None
 
 
-_DECODER = msgspec.json.Decoder(Outline)
+_DECODER = msgspec.json.Decoder(FileOutline)
 
 
-def _decoded(content: bytes) -> Outline:
+def read(path: Path) -> FileOutline:
+    with reader.reading(path):
+        file = _decode(reader.contents(path))
+        if file.dlbench:
+            reader.require_format(path, file.dlbench.format)
+        for entry in file.benchmarks:
+            median, low, high = entry.median_and_bounds
+            reader.require_time(entry.fullname, median)
+            reader.require_time(entry.fullname, max(median, abs(low or 0), abs(high or 0)))
+        return file
+
+
+def _decode(content: bytes) -> FileOutline:
     with suppress(msgspec.DecodeError):
         return _DECODER.decode(content)
     try:
@@ -99,25 +114,3 @@ def _decoded(content: bytes) -> Outline:
         return _DECODER.decode(json.dumps(non_finite_to_null(json.loads(content))))
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
-
-
-def read(path: Path) -> Outline:
-    def parse(content: bytes) -> Outline:
-        found = _decoded(content)
-        reader.require_format(path, found.dlbench.format if found.dlbench else 1)
-        for entry in found.benchmarks:
-            median, low, high = entry.interval
-            reader.require_time(entry.fullname, median)
-            reader.require_time(entry.fullname, max(median, abs(low or 0), abs(high or 0)))
-        return found
-
-    return reader.parsed(path, parse)
-
-
-def moment(text: object) -> float | None:
-    """Old files give UTC with no zone."""
-    try:
-        when = datetime.fromisoformat(str(text).replace("Z", "+00:00"))
-    except ValueError:
-        return None
-    return when.replace(tzinfo=when.tzinfo or timezone.utc).timestamp()

@@ -1,4 +1,4 @@
-"""One run as one pytest-benchmark file, whole on disk after every result."""
+"""Writes a run as one pytest-benchmark file, which is whole on disk after every result."""
 
 import json
 import math
@@ -18,6 +18,7 @@ UNTIMED_LISTS = ("failures", "untimed", "verdicts", "out_of_memory")
 
 
 def top_level(source: Source, matrix_options: Mapping[str, Any]) -> dict[str, Any]:
+    """What is known at the start of a run, of what goes under the top-level key `dlbench`."""
     return {
         "format": FORMAT_VERSION,
         "version": version("pytest-dlbench"),
@@ -32,7 +33,9 @@ def non_finite_to_null(value: Any) -> Any:
         return {key: non_finite_to_null(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [non_finite_to_null(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _dumps(value: Any) -> bytes:
@@ -41,8 +44,10 @@ def _dumps(value: Any) -> bytes:
 
 
 class RunFile:
+    """The file of the run in progress."""
+
     def __init__(self, folder: Path, header: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-        """`ours` is what `top_level` gives."""
+        """`header` has pytest-benchmark's top-level keys, and `ours` is what `top_level` gives."""
         # The random part keeps two runs that start in the same second apart.
         now = datetime.now(timezone.utc)
         self.path = folder / f"{now:%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}.json"
@@ -65,4 +70,5 @@ class RunFile:
             self._file.close()
 
     def shown_from(self, folder: Path) -> Path:
+        """Its path as someone in `folder` would write it."""
         return self.path.relative_to(folder) if self.path.is_relative_to(folder) else self.path

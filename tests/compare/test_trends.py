@@ -18,7 +18,7 @@ def test_steps_are_placed_and_sized():
 
 @pytest.mark.parametrize("slow", [[], [30], [30, 31], [0, 1], [57, 58]])
 def test_slow_runs_are_no_step(slow):
-    assert trends.find(NOISE * np.where(np.isin(RUNS, slow), 1.6, 1)) == trends.Changes([])
+    assert trends.find(NOISE * np.where(np.isin(RUNS, slow), 1.6, 1)) == trends.Trend([])
 
 
 def test_creep_is_flagged_though_no_step_passes_the_limit():
@@ -29,15 +29,15 @@ def test_creep_is_flagged_though_no_step_passes_the_limit():
 
 def test_the_newest_run_is_shown_and_not_called_a_step():
     for newest in [1.3], [1.3, 1.3]:
-        expected = trends.Step(60, pytest.approx(1.3, rel=0.02))
-        assert trends.find([*NOISE, *newest]) == trends.Changes([], recent=expected)
+        expected = trends.LevelStep(60, pytest.approx(1.3, rel=0.02))
+        assert trends.find([*NOISE, *newest]) == trends.Trend([], recent=expected)
     found = [trends.find(times).recent for times in ([1], [1, 1.2], [1, 2], 1.01**RUNS)]
-    assert found == [None, None, trends.Step(1, 2), None]
+    assert found == [None, None, trends.LevelStep(1, 2), None]
 
 
 def test_a_series_with_no_noise_at_all():
-    assert trends.find([1.0] * 20) == trends.Changes([])
-    assert trends.find([1.0] * 5 + [2.0] * 5).steps == [trends.Step(5, 2.0)]
+    assert trends.find([1.0] * 20) == trends.Trend([])
+    assert trends.find([1.0] * 5 + [2.0] * 5).steps == [trends.LevelStep(5, 2.0)]
 
 
 @pytest.mark.parametrize("start", [0, 25, 49])
@@ -49,4 +49,6 @@ def test_a_ramp_between_two_levels_is_reported_whole(start):
 
 def test_two_fast_runs_at_either_end_hide_no_step():
     for runs, at in ([1] * 15 + [2] * 13 + [1] * 2, 15), ([1] * 2 + [2] * 28, 2):
-        assert trends.find(NOISE[:30] * runs).steps == [trends.Step(at, pytest.approx(2, rel=0.03))]
+        assert trends.find(NOISE[:30] * runs).steps == [
+            trends.LevelStep(at, pytest.approx(2, rel=0.03))
+        ]

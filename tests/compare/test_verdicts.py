@@ -8,6 +8,7 @@ import pytest
 
 from pytest_dlbench.compare import side_by_side, stored
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
+from pytest_dlbench.report import units
 from pytest_dlbench.report import verdicts as text
 from pytest_dlbench.results.records import (
     BenchmarkTime,
@@ -88,7 +89,7 @@ def test_inconclusive_fails_with_an_estimate_past_twice_the_limit(ratios, fails)
     ("ratio", "shown"), [(1.05, "+5.0%"), (0.5, "-50%"), (1 / 460, "-99.78%"), (460, "460×")]
 )
 def test_a_change_keeps_its_digits(ratio, shown):
-    assert text.percent_change(ratio) == shown
+    assert units.percent_change(ratio) == shown
 
 
 def test_a_change_that_is_certain_is_not_worded_as_the_same():

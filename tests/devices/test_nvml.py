@@ -13,7 +13,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from pytest_dlbench.cli.doctor import findings
+from pytest_dlbench.cli.doctor import diagnoses, probes
 from pytest_dlbench.devices import driver, nvml
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.legacy import summary
@@ -172,7 +172,7 @@ def test_a_call_that_fails_costs_only_its_own_readings(machine, monkeypatch, cal
     nulls = {name for name, value in asdict(found).items() if value is None}
     assert nulls == set(found.missing)
     assert len(nulls) == 12 if call.endswith(("Flags", "ByUUID")) else len(nulls) <= 2
-    assert list(findings.gpus())
+    assert list(diagnoses.gpus())
 
 
 def test_throttled_samples_are_dropped_and_a_trimmed_boost_is_not(machine, monkeypatch):
@@ -255,12 +255,12 @@ def test_a_training_runs_readings_fill_the_sweeps_columns(gpus):
 
 def test_the_doctor_names_a_framework_that_cannot_see_the_cards(machine, monkeypatch):
     machine(REASONS=0x40, CUDA_VISIBLE_DEVICES="1")
-    said = [(found.subject, found.text[:14], found.is_problem) for found in findings.gpus()]
+    said = [(found.subject, found.text[:14], found.is_problem) for found in diagnoses.gpus()]
     assert said[1:3] == [("cuda0", "Stand-in Small", False), ("cuda0", "is throttled n", True)]
     assert said[3] == ("not in use", "Stand-in Large", False)
-    answer = {"versions": {}, "devices": {"cpu": {}}}
-    monkeypatch.setattr(findings, "apart", lambda *_: answer)
-    blind = next(found for found in findings.each_framework() if found.is_problem)
+    answer = probes.FrameworkProbe(devices={"cpu": probes.DeviceProbe("a CPU")})
+    monkeypatch.setattr(diagnoses, "probe_framework", lambda *_: answer)
+    blind = next(found for found in diagnoses.each_framework() if found.is_problem)
     assert (blind.subject, blind.text) == ("torch", "sees 0 of the driver's 1 GPUs")
 
 

@@ -7,7 +7,7 @@ import pytest
 from pytest_dlbench import DlbenchError
 from pytest_dlbench.legacy import csv_file, protocol, sweep_file
 from pytest_dlbench.legacy.rows import SweepJob
-from pytest_dlbench.report.spreadsheet import as_text
+from pytest_dlbench.report.escaping import for_spreadsheet
 from pytest_dlbench.results.records import Progression
 
 HEADER = list(csv_file.COLUMNS)
@@ -171,7 +171,7 @@ def test_the_flags_that_a_tool_gets():
 )
 def test_a_tools_line(text):
     epochs = [Progression(1, None, 2.33), Progression(2, 0.5, None)]
-    assert protocol.find(["python x.py -t 1 -a 1", text, "bye"]) == protocol.Line(
+    assert protocol.find(["python x.py -t 1 -a 1", text, "bye"]) == protocol.ResultLine(
         41.2, 0.034, epochs
     )
 
@@ -197,4 +197,11 @@ def test_rubbish_is_no_time(text):
 
 def test_formulas_stay_text_and_numbers_stay_numbers():
     given = ["=1+1", "\t@x", "+1", "-1+1", "a;=b", "-1", -0.5, "0;1", None]
-    assert list(map(as_text, given)) == ["'=1+1", "'@x", "'+1", "'-1+1", "a;'=b", *given[5:]]
+    assert list(map(for_spreadsheet, given)) == [
+        "'=1+1",
+        "'@x",
+        "'+1",
+        "'-1+1",
+        "a;'=b",
+        *given[5:],
+    ]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_dlbench import cli
-from pytest_dlbench.results import series
+from pytest_dlbench.results import history_reader
 
 pytest.importorskip("vl_convert")
 
@@ -170,7 +170,9 @@ def test_a_matrix_of_releases_has_a_line_for_each_and_a_copy_is_no_run(tmp_path)
     for run in range(12):
         plain(tmp_path, run, {"it": 1 + run % 2}, python=f"3.1{run % 2}")
     shutil.copy(tmp_path / "Alpha999.json", tmp_path / "copy.json")
-    found = {s.variant: [p.seconds for p in s.points] for s in series.load([tmp_path]).series}
+    found = {
+        s.variant: [p.seconds for p in s.points] for s in history_reader.load([tmp_path]).series
+    }
     assert found == {"Python 3.10": [1] * 6, "Python 3.11": [2] * 6}
 
 
@@ -205,13 +207,16 @@ def test_a_plain_argument_starts_a_line_and_runs_that_did_not_record_it_join_the
     document = project.read(oldest)
     del document["benchmarks"][0]["extra_info"]["dlbench"]["identity"]["arguments"]
     oldest.write_text(json.dumps(document))
-    found = series.load([oldest.parent]).series
+    found = history_reader.load([oldest.parent]).series
     assert {one.variant: len(one.points) for one in found} == {"arguments 2": 2, "arguments 3": 1}
 
 
 def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
     project.run(REAL, "-k", "sin and fp32")
-    assert len(series.load([project.path / ".benchmarks", project.path / "out.json"]).runs) == 1
+    assert (
+        len(history_reader.load([project.path / ".benchmarks", project.path / "out.json"]).runs)
+        == 1
+    )
     [document], folder = project.history, project.path / "many"
     folder.mkdir()
     for name, committed, threads in ("a", 3, 1), ("b", 1, 1), ("c", 2, 8):
@@ -221,7 +226,9 @@ def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
         )
         document["datetime"] = f"2026-02-0{4 - committed}T00:00:00+00:00"
         (folder / f"{name}.json").write_text(json.dumps(document, indent=committed))
-    found = {s.variant: [p.run.path.stem for p in s.points] for s in series.load([folder]).series}
+    found = {
+        s.variant: [p.run.path.stem for p in s.points] for s in history_reader.load([folder]).series
+    }
     assert found == {"threads 1": ["b", "a"], "threads 8": ["c"]}
 
 

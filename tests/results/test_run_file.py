@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pytest_dlbench import cli
-from pytest_dlbench.results import disk, reader, series
+from pytest_dlbench.results import disk, history_reader, reader
 from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile
 
 LISTS = ("benchmarks", *UNTIMED_LISTS)
@@ -232,7 +232,7 @@ def test_an_unknown_field_is_ignored_at_any_depth(project, edited):
     for path in ([], ["identity"], ["timing", "conditions"], ["timing", "measurements", 0]):
         file = edited([*path, "later"], {"a": [1]})
         assert reader.read(file).benchmarks == whole
-        history = series.load([file, project.path / "out.json"])
+        history = history_reader.load([file, project.path / "out.json"])
         assert ([len(one.points) for one in history.series], history.damaged) == ([2, 2], [])
 
 
@@ -248,5 +248,5 @@ def test_a_damaged_file_is_named_and_passed_over(project, edited, capsys):
         assert cli.main(["compare", "out.json", "out.json"]) == 0
         assert "left out: .benchmarks/dlbench/edited.json is damaged" in capsys.readouterr().err
         assert cli.main(["compare", "out.json", str(file)]) == 4
-        [damage] = series.load([file]).damaged
+        [damage] = history_reader.load([file]).damaged
         assert "edited.json is damaged" in damage

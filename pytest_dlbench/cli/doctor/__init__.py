@@ -5,6 +5,13 @@ It exits with 1 if something is broken, such as a framework that cannot see a GP
 
 import argparse
 import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_dlbench.cli.doctor.diagnoses import Diagnosis
+
+_WIDTH = 100
+_INDENT = " " * 14
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -12,16 +19,25 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_dlbench.cli.doctor import findings
+    from pytest_dlbench.cli.doctor import diagnoses
 
     problems = 0
-    for part in (findings.system, findings.gpus, findings.each_framework, findings.noise):
-        for found in part():
-            problems += found.is_problem
-            head = f"{'!' if found.is_problem else ' '} {found.subject:<12}"
-            for text in filter(None, (f"{found.text.rstrip('.')}.", found.advice)):
-                lines = textwrap.wrap(text, 100, initial_indent=head, subsequent_indent=" " * 14)
-                print(*lines, sep="\n", flush=True)
-                head = " " * 14
-    print(f"\nProblems, marked with !: {problems}." if problems else "\nNothing is broken.")
-    return int(bool(problems))
+    for diagnosis in diagnoses.everything():
+        problems += diagnosis.is_problem
+        print(_paragraphs(diagnosis), flush=True)
+    if problems:
+        print(f"\nProblems, marked with !: {problems}.")
+        return 1
+    print("\nNothing is broken.")
+    return 0
+
+
+def _paragraphs(diagnosis: "Diagnosis") -> str:
+    mark = "!" if diagnosis.is_problem else " "
+    head = f"{mark} {diagnosis.subject:<12}"
+    text = f"{diagnosis.text.rstrip('.')}."
+    lines = textwrap.wrap(text, _WIDTH, initial_indent=head, subsequent_indent=_INDENT)
+    lines += textwrap.wrap(
+        diagnosis.advice, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT
+    )
+    return "\n".join(lines)

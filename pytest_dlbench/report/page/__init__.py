@@ -1,1 +1,1 @@
-"""The history as a page, a table and a picture. Charts are Vega-Lite specifications."""
+"""What `dlbench report` writes: the history as a web page, a table or a picture."""

@@ -5,11 +5,23 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Check:
-    """What a passed check tried, and how much it could have seen.
+    """What a check that passed had tried, and how small a fault it could have seen.
 
     Attributes:
+        against: What the code was compared with, in words.
+        seed: The seed of the examples. `--dl-seed` repeats them.
+        examples: How many examples were judged.
+        discarded: How many were drawn and could not be judged.
+        regimes: The kinds of values that were tried.
+        layouts: The memory layouts that were tried, besides the given ones.
+        refused: What the code declined to do by raising, which is no failure.
+        gradients: The tensors whose gradients were checked.
+        order: The highest order of derivative that was checked.
         worst_error: The largest relative L2 error of any output or gradient.
         power: The smallest relative error in a gradient's scale that would have been caught.
+            None if there is no gradient.
+        seconds: How long the check took.
+        notes: What limited the check, in words.
     """
 
     against: str
@@ -28,6 +40,19 @@ class Check:
 
     @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":
-        """Of something that has no gradient."""
-        note = "no power: there is no gradient to check"
-        return cls(against, seed, examples, 0, [], [], [], [], 1, 0.0, None, seconds, [note])
+        """The record for code that has no gradient."""
+        return cls(
+            against=against,
+            seed=seed,
+            examples=examples,
+            discarded=0,
+            regimes=[],
+            layouts=[],
+            refused=[],
+            gradients=[],
+            order=1,
+            worst_error=0.0,
+            power=None,
+            seconds=seconds,
+            notes=["no power: there is no gradient to check"],
+        )

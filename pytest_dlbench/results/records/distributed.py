@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pytest_dlbench.results.records.timing import (
-    Estimate,
-)
+from pytest_dlbench.results.records.timing import Estimate
 from pytest_dlbench.results.records.training import Training
 
 
@@ -13,11 +11,12 @@ class Scaling:
     """A scheme's step against the same step with no exchange, timed in alternation.
 
     Attributes:
-        alone, alone_combined: One rank's step while the others idle: on its own batch, and on all
-            the ranks' batches at once.
-        independent: A step by every rank at once, with no exchange.
-        weak, strong: Efficiencies, at which 1 is perfect.
-        communicating: The share of the step that `independent` does not have.
+        alone: The seconds of one rank's step on its own batch, while the others idle.
+        alone_combined: The same, on all the ranks' batches at once.
+        independent: The seconds of a step by every rank at once, with no exchange.
+        weak: `alone` over the scheme's step. 1 is perfect.
+        strong: `alone_combined` over the scheme's step times the workers. 1 is perfect.
+        communicating: The share of the scheme's step that `independent` does not have.
     """
 
     alone: float
@@ -30,13 +29,22 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Compression:
-    """A compressor beside its uncompressed twin. Bytes and seconds are a rank's, for a step.
+    """A compressor beside its twin, which is the same training with no compression.
+
+    Bytes and seconds are those of one rank in one step.
 
     Attributes:
-        payload: What was handed to collectives, indices included, and `twin_payload` the twin's.
-        counted: What those collectives send, by the usual algorithms.
+        payload: The bytes that were handed to collectives, indices included.
+        counted: The bytes that those collectives send, by the usual algorithms.
+        twin_payload: The twin's `payload`.
+        twin_bytes_sent: The twin's `Distributed.bytes_sent`.
         compressed: The share of the training steps whose payload was less than the twin's.
+        encode: The seconds spent compressing.
+        exchange: The seconds spent in collectives.
+        decode: The seconds spent decompressing.
+        twin_exchange: The twin's `exchange`.
         break_even: An estimate of the link speed below which it pays, in bytes a second.
+        twin: The twin's training, on the same seeds.
     """
 
     payload: float | None
@@ -54,12 +62,23 @@ class Compression:
 
 @dataclass(frozen=True)
 class Distributed:
-    """What ranks add to a result. Bandwidths are bytes a second.
+    """What a benchmark on several ranks adds to its result.
 
     Attributes:
-        bytes_sent: By a rank in a call, on average, as the system counted them.
-        latency_matrix, bandwidth_matrix: From the rank of the row to that of the column.
-        missing: The reason for each null that would apply.
+        engine: The library that the ranks talk through.
+        ranks: How many processes took part.
+        hosts: How many machines they were on.
+        loopback: Whether they talked within one machine, and so over no network.
+        shared_cores: Whether they had to share cores with one another and their engine.
+        bytes_sent: What a rank sent in a call, on average, as the system counted it.
+        message_bytes: The size of a collective's message.
+        algorithm_bandwidth: `message_bytes` over the time of a call, in bytes a second.
+        bus_bandwidth: That, corrected for how much of the message each link carries.
+        latency_matrix: Seconds from the rank of the row to that of the column.
+        bandwidth_matrix: Bytes a second from the rank of the row to that of the column.
+        scaling: For a training scheme, what the exchange costs.
+        compression: For a compressor, what it saves and costs.
+        missing: Why each field that would apply is None, by its name.
     """
 
     engine: str

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from pytest_dlbench.results.records.checks import Check
 from pytest_dlbench.results.records.comparisons import Standing, Verdict
@@ -20,10 +21,24 @@ PLAIN_BENCHMARK = "pytest-benchmark"
 
 @dataclass(frozen=True)
 class Identity:
-    """What the benchmark is. The code under test chooses its `outputs`, which only describe it.
+    """What a benchmark is. Two results are of the same benchmark if they share this.
 
     Attributes:
-        arguments: Those that are no tensors, as text. None if they were not recorded.
+        framework: Such as "torch". For an external tool, its name.
+        device: Such as "cpu" or "cuda0".
+        precision: Such as "fp32" or "bf16".
+        phase: Such as "forward", "backward" or "train".
+        inputs: Each tensor's dtype, shape and layout by name, as in "fp32[8, 16] transposed".
+        outputs: The same of what it returns. The code under test chooses these, so they describe
+            the benchmark and may change without making it another.
+        size: "quick" or "full", if the test asked for `dl_size`.
+        model: The name of the model, if it came from `dl_model`.
+        mode: How the framework ran it, such as "eager" or "compile".
+        recipe: For training, the "optimizer" and the "clip".
+        ranks: How many processes it ran on, if it is distributed.
+        scheme: The training scheme, compressor or collective.
+        cache: On a GPU, the state that each call starts from: "cold", "warm" or "graph".
+        arguments: Those that are not tensors, as text. None if they were not recorded.
     """
 
     framework: str
@@ -43,7 +58,7 @@ class Identity:
 
     @staticmethod
     def shapes(tensors: dict[str, str]) -> list[list[int]]:
-        """Of `inputs` or `outputs`, which read like "fp32[8, 16] transposed"."""
+        """The shape of each tensor in `inputs` or `outputs`."""
         return [
             json.loads(text[text.index("[") : text.index("]") + 1]) for text in tensors.values()
         ]
@@ -51,7 +66,12 @@ class Identity:
 
 @dataclass(frozen=True)
 class Source:
-    """The code under test. `dirty` is true if it differs from the commit."""
+    """Which code was under test.
+
+    Attributes:
+        commit: Its hash. None outside a git repository.
+        dirty: Whether the working tree differed from the commit.
+    """
 
     commit: str | None
     dirty: bool
@@ -59,10 +79,25 @@ class Source:
 
 @dataclass(frozen=True)
 class Result:
-    """A benchmark's outcome. `check` is None if it opted out, `timing` if timing was off.
+    """All that is known of one benchmark, as `dlbench(...)` returns it and a run file holds it.
 
-    An external tool's has no `timing` either, but what it `reported`. `offered_threads` is
-    the count that the options and the machine gave, whatever the code then made of it.
+    Attributes:
+        identity: What the benchmark is.
+        versions: The framework's, and a GPU's driver's.
+        check: What the check tried. None if the test opted out.
+        timing: How long a call took. None if timing was off, or for an external tool.
+        verdict: In a gate, how it compares with the baseline.
+        parameters: How many trainable parameters it has.
+        flops: The floating-point operations of one call.
+        layers: The time of each layer, on request.
+        trace: With `--dl-trace`, the path of the trace.
+        standing: In a contest, its place.
+        training: What training achieved, for `dlbench.fit` and for a scheme with data.
+        reported: What an external tool says of its own run.
+        distributed: What a benchmark on ranks adds.
+        roofline: How near it is to the device's ceilings, where the work is known.
+        offered_threads: The thread count that the options and the machine gave, whatever the code
+            then set.
     """
 
     identity: Identity
@@ -83,13 +118,20 @@ class Result:
 
     @property
     def conditions(self) -> Conditions | None:
+        """How it was measured, by dlbench or by an external tool. None if it was not."""
         source = self.timing or self.reported
         return source.conditions if source else None
 
 
 @dataclass(frozen=True)
 class BenchmarkTime:
-    """What a comparison needs of a benchmark. A plain pytest-benchmark entry has no `result`."""
+    """A benchmark's time as a comparison sees it, whether or not dlbench measured it.
+
+    Attributes:
+        seconds: The median time of a call.
+        hardware: The model of the CPU or the card, if it is known.
+        result: None for an entry that pytest-benchmark wrote alone.
+    """
 
     seconds: float
     hardware: str | None
@@ -110,11 +152,28 @@ class BenchmarkTime:
 
 @dataclass(frozen=True)
 class Run:
-    """A run file, read. `benchmarks` go by test id."""
+    """The contents of a run file. Tests go by their ids.
+
+    Attributes:
+        path: Where the file is.
+        benchmarks: The tests that were timed.
+        source: The code that was under test.
+        python: Its Python's version.
+        failed_checks: The tests that failed their check.
+        machine: What describes the machine, as text by its label.
+        failure_reasons: Why each test failed, whether in its check or otherwise.
+        untimed_reasons: Why a test that ran, and did not fail, gave no time.
+        finished: False if it was killed or stopped before its last test.
+        matrix_options: The options that decided which tests were made.
+    """
 
     path: str
     benchmarks: dict[str, BenchmarkTime]
     source: Source
     python: str | None
-    failed: tuple[str, ...] = ()
+    failed_checks: tuple[str, ...] = ()
     machine: dict[str, str] = field(default_factory=dict)
+    failure_reasons: dict[str, str] = field(default_factory=dict)
+    untimed_reasons: dict[str, str] = field(default_factory=dict)
+    finished: bool = True
+    matrix_options: dict[str, Any] = field(default_factory=dict)

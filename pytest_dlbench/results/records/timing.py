@@ -31,9 +31,13 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Stall:
-    """One call in `every` takes `seconds` longer, which adds `share` to the time of a call.
+    """A delay that comes back every so many calls.
 
-    Unless it is `regular`, `every` is an average.
+    Attributes:
+        every: One call in this many has it.
+        seconds: How much longer that call takes.
+        share: What it adds to the mean time of a call, as a fraction.
+        regular: False if it has no fixed period, so that `every` is an average.
     """
 
     every: int
@@ -44,11 +48,20 @@ class Stall:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One process's samples, each in seconds per call.
+    """One process's samples. A sample is a timed batch of calls.
 
     Attributes:
-        throttled: The samples that were dropped for a slowed card. None where that is not known.
-        slowed: The card was slowed for so long that such samples had to be kept.
+        samples: The seconds per call of each sample, in the order taken.
+        calls_per_sample: The calls in each batch.
+        warmup_calls: The calls that came before the first sample.
+        steady: False if the time was still drifting.
+        dropped: How many samples were left out because other processes held them up.
+        disturbed: Whether too few samples escaped other processes. None where that is not known.
+        stopped_by: "precision" if sampling reached its target, "time" if it used up its budget,
+            or "turns" if it took turns with other processes and was told to stop.
+        throttled: How many samples were left out because the card was throttled. None where that
+            is not known.
+        slowed: Whether the card was throttled for so long that such samples had to be kept.
         calls_in_a_row: The most calls that were timed with no other process's turn between them.
         longest_period: A stall that comes at least once in this many calls cannot have been missed.
         stall: The one that was found, if any.
@@ -70,7 +83,15 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Rival:
-    """Another implementation, timed in alternation. `speedup` is its time over ours."""
+    """Another implementation, timed in alternation with the benchmark's own.
+
+    Attributes:
+        name: Its function's name.
+        median: Its seconds per call.
+        speedup: Its time over the benchmark's. Above 1, the benchmark is the faster.
+        samples: The seconds per call of each of its samples.
+        caches_values: Whether it is quicker on values that it has seen, and was timed on new ones.
+    """
 
     name: str
     median: Estimate
@@ -81,7 +102,15 @@ class Rival:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What two numbers must share to be comparable."""
+    """How a time was measured. Two times are comparable if they share this.
+
+    Attributes:
+        device_name: The model of the CPU or the card.
+        threads: How many threads the framework used.
+        timer: What was read for the time, such as the host's clock or a card's events.
+        allocator: Whether the host's allocator was pinned, or left as the system has it.
+        hosts: How many machines took part.
+    """
 
     device_name: str
     threads: int
@@ -92,9 +121,22 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Telemetry:
-    """What NVML read of a card while it worked: means, but the most memory and heat.
+    """What NVML read of a card while it worked.
 
-    Utilisations are fractions, clocks hertz, temperatures degrees Celsius and power watts.
+    Attributes:
+        uuid: Which card it was.
+        utilization: The mean share of the time in which a kernel was running.
+        memory_utilization: The mean share of the time in which memory was being read or written.
+        memory_used: The most bytes in use.
+        clock: The median clock of its cores, in hertz.
+        memory_clock: The median clock of its memory, in hertz.
+        usual_clock: The clock that its cores should run at, in hertz.
+        temperature: The highest, in degrees Celsius.
+        power: The mean draw, in watts.
+        power_limit: The most that it may draw, in watts.
+        throttle_reasons: Every reason that it gave for holding its clock down.
+        other_processes: The most processes that were on it beside this one.
+        missing: Why each field is None, by its name.
     """
 
     uuid: str | None
@@ -114,7 +156,13 @@ class Telemetry:
 
 @dataclass(frozen=True)
 class Sustained:
-    """A long run with no pause. `slowdown` is how much longer a call took at its end."""
+    """A long stretch of calls with no pause, which shows throttling.
+
+    Attributes:
+        seconds: How long it went on.
+        medians: The seconds per call in each of its 20 windows.
+        slowdown: How much longer a call took at its end than at its start, as a fraction.
+    """
 
     seconds: float
     medians: list[float]
@@ -123,7 +171,15 @@ class Sustained:
 
 @dataclass(frozen=True)
 class Roofline:
-    """A result's `share` of whichever measured ceiling it is nearer to."""
+    """How near a result comes to the ceilings that were measured on its device.
+
+    Attributes:
+        flops_ceiling: The FLOPs a second of a large matrix product.
+        bandwidth_ceiling: The bytes a second that memory can move.
+        share: The result's rate as a fraction of whichever ceiling it is nearer to.
+        bound: Which that is: "compute" or "memory".
+        impossible: Whether it is so far above the ceiling that the work cannot have been done.
+    """
 
     flops_ceiling: float | None
     bandwidth_ceiling: float | None
@@ -134,11 +190,27 @@ class Roofline:
 
 @dataclass(frozen=True)
 class Timing:
-    """How long it took. A field that is None has its reason in `missing`.
+    """How long a call took, and what it used.
 
     Attributes:
-        caches_values: It is quicker on values that it has seen, so it was timed on new ones.
+        median: The seconds per call.
+        first_call: The seconds of the first call, which the median leaves out.
+        measurements: The samples of each process.
+        conditions: How it was measured.
+        items_per_second: The rate of items, such as a batch's samples, where the work is known.
+        flops_per_second: The rate of floating-point operations, where the work is known.
+        bytes_per_second: The rate at which memory is read and written, where the work is known.
+        peak_memory: The most bytes that a call adds.
+        rival: The other implementation that it was timed against.
+        missing: Why each field is None, by its name.
+        percentiles: "p50", "p90" and "p99" of single calls, in seconds.
+        host: On a GPU, the seconds for which a call keeps the host busy.
+        telemetry: On a GPU, the card's readings.
+        energy: With `--dl-energy`, the joules of a call.
+        sustained: With `--dl-sustain`, how the time held up.
+        caches_values: Whether it is quicker on values that it has seen, and was timed on new ones.
         retained_memory: The bytes of the host's memory that each call keeps for good.
+        retained_device_memory: The same, of the device's memory.
         workspace_memory: The bytes of the tensors, other than variables, that it holds on to.
     """
 
@@ -164,17 +236,24 @@ class Timing:
 
     @property
     def disturbed(self) -> bool:
-        """No process had the machine to itself."""
+        """Whether other processes held up every measurement."""
         return all(measurement.disturbed for measurement in self.measurements)
 
     @property
     def samples(self) -> list[float]:
+        """Those of all the processes."""
         return [sample for measurement in self.measurements for sample in measurement.samples]
 
 
 @dataclass(frozen=True)
 class LayerTime:
-    """The time of one part of a model, less that of the parts inside it."""
+    """The time of one layer of a model.
+
+    Attributes:
+        name: Its path in the model.
+        kind: Its class.
+        seconds: Its time in a call, less that of the layers inside it.
+    """
 
     name: str
     kind: str

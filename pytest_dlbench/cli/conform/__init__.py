@@ -5,10 +5,13 @@ It runs the four networks for two short epochs. Other arguments go to pytest.
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pytest_dlbench.cli import sweep
 from pytest_dlbench.cli.run import run_pytest
+
+if TYPE_CHECKING:
+    import pytest
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +23,16 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from pytest_dlbench.legacy.tools import Tool
 
-    tool = Tool(sweep.script(options.script), sweep.interpreter(options), options.time_limit)
+    script = sweep.tool_script(options.script)
+    tool = Tool(script, sweep.tool_interpreter(options), options.time_limit)
 
-    class Given:
-        def pytest_configure(self, config: Any) -> None:
-            config.option.dl_conform = tool, options.gpus
+    class ToolUnderTest:
+        """A plugin that hands the tool, and how many GPUs it may use, to the tests."""
+
+        def pytest_configure(self, config: "pytest.Config") -> None:
+            config.option.dl_conform_tool = tool
+            config.option.dl_conform_gpus = options.gpus
 
     tests = Path(__file__).with_name("conformance_tests.py")
-    return run_pytest(
-        tests.parent, ["--noconftest", "--tb=short", str(tests), *options.rest], [Given()]
-    )
+    arguments = ["--noconftest", "--tb=short", str(tests), *options.rest]
+    return run_pytest(tests.parent, arguments, [ToolUnderTest()])

@@ -23,25 +23,26 @@ DEVICES = {"cpu": (CPU,), "one_gpu": (0,), "two_gpus": (0, 1)}
 def test_a_run(
     pytestconfig: pytest.Config, tmp_path: Path, job: SweepJob, devices: tuple[int, ...]
 ) -> None:
-    (tool, gpus), log = pytestconfig.option.dl_conform, tmp_path / "output.log"
-    if max(devices) >= gpus:
+    tool = pytestconfig.option.dl_conform_tool
+    if max(devices) >= pytestconfig.option.dl_conform_gpus:
         pytest.skip(f"it needs --gpus {len(devices)}")
     try:
-        said = tool.run(replace(job, devices=devices), log).reported
+        reported = tool.run(replace(job, devices=devices), tmp_path / "output.log").reported
     except DlbenchError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     # The run has refused what cannot be true. A tool that conforms also leaves nothing out.
-    assert said is not None
-    assert said.seconds is not None, "-t has to give the total time"
-    numbers = [epoch.epoch for epoch in said.epochs]
+    assert reported is not None
+    assert reported.seconds is not None, "-t has to give the total time"
+    numbers = [epoch.epoch for epoch in reported.epochs]
     whole = [list(range(first, first + job.epochs)) for first in (0, 1)]
     assert numbers in whole, "-I needs one entry for each epoch, numbered from 0 or 1"
-    assert all(epoch.loss is not None for epoch in said.epochs), "every epoch has a loss"
+    assert all(epoch.loss is not None for epoch in reported.epochs), "every epoch has a loss"
 
 
 def test_an_unknown_network_gets_no_time(pytestconfig: pytest.Config, tmp_path: Path) -> None:
-    (tool, _), log = pytestconfig.option.dl_conform, tmp_path / "output.log"
+    tool = pytestconfig.option.dl_conform_tool
+    log = tmp_path / "output.log"
     status, _ = tool.start(replace(JOBS[0], network="no_such_network"), log)
     assert status is not None, "it did not end"
-    with pytest.raises(ValueError, match=r"no line|in its line"):
+    with pytest.raises(protocol.NoResultLine):
         protocol.find(tool.output(log))
