@@ -58,6 +58,7 @@ def test_the_doctor_says_so_and_calls_nothing_broken(blocked):
 
 def test_scikit_learn_is_not_imported_until_the_digits_are_loaded():
     program = (
-        "import sys, pytest_dlbench as d; d.datasets.digits(); print('sklearn' in sys.modules)"
+        "import sys; from pytest_dlbench import datasets; datasets.digits(); "
+        "print('sklearn' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -249,7 +249,8 @@ def test_a_training_runs_readings_fill_the_sweeps_columns(gpus):
     gpus.run(source).assert_outcomes(passed=1)
     [result] = gpus.results.values()
     cells = summary._measured(from_json(Result, result), 1)
-    assert list(cells.values())[2:] == [90, 40, 1024]
+    columns = "gpu_utilization", "mem_utilization", "max_memory_usage"
+    assert [cells[column] for column in columns] == [90, 40, 1024]
     assert result["identity"]["cache"] == "warm"
 
 
