@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 
 from pytest_dlbench import Input, frameworks
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run as run_benchmark
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.devices.driver import why_no_gpu
-from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.settings import Cell
 
 RUNS, CALLS, WITHIN = 5, 100, 0.03
 SUITES = {
@@ -59,10 +61,9 @@ def kernels():
 
 def ours(fn, shapes):
     cell = Cell("torch", "cuda0", "fp32", "forward")
-    benchmark = Benchmark(
-        frameworks.load("torch"), cell, ["forward"], 0, TimingSettings(), True, None
-    )
-    result = benchmark.run(Call(fn, [Input(*shape) for shape in shapes], check=False))
+    settings = BenchmarkSettings(frameworks.load("torch"), cell, ["forward"], 0)
+    call = Call(fn, [Input(*shape) for shape in shapes], check=False)
+    result = run_benchmark(CallSubject(call), settings)
     return result.timing.median.value
 
 

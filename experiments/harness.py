@@ -19,8 +19,10 @@ from rich.console import Console
 from rich.table import Table
 
 from pytest_dlbench import Input, frameworks
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run as run_benchmark
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.timing.engine import spin
 
@@ -28,9 +30,9 @@ ROUNDS = 15
 
 
 def ours(framework: str, phase: str, fn: Any, *args: Any) -> float:
-    cell, settings = Cell(framework, "cpu", "fp32", phase), TimingSettings(max_time=0.3)
-    benchmark = Benchmark(frameworks.load(framework), cell, [phase], 0, settings, True, {})
-    timing = benchmark.run(Call(fn, args, check=False)).timing
+    cell, timing = Cell(framework, "cpu", "fp32", phase), TimingSettings(max_time=0.3)
+    settings = BenchmarkSettings(frameworks.load(framework), cell, [phase], 0, timing)
+    timing = run_benchmark(CallSubject(Call(fn, args, check=False)), settings).timing
     assert timing is not None
     return timing.median.value
 

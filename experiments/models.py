@@ -14,8 +14,10 @@ import numpy as np
 
 from pytest_dlbench import CheckFailed, Input, check, frameworks, zoo
 from pytest_dlbench.benchmark import models
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.report import units
 from pytest_dlbench.settings import Cell, TimingSettings
 
@@ -26,10 +28,10 @@ def race(name: str, ours: Any, theirs: Any, cell: Cell, shape: tuple[int, ...]) 
     adapter = frameworks.load(cell.framework)
     x = adapter.tensor(np.random.default_rng(0).standard_normal(shape), "fp32", "cpu")
     a, b = (adapter.to_numpy(adapter.in_mode(model, False)(x)) for model in (ours, theirs))
-    settings = TimingSettings(max_time=4, target=0.002)
-    benchmark = Benchmark(adapter, cell, [cell.phase], 0, settings, True, {})
-    timing = benchmark.run(
-        Call(ours, [Input(*shape, grad=False)], check=False, rival=theirs)
+    timing = TimingSettings(max_time=4, target=0.002)
+    settings = BenchmarkSettings(adapter, cell, [cell.phase], 0, timing)
+    timing = run(
+        CallSubject(Call(ours, [Input(*shape, grad=False)], check=False, rival=theirs)), settings
     ).timing
     print(
         f"{name} {cell.phase}: outputs differ by {np.abs(a - b).max() / np.abs(b).max():.1e}; "

@@ -4,28 +4,32 @@ PYTEST_DONT_REWRITE: `dlbench run` has imported this module before pytest starts
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+__all__ = ["CheckFailed", "Dim", "Dlbench", "DlbenchError", "Input", "Recipe", "Result", "check"]
 
 if TYPE_CHECKING:
     from pytest_dlbench.benchmark.check_only import check
     from pytest_dlbench.errors import CheckFailed, DlbenchError
     from pytest_dlbench.inputs import Dim, Input
     from pytest_dlbench.optimizers import Recipe
+    from pytest_dlbench.plugin.dlbench_fixture import Dlbench
+    from pytest_dlbench.results.records import Result
+else:
+    # pytest imports this package in every suite, so nothing is loaded before it is asked for.
+    # Type checkers do not see this part, and so still report a name that is misspelt.
+    _MODULES = {
+        "CheckFailed": "errors",
+        "Dim": "inputs",
+        "Dlbench": "plugin.dlbench_fixture",
+        "DlbenchError": "errors",
+        "Input": "inputs",
+        "Recipe": "optimizers",
+        "Result": "results.records",
+        "check": "benchmark.check_only",
+    }
 
-__all__ = ["CheckFailed", "Dim", "DlbenchError", "Input", "Recipe", "check"]
-
-# pytest imports this package in every suite, so nothing is loaded before it is asked for.
-_HOMES = {
-    "CheckFailed": "errors",
-    "DlbenchError": "errors",
-    "Dim": "inputs",
-    "Input": "inputs",
-    "Recipe": "optimizers",
-    "check": "benchmark.check_only",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -102,12 +102,12 @@ class ExchangeReading:
     usual algorithms.
     """
 
-    payload: int = 0
+    payload: float = 0
     sent: float = 0.0
     encode: float = 0.0
     exchange: float = 0.0
     decode: float = 0.0
-    collectives: int = 0
+    collectives: float = 0
 
 
 class CompressedReplicas(Replicas, Protocol):

@@ -1,6 +1,6 @@
 """What can go wrong. Every message names the cause and the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
@@ -63,6 +63,11 @@ class CheckFailed(AssertionError):
 def unknown(what: str, name: object, known: Iterable[str]) -> DlbenchError:
     """The error for a name that is not one of `known`."""
     choices = list(known)
-    close = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
+    guess = suggestion(name, choices)
     return DlbenchError(f"Unknown {what} {name!r}.{guess} Choose from: {', '.join(choices)}.")
+
+
+def suggestion(name: object, known: Sequence[str]) -> str:
+    """A sentence to append, which names the nearest of `known`. It is empty if none is near."""
+    close = get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -41,6 +41,10 @@ class Cell:
         return storage_dtype(self.precision)
 
     @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+    @property
     def words(self) -> str:
         """The cell as it stands in a test's id, such as "torch-cpu-fp32-forward"."""
         return "-".join(filter(None, astuple(self)))

@@ -7,9 +7,11 @@ import pytest
 
 from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, optimizers, zoo
 from pytest_dlbench.adapter import SupportsAutograd, supports
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.models import Model
+from pytest_dlbench.benchmark.run import run
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.zoo import Chain, Conv, Dense, Relu, Residual
 
@@ -106,9 +108,12 @@ def test_a_network_equals_the_numpy_reference(framework, name):
 )
 def test_a_training_step_follows_the_recipe(framework, precision, mode):
     network, data = NETWORKS["decoder"]
-    cell, settings = Cell(framework, "cpu", precision, "train", mode), TimingSettings(max_time=0.01)
-    benchmark = Benchmark(frameworks.load(framework), cell, ["train"], 0, settings, True, {})
-    result = benchmark.run(Call(network, [data], recipe=Recipe(optimizers.Sgd(0.5, 0.5), clip=0.1)))
+    cell, timing = Cell(framework, "cpu", precision, "train", mode), TimingSettings(max_time=0.01)
+    settings = BenchmarkSettings(frameworks.load(framework), cell, ["train"], 0, timing)
+    result = run(
+        CallSubject(Call(network, [data], recipe=Recipe(optimizers.Sgd(0.5, 0.5), clip=0.1))),
+        settings,
+    )
     assert result.parameters == sum(array.size for array in network.weights().values())
     assert result.flops == 3 * 2 * network.multiply_adds([(2, 5)])
 
@@ -127,9 +132,9 @@ def test_a_model_is_gone_before_the_next_is_built(framework, monkeypatch):
     monkeypatch.setattr(adapter, "build", remembering)
     call = Call(Chain(Dense(4, 4), Relu()), [Input(2, 4)])
     for phase in ("forward", "backward", "train", "forward"):
-        cell, settings = Cell(framework, "cpu", "fp32", phase), TimingSettings(max_time=0.01)
-        benchmark = Benchmark(adapter, cell, [phase], 0, settings, True, {})
-        benchmark.run(Call(Model(phase, lambda adapter, quick: call), []))
+        cell, timing = Cell(framework, "cpu", "fp32", phase), TimingSettings(max_time=0.01)
+        settings = BenchmarkSettings(adapter, cell, [phase], 0, timing)
+        run(CallSubject(Call(Model(phase, lambda adapter, quick: call), [])), settings)
     assert len(built) == 4
 
 
@@ -172,7 +177,7 @@ def test_an_onnxruntime_layer_is_checked_without_gradients():
 
 @pytest.mark.parametrize("framework", frameworks.names())
 def test_layers_are_timed_and_a_trace_is_saved(framework, tmp_path):
-    adapter, settings = frameworks.load(framework), TimingSettings(max_time=0.01)
+    adapter, timing = frameworks.load(framework), TimingSettings(max_time=0.01)
     cell = Cell(
         framework,
         "cpu",
@@ -180,8 +185,10 @@ def test_layers_are_timed_and_a_trace_is_saved(framework, tmp_path):
         "backward" if supports(adapter, SupportsAutograd) else "forward",
     )
     asked = {"layers": True, "trace": tmp_path / "trace"}
-    benchmark = Benchmark(adapter, cell, [cell.phase], 0, settings, True, {}, **asked)
-    result = benchmark.run(Call(Chain(first=Dense(4, 4), last=Dense(4, 2)), [Input(2, 4)]))
+    settings = BenchmarkSettings(adapter, cell, [cell.phase], 0, timing, **asked)
+    result = run(
+        CallSubject(Call(Chain(first=Dense(4, 4), last=Dense(4, 2)), [Input(2, 4)])), settings
+    )
     assert not supports(adapter, SupportsAutograd) or {"first", "last"} <= {
         layer.name for layer in result.layers
     }

@@ -1,12 +1,14 @@
-"""An entry of the catalogue, and how it is put through the gate."""
+"""An entry of the catalogue, and how it is put through the check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench import CheckFailed, frameworks
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.settings import PASSES, Cell, TimingSettings
 
 
@@ -34,15 +36,18 @@ class Entry:
     timed: bool
 
     def failure(self, seed: int, with_reference: bool = True) -> str | None:
-        """The gate's message, or None if it passes."""
+        """The check's message, or None if it passes."""
         made = self.make()
         reference = made.reference if with_reference else None
         call = Call(made.fn, made.args, reference, **made.options)
         cell = Cell(self.framework, "cpu", self.precision, "forward")
-        settings = TimingSettings(max_time=0.2, target=1e-9)
+        timing = TimingSettings(max_time=0.2, target=1e-9)
         adapter = frameworks.load(self.framework)
         try:
-            Benchmark(adapter, cell, PASSES, seed, settings, self.timed, {}).run(call)
+            run(
+                CallSubject(call),
+                BenchmarkSettings(adapter, cell, PASSES, seed, timing, self.timed),
+            )
         except CheckFailed as failed:
             return str(failed)
         return None

@@ -1,1 +1,1 @@
-"""Takes one benchmark from a callable to a result: check, time, check again."""
+"""Takes one benchmark from what a test gave to a result. `run.py` is the lifecycle."""

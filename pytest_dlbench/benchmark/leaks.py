@@ -18,11 +18,14 @@ from pytest_dlbench.timing import (
 
 # More than sampling keeps for itself. After such growth, a leak in only some calls is looked for
 # too, in windows of as many calls as a stall may skip, if those take no longer than this.
-_NOTABLE_GROWTH, _WINDOW_SECONDS = 2**21, 1.0
+_NOTABLE_GROWTH = 2**21
+_WINDOW_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class LeakSearch:
+    """Runs a workload in windows of calls, and sees what memory each window keeps."""
+
     adapter: Adapter
     device: str
     workload: Workload

@@ -1,10 +1,14 @@
 """Refuses what will not fit. Linux grants memory that it does not have, and later kills for it."""
 
-from pytest_dlbench.checks.arguments import Arguments
-from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.model import survey
-from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks import (
+    Arguments,
+    Case,
+    Example,
+    Passes,
+    Survey,
+    element_count,
+    with_smaller_batch,
+)
 from pytest_dlbench.errors import OutOfMemory
 from pytest_dlbench.report.units import size
 from pytest_dlbench.timing import available_memory, memory_growth
@@ -17,6 +21,12 @@ _UNCHECKED_BYTES_PER_ELEMENT = 16
 _CHECK_BYTES_PER_PARAMETER = 32
 # More than any activation and its gradient take.
 _BYTES_PER_ACTIVATION = 16
+# A parameter's gradient in fp32, in the framework and in NumPy.
+_GRADIENT_BYTES_PER_PARAMETER = 8
+# The batch that is measured is bound to take at most this share of the memory.
+_MEASURED_SHARE = 0.25
+# Float64 is up to four times as wide as the timed precision.
+_FP64_FACTOR = 4
 
 
 def _require(needed: float, what: str) -> None:
@@ -28,7 +38,7 @@ def _require(needed: float, what: str) -> None:
 
 
 def require_for_arguments(arguments: Arguments, checked: bool) -> None:
-    count = survey.elements(arguments, arguments.timed_sizes)
+    count = element_count(arguments, arguments.timed_sizes)
     each = _CHECK_BYTES_PER_ELEMENT if checked else _UNCHECKED_BYTES_PER_ELEMENT
     _require(count * each, f"arguments of {count:,} elements need")
 
@@ -43,19 +53,23 @@ def require_for_optimizer(count: int, checked: bool) -> None:
     _require(count * each, f"an optimizer of {count:,} weights needs")
 
 
-def for_activations(case: Case, found: survey.Survey, phase: str) -> bool:
-    """Whether there is also room for a forward pass in float64. A GPU says for itself if not."""
-    arguments, each = case.arguments, max(found.activations, 1.0) * _BYTES_PER_ACTIVATION
-    count = survey.elements(arguments, arguments.timed_sizes)
+def require_for_activations(case: Case, survey: Survey) -> bool:
+    """Returns whether a forward pass in float64 fits too. A GPU says for itself if it does not."""
+    arguments = case.arguments
+    phase = case.cell.phase
+    each = max(survey.activations, 1.0) * _BYTES_PER_ACTIVATION
+    count = element_count(arguments, arguments.timed_sizes)
     if case.cell.device != "cpu" or count * each < available_memory():
         return True
     # The bound is loose, so measure a batch that surely fits, and scale it up.
-    example = Example(survey.shrunk(arguments, available_memory() / each / 4), 0)
+    most_elements = _MEASURED_SHARE * available_memory() / each
+    example = Example(with_smaller_batch(arguments, most_elements), 0)
     passes = Passes(case)
-    given, request = case.values(example), passes.request(example, phase)
+    given = case.values(example)
+    request = passes.request(example, phase)
     passes.as_timed.load(given, request)
     grown = memory_growth(lambda: passes.run(passes.as_timed, given, request))
-    gradients = 8 * case.parameters if request.sources else 0
-    needed = max(grown - gradients, 0) * count / survey.elements(arguments, example.sizes)
+    gradients = _GRADIENT_BYTES_PER_PARAMETER * case.parameters if request.sources else 0
+    needed = max(grown - gradients, 0) * count / element_count(arguments, example.sizes)
     _require(needed + gradients, f"judging by a smaller batch, its {phase} pass needs")
-    return 4 * needed < available_memory()
+    return _FP64_FACTOR * needed < available_memory()

@@ -10,10 +10,10 @@ from typing import Any
 
 from pytest_dlbench import frameworks, zoo
 from pytest_dlbench.adapter import Adapter, Shape, SupportsModelFiles, SupportsStockModels, require
-from pytest_dlbench.benchmark.call import Call
 from pytest_dlbench.benchmark.calls import from_zoo, ownership
-from pytest_dlbench.checks.faults import summary
-from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, unknown
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.checks import summary
+from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, suggestion
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
 
@@ -24,8 +24,7 @@ _COLLECTIONS = {"torchvision": "torch", "keras": "tensorflow"}
 class Model:
     """What `dl_model` gives. Nothing is built before it is needed.
 
-    Attributes:
-        framework: The one that it runs in. A model of the zoo has none until a test is given it.
+    `framework` is the one that it runs in. A model of the zoo has none until a test is given it.
     """
 
     name: str
@@ -39,6 +38,7 @@ class Model:
         return self.name
 
     def with_batch(self, batch: int) -> "Model":
+        """The same model, on batches of this size."""
         return replace(self, batch=batch)
 
     def with_classes(self, classes: int) -> "Model":
@@ -64,7 +64,8 @@ class Model:
         call = self.load(adapter, self.quick)
         if self.batch is None:
             return call
-        batch, resized = Dim("batch", self.batch), list(call.args)
+        batch = Dim("batch", self.batch)
+        resized = list(call.args)
         for index, arg in enumerate(call.args):
             if isinstance(arg, Input) and any(map(_is_batch, arg.dims)):
                 resized[index] = arg.with_dims(*(batch if _is_batch(d) else d for d in arg.dims))
@@ -80,31 +81,36 @@ def _is_batch(dim: Dim | int) -> bool:
 def find(name: str, folder: Path, sample: Shape | None) -> Model:
     """`folder` is where the user's own files are looked for, and `sample` overrides their input."""
     if name in zoo.MODELS:
-        return Model(name, partial(_described, name))
+        return Model(name, partial(_from_zoo, name))
     if name.lower().endswith(".onnx"):
         if not (path := folder / name).is_file():
             raise DlbenchError(f"There is no file {path}.")
         return Model(path.name, partial(_from_file, path, sample), "onnxruntime", is_users=True)
-    home, colon, attribute = name.rpartition(":")
-    if colon and home not in _COLLECTIONS:
-        return _users(name, folder, sample)
-    known, absent = list(() if colon else zoo.MODELS), []
+    prefix, colon, attribute = name.rpartition(":")
+    if colon and prefix not in _COLLECTIONS:
+        return _users_model(name, folder, sample)
+    return _find_stock(name, prefix, attribute)
+
+
+def _find_stock(name: str, only_collection: str, wanted: str) -> Model:
+    known = [] if only_collection else list(zoo.MODELS)
+    not_searched = ""
     for collection, framework in _COLLECTIONS.items():
-        if home not in ("", collection):
+        if only_collection not in ("", collection):
             continue
         try:
             names = require(frameworks.load(framework), SupportsStockModels).stock_models()
         except NotInstalled as error:
-            absent.append(f" {collection}'s models were not looked at, because {error}.")
+            not_searched += f" {collection}'s models were not looked at, because {error}."
             continue
         known += names
         for stock in names:
-            if stock.lower() == attribute.lower():
+            if stock.lower() == wanted.lower():
                 return Model(name, partial(_stock, stock), framework)
-    guess = str(unknown("model", attribute, known)).partition(" Choose from")[0]
     raise DlbenchError(
-        f"{guess}{''.join(absent)} The zoo has {', '.join(zoo.MODELS)}. Or give a name from "
-        "torchvision or Keras Applications, an import path such as nets:build, or an .onnx file."
+        f"Unknown model {wanted!r}.{suggestion(wanted, known)}{not_searched} The zoo has "
+        f"{', '.join(zoo.MODELS)}. Or give a name from torchvision or Keras Applications, an "
+        "import path such as nets:build, or an .onnx file."
     )
 
 
@@ -112,7 +118,7 @@ def _samples(shape: Sequence[int], quick: bool) -> Input:
     return Input(Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0]), *shape, grad=False)
 
 
-def _described(name: str, adapter: Adapter, quick: bool) -> Call:
+def _from_zoo(name: str, adapter: Adapter, quick: bool) -> Call:
     entry = zoo.MODELS[name]
     batch, *rest = entry.quick if quick else entry.full
     network = entry.describe()
@@ -131,7 +137,7 @@ def _from_file(path: Path, sample: Shape | None, adapter: Adapter, quick: bool) 
     return Call(file.fn, file.inputs, file.reference, model=True, parameters=file.parameters)
 
 
-def _users(name: str, folder: Path, sample: Shape | None) -> Model:
+def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:
     module, _, attribute = name.rpartition(":")
     if module.endswith(".py"):
         folder, module = (folder / module).parent, Path(module).stem
@@ -139,7 +145,7 @@ def _users(name: str, folder: Path, sample: Shape | None) -> Model:
         sys.path.append(str(folder))
     try:
         factory = pkgutil.resolve_name(f"{module}:{attribute}")
-        framework = ownership.owner(_made(factory)).name
+        framework = ownership.adapter_for(_call_of(factory)).name
     except Exception as error:
         raise DlbenchError(
             f"The model {name} cannot be made: {summary(error)}. Name a model, or a class or "
@@ -148,7 +154,7 @@ def _users(name: str, folder: Path, sample: Shape | None) -> Model:
 
     def load(adapter: Adapter, quick: bool) -> Call:
         adapter.seed(0)
-        call = _made(factory)
+        call = _call_of(factory)
         if sample or not call.args:
             image = (QUICK_IMAGENET if quick else IMAGENET)[1:]
             shape = sample or adapter.sample_shape(call.fn) or image
@@ -158,12 +164,10 @@ def _users(name: str, folder: Path, sample: Shape | None) -> Model:
     return Model(f"{module}:{attribute}", load, framework, is_users=True)
 
 
-def _made(factory: Any) -> Call:
-    made = (
-        factory
-        if any(adapter.is_module(factory) for adapter in ownership.imported())
-        else factory()
-    )
+def _call_of(factory: Any) -> Call:
+    """Of a model, or of what makes a model and perhaps its inputs."""
+    is_module = any(adapter.is_module(factory) for adapter in ownership.imported_adapters())
+    made = factory if is_module else factory()
     fn, *args = made if isinstance(made, tuple) else (made,)
     if not callable(fn):
         raise TypeError(f"it gave a {type(fn).__name__}, which cannot be called")

@@ -1,15 +1,15 @@
-"""Times checked code, and its rival if it has one, and records the conditions."""
+"""Times checked code and its rivals, and records the conditions."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
 
-from pytest_dlbench.adapter import Adapter, SupportsKernelTiming, Timer, require, supports
-from pytest_dlbench.benchmark.calls.repetition import Repetition
+from pytest_dlbench.adapter import SupportsKernelTiming, Timer, require, supports
 from pytest_dlbench.benchmark.leaks import LeakSearch
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import TimedCode, Workloads
 from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.errors import CannotRun, DlbenchError
@@ -22,248 +22,277 @@ from pytest_dlbench.results.records import (
     Rival,
     Timing,
 )
-from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import (
     Endurance,
     Engine,
-    NextTurn,
-    WaitMeter,
     Workload,
     allocator_is_pinned,
     memory_growth_since,
     memory_in_use,
-    new_wait_meter,
     spin,
 )
 
-# How much longer a race may go on while its interval straddles `min_speedup`.
+# How many budgets a race may take while its interval straddles `min_speedup`.
 _OVERTIME = 4
 # A held stream takes only about a thousand launches, and a layer may make a dozen.
-_HELD_CALLS, _SETTLING_CALLS, _HOST_CALLS = 64, 12, 9
+_MOST_HELD_CALLS = 64
+# A kernel timer watches this many calls, to see how they launch their work.
+_SETTLING_CALLS = 12
+_HOST_TIME_CALLS = 9
+_FOR_CALLABLES = "it is for a function or a model"
+_NOT_ON_RANKS = (
+    "peak_memory",
+    "caches_values",
+    "workspace_memory",
+    "retained_memory",
+    "retained_device_memory",
+    "host",
+    "disturbed",
+)
 
 
-class Timeable(Protocol):
-    def workload(self) -> Workload: ...
-
-    def peak_memory(self) -> int | None: ...
-
-
-@dataclass(frozen=True)
-class Plain:
-    """A workload whose memory is not measured."""
-
-    load: Workload
-
-    def workload(self) -> Workload:
-        return self.load
-
-    def peak_memory(self) -> None:
-        return None
-
-
-@dataclass(frozen=True)
-class Pace:
-    """What an engine goes by, if not by this process alone."""
-
-    timer: Timer
-    clock: Callable[[], float] = time.perf_counter
-    watch: Callable[[], WaitMeter | None] = new_wait_meter
-    is_throttled: Callable[[], bool | None] = lambda: None
-    idle: Callable[[float], None] | None = None
-
-    def engine(self, settings: TimingSettings, progress: Callable[[str], None]) -> Engine:
-        hooks: dict[str, Any] = {
-            "clock": self.clock,
-            "watch": self.watch,
-            "is_throttled": self.is_throttled,
-            "idle": self.idle,
-        }
-        return Engine(self.timer, settings, progress=progress, **hooks)
-
-
-def cache_for(adapter: Adapter, cell: Cell, asked: str | None, is_layer: bool) -> str | None:
-    """None on the CPU. A layer's inputs are seldom in the cache when a network gets to it."""
-    if cell.device == "cpu":
-        return None
-    able = supports(adapter, SupportsKernelTiming)
-    if asked in ("cold", "graph"):
-        require(adapter, SupportsKernelTiming)
-    if asked == "graph" and cell.phase != "forward":
-        raise CannotRun("only the forward pass is replayed as a CUDA graph")
-    return asked or ("cold" if able and is_layer else "warm")
-
-
-@dataclass(frozen=True)
 class Stopwatch:
-    """Attributes:
-    card: The GPU as the driver numbers it, or None for the CPU.
-    kernel_cache: Set to time the device alone, with its cache in that state.
-    pace: Set on ranks.
+    """Takes the `Timing` of one benchmark's workloads.
+
+    `cache` is the state of a GPU's cache at each call. It is None where that is left to chance.
     """
 
-    adapter: Adapter
-    cell: Cell
-    settings: TimingSettings
-    progress: Callable[[str], None]
-    card: str | None
-    next_turn: NextTurn | None = None
-    min_speedup: float | None = None
-    kernel_cache: str | None = None
-    pace: Pace | None = None
+    def __init__(self, settings: BenchmarkSettings, workloads: Workloads) -> None:
+        self._settings = settings
+        self._adapter = settings.adapter
+        self._device = settings.cell.device
+        self._workloads = workloads
+        self._rank_timer = workloads.rank_timer
+        self._timer: Timer = self._rank_timer or self._adapter.timer(self._device)
+        self._monitor = Monitor(settings.gpu) if settings.gpu else None
+        self._progress = settings.progress
+        if self._monitor:
+            self._progress = self._monitor.with_readings(settings.progress)
+        self.cache = self._choose_cache()
 
-    def take(
-        self,
-        timed: Sequence[Timeable],
-        first_call: float,
-        work: Mapping[str, float | None],
-        rival_name: str = "",
-        percentiles: bool = False,
-        repetitions: Sequence[Repetition] = (),
-    ) -> Timing:
-        """`repetitions` go with `timed`, where that is a user's callable."""
-        adapter, threads = self.adapter, self.adapter.threads()
-        monitor = Monitor(self.card) if self.card else None
-        pace = self.pace or Pace(adapter.timer(self.cell.device), idle=spin)
-        if monitor and not self.pace:
-            pace = replace(pace, is_throttled=monitor.is_throttled)
-        progress = monitor.with_readings(self.progress) if monitor else self.progress
-        peak_memory, plain = timed[0].peak_memory(), timed[0].workload()
-        workloads, settings = [self._on_device(one.workload()) for one in timed], self.settings
-        if percentiles:
-            # In a gate it matters more that a stall is in the time than that calls are single.
-            singly = self.next_turn is None
-            workloads = [replace(workload, max_calls=1, singly=singly) for workload in workloads]
-            least = max(settings.min_samples, estimates.FOR_PERCENTILES)
-            settings = replace(settings, min_samples=least)
-        engine_for = partial(pace.engine, progress=progress)
-        engine, memory_before = engine_for(settings), memory_in_use()
-        own, race = self._sample(engine, workloads, settings, engine_for)
-        for repetition, workload in zip(repetitions, workloads, strict=False):
-            repetition.require_steady_state(partial(engine.rise_with_use, workload))
-        if adapter.threads() != threads:
-            raise DlbenchError(
-                f"The thread count went from {threads} to {adapter.threads()} during timing. "
-                "Set it before calling dlbench, or with --dl-threads."
-            )
-        median = estimates.median(own.samples)
-        rates: dict[str, Any] = {
-            f"{name}_per_second": (amount := work.get(name)) and float(amount) / median.value
-            for name in ("items", "flops", "bytes")
-        }
-        rival = None
-        if race[1:]:
-            theirs = race[1].samples
-            rival = Rival(rival_name, estimates.median(theirs), _speedup(race), theirs)
-            if repetitions:
-                rival = replace(rival, caches_values=repetitions[1].caches_values)
-        conditions = Conditions(
-            device_name=adapter.device_name(self.cell.device) or cpu_name(),
-            threads=threads,
-            timer=(workloads[0].timer or pace.timer).name,
-            allocator="pinned" if allocator_is_pinned() else "system",
-        )
-        timing = Timing(
-            median,
-            first_call,
-            [own],
-            conditions,
-            **rates,
-            peak_memory=peak_memory or None,
-            rival=rival,
-            missing={},
-            percentiles=estimates.percentiles([own]) if percentiles else None,
-        )
-        if not self.pace:
-            leaks = LeakSearch(adapter, self.cell.device, plain, progress)
+    def take(self) -> Timing:
+        own = self._workloads.own
+        every = [own, *self._workloads.rivals]
+        threads = self._adapter.threads()
+        peak_memory = own.peak_memory()
+        sampled = [self._as_sampled(code.workload) for code in every]
+        engine = self._engine(self._timing_settings)
+        memory_before = memory_in_use()
+        measurement, race = self._sample(engine, sampled)
+        for code, workload in zip(every, sampled, strict=True):
+            if code.repetition:
+                code.repetition.require_steady_state(partial(engine.rise_with_use, workload))
+        self._require_same_threads(threads)
+        conditions = self._conditions(threads, sampled[0].timer or self._timer)
+        timing = self._timing(measurement, race, conditions, peak_memory)
+        if not self._rank_timer:
+            leaks = LeakSearch(self._adapter, self._device, own.workload, self._progress)
             timing = leaks.added_to(timing, memory_growth_since(memory_before))
-            timing = self._endured(
-                timing, Endurance(plain, pace.timer, median.value, progress), monitor
-            )
-        timing = replace(timing, telemetry=monitor.record() if monitor else None)
-        if repetitions:
-            ours = repetitions[0]
-            timing = replace(
-                timing, caches_values=ours.caches_values, workspace_memory=ours.workspace_memory
-            )
-        missing = self._reasons(timing, peak_memory, percentiles) | timing.missing
-        if repetitions and timing.caches_values is None:
-            missing["caches_values"] = repetitions[0].reason
-        return replace(timing, missing=missing)
+        timing = self._with_long_runs(timing)
+        if self._monitor:
+            timing = replace(timing, telemetry=self._monitor.record())
+        return replace(timing, missing=self._reasons(timing, peak_memory) | timing.missing)
 
-    def _on_device(self, workload: Workload) -> Workload:
-        """With a timer of its own, which has seen how it launches its work."""
-        if not self.kernel_cache:
-            return workload
-        adapter = require(self.adapter, SupportsKernelTiming)
-        timer = adapter.kernel_timer(self.cell.device, self.kernel_cache)
+    def _choose_cache(self) -> str | None:
+        asked = self._settings.timing.cache
+        usual = self._workloads.usual_cache
+        if self._device == "cpu":
+            return None
+        if asked in ("cold", "graph"):
+            if self._rank_timer:
+                raise CannotRun("ranks are timed together, so their cache is always warm")
+            require(self._adapter, SupportsKernelTiming)
+        if asked == "graph" and self._settings.cell.phase != "forward":
+            raise CannotRun("only the forward pass is replayed as a CUDA graph")
+        if usual and not supports(self._adapter, SupportsKernelTiming):
+            return "warm"
+        return asked or usual
+
+    @property
+    def _hides_launches(self) -> bool:
+        """A model's launches are part of its cost, unless a state of the cache says otherwise."""
+        if self.cache is None or not supports(self._adapter, SupportsKernelTiming):
+            return False
+        return self.cache != "warm" or self._workloads.usual_cache == "cold"
+
+    @property
+    def _timing_settings(self) -> TimingSettings:
+        settings = self._settings.timing
+        if not self._workloads.percentiles:
+            return settings
+        return replace(settings, min_samples=max(settings.min_samples, estimates.FOR_PERCENTILES))
+
+    def _as_sampled(self, workload: Workload) -> Workload:
+        if self.cache and self._hides_launches:
+            workload = self._with_kernel_timer(workload, self.cache)
+        if self._workloads.percentiles:
+            # In a gate it matters more that a stall is in the time than that calls are single.
+            workload = replace(workload, max_calls=1, singly=self._settings.next_turn is None)
+        return workload
+
+    def _with_kernel_timer(self, workload: Workload, cache: str) -> Workload:
+        timer = require(self._adapter, SupportsKernelTiming).kernel_timer(self._device, cache)
         for _ in range(_SETTLING_CALLS):
             with workload.batch(1) as run:
                 timer(run)
-        calls = 1 if self.kernel_cache == "cold" else min(workload.max_calls, _HELD_CALLS)
+        calls = 1 if cache == "cold" else min(workload.max_calls, _MOST_HELD_CALLS)
         return Workload(workload.batch, calls, timer)
 
+    def _engine(self, settings: TimingSettings) -> Engine:
+        if self._rank_timer:
+            return self._rank_timer.engine(settings, self._progress)
+        is_throttled = self._monitor.is_throttled if self._monitor else lambda: None
+        return Engine(
+            self._timer, settings, progress=self._progress, is_throttled=is_throttled, idle=spin
+        )
+
     def _sample(
-        self,
-        engine: Engine,
-        workloads: Sequence[Workload],
-        settings: TimingSettings,
-        engine_for: Callable[..., Engine],
+        self, engine: Engine, workloads: Sequence[Workload]
     ) -> tuple[Measurement, list[Measurement]]:
-        """The result's own measurement, and those that were taken in alternation with a rival."""
-        least = self.min_speedup
-        race = engine.measure(workloads) if workloads[1:] or not self.next_turn else []
-        if least and (speedup := _speedup(race)).low < least <= speedup.high:
+        """The result's own measurement, and those that were taken in alternation with rivals."""
+        next_turn = self._settings.next_turn
+        race = []
+        if len(workloads) > 1 or not next_turn:
+            race = engine.measure(workloads)
+        if self._is_undecided(race):
+            settings = self._timing_settings
             longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
-            race = engine_for(longer).measure(workloads)
-        return engine.take_turns(workloads[0], self.next_turn) if self.next_turn else race[0], race
+            race = self._engine(longer).measure(workloads)
+        if next_turn:
+            return engine.take_turns(workloads[0], next_turn), race
+        return race[0], race
 
-    def _endured(self, timing: Timing, long: Endurance, monitor: Monitor | None) -> Timing:
-        sustained = long.sustain(self.settings.sustain) if self.settings.sustain else None
-        timing = replace(timing, sustained=sustained, host=_host_time(long) if monitor else None)
-        if not (monitor and self.settings.energy):
+    def _is_undecided(self, race: Sequence[Measurement]) -> bool:
+        """Whether the interval of some speed-up straddles `min_speedup`."""
+        least = self._settings.min_speedup
+        if not least:
+            return False
+        speedups = (_speedup(race[0], theirs) for theirs in race[1:])
+        return any(speedup.low < least <= speedup.high for speedup in speedups)
+
+    def _require_same_threads(self, before: int) -> None:
+        if (now := self._adapter.threads()) != before:
+            raise DlbenchError(
+                f"The thread count went from {before} to {now} during timing. "
+                "Set it before calling dlbench, or with --dl-threads."
+            )
+
+    def _conditions(self, threads: int, timer: Timer) -> Conditions:
+        return Conditions(
+            device_name=self._adapter.device_name(self._device) or cpu_name(),
+            threads=threads,
+            timer=timer.name,
+            allocator="pinned" if allocator_is_pinned() else "system",
+            hosts=self._rank_timer.hosts if self._rank_timer else 1,
+        )
+
+    def _timing(
+        self,
+        measurement: Measurement,
+        race: Sequence[Measurement],
+        conditions: Conditions,
+        peak_memory: int | None,
+    ) -> Timing:
+        workloads = self._workloads
+        median = estimates.median(measurement.samples)
+        rivals = [
+            _rival(code, race[0], theirs)
+            for code, theirs in zip(workloads.rivals, race[1:], strict=True)
+        ]
+        repetition = workloads.own.repetition
+
+        def per_second(amount: float | None) -> float | None:
+            return float(amount) / median.value if amount else None
+
+        return Timing(
+            median=median,
+            first_call=workloads.first_call,
+            measurements=[measurement],
+            conditions=conditions,
+            items_per_second=per_second(workloads.work.items),
+            flops_per_second=per_second(workloads.work.flops),
+            bytes_per_second=per_second(workloads.work.bytes),
+            peak_memory=peak_memory or None,
+            rival=rivals[0] if rivals else None,
+            missing={},
+            percentiles=estimates.percentiles([measurement]) if workloads.percentiles else None,
+            caches_values=repetition.caches_values if repetition else None,
+            workspace_memory=repetition.workspace_memory if repetition else None,
+        )
+
+    def _with_long_runs(self, timing: Timing) -> Timing:
+        """Adds what is measured in runs with no pause: throttling, the host's time and energy."""
+        settings = self._settings.timing
+        workload = self._workloads.own.workload
+        clock = self._rank_timer.clock if self._rank_timer else time.perf_counter
+        endurance = Endurance(workload, self._timer, timing.median.value, self._progress, clock)
+        if settings.sustain:
+            timing = replace(timing, sustained=endurance.sustain(settings.sustain))
+        if not self._monitor:
             return timing
-        found = long.energy(partial(monitor.read, "energy"))
-        if isinstance(found, str):
-            return replace(timing, missing={"energy": monitor.missing.get("energy", found)})
-        return replace(timing, energy=found)
+        if not self._rank_timer:
+            timing = replace(timing, host=_host_time(workload, self._timer))
+        if not settings.energy:
+            return timing
+        joules = endurance.energy(partial(self._read_energy, self._monitor))
+        if isinstance(joules, str):
+            return replace(timing, missing={"energy": self._monitor.missing.get("energy", joules)})
+        return replace(timing, energy=joules)
 
-    def _reasons(
-        self, timing: Timing, peak_memory: int | None, percentiles: bool
-    ) -> dict[str, str]:
+    def _read_energy(self, monitor: Monitor) -> float | None:
+        """Ranks all go by the first one's card, so that they stop together."""
+        joules: float | None = monitor.read("energy")
+        return self._rank_timer.of_first_rank(joules) if self._rank_timer else joules
+
+    def _reasons(self, timing: Timing, peak_memory: int | None) -> dict[str, str]:
         """For each field that is null."""
-        unseen = f"{self.adapter.name} does not show it in its memory pool"
-        elsewhere = "it is not measured on ranks" if self.pace else "it is for GPUs"
-        no_callable = elsewhere if self.pace else "it is for a function or a model"
+        phase = self._settings.cell.phase
+        repetition = self._workloads.own.repetition
+        hidden = f"{self._adapter.name} does not show it in its memory pool"
+        for_gpus = "it is for GPUs"
         reasons = {
-            f"{name}_per_second": f"{name}= does not give the work of the {self.cell.phase} pass"
+            f"{name}_per_second": f"{name}= does not give the work of the {phase} pass"
             for name in ("items", "flops", "bytes")
         }
         reasons |= {
             "rival": "no rival= was given",
-            "peak_memory": elsewhere
-            if self.pace
-            else unseen
-            if peak_memory is None
-            else "less than a page",
-            "percentiles": "too few calls" if percentiles else "percentiles= was not given",
-            "caches_values": no_callable,
-            "workspace_memory": no_callable,
-            "retained_memory": elsewhere,
-            "retained_device_memory": elsewhere if self.pace or not self.card else unseen,
-            "host": elsewhere,
-            "telemetry": elsewhere,
-            "energy": elsewhere if self.settings.energy else ENERGY_NOT_REQUESTED,
+            "peak_memory": hidden if peak_memory is None else "less than a page",
+            "percentiles": "percentiles= was not given",
+            "caches_values": repetition.reason if repetition else _FOR_CALLABLES,
+            "workspace_memory": _FOR_CALLABLES,
+            "retained_memory": "this system does not report it",
+            "retained_device_memory": hidden if self._monitor else for_gpus,
+            "host": for_gpus,
+            "telemetry": for_gpus,
+            "energy": for_gpus if self._settings.timing.energy else ENERGY_NOT_REQUESTED,
             "sustained": "it is for a test marked sustained=, with --dl-sustain",
+            "disturbed": "this system does not report waits for a core",
         }
-        found = {name: why for name, why in reasons.items() if getattr(timing, name) is None}
-        if timing.measurements[0].disturbed is None:
-            found["disturbed"] = (
-                elsewhere if self.pace else "this system does not report waits for a core"
-            )
-        return found
+        if self._workloads.percentiles:
+            reasons["percentiles"] = "too few calls"
+        if self._rank_timer:
+            reasons |= dict.fromkeys(_NOT_ON_RANKS, "it is not measured on ranks")
+        figures = vars(timing) | {"disturbed": timing.measurements[0].disturbed}
+        return {name: why for name, why in reasons.items() if figures[name] is None}
 
 
-def _host_time(long: Endurance) -> float:
+def _speedup(ours: Measurement, theirs: Measurement) -> Estimate:
+    pairs = zip(ours.samples, theirs.samples, strict=True)
+    return estimates.median([their_time / our_time for our_time, their_time in pairs])
+
+
+def _rival(code: TimedCode, ours: Measurement, theirs: Measurement) -> Rival:
+    return Rival(
+        name=code.name,
+        median=estimates.median(theirs.samples),
+        speedup=_speedup(ours, theirs),
+        samples=theirs.samples,
+        caches_values=code.repetition.caches_values if code.repetition else None,
+    )
+
+
+def _host_time(workload: Workload, timer: Timer) -> float:
     """Until a call returns, on a device that is idle. Its work may still be under way."""
     times: list[float] = []
 
@@ -273,12 +302,7 @@ def _host_time(long: Endurance) -> float:
         times.append(time.perf_counter() - start)
         return result
 
-    for _ in range(_HOST_CALLS):
-        with long.workload.batch(1) as run:
-            long.timer(partial(call, run))
+    for _ in range(_HOST_TIME_CALLS):
+        with workload.batch(1) as run:
+            timer(partial(call, run))
     return statistics.median(times)
-
-
-def _speedup(measurements: Sequence[Measurement]) -> Estimate:
-    ours, theirs = (measurement.samples for measurement in measurements)
-    return estimates.median([slow / fast for fast, slow in zip(ours, theirs, strict=True)])

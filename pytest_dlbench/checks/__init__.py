@@ -1,4 +1,96 @@
-"""Shows that code is right before it is timed. `gate.Gate` is the way in.
+"""Shows that code is right, before and after it is timed.
 
-Everything here works on NumPy arrays and reaches a framework only through its adapter.
+Other packages import from here, and never from the modules inside. Each kind of code has a
+`Checker`. The other names are for running checked code in the very way that its check did.
 """
+
+from pytest_dlbench.checks.arguments import Arguments, Slot
+from pytest_dlbench.checks.arguments.discovery import find_modules
+from pytest_dlbench.checks.arguments.references import CONTAINERS, all_referents
+from pytest_dlbench.checks.arguments.tree import leaves
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings, Checker
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import summary
+from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.checks.implementation import StagedTensors
+from pytest_dlbench.checks.kernel.checker import KernelChecker, Scope
+from pytest_dlbench.checks.layouts import conform
+from pytest_dlbench.checks.model.checker import ModelChecker
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
+from pytest_dlbench.checks.model.survey import (
+    Survey,
+    element_count,
+    is_deep,
+    survey_model,
+    with_smaller_batch,
+)
+from pytest_dlbench.checks.model.whole_graph import WholeGraphChecker
+from pytest_dlbench.checks.nesting import off_the_deadline
+from pytest_dlbench.checks.numpy_reference import NumPyCode
+from pytest_dlbench.checks.process_state import own_random_state
+from pytest_dlbench.checks.ranks.compressor_checker import UNCOMPRESSED, CompressorChecker
+from pytest_dlbench.checks.ranks.function import FunctionOnRanks
+from pytest_dlbench.checks.ranks.function_checker import FunctionOnRanksChecker
+from pytest_dlbench.checks.ranks.replicas import ReplicaComparison
+from pytest_dlbench.checks.ranks.replicated_model import ReplicatedModel
+from pytest_dlbench.checks.ranks.scheme_checker import SchemeChecker
+from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.tensor_names import UPSTREAM, is_argument_buffer
+from pytest_dlbench.checks.training.optimizer_checker import OptimizerChecker, RunningOptimizer
+from pytest_dlbench.checks.training.step import TrainingStep
+from pytest_dlbench.checks.training.step_checker import StepChecker
+from pytest_dlbench.checks.transfer import TransferChecker
+from pytest_dlbench.checks.values import argument as draw_argument
+from pytest_dlbench.checks.values import clipped
+
+__all__ = [
+    "CONTAINERS",
+    "UNCOMPRESSED",
+    "UPSTREAM",
+    "Arguments",
+    "Boundary",
+    "BoundaryHook",
+    "CallCheckSettings",
+    "CallChecker",
+    "Case",
+    "Checker",
+    "CompressorChecker",
+    "Example",
+    "FirstCalls",
+    "FunctionOnRanks",
+    "FunctionOnRanksChecker",
+    "KernelChecker",
+    "ModelChecker",
+    "NumPyCode",
+    "OptimizerChecker",
+    "Passes",
+    "ReplicaComparison",
+    "ReplicatedModel",
+    "Request",
+    "RunningOptimizer",
+    "SchemeChecker",
+    "Scope",
+    "Slot",
+    "StagedTensors",
+    "StepChecker",
+    "Survey",
+    "TrainingStep",
+    "TransferChecker",
+    "Values",
+    "WholeGraphChecker",
+    "all_referents",
+    "clipped",
+    "conform",
+    "draw_argument",
+    "element_count",
+    "find_modules",
+    "is_argument_buffer",
+    "is_deep",
+    "leaves",
+    "off_the_deadline",
+    "own_random_state",
+    "summary",
+    "survey_model",
+    "with_smaller_batch",
+]

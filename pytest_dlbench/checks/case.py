@@ -18,7 +18,7 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.arguments import Arguments, discovery
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.request import Request
@@ -141,6 +141,10 @@ class Case:
                 array = rounded(array, self.cell.dtype)
             self._rounded[name, seed] = array
         return self._rounded[name, seed]
+
+    def stage_timed_values(self) -> StagedTensors:
+        """The timed values, in new tensors on the device."""
+        return self.kernel.stage(self.values(self.timed), self.timed)
 
     def numpy_reference(self, fn: Callable[..., Any]) -> NumPyReference:
         """`fn` as a reference that takes arrays."""

@@ -4,14 +4,18 @@ from collections.abc import Callable
 
 from pytest_dlbench.adapter import Array
 
+# From here on, a percentage has too many digits to read.
+_LARGEST_PERCENTAGE = 1e4
+_LONGEST_SUMMARY = 300
+
 
 class Fault(Exception):
-    """The kernel is wrong on this example.
+    """The code is wrong on this example.
 
     Attributes:
         claim: The start of the sentence, such as "gradient of input 1 is wrong".
         detail: What follows the example's description.
-        evidence: Gives the kernel's tensor and the right one, if they are to be had.
+        evidence: Gives the code's tensor and the right one, if they are to be had.
         doubtful: Unlucky values could explain it, so it counts only if it happens with others too.
         must_repeat: Too large for noise, so it also counts if the same values do not repeat it.
     """
@@ -27,8 +31,12 @@ class Fault(Exception):
         doubtful: bool = False,
     ) -> None:
         super().__init__(claim)
-        self.claim, self.detail, self.tensor = claim, detail, tensor
-        self.evidence, self.advice, self.doubtful = evidence, advice, doubtful
+        self.claim = claim
+        self.detail = detail
+        self.tensor = tensor
+        self.evidence = evidence
+        self.advice = advice
+        self.doubtful = doubtful
         self.must_repeat = False
 
 
@@ -45,17 +53,20 @@ class Refusal(Exception):
 
 
 def beyond(error: float, allowed: float, where: str = "") -> str:
+    """As in "off by 3%, allowed 1%", with enough digits to tell the two apart."""
     digits = next((n for n in (2, 3) if percent(error, n) != percent(allowed, n)), 4)
     return f"off by {percent(error, digits)}{where}, allowed {percent(allowed, digits)}"
 
 
 def percent(fraction: float, digits: int = 2) -> str:
     """Without an exponent, in the range that people read."""
-    if not fraction < 1e4:
+    if not fraction < _LARGEST_PERCENTAGE:
         return f"{fraction:.1e} times its size"
-    return f"{float(f'{100 * fraction:.{digits}g}'):f}".rstrip("0").rstrip(".") + "%"
+    rounded = float(f"{100 * fraction:.{digits}g}")
+    return f"{rounded:f}".rstrip("0").rstrip(".") + "%"
 
 
 def summary(error: BaseException) -> str:
+    """An exception's type and message, on one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines)[:300]}".removesuffix(": ")
+    return f"{type(error).__name__}: {' '.join(lines)[:_LONGEST_SUMMARY]}".removesuffix(": ")

@@ -91,6 +91,13 @@ class FirstCalls:
         request = self.request(example, phase)
         return replace(request, sources=self.timed_sources) if request.sources else request
 
+    def overwritten_in_use(self, warmed_arguments: Collection[str]) -> set[str]:
+        """The tensors that each call needs copies of, once these arguments are set up."""
+        arguments = self._case.arguments
+        if warmed_arguments and arguments.changed <= set(warmed_arguments):
+            return {name for name in self.written if arguments.owner(name) not in warmed_arguments}
+        return self.overwritten | arguments.inplace
+
     def hold_constant(self, names: Collection[str]) -> None:
         """From now on, no gradient flows back from these outputs."""
         self._constant |= frozenset(names)

@@ -17,7 +17,7 @@ def require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) -
     if output_dtype is None and case.kernel.mixed:
         output_dtype = "bf16"
     _require_device(case.cell.device, outcome)
-    _require_dtype(case.cell.dtype, output_dtype, _float_outputs(outcome), _cast_shapes(case))
+    require_dtype(case.cell.dtype, output_dtype, _float_outputs(outcome), _cast_shapes(case))
 
 
 def _require_device(device: str, outcome: Outcome) -> None:
@@ -41,9 +41,10 @@ def _cast_shapes(case: Case) -> list[Shape]:
     return shapes + [array.shape for array in case.initial.values() if array.dtype.kind == "f"]
 
 
-def _require_dtype(
+def require_dtype(
     dtype: str, output_dtype: str | None, outputs: list[TensorInfo], cast_shapes: list[Shape]
 ) -> None:
+    """`outputs` are the floats that a call returned, and `cast_shapes` those that it was given."""
     if not cast_shapes and dtype != "fp32" and all(info.dtype != dtype for info in outputs):
         raise DlbenchError(
             f"The test is labelled {dtype}, but no argument, parameter or output is. "

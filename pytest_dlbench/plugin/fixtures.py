@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pytest_dlbench.benchmark.models import Model
     from pytest_dlbench.benchmark.ranks.world import Ranks
     from pytest_dlbench.datasets import Data
-    from pytest_dlbench.plugin.bench import Bench
+    from pytest_dlbench.plugin.dlbench_fixture import Dlbench
 
 T = TypeVar("T")
 
@@ -160,11 +160,11 @@ def dlbench(
     dl_mode: str | None,
     dl_threads: int | None,
     dl_ranks: Ranks | None,
-) -> Bench:
+) -> Dlbench:
     """`dlbench(fn, *args, reference=None, ...)` checks `fn`, then times it.
     Its methods `fit`, `optimizer`, `transfer`, `collective` and `scheme` time other things.
     The test runs once for each combination that its `dlbench` marker declares.
     """
-    from pytest_dlbench.plugin.bench import Bench
+    from pytest_dlbench.plugin.dlbench_fixture import Dlbench
 
-    return Bench(request, benchmark, dl_threads, dl_ranks)
+    return Dlbench(request, benchmark, dl_threads, dl_ranks)

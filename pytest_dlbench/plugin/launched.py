@@ -176,13 +176,13 @@ class LaunchedRankPlugin:
             explanation = f"failed, and the others are still waiting for it.\n{own.text}"
             self._deadline.shorten(_GRACE_SECONDS, explanation)
         # A rank that was told of another's end at a meeting of its own has had this one.
-        if not any(label == _END_OF_TEST for label, _ in world.last_met):
+        if not any(label == _END_OF_TEST for label, _ in world.last_shared):
             with suppress(OutOfStep):
                 world.share(own, _END_OF_TEST)
         self._deadline.clear()
         return {
             rank: _Ending(*value)
-            for rank, (label, value) in enumerate(world.last_met)
+            for rank, (label, value) in enumerate(world.last_shared)
             if label == _END_OF_TEST
         }
 

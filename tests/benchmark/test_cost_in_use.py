@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from pytest_dlbench import Input, frameworks
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.leaks import LeakSearch
+from pytest_dlbench.benchmark.run import run as run_benchmark
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.compare import memory, stored
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results import records
@@ -23,9 +25,9 @@ MISS = 0.003
 
 
 def timing(fn, *args, framework="torch", phase="forward", precision="fp32", **options):
-    cell, settings = Cell(framework, "cpu", precision, phase), TimingSettings(max_time=0.03)
-    benchmark = Benchmark(frameworks.load(framework), cell, [phase], 0, settings, True, {})
-    return benchmark.run(Call(fn, args, check=False, **options)).timing
+    cell, timing = Cell(framework, "cpu", precision, phase), TimingSettings(max_time=0.03)
+    settings = BenchmarkSettings(frameworks.load(framework), cell, [phase], 0, timing)
+    return run_benchmark(CallSubject(Call(fn, args, check=False, **options)), settings).timing
 
 
 def remembering(key, last_only=False):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pytest_dlbench import compressors
-from pytest_dlbench.checks.ranks.compressor import _on_an_edge
+from pytest_dlbench.checks.ranks.compressor_checker import tie_count
 from pytest_dlbench.workers.ranks import network
 
 TRAINING = """
@@ -32,15 +32,15 @@ def hook(scale=1 / 3, drop=None):
 @pytest.fixture
 def verdict(dlbench):
     \"""A failed check's message. It goes round the fixture, which would end the ranks.\"""
-    from pytest_dlbench.benchmark.ranks import scheme as runner
-    from pytest_dlbench.benchmark.training.fit import Fit
-    from pytest_dlbench.benchmark.training.plan import Plan
+    from pytest_dlbench.benchmark.run import run
+    from pytest_dlbench.benchmark.subjects.scheme import SchemeSubject
+    from pytest_dlbench.benchmark.training.plan import TrainingPlan
+    from pytest_dlbench.benchmark.training.setup import TrainingSetup
 
     def verdict(scheme, network=model):
-        benchmark = dlbench._measurer._benchmark_for(lambda text: None)
-        job = runner.Job(scheme, Fit(network, Plan(DATA)), None, False, True)
+        subject = SchemeSubject(scheme, TrainingSetup(network, TrainingPlan(DATA)), dlbench._ranks)
         try:
-            runner.run(benchmark, dlbench._ranks, job)
+            run(subject, dlbench._runner.settings(lambda text: None))
         except CheckFailed as failed:
             return str(failed)
         return "passed"
@@ -74,8 +74,8 @@ def test_it(dlbench, scheme, clip):
 
 def test_only_ties_excuse_a_compressor():
     reference = compressors.topk(0.5).reference
-    assert _on_an_edge(reference, np.array([3, 2, -2, 1], np.float32)) == 2
-    assert _on_an_edge(reference, np.array([3, 2.001, -2, 1], np.float32)) == 0
+    assert tie_count(reference, np.array([3, 2, -2, 1], np.float32)) == 2
+    assert tie_count(reference, np.array([3, 2.001, -2, 1], np.float32)) == 0
 
 
 def test_planted_faults_are_caught(project):

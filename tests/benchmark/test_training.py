@@ -5,8 +5,8 @@ import pytest
 
 from pytest_dlbench import DlbenchError, datasets, samplers
 from pytest_dlbench.benchmark.training import feed
-from pytest_dlbench.benchmark.training.loop import Loop
-from pytest_dlbench.benchmark.training.plan import Plan
+from pytest_dlbench.benchmark.training.loop import TrainingLoop
+from pytest_dlbench.benchmark.training.plan import TrainingPlan
 from pytest_dlbench.datasets import Split
 
 SORTED = np.repeat([0, 1], 50)
@@ -44,7 +44,7 @@ class Fake:
         self.now += 10
         return 0.5
 
-    def agreed(self, *found):
+    def combined(self, *found):
         return found
 
     def tester(self):
@@ -53,8 +53,8 @@ class Fake:
 
     def train(self, **plan):
         split = Split(100, self.read, SORTED)
-        plan = Plan(datasets.digits(), **plan)
-        return Loop(self, plan, split, split, 30, clock=lambda: self.now).run()
+        plan = TrainingPlan(datasets.digits(), **plan)
+        return TrainingLoop(self, plan, split, split, 30, clock=lambda: self.now).run()
 
 
 def test_the_clock_counts_waiting_and_steps_and_nothing_else():
@@ -74,7 +74,7 @@ def test_one_seed_that_misses_the_target_fails():
 
 def test_label_bias_tells_samplers_apart():
     def bias(sampler):
-        return feed.label_bias(SORTED, feed.Order(sampler, 100, 0).take(10, 10))
+        return feed.label_bias(SORTED, feed.SampleOrder(sampler, 100, 0).take(10, 10))
 
     in_order, shuffled = bias(samplers.in_order), bias(samplers.shuffled)
     assert (in_order.epoch, in_order.batch, shuffled.epoch) == (0, 0.5, 0)
@@ -85,10 +85,10 @@ def test_label_bias_tells_samplers_apart():
 
 
 def test_short_epochs_go_on_through_the_data():
-    order = feed.Order(samplers.shuffled, 100, 0)
+    order = feed.SampleOrder(samplers.shuffled, 100, 0)
     assert len(set(np.concatenate([order.take(2, 10) for _ in range(5)]).flat)) == 100
     with pytest.raises(DlbenchError, match="indices from 0 to 99"):
-        feed.Order(lambda count, rng: range(1, 101), 100, 0).take(1, 10)
+        feed.SampleOrder(lambda count, rng: range(1, 101), 100, 0).take(1, 10)
 
 
 def test_batches_that_are_read_ahead_keep_their_order():
@@ -126,11 +126,11 @@ def test_tensorflow_is_not_reseeded_inside_the_clock(project):
 @pytest.mark.dlbench(frameworks="tensorflow")
 def test_it(dlbench, monkeypatch):
     from pytest_dlbench import frameworks
-    from pytest_dlbench.benchmark.training.learner import Learner
+    from pytest_dlbench.benchmark.training.learner import StepLearner
 
-    events, step = [], Learner.step
+    events, step = [], StepLearner.step
     monkeypatch.setattr(frameworks.load("tensorflow"), "seed", lambda _: events.append("seed"))
-    monkeypatch.setattr(Learner, "step", lambda *given: events.append("step") or step(*given))
+    monkeypatch.setattr(StepLearner, "step", lambda *given: events.append("step") or step(*given))
     dlbench.fit(zoo.Chain(zoo.FlatDense(64, 10, channels=1)), DIGITS, epochs=2, epoch_size=64)
     assert events[events.index("step") :] == ["step", "step"]
 """

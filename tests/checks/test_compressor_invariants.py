@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.checks.ranks.compressor_invariants import Likeness
+from pytest_dlbench.checks.ranks.compressor_invariants import CompressorInvariants
 
 SHAPES = {"wide": (256, 64), "bias": (256,), "square": (32, 32), "last": (10, 256), "tail": (10,)}
 
@@ -28,7 +28,10 @@ def sketch(g, rng):
 def verdict(compress, ranks, seed, feedback=False, averages=False, keeps_scale=True):
     rng = np.random.default_rng(seed)
     sizes = {name: int(np.prod(shape)) for name, shape in SHAPES.items()}
-    likeness, lost = Likeness(sizes, averages, keeps_scale), np.zeros((ranks, sum(sizes.values())))
+    invariants, lost = (
+        CompressorInvariants(sizes, averages, keeps_scale),
+        np.zeros((ranks, sum(sizes.values()))),
+    )
     try:
         for _ in range(14):
             drawn = rng.standard_normal(lost.shape)
@@ -40,11 +43,11 @@ def verdict(compress, ranks, seed, feedback=False, averages=False, keeps_scale=T
                 ]
             )
             lost = (drawn + lost - kept) * feedback
-            likeness.add(kept.mean(0), drawn)
-        likeness.finish()
+            invariants.add(kept.mean(0), drawn)
+        invariants.finish()
     except Fault as fault:
         return f"{fault.claim}: {fault.detail}"
-    return "passed" if likeness.is_shown else "not shown"
+    return "passed" if invariants.is_shown else "not shown"
 
 
 PROJECTIONS = {

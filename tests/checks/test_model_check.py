@@ -10,8 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks, zoo
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run as run_benchmark
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.checks.model import checker
 from pytest_dlbench.settings import Cell, TimingSettings
 
@@ -217,9 +219,9 @@ def test_jax_names_the_layer():
 
 
 def run(model, phase, mode=None, data=IMAGES):
-    cell, settings = Cell("torch", "cpu", "fp32", phase, mode), TimingSettings(max_time=0.01)
-    benchmark = Benchmark(frameworks.load("torch"), cell, [phase], 0, settings, True, {})
-    return benchmark.run(Call(model, [data]))
+    cell, timing = Cell("torch", "cpu", "fp32", phase, mode), TimingSettings(max_time=0.01)
+    settings = BenchmarkSettings(frameworks.load("torch"), cell, [phase], 0, timing)
+    return run_benchmark(CallSubject(Call(model, [data])), settings)
 
 
 @pytest.mark.parametrize("phase", ["backward", "train"])
@@ -294,14 +296,17 @@ def test_samples_are_counted_along_the_batch_wherever_it_is():
 
 
 def test_a_models_rival_has_to_compute_the_same_from_the_same_weights():
-    cell, settings = Cell("torch", "cpu", "fp32", "backward"), TimingSettings(max_time=0.01)
-    benchmark = Benchmark(frameworks.load("torch"), cell, ["backward"], 0, settings, True, {})
+    cell, timing = Cell("torch", "cpu", "fp32", "backward"), TimingSettings(max_time=0.01)
+    settings = BenchmarkSettings(frameworks.load("torch"), cell, ["backward"], 0, timing)
     ours, rival = network(), network()
     nn.init.normal_(rival[0].conv.weight)
-    assert benchmark.run(Call(ours, [IMAGES], rival=rival)).timing.rival.name == "Sequential"
+    assert (
+        run_benchmark(CallSubject(Call(ours, [IMAGES], rival=rival)), settings).timing.rival.name
+        == "Sequential"
+    )
     rival[3].glue = torch.tanh
     with pytest.raises(CheckFailed, match="The rival does not compute the same thing"):
-        benchmark.run(Call(ours, [IMAGES], rival=rival))
+        run_benchmark(CallSubject(Call(ours, [IMAGES], rival=rival)), settings)
 
 
 def test_a_model_s_integer_outputs_are_compared_with_the_reference():

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from pytest_dlbench import CheckFailed, Dim, DlbenchError, Input, Recipe, frameworks, optimizers
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.subjects import optimizer as runner
-from pytest_dlbench.checks.optimizer import new_state
+from pytest_dlbench.benchmark.run import run as run_benchmark
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.optimizer import OptimizerSubject
+from pytest_dlbench.checks.training.rules import new_state
 from pytest_dlbench.optimizers import AdaGrad, Adam, AdamW, RmsProp, Sgd
 from pytest_dlbench.settings import Cell, TimingSettings
 
@@ -17,9 +18,10 @@ RULES = [Sgd(), Sgd(0.1, 0.8), Adam(), AdamW(weight_decay=0.1), AdaGrad(initial=
 
 def run(how, reference=None, framework="torch", seed=0, timed=False, rival=None, precision="fp32"):
     pytest.importorskip(framework)
-    cell, settings = Cell(framework, "cpu", precision, "train"), TimingSettings(max_time=0.01)
-    benchmark = Benchmark(frameworks.load(framework), cell, ["train"], seed, settings, timed, None)
-    return runner.run(benchmark, Recipe(how, reference=reference), WEIGHTS, rival, True)
+    cell, timing = Cell(framework, "cpu", precision, "train"), TimingSettings(max_time=0.01)
+    settings = BenchmarkSettings(frameworks.load(framework), cell, ["train"], seed, timing, timed)
+    subject = OptimizerSubject(Recipe(how, reference=reference), WEIGHTS, rival)
+    return run_benchmark(subject, settings)
 
 
 def adam(fault):

@@ -43,7 +43,7 @@ def pretend(monkeypatch, dl_device):
         "kernel_timer": lambda *_: HostTimer(),
     }.items():
         monkeypatch.setattr(adapter, name, value)
-    monkeypatch.setattr("pytest_dlbench.benchmark.roofline._ON_GPU", (2**12,))
+    monkeypatch.setattr("pytest_dlbench.benchmark.roofline._SIZES_ON_GPU", (2**12,))
 """
 
 

@@ -1,12 +1,16 @@
 """A Keras model's regularizers, added losses and constraints are part of its training step."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
 from pytest_dlbench import CheckFailed, Input, Recipe, frameworks, optimizers
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.process_state import process_state
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
+from pytest_dlbench.settings import Cell
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -26,24 +30,17 @@ def model(**options):
 
 def one_step(network, precision="fp32", mode=None, optimizer=None):
     """The batch, its labels, and the loss and the kernel after a checked step on it."""
-    found = []
-
-    def take(step, result):
+    cell = Cell("tensorflow", "cpu", precision, "train", mode)
+    adapter = frameworks.load("tensorflow")
+    settings = BenchmarkSettings(adapter, cell, ["train"], 0, timed=False, shared_checks=None)
+    recipe = Recipe(optimizer or optimizers.Sgd(RATE))
+    subject = CallSubject(Call(network, [Input(8, 4, grad=False)], recipe=recipe))
+    with process_state(settings), ExitStack() as cleanup:
+        step = subject.checked(settings, cleanup).step
         step.trainer.reset()
         step.rewind()
         loss = float(step.run())
-        found.extend(
-            [step.tensors["input 0"], step.labels["output"], loss, network.get_weights()[0]]
-        )
-        return result
-
-    cell = Cell("tensorflow", "cpu", precision, "train", mode)
-    benchmark = Benchmark(
-        frameworks.load("tensorflow"), cell, ["train"], 0, TimingSettings(), False, None
-    )
-    recipe = Recipe(optimizer or optimizers.Sgd(RATE))
-    benchmark.run(Call(network, [Input(8, 4, grad=False)], recipe=recipe), take)
-    return found
+        return step.tensors["input 0"], step.labels["output"], loss, network.get_weights()[0]
 
 
 @pytest.mark.parametrize("mode", [None, "function"])

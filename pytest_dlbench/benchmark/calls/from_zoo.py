@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, SupportsZoo, require, supports
-from pytest_dlbench.benchmark.call import Call, flops_of
-from pytest_dlbench.checks.numpy_reference import NumPyCode
+from pytest_dlbench.benchmark.calls.call import Call, flops_by_phase
+from pytest_dlbench.checks import NumPyCode
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.settings import Cell
 from pytest_dlbench.zoo import Layer, Network, Weights
 
-_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_TO_NHWC = (0, 2, 3, 1)
+_TO_NCHW = (0, 3, 1, 2)
+_INDEX_BYTES = 8
 
 
 def native_call(adapter: Adapter, call: Call) -> Call:
@@ -48,38 +51,37 @@ def native_call(adapter: Adapter, call: Call) -> Call:
 
 
 def _flops(call: Call) -> dict[str, float] | None:
-    layer, shapes, first = call.fn, _shapes(call), call.args[0]
+    layer = call.fn
+    shapes = _shapes(call)
     if isinstance(layer, Network):
-        return flops_of(
-            [2 * n for n in layer.products(shapes[0])], first.floating and not first.grad
-        )
+        first_reads_data = call.args[0].floating and not call.args[0].grad
+        return flops_by_phase([2 * n for n in layer.products(shapes[0])], first_reads_data)
     products = layer.multiply_adds(shapes)
     if products and not all(arg.grad for arg in call.args):
         return {"forward": 2 * products}
-    return flops_of([2 * products] if products else [], first_reads_data=False)
+    return flops_by_phase([2 * products] if products else [], first_reads_data=False)
 
 
 def _parameters(layer: Layer) -> int:
     return sum(array.size for name, array in layer.weights().items() if "running_" not in name)
 
 
-def least_traffic(call: Call, element: int, output_bytes: int) -> dict[str, float]:
+def least_traffic(call: Call, cell: Cell, output_bytes: int) -> dict[str, float]:
     """Bytes moved if each tensor is read or written once.
 
     The backward pass reads the upstream gradient and writes the others. What it has to read again
     depends on the implementation, and is left out.
     """
-    layer, shapes = call.fn, _shapes(call)
+    layer = call.fn
+    shapes = _shapes(call)
     weights = sum(array.size for array in layer.weights().values()) - layer.elements_unread(shapes)
-    sizes = [
-        math.prod(s) * (element if a.floating else 8)
-        for a, s in zip(call.args, shapes, strict=True)
-    ]
-    gradients = [
-        size for size, arg in zip(sizes, call.args, strict=True) if arg.floating and arg.grad
-    ]
-    shared = weights * element + output_bytes
-    return {"forward": sum(sizes) + shared, "backward": sum(gradients) + shared}
+    forward = backward = weights * cell.element_bytes + output_bytes
+    for spec, shape in zip(call.args, shapes, strict=True):
+        size = math.prod(shape) * (cell.element_bytes if spec.floating else _INDEX_BYTES)
+        forward += size
+        if spec.floating and spec.grad:
+            backward += size
+    return {"forward": forward, "backward": backward}
 
 
 def _shapes(call: Call) -> list[tuple[int, ...]]:

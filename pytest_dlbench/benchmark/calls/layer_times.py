@@ -10,16 +10,16 @@ from collections import defaultdict
 from dataclasses import replace
 
 from pytest_dlbench.adapter import Part, Tensor
-from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
+from pytest_dlbench.checks import Boundary, BoundaryHook, Case, Passes
 from pytest_dlbench.results.records import LayerTime
 
 _PASSES = 5
 
 
-def of(case: Case) -> list[LayerTime]:
+def time_layers(case: Case) -> list[LayerTime]:
     """Of the test's phase. For `train` that is both passes, without the loss and the optimizer."""
-    runs = [_once(case) for _ in range(1 + _PASSES)][1:]
+    _time_once(case)  # A warm-up.
+    runs = [_time_once(case) for _ in range(_PASSES)]
     return [
         LayerTime(part.name, part.kind, statistics.median(run[part] for run in runs))
         for part in runs[0]
@@ -27,34 +27,36 @@ def of(case: Case) -> list[LayerTime]:
     ]
 
 
-def _once(case: Case) -> dict[Part | None, float]:
-    adapter, phase, passes = case.adapter, case.cell.phase, Passes(case)
+def _time_once(case: Case) -> dict[Part | None, float]:
+    """The time between two boundaries goes to the part whose code ran between them."""
+    adapter = case.adapter
+    phase = case.cell.phase
     timer = adapter.timer(case.cell.device)
     seconds: dict[Part | None, float] = defaultdict(float)
-    since: dict[bool, float] = {}
+    last_boundary: dict[str, float] = {}
 
-    def lap(part: Part | None, backward: bool, tensor: Tensor) -> Tensor:
-        timer(lambda: tensor)
+    def cross(part: Part | None, direction: str, tensor: Tensor) -> Tensor:
+        timer(lambda: tensor)  # This waits for the device.
         now = time.perf_counter()
-        if backward in since and (backward or phase != "backward"):
-            seconds[part] += now - since[backward]
-        onward = tensor if backward else adapter.copy(tensor)
+        if direction in last_boundary and phase in (direction, "train"):
+            seconds[part] += now - last_boundary[direction]
+        onward = adapter.copy(tensor) if direction == "forward" else tensor
         timer(lambda: onward)
-        since[backward] = time.perf_counter()
+        last_boundary[direction] = time.perf_counter()
         return onward
 
-    def forward(point: Boundary, tensor: Tensor) -> Tensor:
-        return lap(point.computed_by, False, tensor)
+    def on_value(boundary: Boundary, tensor: Tensor) -> Tensor:
+        return cross(boundary.computed_by, "forward", tensor)
 
-    def backward(point: Boundary, tensor: Tensor) -> Tensor:
-        return lap(point.used_by, True, tensor)
+    def on_gradient(boundary: Boundary, tensor: Tensor) -> Tensor:
+        return cross(boundary.used_by, "backward", tensor)
 
-    # With a gradient for the data, the first layer's backward pass has an end that can be seen.
+    passes = Passes(case)
     request = passes.request(case.timed, phase)
-    data = [slot.name for slot in case.arguments.slots if slot.floating]
     if request.sources:
+        # With a gradient for the data, the first layer's backward pass has an end that is seen.
+        data = [slot.name for slot in case.arguments.slots if slot.floating]
         request = replace(request, sources=tuple(dict.fromkeys([*data, *request.sources])))
-    passes.run(
-        passes.as_timed, case.values(case.timed), request, BoundaryHook(case, forward, backward)
-    )
+    hook = BoundaryHook(case, on_value, on_gradient)
+    passes.run(passes.as_timed, case.values(case.timed), request, hook)
     return seconds

@@ -4,19 +4,20 @@ import sys
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.checks.arguments import discovery, tree
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.checks import find_modules, leaves
 
 
-def imported() -> list[Adapter]:
+def imported_adapters() -> list[Adapter]:
     return [frameworks.load(name) for name in frameworks.names() if name in sys.modules]
 
 
-def owner(call: Call) -> Adapter:
-    loaded = imported()
+def adapter_for(call: Call) -> Adapter:
+    """By its modules and tensors, or else its package, or else whichever is imported."""
+    loaded = imported_adapters()
     for adapter in loaded:
-        arguments = (leaf.value for leaf in tree.leaves(adapter, [call.args, call.kwargs]))
-        if discovery.find_modules(adapter, call.fn, {}) or any(map(adapter.is_tensor, arguments)):
+        arguments = (leaf.value for leaf in leaves(adapter, [call.args, call.kwargs]))
+        if find_modules(adapter, call.fn, {}) or any(map(adapter.is_tensor, arguments)):
             return adapter
     for adapter in loaded:
         if (getattr(call.fn, "__module__", None) or "").partition(".")[0] == adapter.name:

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from numbers import Number
 from types import ModuleType
@@ -37,12 +37,19 @@ def _text(value: Any, depth: int) -> str | None:
         return repr(value)
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
-    if not depth or not isinstance(value, dict | list | tuple | set | frozenset):
-        return None
-    items = value.items() if isinstance(value, dict) else (("", item) for item in value)
-    texts = ((key, _text(item, depth - 1)) for key, item in items)
-    parts = [f"{key}: {text}" if key else text for key, text in texts if text is not None]
-    if isinstance(value, dict | set | frozenset):
+    if depth and isinstance(value, dict | list | tuple | set | frozenset):
+        return _container_text(value, depth - 1)
+    return None
+
+
+def _container_text(container: Collection[Any], depth: int) -> str | None:
+    """None if it holds nothing plain."""
+    items = container.items() if isinstance(container, dict) else (("", one) for one in container)
+    parts = []
+    for key, item in items:
+        if (text := _text(item, depth)) is not None:
+            parts.append(f"{key}: {text}" if key else text)
+    if isinstance(container, dict | set | frozenset):
         parts.sort()
     return f"[{', '.join(parts)}]" if parts else None
 

@@ -5,30 +5,37 @@ from collections.abc import Callable
 from functools import partial
 
 from pytest_dlbench.adapter import FLOATS
-from pytest_dlbench.benchmark import state
-from pytest_dlbench.benchmark.calls.unseen import Unseen
-from pytest_dlbench.benchmark.calls.workloads import Timed, TimedStep
-from pytest_dlbench.checks.faults import summary
+from pytest_dlbench.benchmark.calls import state
+from pytest_dlbench.benchmark.calls.unseen import UnseenArguments
+from pytest_dlbench.benchmark.calls.workloads import TimedPass, TimedStep
+from pytest_dlbench.checks import summary
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.timing import Workload, is_quicker_when_seen, read_and_growing
 
 _NEXT_STEP = "Pass that state as an argument, so that each call starts from it."
-_NAMED = 3
+_MOST_NAMED = 3
+_LONGEST_REASON = 120
 
 
 class Repetition:
     """Watches over the timing of one callable. Create it just before.
 
-    Attributes:
-        caches_values: None if that could not be found out, and `reason` then says why.
+    `caches_values` is None if that could not be found out, and `reason` then says why.
     """
 
-    def __init__(self, timed: Timed | TimedStep, label: str) -> None:
-        self._timed, self._case, self._label = timed, timed.case, label
+    def __init__(self, timed: TimedPass | TimedStep, label: str) -> None:
+        self._timed = timed
+        self._case = timed.case
+        self._label = label
+        self._unseen: UnseenArguments | None = None
         self._timer = self._case.adapter.timer(self._case.cell.device)
         self._sizes = state.sizes(self._case)
         self.reason = "it has no tensor argument to give other values"
         self.caches_values = self._avoid_cache() if self._has_tensors else None
+
+    def workload(self) -> Workload:
+        """The calls to time: on new values each, if the code remembers its answers."""
+        return self._timed.workload(self._unseen)
 
     @property
     def workspace_memory(self) -> int:
@@ -45,22 +52,25 @@ class Repetition:
         try:
             return self._try_unseen(new_values=True)
         except Exception as error:
-            self.reason = f"it raised on other values ({summary(error)[:120]})"
+            self.reason = f"it raised on other values ({summary(error)[:_LONGEST_REASON]})"
         # A given tensor may have to be a distribution or a rotation, which nothing declares.
         return self._try_unseen(new_values=False) or None
 
     def _try_unseen(self, new_values: bool) -> bool:
-        timed, case = self._timed, self._case
+        timed = self._timed
+        case = self._case
         tensors = (*timed.staged.tensors.values(), *timed.staged.upstream.values())
         infos = [case.adapter.describe(tensor) for tensor in tensors]
         # A lookup at new indices fetches as many bytes as it returns.
         size = sum(info.nbytes for info in infos) + timed.output_bytes
         integers = sum(math.prod(info.shape) for info in infos if info.dtype not in FLOATS)
         for new_tensors in (False, True):
-            unseen = Unseen(case, timed.staged, new_tensors, new_values)
-            workloads = timed.workload_on(None), timed.workload_on(unseen)
+            unseen = UnseenArguments(case, timed.staged, new_tensors, new_values)
+            workloads = timed.workload(), timed.workload(unseen)
             if is_quicker_when_seen(*workloads, self._timer, size, integers):
-                timed.unseen = Unseen(case, timed.staged, new_tensors, new_values, every_row=True)
+                self._unseen = UnseenArguments(
+                    case, timed.staged, new_tensors, new_values, every_row=True
+                )
                 return True
         return False
 
@@ -73,7 +83,7 @@ class Repetition:
             )
         find = partial(state.histories, self._case, self._sizes)
         # On the same values each time, since a cache of values grows on new ones.
-        call = partial(self._call, self._timed.workload_on(None))
+        call = partial(self._call, self._timed.workload())
         if names := read_and_growing(find, call):
             grown = state.growth(self._sizes, state.sizes(self._case))
             cause = _listed([one for one in grown if one.name in names]) or f"{names[0]} grew"
@@ -108,7 +118,7 @@ class Repetition:
         for _ in range(2):
             if not names:
                 return []
-            self._call(self._timed.workload())
+            self._call(self.workload())
             last, now = now, state.sizes(self._case)
             grown = [
                 one
@@ -120,5 +130,7 @@ class Repetition:
 
 
 def _listed(grown: list[state.Growth]) -> str:
-    text = ", ".join(map(str, grown[:_NAMED]))
-    return f"{text} and {len(grown) - _NAMED} more grew" if len(grown) > _NAMED else text
+    text = ", ".join(map(str, grown[:_MOST_NAMED]))
+    if len(grown) > _MOST_NAMED:
+        text += f" and {len(grown) - _MOST_NAMED} more grew"
+    return text

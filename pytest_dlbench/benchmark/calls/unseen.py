@@ -10,10 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import layouts, values
-from pytest_dlbench.checks.arguments import Slot
-from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.implementation import StagedTensors
+from pytest_dlbench.checks import Case, Slot, StagedTensors, clipped, conform, draw_argument
 
 # Scaling down by up to a tenth leaves most domains intact, and no cache takes it for equality.
 _LEAST_FACTOR = 0.9
@@ -27,9 +24,11 @@ _MOVED = 16
 _MOVED_ONE_IN = 64
 # A shorter last axis holds the parts of one thing, such as an edge's ends or a box's corners.
 _SHORTEST_ROW = 8
+# Scaling leaves a tensor of zeros as it is, so that gets this small value first.
+_INSTEAD_OF_ZERO = 1e-3
 
 
-class Unseen:
+class UnseenArguments:
     """Hands out stand-ins for `staged`.
 
     Args:
@@ -47,8 +46,11 @@ class Unseen:
         new_values: bool,
         every_row: bool = False,
     ) -> None:
-        self._new_tensors, self._new_values, self._every_row = new_tensors, new_values, every_row
-        self._case, self._staged = case, staged
+        self._case = case
+        self._staged = staged
+        self._new_tensors = new_tensors
+        self._new_values = new_values
+        self._every_row = every_row
         self._upstream = {name: case.adapter.to_numpy(t) for name, t in staged.upstream.items()}
         # With no seed, since a cache may have met an earlier test's values.
         self._rng = np.random.default_rng()
@@ -95,23 +97,24 @@ class Unseen:
         return slot.spec is not None
 
     def _other(self, slot: Slot, array: Array) -> Array:
-        dtype, spec = slot.dtype or self._case.cell.dtype, slot.spec
+        dtype = slot.dtype or self._case.cell.dtype
+        spec = slot.spec
         if slot.floating and spec is None and not array.any():
-            return self._scaled(np.full_like(array, 1e-3), dtype)
+            return self._scaled(np.full_like(array, _INSTEAD_OF_ZERO), dtype)
         if slot.floating:
             # Towards the number in its range that is nearest to zero.
-            centre = values.clipped(np.zeros((), array.dtype), spec, dtype)
+            centre = clipped(np.zeros((), array.dtype), spec, dtype)
             if centre:
-                return values.clipped(centre + self._scaled(array - centre, dtype), spec, dtype)
+                return clipped(centre + self._scaled(array - centre, dtype), spec, dtype)
             return _with_same_peak(self._scaled(array, dtype), array)
         if spec is None:
             return self._reordered(array)
         if spec.mask:
-            return layouts.conform(slot.layout, self._moved_within_rows(array))
+            return conform(slot.layout, self._moved_within_rows(array))
         if self._every_row or array.size <= _FEW_INDICES:
             example = replace(self._case.timed, seed=int(self._rng.integers(2**32)))
-            return values.argument(slot, example, dtype)
-        return layouts.conform(slot.layout, self._moved_across_rows(array))
+            return draw_argument(slot, example, dtype)
+        return conform(slot.layout, self._moved_across_rows(array))
 
     def _moved_across_rows(self, array: Array) -> Array:
         flat = array.flatten()

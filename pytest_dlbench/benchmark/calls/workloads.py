@@ -1,131 +1,113 @@
-"""A checked kernel as something that the timing engine can run."""
+"""A checked function, model or training step as something that the timing engine can run."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import repeat
 from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Adapter, SupportsMemory, supports
-from pytest_dlbench.benchmark.calls.unseen import Unseen
-from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.first_call import FirstCalls
-from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.step import Step
-from pytest_dlbench.checks.tensor_names import UPSTREAM, is_argument_buffer
-from pytest_dlbench.timing import Workload, memory_growth
+from pytest_dlbench.adapter import FLOATS, Tensor
+from pytest_dlbench.benchmark import batches
+from pytest_dlbench.benchmark.calls.unseen import UnseenArguments
+from pytest_dlbench.checks import (
+    UPSTREAM,
+    Case,
+    FirstCalls,
+    StagedTensors,
+    TrainingStep,
+    is_argument_buffer,
+)
+from pytest_dlbench.timing import Workload
 
-# Calls that each need their own tensors or graph are batched only this far, so that what they
-# work on stays about as warm as in a plain loop.
-_BATCH_BYTES = 2**22
-_BATCH_CALLS = 256
 # Steps from the same first weights, which so few cannot take far.
-_BATCH_STEPS = 8
+_MOST_STEPS = 8
 
 
-class Timed:
-    """One phase of the kernel, on the timed values, or on `unseen` ones once that is set."""
+class TimedPass:
+    """The forward or the backward pass of a callable, on the tensors in `staged`."""
 
-    def __init__(self, case: Case, first: FirstCalls, phase: str) -> None:
+    def __init__(self, case: Case, first: FirstCalls, phase: str, staged: StagedTensors) -> None:
         self.case = case
-        self.unseen: Unseen | None = None
-        self._adapter, self._kernel, self._device = case.adapter, case.kernel, case.cell.device
-        self._arguments, self._backward = case.arguments, phase == "backward"
-        self._request = first.timed_request(case.timed, phase)
-        self._overwritten = first.overwritten | case.arguments.inplace
-        self._written = first.written
-        self._memos: dict[str, Any] = {}
-        # A module that is an argument may be a cache, whose buffers move on with every call.
-        self._moving = {name for name in first.overwritten if is_argument_buffer(name)}
-        self.staged = case.kernel.stage(case.values(case.timed), case.timed)
+        self.staged = staged
         self.output_bytes = sum(info.nbytes for info in first.infos.values())
-        self._outputs = {
+        self._first = first
+        self._adapter = case.adapter
+        self._kernel = case.kernel
+        self._arguments = case.arguments
+        self._is_backward = phase == "backward"
+        self._request = first.timed_request(case.timed, phase)
+        self._warmed_arguments: dict[str, Any] = {}
+        # A module that is an argument may be a cache, whose buffers move on with every call.
+        self._moving_buffers = set(filter(is_argument_buffer, first.overwritten))
+        self._differentiable_outputs = {
             name: info
             for name, info in first.infos.items()
             if info.dtype in FLOATS and name not in self._request.constant
         }
-        if self._backward:
-            for name, info in self._outputs.items():
-                case.kernel.upstream(self.staged, self._request, name, info)
+        if self._is_backward:
+            for name, info in self._differentiable_outputs.items():
+                case.kernel.upstream(staged, self._request, name, info)
 
     def load(self) -> None:
         """Last of all before timing, since checking a rival may run this code in other ways."""
         self._fn = self._kernel.load(self.staged.values, self._request)
-        if self._backward:
-            return  # Its forward passes, which do any setting up, are off the clock.
-        self._memos = self._kernel.warmed_arguments(self.staged.tensors, self._request)
-        if self._memos and self._arguments.changed <= self._memos.keys():
-            owner = self._arguments.owner
-            self._overwritten = {name for name in self._written if owner(name) not in self._memos}
+        # The backward pass's forward passes, which do any setting up, are off the clock.
+        if not self._is_backward:
+            tensors = self.staged.tensors
+            self._warmed_arguments = self._kernel.warmed_arguments(tensors, self._request)
+        self._overwritten = self._first.overwritten_in_use(self._warmed_arguments)
 
-    def workload(self) -> Workload:
-        return self.workload_on(self.unseen)
-
-    def workload_on(self, unseen: Unseen | None) -> Workload:
-        calls = self._calls_on(unseen)
-        if self._backward or not self._moving:
+    def workload(self, unseen: UnseenArguments | None = None) -> Workload:
+        """On the timed values, unless `unseen` ones are given."""
+        calls = self._calls(unseen)
+        if self._is_backward or not self._moving_buffers:
             return calls
 
         def from_the_start(count: int) -> AbstractContextManager[Callable[[], object]]:
-            self._kernel.load_variables(self.staged.values, self._moving)
+            self._kernel.load_variables(self.staged.values, self._moving_buffers)
             return calls.batch(count)
 
         return Workload(from_the_start, 1)
 
-    def _calls_on(self, unseen: Unseen | None) -> Workload:
-        changes = self._arguments.changed - self._memos.keys()
-        changes |= self._overwritten & self.staged.tensors.keys()
-        if not (unseen or self._backward or changes):
-            return Workload(self._repeated)
-        each = self._held_bytes() + sum(info.nbytes for info in self._outputs.values())
-        calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
-        batch = self._backward_passes if self._backward else self._on_copies
-        return Workload(lambda count: batch(_for_each_call(self.staged, unseen, count)), calls)
-
-    def peak_memory(self) -> int | None:
+    def peak_memory(self, workload: Workload) -> int | None:
         """Arguments and variables, plus the most that a call adds. Backward counts its forward."""
-        return peak(self._adapter, self._device, self._held_bytes(), self.workload())
+        device = self.case.cell.device
+        return batches.peak_memory(self._adapter, device, self._held_bytes(), workload)
+
+    def _calls(self, unseen: UnseenArguments | None) -> Workload:
+        changes = self._arguments.changed - self._warmed_arguments.keys()
+        changes |= self._overwritten & self.staged.tensors.keys()
+        if not (unseen or self._is_backward or changes):
+            return Workload(self._repeated)
+        set_up = self._backward_passes if self._is_backward else self._on_copies
+
+        def batch(count: int) -> AbstractContextManager[Callable[[], object]]:
+            return set_up(unseen.take(count) if unseen else [self.staged] * count)
+
+        output_bytes = sum(info.nbytes for info in self._differentiable_outputs.values())
+        most_calls = batches.most_calls_with_own_tensors(self._held_bytes() + output_bytes)
+        return Workload(batch, most_calls)
 
     def _held_bytes(self) -> int:
         variables = (variable.tensor for _, variable in self._kernel.variables)
         held = (*self.staged.tensors.values(), *self.staged.upstream.values(), *variables)
-        return sum(self._adapter.describe(tensor).nbytes for tensor in held)
+        return batches.bytes_of(self._adapter, held)
 
     @contextmanager
     def _repeated(self, calls: int) -> Iterator[Callable[[], object]]:
-        positional, kwargs = self._arguments.fill(self.staged.tensors, self._memos)
-        fn, args = self._fn, tuple(positional)
-
-        def run() -> object:
-            for _ in repeat(None, calls - 1):
-                fn(*args, **kwargs)
-            return fn(*args, **kwargs)
-
-        def run_positional() -> object:
-            # Passing even an empty dict of keywords adds a few percent to a call of 5 µs.
-            for _ in repeat(None, calls - 1):
-                fn(*args)
-            return fn(*args)
-
+        args, kwargs = self._arguments.fill(self.staged.tensors, self._warmed_arguments)
         with self._adapter.no_gradients():
-            yield run if kwargs else run_positional
+            yield batches.repeated(self._fn, calls, args, kwargs)
 
     @contextmanager
     def _on_copies(self, calls: list[StagedTensors]) -> Iterator[Callable[[], object]]:
-        fn = self._fn
-
-        def run() -> object:
-            for args, kwargs in prepared:
-                result = fn(*args, **kwargs)
-            return result
-
         with self._adapter.no_gradients():
-            prepared = [
-                self._arguments.fill(self._fresh(staged.tensors), self._memos) for staged in calls
+            arguments = [
+                self._arguments.fill(self._with_copies(staged.tensors), self._warmed_arguments)
+                for staged in calls
             ]
-            yield run
+            yield batches.one_after_another(self._fn, arguments)
 
-    def _fresh(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_copies(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Without copies, an in-place kernel would soon be timed on infinities or zeros."""
         return {
             name: self._adapter.copy(tensor) if name in self._overwritten else tensor
@@ -135,100 +117,58 @@ class Timed:
     @contextmanager
     def _backward_passes(self, calls: list[StagedTensors]) -> Iterator[Callable[[], object]]:
         """Each gets a forward pass of its own: a graph may free or reuse what it saved."""
-        adapter, kernel, prepared = self._adapter, self._kernel, []
 
-        def compute(tensors: Mapping[str, Any]) -> dict[str, Any]:
-            return kernel.forward(self._fn, self._fresh(tensors))
+        def forward(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+            return self._kernel.forward(self._fn, self._with_copies(tensors))
 
+        passes = []
         for staged in calls:
-            tape = kernel.record(compute, staged.tensors, self._request)
-            upstream = {name: staged.upstream[name] for name in self._outputs}
+            tape = self._kernel.record(forward, staged.tensors, self._request)
+            upstream = {name: staged.upstream[name] for name in self._differentiable_outputs}
             if UPSTREAM in self._overwritten:
-                upstream = {name: adapter.copy(tensor) for name, tensor in upstream.items()}
-            prepared.append((tape.gradients, upstream))
-
-        def run() -> object:
-            for gradients, upstream in prepared[:-1]:
-                gradients(upstream)
-            return tape.gradients(prepared[-1][1])
-
-        yield run
+                upstream = {name: self._adapter.copy(tensor) for name, tensor in upstream.items()}
+            passes.append((tape.gradients, upstream))
+        yield batches.backward_passes(passes)
 
 
 class TimedStep:
     """The `train` phase."""
 
-    def __init__(self, step: Step) -> None:
-        self.output_bytes = 0  # A step returns only its loss.
-        self._step, self.case = step, step.case
+    output_bytes = 0  # A step returns only its loss.
+
+    def __init__(self, step: TrainingStep) -> None:
+        self._step = step
+        self.case = step.case
         self.staged = StagedTensors(self.case.values(self.case.timed), step.tensors)
-        self.unseen: Unseen | None = None
 
     def load(self) -> None:
         self._step.rewind()
 
-    def workload(self) -> Workload:
-        return self.workload_on(self.unseen)
+    def workload(self, unseen: UnseenArguments | None = None) -> Workload:
+        """On the timed values, unless `unseen` ones are given."""
+        return Workload(partial(self._steps_on, unseen) if unseen else self._steps, _MOST_STEPS)
 
-    def workload_on(self, unseen: Unseen | None) -> Workload:
-        return Workload(partial(self._steps_on, unseen) if unseen else self._steps, _BATCH_STEPS)
-
-    def peak_memory(self) -> int | None:
+    def peak_memory(self, workload: Workload) -> int | None:
         """Arguments, variables and the optimizer's state, plus the most that a step adds."""
-        case, adapter = self.case, self.case.adapter
+        case = self.case
         variables = (variable.tensor for _, variable in case.kernel.variables)
-        every = (*variables, *self._step.trainer.state(), *self._step.tensors.values())
-        held = sum(adapter.describe(tensor).nbytes for tensor in every)
-        # Putting the weights back is no part of a step.
-        alone = Workload(lambda _: nullcontext(self._step.run))
-        return peak(adapter, case.cell.device, held, alone)
+        tensors = (*variables, *self._step.trainer.state(), *self._step.tensors.values())
+        held = batches.bytes_of(case.adapter, tensors)
+        # The workload also puts the weights back, which is no part of a step.
+        step_alone = Workload(lambda _: nullcontext(self._step.run))
+        return batches.peak_memory(case.adapter, case.cell.device, held, step_alone)
 
     @contextmanager
     def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
-        step = self._step.run
-
-        def run() -> object:
-            for _ in repeat(None, calls - 1):
-                step()
-            return step()
-
         self._step.rewind()
-        yield run
+        yield batches.repeated(self._step.run, calls)
 
     @contextmanager
-    def _steps_on(self, unseen: Unseen, calls: int) -> Iterator[Callable[[], object]]:
-        adapter, step = self.case.adapter, self._step.trainer.step
-        labels = {
-            name: None if drawn is None else adapter.tensor(drawn, "int64", self.case.cell.device)
-            for name, drawn in self._step.labels.items()
-        }
-        prepared = [
+    def _steps_on(self, unseen: UnseenArguments, calls: int) -> Iterator[Callable[[], object]]:
+        step = partial(self._step.trainer.step, self._step.labels_on_device())
+        arguments = [
             self.case.arguments.fill(staged.tensors, self._step.warmed_arguments)
             for staged in unseen.take(calls)
         ]
-
-        def run() -> object:
-            for args, kwargs in prepared:
-                loss = step(labels, *args, **kwargs)
-            return loss
-
         self._step.rewind()
-        yield run
-
-
-def _for_each_call(staged: StagedTensors, unseen: Unseen | None, calls: int) -> list[StagedTensors]:
-    return unseen.take(calls) if unseen else [staged] * calls
-
-
-def peak(adapter: Adapter, device: str, held: int, workload: Workload) -> int | None:
-    """The bytes that are `held`, plus the most that one call adds."""
-    if not supports(adapter, SupportsMemory):
-        return None
-    timer, kept = adapter.timer(device), []
-
-    def call() -> None:
-        with workload.batch(1) as run:
-            timer(lambda: kept.append(run()))
-
-    added = memory_growth(call) if device == "cpu" else adapter.device_memory(device, call)
-    return None if added is None else held + added
+        yield batches.one_after_another(step, arguments)

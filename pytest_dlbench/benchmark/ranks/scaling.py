@@ -7,66 +7,81 @@ from functools import partial
 import numpy as np
 
 from pytest_dlbench.adapter import is_out_of_memory
-from pytest_dlbench.benchmark.ranks.team import Team
-from pytest_dlbench.benchmark.ranks.timer import Lockstep
+from pytest_dlbench.benchmark import batches
+from pytest_dlbench.benchmark.ranks.timer import RankTimer
+from pytest_dlbench.checks import ReplicatedModel
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Estimate, Scaling
 from pytest_dlbench.schemes import Scheme
 from pytest_dlbench.timing import Workload
 
+_BUDGET_SHARE = 0.4
 
-def measure(
-    team: Team, scheme: Scheme, timer: Lockstep, own: Workload
+# What a rank does for one step of a baseline. None is to stay idle.
+Step = Callable[[], object] | None
+
+
+def measure_scaling(
+    model: ReplicatedModel, scheme: Scheme, timer: RankTimer, own: Workload
 ) -> tuple[Scaling, dict[str, str]]:
     """Returns the reasons for its nulls too. A lone rank keeps its number of threads."""
-    step, rank, workers = team.step, team.ranks.rank, scheme.workers(team.ranks.size)
+    baselines, missing = _baselines(model, scheme)
 
     @contextmanager
-    def steps(run: Callable[[], object] | None, calls: int) -> Iterator[Callable[[], object]]:
-        step.rewind()
-        yield lambda: [run() for _ in range(calls * scheme.steps_in_a_round)] if run else None
+    def steps(step: Step, calls: int) -> Iterator[Callable[[], object]]:
+        model.step.rewind()
+        yield batches.repeated(step, calls * scheme.steps_in_a_round) if step else lambda: None
 
-    combined = _on_every_batch(team, workers) if rank == 0 else None
-    baselines = {"alone": step.run if rank == 0 else None}
-    missing = {}
-    if team.ranks.share(combined is not None, "the combined batch")[0]:
-        baselines["combined"] = combined
-    else:
-        missing["scaling.strong"] = "the combined batch does not fit in one rank's memory"
-    if workers <= team.ranks.size:
-        baselines["independent"] = step.run if rank >= scheme.servers else None
-    else:
-        missing["scaling.communicating"] = "its replicas share a process, and cannot run apart"
-    ours, *others = timer.measure(
-        [own, *(Workload(partial(steps, run)) for run in baselines.values())], share=0.4
-    )
-    samples = {name: np.array(m.samples) for name, m in zip(baselines, others, strict=True)}
+    workloads = [Workload(partial(steps, step)) for step in baselines.values()]
+    ours, *others = timer.measure([own, *workloads], _BUDGET_SHARE)
+    samples = {name: np.array(one.samples) for name, one in zip(baselines, others, strict=True)}
 
     def seconds(name: str) -> float | None:
         return float(np.median(samples[name])) if name in samples else None
 
-    def share(name: str, divisor: int = 1) -> Estimate:
+    def over_ours(name: str, divisor: int = 1) -> Estimate:
         return estimates.median((samples[name] / ours.samples / divisor).tolist())
 
-    return Scaling(
+    workers = scheme.workers(model.ranks.size)
+    scaling = Scaling(
         alone=float(np.median(samples["alone"])),
         alone_combined=seconds("combined"),
         independent=seconds("independent"),
-        weak=share("alone"),
-        strong=share("combined", workers) if "combined" in samples else None,
-        communicating=1 - share("independent").value if "independent" in samples else None,
-    ), missing
+        weak=over_ours("alone"),
+        strong=over_ours("combined", workers) if "combined" in samples else None,
+        communicating=1 - over_ours("independent").value if "independent" in samples else None,
+    )
+    return scaling, missing
 
 
-def _on_every_batch(team: Team, workers: int) -> Callable[[], object] | None:
+def _baselines(model: ReplicatedModel, scheme: Scheme) -> tuple[dict[str, Step], dict[str, str]]:
+    """This rank's step in each baseline that can be run, and why the others cannot."""
+    ranks = model.ranks
+    workers = scheme.workers(ranks.size)
+    baselines: dict[str, Step] = {"alone": model.step.run if ranks.rank == 0 else None}
+    missing = {}
+    combined = _step_on_every_batch(model, workers) if ranks.rank == 0 else None
+    if ranks.share(combined is not None, "the combined batch")[0]:
+        baselines["combined"] = combined
+    else:
+        missing["scaling.strong"] = "the combined batch does not fit in one rank's memory"
+    if workers <= ranks.size:
+        baselines["independent"] = model.step.run if ranks.rank >= scheme.servers else None
+    else:
+        missing["scaling.communicating"] = "its replicas share a process, and cannot run apart"
+    return baselines, missing
+
+
+def _step_on_every_batch(model: ReplicatedModel, workers: int) -> Step:
     """The plain step on all the workers' batches at once, if that fits."""
-    step, drawn = team.step, zip(*(team.drawn(number, 0) for number in range(workers)), strict=True)
+    samples, labels = zip(*(model.drawn_batch(worker, 0) for worker in range(workers)), strict=True)
+    logits, _ = model.step.logits
     try:
-        x, labels = team.staged(*map(np.concatenate, drawn))
-        run = partial(step.trainer.step, {step.logits[0]: labels}, x)
-        run()
+        all_samples, all_labels = model.stage(np.concatenate(samples), np.concatenate(labels))
+        step = partial(model.step.trainer.step, {logits: all_labels}, all_samples)
+        step()
     except Exception as error:
-        if not is_out_of_memory(step.case.adapter, error):
+        if not is_out_of_memory(model.step.case.adapter, error):
             raise
         return None
-    return run
+    return step

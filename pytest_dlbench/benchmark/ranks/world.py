@@ -1,9 +1,9 @@
 """This process as one of several ranks."""
 
-import ipaddress
 import json
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,91 +11,113 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from pytest_dlbench import frameworks
+from pytest_dlbench.benchmark.ranks import addresses
 from pytest_dlbench.communication import Communicator, RankInfo, SupportsCollectives
 from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.results.records import from_json, to_json
 from pytest_dlbench.settings import physical_cores, usable_cores
 
 
 class OutOfStep(DlbenchError):
-    """The ranks met at different points."""
+    """The ranks shared values at different points of a test."""
 
-    def __init__(self, met: Sequence[tuple[str, Any]]) -> None:
-        places = "; ".join(f"rank {rank} is at {label!r}" for rank, (label, _) in enumerate(met))
+    def __init__(self, shared: Sequence[tuple[str, Any]]) -> None:
+        places = "; ".join(f"rank {rank} is at {label!r}" for rank, (label, _) in enumerate(shared))
         super().__init__(f"The ranks are out of step: {places}.")
 
 
+@dataclass(frozen=True)
+class _Location:
+    """Where a rank runs. Two network namespaces are two hosts to an engine, but one machine."""
+
+    machine: str
+    host: str
+    cores: list[int]
+    interfaces: list[addresses.Interface]
+
+
 class World:
-    """`allgather` goes through whatever started the ranks, and never through a test's engine."""
+    """All the ranks of this process's group.
+
+    `allgather` goes through whatever started them, and never through a test's engine.
+    """
 
     def __init__(self, rank: int, size: int, allgather: Callable[[str], list[str]]) -> None:
-        self.rank, self.size, self._allgather = rank, size, allgather
-        self.last_met: list[tuple[str, Any]] = []  # Each rank's label and value.
+        self.rank = rank
+        self.size = size
+        self._allgather = allgather
+        self.last_shared: list[tuple[str, Any]] = []  # Each rank's label and value.
         self._communicators: dict[tuple[str, str], Communicator] = {}
 
     def share(self, value: Any, label: str) -> list[Any]:
-        met = self.last_met = [
-            json.loads(text) for text in self._allgather(json.dumps([label, value]))
-        ]
-        if any(other != label for other, _ in met):
-            raise OutOfStep(met)
-        return [value for _, value in met]
+        """Every rank's value. Raises `OutOfStep` unless all of them give the same label."""
+        texts = self._allgather(json.dumps([label, value]))
+        self.last_shared = [json.loads(text) for text in texts]
+        if any(other != label for other, _ in self.last_shared):
+            raise OutOfStep(self.last_shared)
+        return [value for _, value in self.last_shared]
 
     @cached_property
-    def _places(self) -> list[dict[str, Any]]:
-        # Two network namespaces are two hosts to an engine, and one machine to its cores.
-        machine, network = socket.gethostname(), ""
+    def _locations(self) -> list[_Location]:
+        machine = socket.gethostname()
+        network = ""
         with suppress(OSError):
             machine += Path("/proc/sys/kernel/random/boot_id").read_text()
             network = os.readlink("/proc/self/ns/net")
-        allowed = getattr(os, "sched_getaffinity", lambda _: range(usable_cores()))(0)
-        own = {"machine": machine, "host": machine + network, "cores": sorted(allowed)}
-        return self.share(own | {"addresses": _addresses()}, "joining")
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(usable_cores())
+        own = _Location(machine, machine + network, sorted(cores), addresses.outward_interfaces())
+        return [from_json(_Location, one) for one in self.share(to_json(own), "joining")]
 
     @cached_property
-    def site(self) -> RankInfo:
-        names = [place["host"] for place in self._places]
-        hosts = tuple(list(dict.fromkeys(names)).index(name) for name in names)
-        address, interface = _loopback()
-        if any(hosts):
-            address, interface = _route([p["addresses"] for p in self._places], hosts, self.rank)
+    def rank_info(self) -> RankInfo:
+        names = [location.host for location in self._locations]
+        distinct = list(dict.fromkeys(names))
+        hosts = tuple(distinct.index(name) for name in names)
+        address, interface = addresses.loopback()
+        if len(distinct) > 1:
+            interfaces = [location.interfaces for location in self._locations]
+            address, interface = addresses.route(interfaces, hosts, self.rank)
         return RankInfo(self.rank, self.size, self.share, hosts, address, interface)
 
-    def _neighbours(self, rank: int) -> list[int]:
-        """Those on its machine, itself included."""
-        machines = [place["machine"] for place in self._places]
+    @property
+    def host_count(self) -> int:
+        return len(set(self.rank_info.hosts))
+
+    def _on_same_machine(self, rank: int) -> list[int]:
+        """With that rank itself."""
+        machines = [location.machine for location in self._locations]
         return [other for other, machine in enumerate(machines) if machine == machines[rank]]
 
     @property
     def local_rank(self) -> int:
-        return self._neighbours(self.rank).index(self.rank)
+        return self._on_same_machine(self.rank).index(self.rank)
 
     @property
     def threads(self) -> int:
         """This rank's fair share of the cores that it may use."""
-        own = set(self._places[self.rank]["cores"])
-        rivals = [r for r in self._neighbours(self.rank) if own & set(self._places[r]["cores"])]
-        return max(physical_cores() // len(rivals), 1)
+        own = set(self._locations[self.rank].cores)
+        near = self._on_same_machine(self.rank)
+        sharing = [rank for rank in near if own.intersection(self._locations[rank].cores)]
+        return max(physical_cores() // len(sharing), 1)
 
     def shares_cores(self, threads: int) -> bool:
         """Whether some machine has no core to spare for the engine, beyond its ranks' threads."""
-        for near in map(self._neighbours, range(self.size)):
-            allowed = {core for rank in near for core in self._places[rank]["cores"]}
-            if near[1:] and len(near) * threads >= len(allowed):
+        for near in map(self._on_same_machine, range(self.size)):
+            cores = {core for rank in near for core in self._locations[rank].cores}
+            if len(near) > 1 and len(near) * threads >= len(cores):
                 return True
         return False
 
     def communicator(self, framework: str, device: str) -> Communicator | None:
         """None for a framework that has only training schemes."""
         module = frameworks.distributed(framework)
-        if (
-            isinstance(module, SupportsCollectives)
-            and (framework, device) not in self._communicators
-        ):
-            self._communicators[framework, device] = module.open_communicator(self.site, device)
-        return self._communicators.get((framework, device))
+        if not isinstance(module, SupportsCollectives):
+            return None
+        key = framework, device
+        if key not in self._communicators:
+            self._communicators[key] = module.open_communicator(self.rank_info, device)
+        return self._communicators[key]
 
 
 @dataclass(frozen=True)
@@ -132,44 +154,3 @@ class Ranks:
     def share(self, value: Any = None, label: str = "share") -> list[Any]:
         """Every rank's value, which has to be fit for JSON. It waits for them all."""
         return self.world.share(value, label)
-
-
-def _interfaces() -> list[tuple[str, ipaddress.IPv4Interface]]:
-    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    return [
-        (name, ipaddress.IPv4Interface(f"{one.address}/{one.netmask or 32}"))
-        for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if name in up and one.family == socket.AF_INET
-    ]
-
-
-def _loopback() -> tuple[str, str | None]:
-    return "127.0.0.1", next((name for name, at in _interfaces() if at.is_loopback), None)
-
-
-def _addresses() -> list[tuple[str, str]]:
-    """If the user has named an interface, only that."""
-    named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
-    found = [(name, str(at)) for name, at in _interfaces() if not at.is_loopback]
-    return [pair for pair in found if pair[0] in named] or found
-
-
-def _route(every: Sequence[Sequence[Any]], hosts: Sequence[int], rank: int) -> tuple[str, str]:
-    """On a subnet that all hosts have. One where two have the same address is private to each."""
-    subnets = [
-        {
-            at.network: (str(at.ip), name)
-            for name, text in own
-            if (at := ipaddress.ip_interface(text))
-        }
-        for own in every
-    ]
-    for subnet in subnets[0]:
-        if len({own[subnet][0] for own in subnets if subnet in own}) == len(set(hosts)):
-            return subnets[rank][subnet]
-    if all(len(own) == 1 for own in subnets):
-        return next(iter(subnets[rank].values()))
-    raise DlbenchError(
-        "The hosts have no subnet in common. Set GLOO_SOCKET_IFNAME to the interface to use."
-    )

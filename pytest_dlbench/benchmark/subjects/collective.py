@@ -1,8 +1,9 @@
-"""The collectives, with sizes and bandwidths as nccl-tests defines them."""
+"""A collective, such as an all-reduce, on a message of some size."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import permutations
 from typing import Any
@@ -10,193 +11,167 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench import algorithms
-from pytest_dlbench.adapter import Array, Tensor
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
-from pytest_dlbench.benchmark.ranks.timer import Lockstep
+from pytest_dlbench.adapter import Tensor
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.ranks.collectives import COLLECTIVES, send_one_way
 from pytest_dlbench.benchmark.ranks.world import Ranks
-from pytest_dlbench.benchmark.subjects import function_on_ranks
-from pytest_dlbench.communication import Communicator, all_but_own
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import CheckedSubject, ExtraFigures, Subject, Workloads
+from pytest_dlbench.benchmark.subjects.function_on_ranks import (
+    CheckedFunctionOnRanks,
+    for_function_on_ranks,
+)
 from pytest_dlbench.errors import CannotRun, DlbenchError, unknown
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import name_of
 from pytest_dlbench.results import estimates
-from pytest_dlbench.results.records import Result
+from pytest_dlbench.results.records import Distributed, Timing
 from pytest_dlbench.timing import Workload
 
-# Sizes on either side of a spec's limit are checked, up to here.
+# Drawn sizes go up to this many elements for each part, even if the timed message is smaller.
+_LARGEST_DRAWN = 2**12
+# Sizes on either side of each limit in an algorithm's spec are checked, up to here.
 _LARGEST_LIMIT = 2**22
+# Each pair of ranks is timed for this share of the budget.
+_PAIR_BUDGET_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class _Operation:
-    """Attributes:
-    call: Takes the communicator, the output if it has one of its own, and the input.
-    reference: Takes every rank's input, stacked, and a rank.
-    output: Its length for an input's length and the ranks. None if it works in place.
-    bus: What turns bytes a second into the bandwidth that a link needs, for so many ranks.
-    splits: Whether the input has an equal part for each rank.
+class CollectiveSubject(Subject):
+    """The subject of `dlbench.collective`.
+
+    `size` is the bytes of the largest buffer, or for "pairs" those of one message.
     """
 
-    call: Callable[..., None]
-    reference: Callable[[Array, int], Array]
-    output: Callable[[int, int], int] | None
-    bus: Callable[[int], float]
-    splits: bool = False
+    name: str
+    size: int
+    ranks: Ranks = field()
+    algorithm: Any = None
+    check: bool = True
+
+    def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
+        if self.name not in COLLECTIVES:
+            raise unknown("collective", self.name, COLLECTIVES)
+        if type(self.size) is not int or self.size < 0:
+            raise DlbenchError(f"The size of a collective is a number of bytes, not {self.size!r}.")
+        if settings.cell.phase != "forward" or len(settings.phases) > 1:
+            raise DlbenchError('dlbench.collective needs the marker\'s phases="forward".')
+        if self.algorithm is not None and self.name != "allreduce":
+            raise DlbenchError(
+                "algorithm= is for allreduce. Pass any other function to dlbench itself."
+            )
+        if self.ranks.size < 2:
+            raise CannotRun("a collective needs two ranks")
+        asked = self.ranks.share(f"{self.name} of {self.size} bytes", "a collective")
+        if len(set(asked)) > 1:
+            raise DlbenchError(f"The ranks have to ask for one collective, not {', '.join(asked)}.")
+        return for_function_on_ranks(settings, self.ranks)
+
+    def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
+        return CheckedCollective(self, settings)
 
 
-def _shift(link: Communicator, out: Tensor, x: Tensor) -> None:
-    link.exchange(x, (link.rank + 1) % link.size, out, (link.rank - 1) % link.size)
+class CheckedCollective(CheckedFunctionOnRanks):
+    """A collective that agrees with NumPy. Its speed does not depend on its values."""
 
+    reuses_buffers = True
 
-def _one_way(link: Communicator, out: Tensor, x: Tensor, sender: int, receiver: int) -> None:
-    if link.rank == sender:
-        link.send(x, receiver)
-    elif link.rank == receiver:
-        link.receive(out, sender)
-
-
-def _each_pair(link: Communicator, out: Tensor, x: Tensor) -> None:
-    parts = out.reshape(link.size, len(x))
-    parts[link.rank] = x
-    for sender, receiver in permutations(range(link.size), 2):
-        _one_way(link, parts[sender], x, sender, receiver)
-
-
-def _part(x: Array, rank: int) -> Array:
-    """Each rank's part for this one."""
-    return x.reshape(len(x), len(x), x.shape[1] // len(x))[:, rank]
-
-
-OPERATIONS = {
-    "allreduce": _Operation(
-        lambda link, x: link.allreduce(x), lambda x, rank: x.sum(0), None, lambda n: 2 * (n - 1) / n
-    ),
-    "broadcast": _Operation(
-        lambda link, x: link.broadcast(x, 0), lambda x, rank: x[0], None, lambda n: 1
-    ),
-    "allgather": _Operation(
-        lambda link, out, x: link.allgather(out, x),
-        lambda x, rank: x.reshape(-1),
-        lambda length, n: length * n,
-        all_but_own,
-    ),
-    "reduce_scatter": _Operation(
-        lambda link, out, x: link.reduce_scatter(out, x),
-        lambda x, rank: _part(x, rank).sum(0),
-        lambda length, n: length // n,
-        all_but_own,
-        splits=True,
-    ),
-    "alltoall": _Operation(
-        lambda link, out, x: link.alltoall(out, x),
-        lambda x, rank: _part(x, rank).reshape(-1),
-        lambda length, n: length,
-        all_but_own,
-        splits=True,
-    ),
-    "sendrecv": _Operation(
-        _shift, lambda x, rank: x[rank - 1], lambda length, n: length, lambda n: 1
-    ),
-    "pairs": _Operation(
-        _each_pair,
-        lambda x, rank: x.reshape(-1),
-        lambda length, n: length * n,
-        lambda n: n * (n - 1),
-    ),
-}
-
-
-def run(
-    benchmark: Benchmark, ranks: Ranks, name: str, size: int, algorithm: Any, check: bool
-) -> Result:
-    """`size` is the bytes of the largest buffer, or for "pairs" those of one message."""
-    if name not in OPERATIONS:
-        raise unknown("collective", name, OPERATIONS)
-    if type(size) is not int or size < 0:
-        raise DlbenchError(f"The size of a collective is a number of bytes, not {size!r}.")
-    if benchmark.cell.phase != "forward" or len(benchmark.phases) > 1:
-        raise DlbenchError('dlbench.collective needs the marker\'s phases="forward".')
-    if algorithm is not None and name != "allreduce":
-        raise DlbenchError(
-            "algorithm= is for allreduce. Pass any other function to dlbench itself."
+    def __init__(self, subject: CollectiveSubject, settings: BenchmarkSettings) -> None:
+        ranks = subject.ranks
+        self._name = subject.name
+        self._collective = COLLECTIVES[subject.name]
+        # The input has a whole number of elements for each of its parts.
+        parts = ranks.size if self._collective.splits else 1
+        largest_buffer = ranks.size if subject.name == "allgather" else 1
+        bytes_per_element = settings.cell.element_bytes * largest_buffer
+        self._length = math.ceil(subject.size / (bytes_per_element * parts)) * parts
+        self._message_bytes = self._length * bytes_per_element
+        algorithm = subject.algorithm
+        if isinstance(algorithm, str):
+            algorithm = algorithms.Spec(algorithm)
+        call = Call(
+            self._as_function(ranks, algorithm),
+            [Input(_elements(self._length, parts), grad=False)],
+            reference=self._collective.reference,
+            check=subject.check,
+            bytes=self._bytes_moved(ranks.size) or None,
         )
-    if ranks.size < 2:
-        raise CannotRun("a collective needs two ranks")
-    if len(set(asked := ranks.share(f"{name} of {size} bytes", "a collective"))) > 1:
-        raise DlbenchError(f"The ranks have to ask for one collective, not {', '.join(asked)}.")
-    operation, link, count = OPERATIONS[name], ranks.communicator, ranks.size
-    element = 4 if benchmark.cell.dtype == "fp32" else 2
-    unit = count if operation.splits else 1
-    length = -(-size // (element * (count if name == "allgather" else 1) * unit)) * unit
-    size = length * element * (count if name == "allgather" else 1)
-    algorithm = algorithms.Spec(algorithm) if isinstance(algorithm, str) else algorithm
-    limits = [limit for limit in getattr(algorithm, "limits", ()) if limit <= _LARGEST_LIMIT]
-    dim = Dim("elements", length or unit, max=max(length, 2**12 * unit), multiple_of=unit)
-    if not length:
-        vars(dim)["size"] = 0  # No other benchmark may time an empty tensor.
+        super().__init__(call, ranks, settings, _sizes_to_check(algorithm))
+        label = f"{subject.name} by {name_of(algorithm)}" if algorithm else subject.name
+        self.description = replace(self.description, scheme=label)
 
-    def measure(timer: Lockstep, seconds: float) -> dict[str, object]:
-        if name == "pairs":
-            return _matrices(benchmark, ranks, timer, length) | {"message_bytes": size}
-        if not size:
-            return {"message_bytes": 0, "missing": {"bandwidth": "the message is empty"}}
-        rate = size / seconds
-        rates = {"algorithm_bandwidth": rate, "bus_bandwidth": rate * operation.bus(count)}
-        return {"message_bytes": size, **rates}
+    def workloads(self) -> Workloads:
+        workloads = super().workloads()
+        return replace(workloads, work=replace(workloads.work, on_one_device=None))
 
-    call = Call(
-        _bound(operation, link, algorithm),
-        [Input(dim, grad=False)],
-        reference=operation.reference,
-        check=check,
-        bytes=size * (operation.bus(count) if name == "pairs" else 1) or None,
-    )
-    label = name + (f" by {name_of(algorithm)}" if algorithm else "")
-    sizes = [0, *(limit + step for limit in limits for step in (0, 1))]
-    return function_on_ranks.run(
-        benchmark, ranks, call, function_on_ranks.Extras(label, True, sizes, measure)
-    )
+    def extra_figures(self, timing: Timing) -> ExtraFigures:
+        record = super().extra_figures(timing).distributed
+        assert record is not None
+        record = replace(record, message_bytes=self._message_bytes)
+        if self._name == "pairs":
+            record = self._with_matrices(record)
+        elif self._message_bytes:
+            rate = self._message_bytes / timing.median.value
+            bus_rate = rate * self._collective.bus_factor(self._ranks.size)
+            record = replace(record, algorithm_bandwidth=rate, bus_bandwidth=bus_rate)
+        else:
+            record = replace(record, missing=record.missing | {"bandwidth": "the message is empty"})
+        return ExtraFigures(distributed=record)
 
+    def _as_function(self, ranks: Ranks, algorithm: Any) -> Callable[[Tensor], Any]:
+        communicator = ranks.communicator
+        if not algorithm:
+            return self._collective.bound_to(communicator)
+        members = list(range(ranks.size))
+        return lambda x: algorithm(communicator, x, members)
 
-def _bound(operation: _Operation, link: Communicator, algorithm: Any) -> Callable[[Tensor], Any]:
-    if algorithm:
-        members = list(range(link.size))
-        return lambda x: algorithm(link, x, members)
-    if (output := operation.output) is None:
-        return partial(operation.call, link)
-    held: dict[int, Tensor] = {}
+    def _bytes_moved(self, ranks: int) -> float:
+        if self._name == "pairs":
+            return self._message_bytes * self._collective.bus_factor(ranks)
+        return self._message_bytes
 
-    def call(x: Tensor) -> Tensor:
-        if (out := held.get(len(x))) is None:
-            out = held[len(x)] = link.empty(output(len(x), link.size), x)
-        operation.call(link, out, x)
-        return out
-
-    return call
-
-
-def _matrices(
-    benchmark: Benchmark, ranks: Ranks, timer: Lockstep, length: int
-) -> dict[str, object]:
-    """Latency is half the round trip of one element. A message is timed to its receipt."""
-    link, adapter, dtype = ranks.communicator, benchmark.adapter, benchmark.cell.dtype
-    x = adapter.tensor(np.ones(max(length, 1)), dtype, ranks.device)
-    receipt, size = adapter.copy(x[:1]), adapter.describe(x).nbytes
+    def _with_matrices(self, record: Distributed) -> Distributed:
+        """Latency is half the round trip of one element. A message is timed to its receipt."""
+        ranks = self._ranks
+        ones = np.ones(max(self._length, 1))
+        message = self._adapter.tensor(ones, self._settings.cell.dtype, ranks.device)
+        receipt = self._adapter.copy(message[:1])
+        size = self._adapter.describe(message).nbytes
+        latency: list[list[float | None]] = [[None] * ranks.size for _ in range(ranks.size)]
+        bandwidth = [list(row) for row in latency]
+        for sender, receiver in permutations(range(ranks.size), 2):
+            trips = partial(self._round_trips, sender, receiver, receipt)
+            workloads = [Workload(partial(trips, sent)) for sent in (message[:1], message)]
+            small, large = self._timer.measure(workloads, _PAIR_BUDGET_SHARE)
+            latency[sender][receiver] = estimates.median(small.samples).value / 2
+            bandwidth[sender][receiver] = size / estimates.median(large.samples).value
+        return replace(record, latency_matrix=latency, bandwidth_matrix=bandwidth)
 
     @contextmanager
-    def trips(message: Tensor, sender: int, receiver: int, calls: int) -> Iterator[Any]:
+    def _round_trips(
+        self, sender: int, receiver: int, receipt: Tensor, message: Tensor, calls: int
+    ) -> Iterator[Callable[[], object]]:
+        communicator = self._ranks.communicator
+
         def run() -> None:
             for _ in range(calls):
-                _one_way(link, message, message, sender, receiver)
-                _one_way(link, receipt, receipt, receiver, sender)
+                send_one_way(communicator, message, message, sender, receiver)
+                send_one_way(communicator, receipt, receipt, receiver, sender)
 
         yield run
 
-    latency: list[list[float | None]] = [[None] * ranks.size for _ in range(ranks.size)]
-    bandwidth = [list(row) for row in latency]
-    for sender, receiver in permutations(range(ranks.size), 2):
-        both = [Workload(partial(trips, message, sender, receiver)) for message in (x[:1], x)]
-        small, large = (estimates.median(m.samples).value for m in timer.measure(both, share=0.1))
-        latency[sender][receiver], bandwidth[sender][receiver] = small / 2, size / large
-    return {"latency_matrix": latency, "bandwidth_matrix": bandwidth}
+
+def _elements(length: int, parts: int) -> Dim:
+    largest = max(length, _LARGEST_DRAWN * parts)
+    dim = Dim("elements", length or parts, max=largest, multiple_of=parts)
+    if not length:
+        vars(dim)["size"] = 0  # `Dim` refuses this, since no other benchmark may time nothing.
+    return dim
+
+
+def _sizes_to_check(algorithm: Any) -> list[int]:
+    sizes = [0]
+    for limit in getattr(algorithm, "limits", ()):
+        if limit <= _LARGEST_LIMIT:
+            sizes += [limit, limit + 1]
+    return sizes

@@ -1,132 +1,171 @@
-"""A function that every rank calls, as a benchmark."""
+"""A function that every rank calls."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import SupportsAutograd, supports
-from pytest_dlbench.benchmark import memory_limits, process_state
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.call import Call
+from pytest_dlbench.benchmark import batches, memory_limits
 from pytest_dlbench.benchmark.calls import plain_arguments
-from pytest_dlbench.benchmark.ranks.timer import Lockstep, described
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.ranks.timer import RankTimer
 from pytest_dlbench.benchmark.ranks.world import Ranks
-from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.ranks.function import FunctionCheck
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import (
+    CheckedSubject,
+    Description,
+    ExtraFigures,
+    Subject,
+    TimedCode,
+    Workloads,
+)
+from pytest_dlbench.checks import Arguments, FunctionOnRanks, FunctionOnRanksChecker
 from pytest_dlbench.errors import CannotRun, DlbenchError
-from pytest_dlbench.results.records import Identity, Result
+from pytest_dlbench.results.records import Timing
 from pytest_dlbench.timing import Workload
 
-_BATCH_BYTES, _BATCH_CALLS = 2**22, 256
-_UNUSED = {"rival": None, "order": 1, "recipe": None, "percentiles": False, "model": None}
+# The keywords of `dlbench(...)` that have no meaning on ranks, with their defaults.
+_REFUSED = {"rival": None, "order": 1, "recipe": None, "percentiles": False, "model": None}
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What a collective adds to a plain function.
+class FunctionOnRanksSubject(Subject):
+    """The subject of `dlbench(fn, ...)` on ranks."""
 
-    Attributes:
-        reuses: Its speed does not depend on its values, so a sample's calls work on one buffer.
-        sizes: Further ones to check.
-        measure: Given the timer and the median, more fields for the record.
-    """
+    call: Call
+    ranks: Ranks = field()
 
-    name: str | None = None
-    reuses: bool = False
-    sizes: Sequence[int] = ()
-    measure: Callable[[Lockstep, float], dict[str, object]] = field(default=lambda *_: {})
+    def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
+        for keyword, default in _REFUSED.items():
+            if getattr(self.call, keyword) != default:
+                raise DlbenchError(f"{keyword}= does not apply to a function on ranks.")
+        if settings.cell.phase == "train" or not callable(self.call.fn):
+            raise DlbenchError("On ranks, dlbench takes a function. Train with dlbench.scheme.")
+        return for_function_on_ranks(settings, self.ranks)
+
+    def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
+        return CheckedFunctionOnRanks(self.call, self.ranks, settings)
 
 
-class _Timed:
+def for_function_on_ranks(settings: BenchmarkSettings, ranks: Ranks) -> BenchmarkSettings:
+    if settings.cell.mode:
+        raise DlbenchError(f"On ranks a function runs as it is, and not in {settings.cell.mode}.")
+    return replace(
+        settings,
+        cell=replace(settings.cell, device=ranks.device),
+        # gloo's page faults on its own buffers are a tenth of a large all-reduce. Users pay them.
+        timing=replace(settings.timing, pin_allocator=False),
+    )
+
+
+class CheckedFunctionOnRanks(CheckedSubject):
+    """A function that agrees with NumPy on every rank. `extra_sizes` are more sizes to check."""
+
+    # Whether a sample's calls may all work on one buffer, although each overwrites it.
+    reuses_buffers = False
+
     def __init__(
-        self, benchmark: Benchmark, check: FunctionCheck, call: Call, reuses: bool
+        self,
+        call: Call,
+        ranks: Ranks,
+        settings: BenchmarkSettings,
+        extra_sizes: Sequence[int] = (),
     ) -> None:
-        self._adapter, self._check, self._fn = benchmark.adapter, check, call.fn
-        self._backward, self._reuses = benchmark.cell.phase == "backward", reuses
-        self._tensors = check.staged(check.timed)
-        self._first = check.staged(check.timed) if check.overwritten else {}
+        adapter = settings.adapter
+        cell = settings.cell
+        self._call = call
+        self._ranks = ranks
+        self._settings = settings
+        self._adapter = adapter
+        self._engine = ranks.communicator.name
+        arguments = Arguments(adapter, call.args, call.kwargs, call.inplace)
+        has_backward = "backward" in settings.phases and supports(adapter, SupportsAutograd)
+        self._function = FunctionOnRanks(adapter, cell, ranks, call.fn, arguments, has_backward)
+        memory_limits.require_for_arguments(arguments, call.check)
+        if cell.phase == "backward" and not self._function.sources:
+            raise CannotRun("it has no gradient, so there is no backward pass to time")
+        self._checker = FunctionOnRanksChecker(
+            self._function,
+            call.reference,
+            settings.seed,
+            call.allowed_error,
+            call.output_dtype,
+            extra_sizes,
+        )
+        settings.progress("checking")
+        self.check = None
+        if call.check:
+            self.check = self._checker.check()
+        else:
+            self._checker.start_unchecked()
+        self.description = self._describe()
 
-    def workload(self) -> Workload:
-        if not (self._backward or (self._check.overwritten and not self._reuses)):
-            return Workload(self._repeated)
-        each = sum(self._adapter.describe(tensor).nbytes for tensor in self._tensors.values())
-        calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(each, 1)))
-        return Workload(self._backward_passes if self._backward else self._on_copies, calls)
+    def workloads(self) -> Workloads:
+        self._tensors = self._checker.stage_for_timing()
+        self._first_values = {}
+        if self._checker.overwritten:
+            self._first_values = self._function.stage(self._checker.timed)
+        self._timer = RankTimer(self._settings, self._ranks)
+        return Workloads(
+            own=TimedCode(self._workload()),
+            first_call=self._timer.slowest(self._checker.first_call),
+            work=self._call.work(self._settings.cell.phase),
+            rank_timer=self._timer,
+        )
 
-    def refilled(self, example: Example, rank: int) -> dict[str, object]:
-        arrays = self._check.drawn(example, rank)
-        return {name: self._adapter.refill(t, arrays[name]) for name, t in self._tensors.items()}
+    def check_again(self) -> None:
+        self._checker.check_again()
+
+    def extra_figures(self, timing: Timing) -> ExtraFigures:
+        sent = self._timer.bytes_sent(self._workload(), self._engine)
+        return ExtraFigures(distributed=self._timer.distributed_record(self._engine, timing, sent))
+
+    def _describe(self) -> Description:
+        dtype = self._settings.cell.dtype
+        sizes = self._checker.timed.sizes
+        outputs = self._checker.outputs
+        return Description(
+            inputs={
+                slot.name: f"{slot.dtype or dtype}{list(slot.shape(sizes))}"
+                for slot in self._function.arguments.slots
+            },
+            outputs={name: f"{info.dtype}{list(info.shape)}" for name, info in outputs.items()},
+            arguments=plain_arguments.describe(self._call.args, self._call.kwargs),
+            parameters=self._call.parameters,
+            versions=frameworks.distributed(self._settings.cell.framework).versions(),
+        )
+
+    def _workload(self) -> Workload:
+        size = batches.bytes_of(self._adapter, self._tensors.values())
+        most_calls = batches.most_calls_with_own_tensors(size)
+        if self._settings.cell.phase == "backward":
+            return Workload(self._backward_passes, most_calls)
+        if self._checker.overwritten and not self.reuses_buffers:
+            return Workload(self._on_copies, most_calls)
+        return Workload(self._repeated)
 
     @contextmanager
     def _repeated(self, calls: int) -> Iterator[Callable[[], object]]:
-        fn, (args, kwargs) = self._fn, self._check.arguments.fill(self._tensors)
-        for name in self._check.overwritten:
-            self._tensors[name][...] = self._first[name]
-
-        def run() -> object:
-            for _ in repeat(None, calls - 1):
-                fn(*args, **kwargs)
-            return fn(*args, **kwargs)
-
+        args, kwargs = self._function.arguments.fill(self._tensors)
+        for name in self._checker.overwritten:
+            self._tensors[name][...] = self._first_values[name]
         with self._adapter.no_gradients():
-            yield run
+            yield batches.repeated(self._call.fn, calls, args, kwargs)
 
     @contextmanager
     def _on_copies(self, calls: int) -> Iterator[Callable[[], object]]:
-        fn, copy, fill = self._fn, self._adapter.copy, self._check.arguments.fill
         with self._adapter.no_gradients():
-            prepared = [fill({n: copy(t) for n, t in self._tensors.items()}) for _ in range(calls)]
-            yield lambda: [fn(*args, **kwargs) for args, kwargs in prepared]
+            arguments = []
+            for _ in range(calls):
+                copies = {name: self._adapter.copy(one) for name, one in self._tensors.items()}
+                arguments.append(self._function.arguments.fill(copies))
+            yield batches.one_after_another(self._call.fn, arguments)
 
     @contextmanager
     def _backward_passes(self, calls: int) -> Iterator[Callable[[], object]]:
-        tapes = [self._check.recorded(self._tensors) for _ in range(calls)]
-        prepared = [(tape, self._check.upstream(tape, self._check.timed)) for tape in tapes]
-        yield lambda: [tape.gradients(upstream) for tape, upstream in prepared]
-
-
-def run(benchmark: Benchmark, ranks: Ranks, call: Call, extras: Extras | None = None) -> Result:
-    adapter, cell, extras = benchmark.adapter, benchmark.cell, extras or Extras()
-    engine = ranks.communicator.name
-    for keyword, default in _UNUSED.items():
-        if getattr(call, keyword) != default:
-            raise DlbenchError(f"{keyword}= does not apply to a function on ranks.")
-    if cell.phase == "train" or not callable(call.fn) or cell.mode:
-        raise DlbenchError("On ranks, dlbench takes a function. Train with dlbench.scheme.")
-    # gloo's page faults on its own buffers are a tenth of a large all-reduce, and users pay them.
-    benchmark = replace(benchmark, settings=replace(benchmark.settings, pin_allocator=False))
-    benchmark.prepare(None)
-    with process_state.process(
-        adapter, replace(cell, device=ranks.device), benchmark.settings.threads
-    ):
-        gradients = "backward" in benchmark.phases and supports(adapter, SupportsAutograd)
-        check = FunctionCheck(adapter, cell, ranks, call, benchmark.seed, gradients, extras.sizes)
-        memory_limits.require_for_arguments(check.arguments, call.check)
-        if cell.phase == "backward" and not check.sources:
-            raise CannotRun("it has no gradient, so there is no backward pass to time")
-        benchmark.progress("checking")
-        checked = check.verify() if call.check else None
-        if not checked:
-            check.call_once(check.timed, check.staged(check.timed))
-        sizes, words = check.timed.sizes, (cell.framework, cell.device, cell.precision, cell.phase)
-        inputs = {
-            s.name: f"{s.dtype or cell.dtype}{list(s.shape(sizes))}" for s in check.arguments.slots
-        }
-        identity = Identity(*words, inputs, check.outputs, benchmark.size)
-        plain = plain_arguments.describe(call.args, call.kwargs)
-        identity = replace(identity, ranks=ranks.size, scheme=extras.name, arguments=plain)
-        versions = benchmark.versions | frameworks.distributed(cell.framework).versions()
-        if not benchmark.timed:
-            return Result(identity, versions, checked, None)
-        timed, timer = _Timed(benchmark, check, call, extras.reuses), Lockstep(benchmark, ranks)
-        work = {name: amount for name, amount in call.work(cell.phase).items() if amount}
-        timing = timer.take([timed.workload()], check.first_call, **work)  # type: ignore[arg-type]
-        sent = timer.bytes_sent(timed.workload(), engine)
-        measured = extras.measure(timer, timing.median.value)
-        if checked:
-            example = replace(check.timed, seed=benchmark.seed + 99)
-            check.judge(example, timed.refilled(example, ranks.rank), "after timing")
-        record = described(ranks, engine, timing.conditions.threads, bytes_sent=sent, **measured)
-        return Result(identity, versions, checked, timing, distributed=record)
+        tapes = [self._function.record(self._tensors) for _ in range(calls)]
+        example = self._checker.timed
+        yield batches.backward_passes(
+            [(tape.gradients, self._function.upstream(tape, example)) for tape in tapes]
+        )

@@ -1,97 +1,135 @@
-"""An optimizer's step as a benchmark: checked against its rule, then timed."""
+"""An optimizer's step, on weights of its own."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from itertools import repeat
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.benchmark import memory_limits, process_state
-from pytest_dlbench.benchmark.benchmark import Benchmark, blaming_the_rival
-from pytest_dlbench.benchmark.calls.workloads import peak
-from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.optimizer import Gate, Live, shapes_of
+from pytest_dlbench.benchmark import batches, memory_limits
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import (
+    CheckedSubject,
+    Description,
+    Subject,
+    TimedCode,
+    Work,
+    Workloads,
+    blaming_the_rival,
+)
+from pytest_dlbench.checks import OptimizerChecker, RunningOptimizer
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe, name_of
-from pytest_dlbench.results.records import Identity, Result
+from pytest_dlbench.results.records import Check
 from pytest_dlbench.timing import Workload
 
 
-def _block() -> list[Input]:
-    """The weights of one small transformer block."""
-    model, inner = Dim("width", 256), Dim("inner", 1024)
-    products = [*[(model, model)] * 4, (inner, model), (model, inner)]
-    return [Input(*dims[:rank]) for dims in products for rank in (2, 1)]
-
-
 @dataclass(frozen=True)
-class _Timed:
-    adapter: Adapter
-    device: str
-    live: Live
+class OptimizerSubject(Subject):
+    """The subject of `dlbench.optimizer`. A rival has to follow the same rule."""
 
-    def workload(self) -> Workload:
-        return Workload(self._steps, 1) if self.live.spoils else Workload(self._steps)
+    recipe: Recipe
+    weights: Sequence[Input] = ()
+    rival: Any = None
+    check: bool = True
 
-    def peak_memory(self) -> int | None:
-        live = self.live
-        every = (*live.weights, *live.gradients, *live.stepper.state())
-        held = sum(self.adapter.describe(tensor).nbytes for tensor in every)
-        return peak(self.adapter, self.device, held, self.workload())
+    @property
+    def has_rival(self) -> bool:
+        return self.rival is not None
+
+    def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
+        settings.require_train_phase("optimizer")
+        if not all(isinstance(spec, Input) and spec.floating for spec in self.weights):
+            raise DlbenchError("Give the weights' shapes as Input(...), one for each tensor.")
+        return settings.in_usual_mode()
+
+    def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
+        return CheckedOptimizer(self, settings)
+
+
+class CheckedOptimizer(CheckedSubject):
+    """An optimizer whose updates follow its rule."""
+
+    def __init__(self, subject: OptimizerSubject, settings: BenchmarkSettings) -> None:
+        self._subject = subject
+        self._settings = settings
+        self._adapter = settings.adapter
+        self._weights = subject.weights or _transformer_block()
+        self._checker = self._new_checker(subject.recipe, is_rival=False)
+        shapes = self._checker.timed_shapes
+        self._count = sum(map(math.prod, shapes))
+        memory_limits.require_for_optimizer(self._count, subject.check)
+        settings.progress("checking the updates")
+        self.check = self._start(self._checker)
+        self._rivals: list[OptimizerChecker] = []
+        if subject.has_rival and settings.is_first_process:
+            recipe = Recipe(subject.rival, reference=subject.recipe.rule)
+            self._rivals.append(self._new_checker(recipe, is_rival=True))
+        with blaming_the_rival():
+            for rival in self._rivals:
+                self._start(rival)
+        dtype = settings.cell.dtype
+        self.description = Description(
+            inputs={f"tensor {index}": f"{dtype}{list(one)}" for index, one in enumerate(shapes)},
+            outputs={},
+            recipe=subject.recipe.described,
+            parameters=self._count,
+        )
+
+    def workloads(self) -> Workloads:
+        optimizer = self._checker.timed
+        # A step has to read the gradients, and to read and write the weights and its state.
+        updated = batches.bytes_of(self._adapter, [*optimizer.weights, *optimizer.stepper.state()])
+        traffic = 2 * updated + batches.bytes_of(self._adapter, optimizer.gradients)
+        rival_name = name_of(self._subject.rival)
+        return Workloads(
+            own=self._timed_code(optimizer),
+            rivals=[self._timed_code(rival.timed, rival_name) for rival in self._rivals],
+            first_call=optimizer.first_call,
+            work=Work(items=self._count, bytes=traffic),
+        )
+
+    def check_again(self) -> None:
+        self._checker.check_again()
+        with blaming_the_rival():
+            for rival in self._rivals:
+                rival.check_again()
+
+    def _new_checker(self, recipe: Recipe, is_rival: bool) -> OptimizerChecker:
+        cell = self._settings.cell
+        seed = self._settings.seed
+        return OptimizerChecker(self._adapter, cell, recipe, seed, self._weights, is_rival)
+
+    def _start(self, checker: OptimizerChecker) -> Check | None:
+        if self._subject.check:
+            return checker.check()
+        checker.start_unchecked()
+        return None
+
+    def _timed_code(self, optimizer: RunningOptimizer, name: str = "") -> TimedCode:
+        steps = partial(self._steps, optimizer)
+        workload = Workload(steps, 1) if optimizer.changes_gradients else Workload(steps)
+        tensors = [*optimizer.weights, *optimizer.gradients, *optimizer.stepper.state()]
+        held = batches.bytes_of(self._adapter, tensors)
+        device = self._settings.cell.device
+        peak_memory = partial(batches.peak_memory, self._adapter, device, held, workload)
+        return TimedCode(workload, name, peak_memory)
 
     @contextmanager
-    def _steps(self, calls: int) -> Iterator[Callable[[], object]]:
-        step, gradients = self.live.stepper.step, self.live.gradients
-        if self.live.spoils:
-            gradients = list(map(self.adapter.refill, gradients, self.live.arrays))
-
-        def run() -> object:
-            for _ in repeat(None, calls - 1):
-                step(gradients)
-            return step(gradients)
-
-        yield run
+    def _steps(self, optimizer: RunningOptimizer, calls: int) -> Iterator[Callable[[], object]]:
+        gradients = optimizer.gradients
+        if optimizer.changes_gradients:
+            gradients = list(map(self._adapter.refill, gradients, optimizer.gradient_arrays))
+        yield batches.repeated(optimizer.stepper.step, calls, [gradients])
 
 
-def run(
-    benchmark: Benchmark, recipe: Recipe, inputs: Sequence[Input], rival: Any, check: bool
-) -> Result:
-    """`rival` is given as the optimizer is, and must follow the same rule."""
-    if not all(isinstance(spec, Input) and spec.floating for spec in inputs):
-        raise DlbenchError("Give the weights' shapes as Input(...), one for each tensor.")
-    adapter, inputs = benchmark.adapter, inputs or _block()
-    cell = replace(benchmark.cell, mode=benchmark.cell.mode or adapter.usual_mode)
-    sizes = {d.name: d.size for spec in inputs for d in spec.dims if isinstance(d, Dim)}
-    shapes, timed = shapes_of(inputs, sizes), Example(sizes, benchmark.seed)
-    count = sum(map(math.prod, shapes))
-    memory_limits.require_for_optimizer(count, check)
-    recipes = [recipe, *([Recipe(rival, reference=recipe.rule)] if rival else [])]
-    gates = [Gate(adapter, cell, one, benchmark.seed) for one in recipes]
-    blames: Sequence[Any] = (nullcontext, blaming_the_rival)
-    benchmark.prepare(rival)
-    with process_state.process(adapter, cell, benchmark.settings.threads):
-        benchmark.progress("checking the updates")
-        if check:
-            gates[0].verify(inputs)
-        lives = []
-        for gate, blame in zip(gates, blames, strict=False):
-            with blame():
-                lives.append((gate.follow if check else gate.start)(shapes, timed))
-        tensors = {f"tensor {at}": f"{cell.dtype}{list(shape)}" for at, shape in enumerate(shapes)}
-        words = cell.framework, cell.device, cell.precision, cell.phase
-        identity = Identity(*words, tensors, {}, benchmark.size, None, cell.mode, recipe.described)
-        checked = gates[0].record() if check else None
-        result = Result(identity, benchmark.versions, checked, None, parameters=count)
-        if not benchmark.timed:
-            return result
-        steps = [_Timed(adapter, cell.device, live) for live in lives]
-        timing = benchmark.stopwatch.take(
-            steps, lives[0].first_call, {"items": count}, name_of(rival)
-        )
-        for gate, live, blame in zip(gates if check else (), lives, blames, strict=False):
-            with blame():
-                gate.recheck(live, timed)
-        return replace(result, timing=timing)
+def _transformer_block() -> list[Input]:
+    """The weights and biases of four projections for attention, and two for a feed-forward part."""
+    width = Dim("width", 256)
+    inner = Dim("inner", 1024)
+    weights = []
+    for outputs, inputs in [*[(width, width)] * 4, (inner, width), (width, inner)]:
+        weights += [Input(outputs, inputs), Input(outputs)]
+    return weights

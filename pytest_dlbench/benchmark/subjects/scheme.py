@@ -1,158 +1,236 @@
-"""A training scheme or a compressor as a benchmark."""
+"""A training step on ranks, under a scheme or a compressor."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.benchmark.ranks import compression, learner, scaling
-from pytest_dlbench.benchmark.ranks.team import Team
-from pytest_dlbench.benchmark.ranks.timer import Lockstep, described
+from pytest_dlbench.benchmark.ranks import compression
+from pytest_dlbench.benchmark.ranks.scaling import measure_scaling
+from pytest_dlbench.benchmark.ranks.timer import RankTimer
+from pytest_dlbench.benchmark.ranks.training import train_replicas
 from pytest_dlbench.benchmark.ranks.world import Ranks
-from pytest_dlbench.benchmark.training.fit import Fit
-from pytest_dlbench.checks.ranks.compressor import CompressorCheck
-from pytest_dlbench.checks.ranks.scheme import SchemeCheck
-from pytest_dlbench.checks.step import Step
-from pytest_dlbench.communication import ExchangeReading, Replicas, require_schemes
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import (
+    CheckedSubject,
+    ExtraFigures,
+    Subject,
+    TimedCode,
+    Work,
+    Workloads,
+)
+from pytest_dlbench.benchmark.subjects.call import CallSubject
+from pytest_dlbench.benchmark.subjects.step import CheckedStep
+from pytest_dlbench.benchmark.training.loop import with_telemetry
+from pytest_dlbench.benchmark.training.setup import TrainingSetup
+from pytest_dlbench.checks import UNCOMPRESSED, CompressorChecker, ReplicatedModel, SchemeChecker
+from pytest_dlbench.communication import (
+    CompressedReplicas,
+    ExchangeReading,
+    Replicas,
+    ReplicasBuilder,
+    require_schemes,
+)
 from pytest_dlbench.compressors import Compressor
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.optimizers import Recipe, Sgd
-from pytest_dlbench.results.records import Check, Result
+from pytest_dlbench.results.records import Distributed, LayerTime, Timing, Training
 from pytest_dlbench.schemes import Scheme
 from pytest_dlbench.timing import Workload
 
 # Timed steps go through this many batches with drawn labels, so that there is little to memorise.
 _BATCHES = 8
-_TWIN = Compressor()
 
 
-@dataclass(frozen=True)
-class Job:
-    """Attributes:
-    trains: Whether to train on the data of `fit` too.
-    """
+@dataclass
+class SchemeSubject(Subject):
+    """The subject of `dlbench.scheme`. With `trains`, it trains on the setup's data too."""
 
     scheme: Scheme
-    fit: Fit
-    recipe: Recipe | None
-    trains: bool
-    check: bool
+    setup: TrainingSetup
+    ranks: Ranks = field()
+    recipe: Recipe | None = None
+    trains: bool = False
+    check: bool = True
 
+    @property
+    def has_rival(self) -> bool:
+        """A compressor races its uncompressed twin."""
+        return isinstance(self.scheme, Compressor)
 
-def run(benchmark: Benchmark, ranks: Ranks, job: Job) -> Result:
-    scheme, cell = job.scheme, benchmark.cell
-    if not isinstance(scheme, Scheme):
-        raise DlbenchError(
-            "Give a scheme such as schemes.Ddp(), or one such as compressors.Fp16()."
+    def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
+        """This also joins the ranks, which a framework has to do before it is first used."""
+        self._require_runnable(settings)
+        ranks = self.ranks
+        framework = settings.cell.framework
+        module = require_schemes(frameworks.distributed(framework), framework)
+        communicator = ranks.world.communicator(framework, ranks.device)
+        self._build_replicas = module.prepare(
+            self.scheme, ranks.world.rank_info, communicator, ranks.device, settings.timing.threads
         )
-    if scheme.framework != cell.framework:
-        raise DlbenchError(f'{scheme} needs the marker\'s frameworks="{scheme.framework}".')
-    if cell.dtype != "fp32" or cell.precision == "autocast" or cell.mode:
-        raise CannotRun("a scheme runs in fp32 or tf32, and in its framework's usual mode")
-    if scheme.workers(ranks.size) < 1:
-        raise CannotRun(f"{scheme} needs a rank beside its server")
-    module = require_schemes(frameworks.distributed(cell.framework), cell.framework)
-    link = ranks.world.communicator(cell.framework, ranks.device)
-    maker = module.prepare(scheme, ranks.world.site, link, ranks.device, benchmark.settings.threads)
-    # TensorFlow has just been shown this rank's GPU alone.
-    device = "cuda0" if link is None and ranks.device != "cpu" else ranks.device
-    phases = ["forward", "train"] if job.trains and job.check else ["train"]
-    own = replace(
-        benchmark, cell=replace(cell, device=device), phases=phases, shared=None, card=ranks.device
-    )
-
-    def then(step: Step, result: Result) -> Result:
-        if not isinstance(step.recipe.optimizer, Sgd):
-            raise DlbenchError("A scheme trains with optimizers.Sgd, with or without momentum.")
-        team = Team(replace(ranks, device=device), step, job.fit, maker, benchmark.seed)
-        identity = replace(
-            result.identity, device=cell.device, ranks=ranks.size, scheme=str(scheme)
-        )
-        return _Run(own, team, job).finish(replace(result, identity=identity))
-
-    return replace(own, min_speedup=None).run(
-        job.fit.call(recipe=job.recipe, check=job.check), then
-    )
-
-
-class _Run:
-    def __init__(self, benchmark: Benchmark, team: Team, job: Job) -> None:
-        self._benchmark, self._team, self._job, self._scheme = benchmark, team, job, job.scheme
-        self._compresses = isinstance(job.scheme, Compressor)
-
-    def _verified(self, model: Check) -> Check:
-        """A compressor's twin shows that DDP is wired rightly around the model."""
-        team, start = self._team, time.perf_counter()
-        self._benchmark.progress(f"checking {self._scheme}")
-        exact = _TWIN if self._compresses else self._scheme
-        check = SchemeCheck(team, exact, team.replicas(exact))
-        check.verify()
-        against = "one process on the combined batch" if exact.synchronous else "its definition"
-        if isinstance(self._scheme, Compressor):
-            probe = CompressorCheck(team, self._scheme)
-            probe.verify(team.replicas(self._scheme))  # type: ignore[arg-type]
-            against += f"; the compressor against {probe.against}"
+        device = ranks.device
+        if communicator is None and device != "cpu":
+            device = "cuda0"  # TensorFlow has just been shown this rank's GPU alone.
         return replace(
-            model,
-            against=f"{model.against}; the ranks against {against}",
-            worst_error=max(model.worst_error, check.error),
-            power=max(model.power or 0.0, check.power),
-            seconds=model.seconds + time.perf_counter() - start,
+            settings,
+            cell=replace(settings.cell, device=device),
+            driver_device=ranks.device,
+            phases=["forward", "train"] if self.trains and self.check else ["train"],
+            shared_checks=None,
+        ).in_usual_mode()
+
+    def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
+        call = self.setup.call(recipe=self.recipe, check=self.check)
+        plain = CheckedStep(CallSubject(call).checked_passes(settings, cleanup))
+        if not isinstance(plain.step.recipe.optimizer, Sgd):
+            raise DlbenchError("A scheme trains with optimizers.Sgd, with or without momentum.")
+        return CheckedScheme(self, plain, self._build_replicas, settings)
+
+    def _require_runnable(self, settings: BenchmarkSettings) -> None:
+        scheme = self.scheme
+        cell = settings.cell
+        settings.require_train_phase("scheme")
+        if not isinstance(scheme, Scheme):
+            raise DlbenchError(
+                "Give a scheme such as schemes.Ddp(), or one such as compressors.Fp16()."
+            )
+        if scheme.framework != cell.framework:
+            raise DlbenchError(f'{scheme} needs the marker\'s frameworks="{scheme.framework}".')
+        if settings.min_speedup and not self.has_rival:
+            raise DlbenchError(
+                f"The marker sets min_speedup, and {scheme} has nothing to race. Only a compressor "
+                "has a rival, which is its uncompressed twin."
+            )
+        if cell.precision not in ("fp32", "tf32") or cell.mode:
+            raise CannotRun("a scheme runs in fp32 or tf32, and in its framework's usual mode")
+        if scheme.workers(self.ranks.size) < 1:
+            raise CannotRun(f"{scheme} needs a rank beside its server")
+
+
+class CheckedScheme(CheckedSubject):
+    """A scheme whose updates follow its definition. `plain` is the model's step in one process."""
+
+    def __init__(
+        self,
+        subject: SchemeSubject,
+        plain: CheckedStep,
+        build_replicas: ReplicasBuilder,
+        settings: BenchmarkSettings,
+    ) -> None:
+        scheme = subject.scheme
+        self._subject = subject
+        self._scheme = scheme
+        self._plain = plain
+        self._settings = settings
+        self._ranks = replace(subject.ranks, device=settings.cell.device)
+        new_model = partial(subject.setup.native_model, plain.step)
+        self._model = ReplicatedModel(
+            self._ranks, plain.step, new_model, build_replicas, settings.seed
+        )
+        self._checker: SchemeChecker | CompressorChecker
+        if isinstance(scheme, Compressor):
+            self._checker = CompressorChecker(self._model, scheme, plain.check)
+        else:
+            self._checker = SchemeChecker(self._model, scheme, plain.check)
+        self._ranks.share(None, "the end of the model's check")
+        self.check = None
+        if plain.check:
+            settings.progress(f"checking {scheme}")
+            self.check = self._checker.check()
+        self.description = replace(plain.description, scheme=str(scheme))
+
+    def workloads(self) -> Workloads:
+        work = self._work()
+        steps = self._scheme.steps_in_a_round
+        start = time.perf_counter()
+        self._replicas = self._checker.replicas_for_timing()
+        self._replicas.run(self._model.batches(self._replicas.numbers, 0), steps)
+        first_call = time.perf_counter() - start
+        self._own = self._workload(self._replicas)
+        self._twin: tuple[Replicas, Workload] | None = None
+        rivals = []
+        if self._subject.has_rival and self._settings.is_first_process:
+            twin = self._model.replicas(UNCOMPRESSED)
+            self._twin = twin, self._workload(twin)
+            rivals.append(TimedCode(self._twin[1], str(UNCOMPRESSED)))
+        self._timer = RankTimer(self._settings, self._ranks, steps)
+        return Workloads(
+            own=TimedCode(self._own),
+            rivals=rivals,
+            first_call=self._timer.slowest(first_call),
+            work=work,
+            rank_timer=self._timer,
+        )
+
+    def check_again(self) -> None:
+        self._checker.check_again()
+
+    def layer_times(self) -> list[LayerTime] | None:
+        """Those of the plain model, with no exchange."""
+        return self._plain.layer_times()
+
+    def extra_figures(self, timing: Timing) -> ExtraFigures:
+        engine = self._replicas.engine
+        sent = self._timer.bytes_sent(self._own, engine)
+        if not self._settings.is_first_process:
+            return ExtraFigures(distributed=self._timer.distributed_record(engine, timing, sent))
+        twin_sent = self._timer.bytes_sent(self._twin[1], engine) if self._twin else None
+        scaling, missing = measure_scaling(self._model, self._scheme, self._timer, self._own)
+        record = self._timer.distributed_record(engine, timing, sent)
+        record = replace(record, scaling=scaling, missing=record.missing | missing)
+        readings: list[ExchangeReading] = []
+        training = None
+        if self._subject.trains:
+            training = with_telemetry(self._settings, partial(self._train, self._scheme, readings))
+        if self._twin:
+            record = self._with_compression(record, self._twin[0], twin_sent, readings)
+        if self.check:
+            self.check_again()  # These figures came from further steps of the same replicas.
+        return ExtraFigures(training, record)
+
+    def _work(self) -> Work:
+        """Of all the workers' steps together."""
+        workers = self._scheme.workers(self._ranks.size)
+        batch = self._plain.step.case.timed.sizes["batch"]
+        flops = self._plain.model.work().flops
+        return Work(
+            items=batch * workers,
+            flops=flops * workers if flops else None,
+            on_one_device=1 / min(workers, self._ranks.size),
         )
 
     def _workload(self, replicas: Replicas) -> Workload:
-        drawn = [self._team.batches(replicas.numbers, turn) for turn in range(_BATCHES)]
+        batches = deque(self._model.batches(replicas.numbers, n) for n in range(_BATCHES))
 
         @contextmanager
         def steps(calls: int) -> Iterator[Callable[[], object]]:
-            drawn.append(drawn.pop(0))
-            yield partial(replicas.run, drawn[0], calls * self._scheme.steps_in_a_round)
+            batches.rotate(-1)
+            yield partial(replicas.run, batches[0], calls * self._scheme.steps_in_a_round)
 
         return Workload(steps)
 
-    def finish(self, result: Result) -> Result:
-        team, scheme, benchmark = self._team, self._scheme, self._benchmark
-        team.ranks.share(None, "the end of the model's check")
-        result = replace(result, check=result.check and self._verified(result.check))
-        if not benchmark.timed:
-            return result
-        start = time.perf_counter()
-        sides = [team.replicas(scheme)]
-        sides[0].run(team.batches(sides[0].numbers, 0), scheme.steps_in_a_round)
-        first_call = time.perf_counter() - start
-        sides += [team.replicas(_TWIN)] if self._compresses and benchmark.whole else []
-        workloads, engine = list(map(self._workload, sides)), sides[0].engine
-        timer = Lockstep(benchmark, team.ranks, scheme.steps_in_a_round)
-        items = team.step.case.timed.sizes["batch"] * scheme.workers(team.ranks.size)
-        timing = timer.take(workloads, first_call, str(_TWIN), items=items)
-        sent = [timer.bytes_sent(workload, engine) for workload in workloads]
-        fields: dict[str, Any] = {"bytes_sent": sent[0]}
-        if benchmark.whole:
-            result, more = self._rest(result, sides, workloads[0], timer, sent)
-            fields |= more
-        if result.check:
-            SchemeCheck(team, scheme, sides[0]).require_equal("after timing")
-        record = described(team.ranks, engine, timing.conditions.threads, **fields)
-        return replace(result, timing=timing, distributed=record)
+    def _train(
+        self, scheme: Scheme, readings: list[ExchangeReading], progress: Callable[[str], None]
+    ) -> Training:
+        """A compressor's steps are added to `readings`."""
+        return train_replicas(self._model, self._subject.setup, scheme, readings, progress)
 
-    def _rest(
-        self, result: Result, sides: list[Any], own: Workload, timer: Lockstep, sent: list[Any]
-    ) -> tuple[Result, dict[str, Any]]:
-        """Training, and what is measured beside the step. Returns more fields for the record."""
-        team, progress, trains = self._team, self._benchmark.progress, self._job.trains
-        found, missing = scaling.measure(team, self._scheme, timer, own)
-        trained: list[ExchangeReading] = []
-        train = partial(learner.train, team, self._scheme, trained)
-        training = self._benchmark.watching(train) if trains else None
-        fields = {"scaling": found, "missing": missing}
-        if self._compresses:
-            ours, twin = compression.readings(team, sides)
-            sent = [ours.sent, twin.sent] if None in sent else sent
-            twin_training = learner.train(team, _TWIN, [], progress) if trains else None
-            record, absent = compression.record(ours, twin, sent, trained, twin_training)
-            fields |= {"compression": record, "missing": missing | absent, "bytes_sent": sent[0]}
-        return replace(result, training=training), fields
+    def _with_compression(
+        self,
+        record: Distributed,
+        twin: Replicas,
+        twin_sent: float | None,
+        training_readings: list[ExchangeReading],
+    ) -> Distributed:
+        both = cast(list[CompressedReplicas], [self._replicas, twin])
+        ours, twins = compression.typical_steps(self._model, both)
+        twin_training = None
+        if self._subject.trains:
+            twin_training = self._train(UNCOMPRESSED, [], self._settings.progress)
+        return compression.added_to(
+            record, ours, twins, twin_sent, training_readings, twin_training
+        )

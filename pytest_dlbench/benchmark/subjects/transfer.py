@@ -1,69 +1,80 @@
 """A copy between the host and a device, or between two devices."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-
-import numpy as np
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 
 from pytest_dlbench.adapter import SupportsTransfers, require
-from pytest_dlbench.benchmark import process_state, stopwatch
-from pytest_dlbench.benchmark.benchmark import Benchmark
-from pytest_dlbench.checks import values
-from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.explanation import failed
-from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.benchmark import batches
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subject import (
+    CheckedSubject,
+    Description,
+    Subject,
+    TimedCode,
+    Work,
+    Workloads,
+)
+from pytest_dlbench.checks import TransferChecker
 from pytest_dlbench.errors import CannotRun, DlbenchError, unknown
-from pytest_dlbench.results.records import Check, Identity, Result
 from pytest_dlbench.timing import Workload
 
 DIRECTIONS = ("host_to_device", "device_to_host", "peer_to_peer")
 
 
-def run(benchmark: Benchmark, direction: str, size: int) -> Result:
-    """A peer is the next GPU. On the CPU, the host copies to itself."""
-    adapter, cell = benchmark.adapter, benchmark.cell
-    if direction not in DIRECTIONS:
-        raise unknown("direction", direction, DIRECTIONS)
-    if type(size) is not int or size < 1 or cell.phase != "forward":
-        raise DlbenchError('dlbench.transfer takes a number of bytes, and phases="forward".')
-    adapter = require(adapter, SupportsTransfers)
-    ends = ("cpu", cell.device) if direction == "host_to_device" else (cell.device, "cpu")
-    if direction == "peer_to_peer":
-        if cell.device == "cpu" or len(gpus := adapter.devices()[1:]) < 2:
-            raise CannotRun("a copy between peers needs two GPUs")
-        ends = cell.device, gpus[(gpus.index(cell.device) + 1) % len(gpus)]
-    benchmark.prepare(None)
-    with process_state.process(adapter, cell, benchmark.settings.threads):
-        source, target, copy = adapter.copier(size, *ends)
-        timer = adapter.timer(cell.device)
+@dataclass(frozen=True)
+class TransferSubject(Subject):
+    """The subject of `dlbench.transfer`. On the CPU, the host copies to itself."""
 
-        def verify(seed: int, when: str) -> float:
-            sent = values.generator(seed, "bytes").integers(256, size=size, dtype=np.uint8)
-            adapter.refill(source, sent)
-            seconds = timer(copy)
-            if wrong := np.count_nonzero(adapter.to_numpy(target) != sent):
-                fault = Fault("the copy is wrong", f"{wrong:,} of {size:,} bytes differ")
-                raise failed(fault, Example({}, seed), cell.precision, benchmark.seed, when)
-            return seconds
+    direction: str
+    size: int
 
-        @contextmanager
-        def copies(calls: int) -> Iterator[Callable[[], object]]:
-            yield lambda: [copy() for _ in range(calls)]
+    def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
+        if self.direction not in DIRECTIONS:
+            raise unknown("direction", self.direction, DIRECTIONS)
+        if type(self.size) is not int or self.size < 1 or settings.cell.phase != "forward":
+            raise DlbenchError('dlbench.transfer takes a number of bytes, and phases="forward".')
+        if settings.cell.mode not in (None, "eager"):
+            raise CannotRun(f"a copy cannot run in the mode {settings.cell.mode}")
+        return settings
 
-        start, first_call = time.perf_counter(), verify(benchmark.seed, direction)
-        check = Check.of_values(
-            "the bytes that were sent", benchmark.seed, 1, time.perf_counter() - start
+    def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
+        return CheckedTransfer(self, settings)
+
+
+class CheckedTransfer(CheckedSubject):
+    """A copy whose bytes arrive."""
+
+    def __init__(self, subject: TransferSubject, settings: BenchmarkSettings) -> None:
+        adapter = require(settings.adapter, SupportsTransfers)
+        self._size = subject.size
+        self._ends = _source_and_target(subject.direction, settings)
+        self._checker = TransferChecker(
+            adapter, settings.cell, subject.direction, self._ends, subject.size, settings.seed
         )
-        words = cell.framework, cell.device, cell.precision, cell.phase
-        identity = Identity(
-            *words, {ends[0]: f"uint8[{size}]"}, {ends[1]: f"uint8[{size}]"}, benchmark.size
-        )
-        result = Result(identity, benchmark.versions, check, None)
-        if not benchmark.timed:
-            return result
-        timed = [stopwatch.Plain(Workload(copies))]
-        timing = benchmark.stopwatch.take(timed, first_call, {"bytes": size})
-        verify(benchmark.seed + 1, "after timing")
-        return replace(result, timing=timing)
+        self.check = self._checker.check()
+        source, target = self._ends
+        buffer = f"uint8[{subject.size}]"
+        self.description = Description(inputs={source: buffer}, outputs={target: buffer})
+
+    def workloads(self) -> Workloads:
+        copies = Workload(lambda calls: nullcontext(batches.repeated(self._checker.copy, calls)))
+        # Within one memory, each byte is read and written.
+        on_one_device = 2.0 if len(set(self._ends)) == 1 else None
+        work = Work(bytes=self._size, on_one_device=on_one_device)
+        return Workloads(TimedCode(copies), self._checker.first_call, work)
+
+    def check_again(self) -> None:
+        self._checker.check_again()
+
+
+def _source_and_target(direction: str, settings: BenchmarkSettings) -> tuple[str, str]:
+    """A peer is the next GPU."""
+    device = settings.cell.device
+    if direction == "host_to_device":
+        return "cpu", device
+    if direction == "device_to_host":
+        return device, "cpu"
+    gpus = settings.adapter.devices()[1:]
+    if device == "cpu" or len(gpus) < 2:
+        raise CannotRun("a copy between peers needs two GPUs")
+    return device, gpus[(gpus.index(device) + 1) % len(gpus)]

@@ -1,5 +1,6 @@
 """Turns a sampler's order into batches, and measures how it skews the labels."""
 
+import math
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,20 +14,25 @@ from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import LabelBias
 from pytest_dlbench.samplers import Sampler
 
+# Slow data is read this many batches ahead.
 _AHEAD = 4
+# How many fairly shuffled batches show the bias that chance alone gives.
+_SHUFFLED_BATCHES = 200
 
 
-class Order:
+class SampleOrder:
     """One endless stream of indices, so that short epochs go on where the last one stopped."""
 
     def __init__(self, sampler: Sampler, size: int, seed: int) -> None:
-        self._sampler, self._size, self._rng = sampler, size, np.random.default_rng(seed)
+        self._sampler = sampler
+        self._size = size
+        self._rng = np.random.default_rng(seed)
         self._left: Array = np.empty(0, np.int64)
 
     def take(self, batches: int, batch: int) -> Array:
-        wanted, passes = batches * batch, [self._left]
+        wanted = batches * batch
         # A whole epoch starts a new pass, and its last batch is filled from the one after.
-        passes = [] if wanted >= self._size else passes
+        passes = [] if wanted >= self._size else [self._left]
         held = sum(map(len, passes))
         while held < wanted:
             passes.append(self._pass())
@@ -50,7 +56,8 @@ def batches(
     if not split.slow:
         yield from map(split.read, rows)
         return
-    pool, upcoming = ThreadPoolExecutor(_AHEAD), iter(rows)
+    pool = ThreadPoolExecutor(_AHEAD)
+    upcoming = iter(rows)
     try:
         pending = deque(pool.submit(split.read, row) for row in islice(upcoming, _AHEAD))
         while pending:
@@ -72,7 +79,8 @@ def label_bias(labels: Array, rows: Array) -> LabelBias:
     def per_batch(rows: Array) -> float:
         return float(np.mean([distance(row) for row in rows]))
 
-    fair = Order(lambda count, rng: rng.permutation(count), len(labels), seed=2**31)
+    fair = SampleOrder(lambda count, rng: rng.permutation(count), len(labels), seed=2**31)
     count, batch = rows.shape
-    shuffled = np.concatenate([fair.take(count, batch) for _ in range(-(-200 // count))])
+    epochs = math.ceil(_SHUFFLED_BATCHES / count)
+    shuffled = np.concatenate([fair.take(count, batch) for _ in range(epochs)])
     return LabelBias(distance(rows.reshape(-1)), per_batch(rows), per_batch(shuffled))

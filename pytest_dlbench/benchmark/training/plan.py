@@ -11,12 +11,8 @@ _SEEDS_FOR_A_TARGET = 5
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Attributes:
-    epochs: With a `target`, the most that it may take.
-    epoch_size: The samples in an epoch, if not the whole training set.
-    target: The test accuracy at which a run stops, and which every seed has to reach.
-    """
+class TrainingPlan:
+    """The data, and how long to train on it. `Dlbench.fit` describes each field."""
 
     data: Data
     epochs: int = 1

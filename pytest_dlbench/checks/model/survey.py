@@ -13,14 +13,18 @@ from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.inputs import Dim
 
+# Rounding grows with depth, until a correct network's gradients are far from float64's and only a
+# check layer by layer can tell anything. The boundary is empirical.
 _MOST_LAYERS_OF_A_KERNEL = 6
+# Batch norm has nothing to go by in a batch of one.
+_SMALLEST_BATCH = 2
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Attributes:
-    example: Drawn, and small.
-    activations: The elements that its parts return in all, for each element of its arguments.
+    """A small drawn example that a model takes in float64.
+
+    `activations` is how many elements its parts return in all, for each element of its arguments.
     """
 
     example: Example
@@ -31,55 +35,73 @@ def is_deep(case: Case) -> bool:
     return sum(bool(part.variables) for part in case.parts) > _MOST_LAYERS_OF_A_KERNEL
 
 
-def elements(arguments: Arguments, sizes: Sizes) -> int:
+def element_count(arguments: Arguments, sizes: Sizes) -> int:
     return sum(math.prod(slot.shape(sizes)) for slot in arguments.slots) or 1
+
+
+def with_smaller_batch(arguments: Arguments, most_elements: float) -> Sizes:
+    """The timed sizes, with the batch cut until the arguments have so many elements."""
+    sizes = arguments.timed_sizes
+    if not arguments.dims:
+        return sizes
+    batch = _batch_first(arguments)[0]
+    share = most_elements / element_count(arguments, sizes)
+    wanted = max(_SMALLEST_BATCH, int(batch.size * share))
+    return sizes | {batch.name: min(batch.size, batch.nearest(wanted))}
+
+
+def survey_model(case: Case, seed: int) -> Survey | None:
+    """None if it does not run in float64."""
+    for example in _candidates(case.arguments, seed):
+        if not supports(case.adapter, SupportsAutograd):
+            return Survey(example, activations=0.0)
+        try:
+            activations = _count_activations(case, example)
+        except Fault:
+            continue
+        return Survey(example, activations / element_count(case.arguments, example.sizes))
+    return None
 
 
 def _batch_first(arguments: Arguments) -> list[Dim]:
     return sorted(arguments.dims, key=lambda dim: dim.name != "batch")
 
 
-def shrunk(arguments: Arguments, most: float) -> Sizes:
-    """The timed sizes, with the batch cut until the arguments have so many elements."""
-    sizes = arguments.timed_sizes
-    for batch in _batch_first(arguments)[:1]:
-        share = most / elements(arguments, sizes)
-        sizes[batch.name] = min(batch.size, batch.nearest(max(2, int(batch.size * share))))
-    return sizes
-
-
-def take(case: Case, seed: int) -> Survey | None:
-    """None if it does not run in float64."""
+def _candidates(arguments: Arguments, seed: int) -> list[Example]:
+    """From the smallest to the timed shape, since a model may take only some sizes."""
     from pytest_dlbench.checks import search
 
-    dims, timed = _batch_first(case.arguments), case.arguments.timed_sizes
-    regime, batch, *others = search.draws(64, seed)
-    small = {dim.name: dim.nearest(2 + batch % 2) for dim in dims[:1]}
-    # A network shrinks its input many times over, so only the batch may be tiny.
-    rest = {
+    dims = _batch_first(arguments)
+    timed = arguments.timed_sizes
+    regime_draw, batch_draw, *other_draws = search.draws(64, seed)
+    batch = {dim.name: dim.nearest(_SMALLEST_BATCH + batch_draw % 2) for dim in dims[:1]}
+    # A network shrinks its input many times over, so only the batch may be tiny. A draw is below
+    # 16, so each other size loses less than half.
+    others = {
         dim.name: dim.nearest(dim.size - dim.size * draw // 32)
-        for dim, draw in zip(dims[1:], others, strict=False)
+        for dim, draw in zip(dims[1:], other_draws, strict=False)
     }
-    passes, count = Passes(case), 0
+    regime = examples.OFFSET if regime_draw % 2 else examples.PLAIN
+    candidates: list[Example] = []
+    for sizes in (batch | others, timed | batch, timed):
+        if all(sizes != earlier.sizes for earlier in candidates):
+            candidates.append(Example(sizes, seed, regime))
+    return candidates
+
+
+def _count_activations(case: Case, example: Example) -> int:
+    total = 0
 
     def add(_: str, leaf: Any) -> Any:
-        nonlocal count
+        nonlocal total
         if case.adapter.is_tensor(leaf):
-            count += math.prod(case.adapter.describe(leaf).shape)
+            total += math.prod(case.adapter.describe(leaf).shape)
         return leaf
 
-    def watch(part: Part, entering: bool, held: Any) -> Any:
+    def count_results(part: Part, entering: bool, held: Any) -> Any:
         return held if entering else tree.replace(held, add)
 
-    options = [small | rest, timed | small, timed]
-    for sizes in (sizes for index, sizes in enumerate(options) if sizes not in options[:index]):
-        example = Example(sizes, seed, examples.OFFSET if regime % 2 else examples.PLAIN)
-        count = 0
-        try:
-            if supports(case.adapter, SupportsAutograd):
-                request = passes.request(example, "forward")
-                passes.run(passes.in_fp64, case.values(example, seed), request, watch)
-        except Fault:
-            continue
-        return Survey(example, count / elements(case.arguments, sizes))
-    return None
+    passes = Passes(case)
+    request = passes.request(example, "forward")
+    passes.run(passes.in_fp64, case.values(example, example.seed), request, count_results)
+    return total

@@ -174,7 +174,9 @@ class WorkerPlugin:
         self._test_files = {item.path for item in session.items}
         benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
         following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
-        import_module("pytest_dlbench.plugin.bench")  # Now, while both sides may run at once.
+        import_module(
+            "pytest_dlbench.plugin.dlbench_fixture"
+        )  # Now, while both sides may run at once.
         gc.freeze()
         gc.enable()
         runnable = [nodeid for nodeid, item in benchmarks.items() if not obstacle_of(item)]

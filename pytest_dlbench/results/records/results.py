@@ -115,6 +115,7 @@ class Result:
     distributed: Distributed | None = None
     roofline: Roofline | None = None
     offered_threads: int | None = None
+    missing: dict[str, str] = field(default_factory=dict)
 
     @property
     def conditions(self) -> Conditions | None:

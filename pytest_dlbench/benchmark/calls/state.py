@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.checks.arguments.references import CONTAINERS, all_referents
-from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks import CONTAINERS, Case, all_referents
 from pytest_dlbench.timing import GrowingContainer
 
 # Enough for a model of a thousand modules, in a few hundredths of a second. Nearer ones come first.

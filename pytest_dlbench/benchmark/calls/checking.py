@@ -1,0 +1,107 @@
+"""Chooses the checker that suits a callable, and runs it."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from pytest_dlbench.adapter import SupportsAutograd, supports
+from pytest_dlbench.benchmark import memory_limits
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck
+from pytest_dlbench.checks import (
+    Arguments,
+    CallChecker,
+    CallCheckSettings,
+    Case,
+    KernelChecker,
+    ModelChecker,
+    Scope,
+    WholeGraphChecker,
+    is_deep,
+    survey_model,
+)
+from pytest_dlbench.errors import DlbenchError
+
+
+def pass_of(phase: str) -> str:
+    """A training step is checked by way of its backward pass."""
+    return "forward" if phase == "forward" else "backward"
+
+
+def is_model(case: Case, call: Call) -> bool:
+    return is_deep(case) if call.model is None else call.model
+
+
+def open_case(settings: BenchmarkSettings, call: Call, fn: Callable[..., Any]) -> closing[Case]:
+    """Borrows `fn`, which is the call's own callable or its rival, and the call's arguments."""
+    if not callable(fn):
+        raise DlbenchError(
+            f"dlbench got {type(fn).__name__} where a function or a module belongs. "
+            "Write dlbench(fn, x), not dlbench(fn(x))."
+        )
+    arguments = Arguments(settings.adapter, call.args, call.kwargs, call.inplace)
+    memory_limits.require_for_arguments(arguments, call.check)
+    is_rival = fn is call.rival and call.reference is None
+    return closing(
+        Case(settings.adapter, settings.cell, fn, arguments, call.allowed_error, is_rival)
+    )
+
+
+def check_call(
+    case: Case, call: Call, settings: BenchmarkSettings, earlier: PassedCheck | None = None
+) -> tuple[CallChecker, PassedCheck]:
+    """Raises `CheckFailed`. `earlier` is what another phase of the same test has shown."""
+    wanted = _check_settings(call, settings)
+    if checker := _model_checker(case, call, wanted):
+        check = earlier.check if earlier else checker.check()
+        return checker, PassedCheck(check, checker.first.seconds)
+    scope = Scope.EVERYTHING if settings.full_check else Scope.FURTHER_PROCESS
+    if earlier:
+        return KernelChecker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
+    checker = KernelChecker(case, wanted, scope)
+    return checker, PassedCheck(checker.check() if call.check else None, checker.first.seconds)
+
+
+def check_rival(case: Case, call: Call, settings: BenchmarkSettings) -> CallChecker:
+    """Against the call's reference. A kernel's rival is checked at the timed shape alone."""
+    if call.check and is_model(case, call):
+        checker, _ = check_call(case, call, settings)
+        return checker
+    wanted = _check_settings(call, settings)
+    checker = KernelChecker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
+    if call.check:
+        checker.check()
+    return checker
+
+
+def _check_settings(call: Call, settings: BenchmarkSettings) -> CallCheckSettings:
+    passes = ["forward"]
+    if supports(settings.adapter, SupportsAutograd):
+        passes = list(dict.fromkeys(map(pass_of, settings.phases)))
+    stands_for_all = settings.shared_checks is None
+    return CallCheckSettings(
+        reference=call.reference,
+        passes=passes,
+        own_passes=passes if stands_for_all else [pass_of(settings.cell.phase)],
+        seed=settings.seed,
+        order=call.order,
+        output_dtype=call.output_dtype,
+        timed=settings.timed,
+        progress=settings.progress,
+    )
+
+
+def _model_checker(case: Case, call: Call, settings: CallCheckSettings) -> CallChecker | None:
+    """None for a kernel. A model that refuses float64 is checked as one, which can do without."""
+    if not (call.check and is_model(case, call)):
+        return None
+    memory_limits.require_for_parameters(case)
+    survey = survey_model(case, settings.seed)
+    if survey is None:
+        return None
+    fits_in_fp64 = memory_limits.require_for_activations(case, survey)
+    settings.progress("making the first call")
+    if supports(case.adapter, SupportsAutograd):
+        return ModelChecker(case, settings, survey, fits_in_fp64)
+    return WholeGraphChecker(case, settings, survey)

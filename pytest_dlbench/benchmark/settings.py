@@ -1,0 +1,76 @@
+"""How one benchmark is to be run."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.errors import DlbenchError, Failure
+from pytest_dlbench.results.records import Check
+from pytest_dlbench.settings import Cell, TimingSettings
+from pytest_dlbench.timing import NextTurn
+
+
+@dataclass(frozen=True)
+class PassedCheck:
+    """What a test's first phase leaves for its others, with each pass's first call in seconds."""
+
+    check: Check | None
+    first_calls: dict[str, float]
+
+
+SharedChecks = dict[Hashable, PassedCheck | Failure]
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    """What the options, the marker and a parent process ask of one benchmark.
+
+    Attributes:
+        phases: All that the test declares. They are checked together, whichever one is timed.
+        timed: False to check only.
+        shared_checks: The outcomes of checks, which the phases of one test have in common. None if
+            this call stands for all of them.
+        next_turn: Set when sampling takes turns with another process.
+        layers: Whether to time each layer too.
+        trace: Where to save a profile of one call.
+        is_first_process: False in a test's further processes, which measure nothing but its time.
+        full_check: False in those too. They check a kernel at the timed shape alone.
+        driver_device: The GPU as the driver numbers it, where the framework has another number.
+    """
+
+    adapter: Adapter
+    cell: Cell
+    phases: Collection[str]
+    seed: int
+    timing: TimingSettings = field(default_factory=TimingSettings)
+    timed: bool = True
+    shared_checks: SharedChecks | None = field(default_factory=dict)
+    min_speedup: float | None = None
+    size: str | None = None
+    offered_threads: int | None = None
+    progress: Callable[[str], None] = lambda text: None
+    next_turn: NextTurn | None = None
+    layers: bool = False
+    trace: Path | None = None
+    is_first_process: bool = True
+    full_check: bool = True
+    driver_device: str | None = None
+
+    @property
+    def gpu(self) -> str | None:
+        """The GPU as the driver numbers it, or None for the CPU."""
+        if self.cell.device == "cpu":
+            return None
+        return self.driver_device or self.cell.device
+
+    def in_usual_mode(self) -> "BenchmarkSettings":
+        """In the framework's usual mode, unless the test has one."""
+        mode = self.cell.mode or self.adapter.usual_mode
+        return replace(self, cell=replace(self.cell, mode=mode))
+
+    def require_train_phase(self, method: str) -> None:
+        if self.cell.phase != "train":
+            raise DlbenchError(
+                f'dlbench.{method} needs @pytest.mark.dlbench(phases="train") on its test.'
+            )

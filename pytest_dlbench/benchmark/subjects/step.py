@@ -1,0 +1,49 @@
+"""A training step: the `train` phase of a function or a model."""
+
+from dataclasses import replace
+
+from pytest_dlbench.benchmark.calls.workloads import TimedStep
+from pytest_dlbench.benchmark.subject import CheckedSubject, Workloads, blaming_the_rival
+from pytest_dlbench.benchmark.subjects.function import CheckedFunction
+from pytest_dlbench.checks import CallChecker, StepChecker
+from pytest_dlbench.optimizers import Recipe
+from pytest_dlbench.results.records import LayerTime
+
+
+class CheckedStep(CheckedSubject):
+    """A step whose loss and updates are right, on a model whose gradients are."""
+
+    def __init__(self, model: CheckedFunction) -> None:
+        self.model = model
+        self.check = model.check
+        self._recipe = model.call.recipe or Recipe()
+        self._checker = self._check_step(model.checker)
+        self._rivals: list[StepChecker] = []
+        self.step = self._checker.step
+        self.description = replace(model.description, recipe=self._recipe.described)
+
+    def workloads(self) -> Workloads:
+        work = self.model.work()
+        rival_models = self.model.check_rivals()
+        own = TimedStep(self.step)
+        with blaming_the_rival():
+            self._rivals = [self._check_step(rival) for rival in rival_models]
+        rivals = [TimedStep(rival.step) for rival in self._rivals]
+        return self.model.workloads_of(own, rivals, self.step.first_call, work, "warm")
+
+    def check_again(self) -> None:
+        self._checker.check_again()
+        with blaming_the_rival():
+            for rival in self._rivals:
+                rival.check_again()
+
+    def layer_times(self) -> list[LayerTime] | None:
+        return self.model.layer_times()
+
+    def _check_step(self, model: CallChecker) -> StepChecker:
+        settings = self.model.settings
+        settings.progress("making the first step")
+        checker = StepChecker(model, self.check, self._recipe, settings.seed)
+        if self.check:
+            checker.check()
+        return checker

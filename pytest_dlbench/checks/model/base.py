@@ -1,0 +1,118 @@
+"""What the two checkers of models share: the calls at the timed shape, and the record."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from pytest_dlbench.checks.call_errors import explaining
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings
+from pytest_dlbench.checks.closeness import Tensors
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import percent
+from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.checks.implementation import StagedTensors
+from pytest_dlbench.checks.model.reference import ModelReference
+from pytest_dlbench.checks.model.survey import Survey
+from pytest_dlbench.checks.reporting import FailureReporter
+from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.results.records import Check
+
+# A loss's gradient is far smaller than a standard normal one, which can overflow fp16 on its way
+# back through a deep network. A power of two adds no rounding.
+_FP16_UPSTREAM_SCALE = 2**-5
+_ADVICE = "Change the model or its inputs, or check its parts one by one"
+
+# Raises `Fault` or `Discard` unless it is given the right answer.
+Comparison = Callable[[Tensors], None]
+
+
+class BaseModelChecker(CallChecker):
+    """Compares the timed callable's answers at the timed shape: at first, and after timing."""
+
+    def __init__(self, case: Case, settings: CallCheckSettings, survey: Survey) -> None:
+        self.case = case
+        self._settings = settings
+        self._survey = survey
+        self._seed = settings.seed
+        self._reporter = FailureReporter(case.cell.precision, settings.seed)
+        self._started = time.perf_counter()
+        self._notes: list[str] = []
+        self._example_count = 0
+        if case.cell.dtype == "fp16":
+            case.upstream_scale = _FP16_UPSTREAM_SCALE
+        with self._comparing(case.timed):
+            self.first = FirstCalls(case, settings.own_passes, settings.output_dtype)
+        self._reference = ModelReference.of(case, settings.reference)
+
+    def stage_for_timing(self, phase: str) -> StagedTensors:
+        example = Example(self.case.timed.sizes, self._seed + 2)
+        with self._comparing(example):
+            given, request = self._as_timed(example, phase)
+            self._second_check = phase, given, request, self._comparison_for(given, request)
+        self._timed_tensors = self.case.stage_timed_values()
+        return self._timed_tensors
+
+    def check_again(self) -> None:
+        phase, given, request, compare = self._second_check
+        kernel = self.case.kernel
+        with self._comparing(request.example, "after timing"), explaining(self.case, phase):
+            kernel.refill(self._timed_tensors, given)
+            compare(request.tensors(kernel.execute(self._timed_tensors, request)))
+
+    @abstractmethod
+    def _comparison_for(self, given: Values, request: Request) -> Comparison:
+        """What the timed callable's answer to these values is put through."""
+
+    def _comparing(self, example: Example, when: str = "") -> AbstractContextManager[None]:
+        return self._reporter.comparing(example, when, _ADVICE)
+
+    def _as_timed(self, example: Example, phase: str) -> tuple[Values, Request]:
+        request = replace(self.first.timed_request(example, phase), state_only=True)
+        return self.case.values(example, self._seed), request
+
+    def _check_first_calls(self) -> None:
+        timed = self.case.timed
+        for phase in self.first.phases:
+            with self._comparing(timed, "as it is timed"):
+                given, request = self._as_timed(timed, phase)
+                compare = self._comparison_for(given, request)
+                compare(request.tensors(self.first.outcomes.pop(phase)))
+
+    def _require_first_order(self) -> None:
+        if self._settings.order > 1:
+            self._reporter.give_up("a model is checked to first order", "Pass model=False")
+
+    def _record(
+        self,
+        against: list[str],
+        regimes: list[str],
+        worst_error: float = 0.0,
+        power: float | None = None,
+    ) -> Check:
+        """`against` is what it was compared with, other than its reference."""
+        if self._reference:
+            against = [self._reference.description, *against]
+        notes = list(dict.fromkeys(self._notes))
+        if self.case.tolerance:
+            notes.append(f"tolerance raised to {percent(self.case.tolerance)}")
+        if not power:
+            notes.append("no power: only outputs were checked")
+        has_backward = "backward" in self._settings.passes
+        return Check(
+            against=", ".join(against),
+            seed=self._seed,
+            examples=self._example_count,
+            discarded=0,
+            regimes=list(dict.fromkeys(regimes)),
+            layouts=[],
+            refused=[],
+            gradients=list(self.case.differentiated) if has_backward else [],
+            order=1,
+            worst_error=worst_error,
+            power=power,
+            seconds=time.perf_counter() - self._started,
+            notes=notes,
+        )

@@ -1,0 +1,13 @@
+"""Power is the smallest relative error in a gradient that a comparison would have caught."""
+
+from collections.abc import Collection
+
+# With worse power, a comparison says little: its gradient cancels, underflows or is random. The
+# value is empirical.
+POOR_POWER = 0.25
+
+
+def useful_powers(powers: Collection[float]) -> list[float] | None:
+    """Those that are not poor. None if most of them are, so that too little was shown."""
+    useful = [power for power in powers if power < POOR_POWER]
+    return None if len(useful) < len(powers) / 2 else useful
