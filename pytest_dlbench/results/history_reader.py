@@ -7,6 +7,7 @@ from dataclasses import fields
 from datetime import datetime, timezone
 from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _NO_COMMIT = (None, "unversioned", "unknown")
 _NO_BRANCH = ("(detached head)", "(unknown)")
 # A library that has gone back to an earlier release this often is taken for a CI matrix.
 _RETURNS_IN_A_MATRIX = 3
+_NO_RATES = (None,) * len(RATES)
+_rates_of = attrgetter(*RATES)
 
 
 class _SeriesKey(NamedTuple):
@@ -113,7 +116,7 @@ class _Collector:
             timing = result.timing or result.reported
         versions = self._versions.setdefault(tuple(versions.items()), versions)
         checked = result is not None and result.check != outline.NULL
-        rates = tuple(getattr(timing, name, None) for name in RATES)
+        rates = _rates_of(timing) if timing else _NO_RATES
         return SeriesPoint(run, *entry.median_and_bounds, versions, checked, rates)
 
     def _is_copy(
