@@ -225,8 +225,14 @@ class Recorder:
         run_passed = session.exitstatus == pytest.ExitCode.OK
         baseline_is_in_order = self._save_baseline(run_passed)
         file_was_lost = self._run_file_error or self._benchmark_json_error
-        if run_passed and (file_was_lost or not baseline_is_in_order):
+        if run_passed and (file_was_lost or not baseline_is_in_order or self._layers_are_refused):
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    @property
+    def _layers_are_refused(self) -> bool:
+        """Whether --dl-layers did nothing. That shows only once the benchmarks have been built."""
+        results = [result for _, result in self._results]
+        return bool(results) and all("layers" in result.missing for result in results)
 
     def _save_baseline(self, run_passed: bool) -> bool:
         """False if a baseline was to be saved, and was not."""
@@ -254,6 +260,8 @@ class Recorder:
         lines = terminal.summary(
             self._results, self._failed_count, self._skip_reasons, timing_off, too_large
         )
+        if self._layers_are_refused:
+            lines.append("--dl-layers needs a benchmark with layers, and none was selected.")
         if exitstatus == pytest.ExitCode.INTERRUPTED and self._running_test:
             lines.append(f"Interrupted, and not timed: {self._running_test}")
             lines.append("Results that had finished are kept.")

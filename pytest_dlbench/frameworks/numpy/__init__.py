@@ -1,19 +1,21 @@
 """NumPy arrays, for what ranks exchange over MPI. It has no layers and no gradients."""
 
-from collections.abc import Iterator
+import cProfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pytest_dlbench.adapter import Adapter, Array, Shape, TensorInfo, Timer
+from pytest_dlbench.adapter import Array, Shape, SupportsTracing, TensorInfo, Timer
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.settings import Cell, usable_cores
 
 
-class NumPyAdapter(Adapter):
-    """NumPy arrays on the CPU, with no further capability."""
+class NumPyAdapter(SupportsTracing):
+    """NumPy arrays on the CPU."""
 
     name = "numpy"
 
@@ -65,3 +67,11 @@ class NumPyAdapter(Adapter):
 
     def timer(self, device: str) -> Timer:
         return HostTimer()
+
+    def trace(self, run: Callable[[], object], path: Path) -> Path:
+        """NumPy has no profiler of its own, so this is Python's."""
+        file = path.with_name(f"{path.name}.prof")
+        with cProfile.Profile() as profile:
+            run()
+        profile.dump_stats(file)
+        return file

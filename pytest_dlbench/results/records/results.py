@@ -91,6 +91,7 @@ class Result:
         flops: The floating-point operations of one call.
         layers: The time of each layer, on request.
         trace: With `--dl-trace`, the path of the trace.
+        missing: Why `roofline` is None, and why `layers` is if they were asked for.
         standing: In a contest, its place.
         training: What training achieved, for `dlbench.fit` and for a scheme with data.
         reported: What an external tool says of its own run.
