@@ -452,6 +452,10 @@ Capable = TypeVar("Capable", bound=Adapter)
 _WHAT_IS_LACKING: dict[type, str] = {
     SupportsAutograd: "runs inference only",
     SupportsTraining: "runs inference only",
+    SupportsCompiling: "cannot compile",
+    SupportsPytrees: "has no containers of its own",
+    SupportsFlopCounting: "cannot count FLOPs",
+    SupportsMemory: "does not show its memory",
     SupportsTracing: "has no profiler",
     SupportsKernelTiming: "does not expose its stream, so its cache is always warm",
     SupportsTransfers: "cannot copy into a buffer that is given",

@@ -52,7 +52,8 @@ def test_model(dlbench):
 
 @mark("train")
 def test_step(dlbench):
-    dlbench(cast(layers()), SAMPLES, **keywords(layers()))
+    network = layers()
+    dlbench(cast(network), SAMPLES, reference=network, **keywords(layers()))
 
 @mark("train")
 def test_fit(dlbench):
@@ -338,9 +339,8 @@ def test_on_ranks_another_dtype_needs_output_dtype_or_a_tolerance_as_in_one_proc
 
 
 def test_no_option_is_left_out(pytester):
-    flags = set(
-        re.findall(r"--dl-[a-z]+(?:-[a-z]+)*\b(?!-)", pytester.runpytest("-h").stdout.str())
-    )
+    usage = pytester.runpytest("-h").stdout.str()
+    flags = set(re.findall(r"--dl-[a-z]+(?:-[a-z]+)*\b(?!-)", usage))
     every = flags | {one.name for one in fields(Marker)} | keywords_of(Dlbench.__call__)
     tested = {option for run in RUNS for option in run.effects}
     assert every - tested - ELSEWHERE - set(OUTSIDE_THE_LIFECYCLE) == set()

@@ -49,7 +49,7 @@ SHIPPED = {
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,
     "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},
-    "numpy": set(),
+    "numpy": {SupportsTracing},
 }
 
 
@@ -87,15 +87,11 @@ def test_a_shipped_adapter_has_exactly_its_capabilities(name):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @pytest.mark.parametrize("name", frameworks.known())
-def test_a_capability_is_given_or_is_a_reason_to_skip(name, capability, request):
+def test_a_capability_is_given_or_is_a_reason_to_skip(name, capability):
     adapter = loaded(name)
     if supports(adapter, capability):
         assert require(adapter, capability) is adapter
         return
-    if capability in (SupportsCompiling, SupportsPytrees, SupportsFlopCounting, SupportsMemory):
-        request.applymarker(
-            pytest.mark.xfail(raises=KeyError, reason="`require` has no words for it", strict=False)
-        )
     with pytest.raises(CannotRun, match=f"^{name} "):
         require(adapter, capability)
 
@@ -161,7 +157,8 @@ def test_a_plain_tensor_and_an_ordinary_object_are_no_pytrees(on_cpu):
 
 def test_a_trace_is_saved_where_it_is_said_to_be(on_cpu, tmp_path):
     skip_without(on_cpu, SupportsTracing)
-    relu, x = on_cpu.build(zoo.Relu(), [(2,)]).fn, ones(on_cpu, 2)
+    relu = on_cpu.build(zoo.Relu(), [(2,)]).fn if supports(on_cpu, SupportsZoo) else abs
+    x = ones(on_cpu, 2)
     path = on_cpu.trace(lambda: relu(x), tmp_path / "trace")
     assert path.exists()
     assert path.is_relative_to(tmp_path)
