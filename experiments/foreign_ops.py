@@ -1,4 +1,4 @@
-"""Puts operators that nobody here wrote through the gate, and lists every one that it rejects.
+"""Puts operators that nobody here wrote through the check, and lists every one that it rejects.
 
     python -m experiments.foreign_ops [--seeds N] [--only REGEX]
 
