@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_dlbench.adapter import SupportsKernelTiming, Timer, require, supports
-from pytest_dlbench.benchmark.leaks import LeakSearch
+from pytest_dlbench.benchmark.memory_leaks import LeakSearch
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subject import TimedCode, Workloads
 from pytest_dlbench.devices.cpu import cpu_name

@@ -14,7 +14,7 @@ from pytest_dlbench.results.records import Check, Distributed, LayerTime, Timing
 from pytest_dlbench.timing import Workload
 
 if TYPE_CHECKING:
-    from pytest_dlbench.benchmark.calls.repetition import Repetition
+    from pytest_dlbench.benchmark.calls.repeated_calls import RepeatedCalls
     from pytest_dlbench.benchmark.ranks.timer import RankTimer
     from pytest_dlbench.benchmark.ranks.world import Ranks
 
@@ -50,12 +50,12 @@ class Work:
 
 @dataclass(frozen=True)
 class TimedCode:
-    """One implementation, ready to be timed. Only a user's callable has a `repetition`."""
+    """One implementation, ready to be timed. Only a user's callable has a `repeated_calls`."""
 
     workload: Workload
     name: str = ""
     peak_memory: Callable[[], int | None] = lambda: None
-    repetition: Repetition | None = None
+    repeated_calls: RepeatedCalls | None = None
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from pytest_dlbench.checks.model.survey import (
 from pytest_dlbench.checks.model.whole_graph import WholeGraphChecker
 from pytest_dlbench.checks.nesting import off_the_deadline
 from pytest_dlbench.checks.numpy_reference import NumPyCode
-from pytest_dlbench.checks.process_state import own_random_state
+from pytest_dlbench.checks.numpy_state import own_random_state
 from pytest_dlbench.checks.ranks.compressor_checker import UNCOMPRESSED, CompressorChecker
 from pytest_dlbench.checks.ranks.function import FunctionOnRanks
 from pytest_dlbench.checks.ranks.function_checker import FunctionOnRanksChecker

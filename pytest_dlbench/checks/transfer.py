@@ -8,8 +8,8 @@ from pytest_dlbench.adapter import SupportsTransfers
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import Cell
 

@@ -10,7 +10,7 @@ import torch
 
 from pytest_dlbench import Input, frameworks
 from pytest_dlbench.benchmark.calls.call import Call
-from pytest_dlbench.benchmark.leaks import LeakSearch
+from pytest_dlbench.benchmark.memory_leaks import LeakSearch
 from pytest_dlbench.benchmark.run import run as run_benchmark
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pytest_dlbench import DlbenchError
-from pytest_dlbench.benchmark.ranks import addresses
+from pytest_dlbench.benchmark.ranks import network_addresses
 from pytest_dlbench.workers.ranks import blame, hosts, launchers, network
 
 BIN = Path(sys.executable).parent
@@ -285,7 +285,7 @@ def test_host_files(tmp_path):
 def test_hosts_meet_on_the_subnet_that_they_share():
     docker = ["docker0", "172.17.0.1/16"]
     every = [[docker, ["eth0", "10.0.0.1/24"]]] * 2 + [[docker, ["ib0", "10.0.0.2/24"]]]
-    assert addresses.route(every, [0, 0, 1], 2) == ("10.0.0.2", "ib0")
+    assert network_addresses.route(every, [0, 0, 1], 2) == ("10.0.0.2", "ib0")
 
 
 def test_ranks_in_different_collectives_are_all_shown():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dlbench import frameworks
-from pytest_dlbench.benchmark.ranks import addresses
+from pytest_dlbench.benchmark.ranks import network_addresses
 from pytest_dlbench.communication import Communicator, RankInfo, SupportsCollectives
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results.records import from_json, to_json
@@ -34,7 +34,7 @@ class _Location:
     machine: str
     host: str
     cores: list[int]
-    interfaces: list[addresses.Interface]
+    interfaces: list[network_addresses.Interface]
 
 
 class World:
@@ -66,7 +66,9 @@ class World:
             machine += Path("/proc/sys/kernel/random/boot_id").read_text()
             network = os.readlink("/proc/self/ns/net")
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(usable_cores())
-        own = _Location(machine, machine + network, sorted(cores), addresses.outward_interfaces())
+        own = _Location(
+            machine, machine + network, sorted(cores), network_addresses.outward_interfaces()
+        )
         return [from_json(_Location, one) for one in self.share(to_json(own), "joining")]
 
     @cached_property
@@ -74,10 +76,10 @@ class World:
         names = [location.host for location in self._locations]
         distinct = list(dict.fromkeys(names))
         hosts = tuple(distinct.index(name) for name in names)
-        address, interface = addresses.loopback()
+        address, interface = network_addresses.loopback()
         if len(distinct) > 1:
             interfaces = [location.interfaces for location in self._locations]
-            address, interface = addresses.route(interfaces, hosts, self.rank)
+            address, interface = network_addresses.route(interfaces, hosts, self.rank)
         return RankInfo(self.rank, self.size, self.share, hosts, address, interface)
 
     @property

@@ -11,7 +11,7 @@ from pytest_dlbench.benchmark.calls.call import callable_name
 from pytest_dlbench.benchmark.calls.checking import check_call, check_rival, open_case, pass_of
 from pytest_dlbench.benchmark.calls.layer_times import time_layers
 from pytest_dlbench.benchmark.calls.opened import OpenedCall
-from pytest_dlbench.benchmark.calls.repetition import Repetition
+from pytest_dlbench.benchmark.calls.repeated_calls import RepeatedCalls
 from pytest_dlbench.benchmark.calls.workloads import TimedPass, TimedStep
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, SharedChecks
 from pytest_dlbench.benchmark.subject import (
@@ -131,10 +131,10 @@ class CheckedFunction(CheckedSubject):
 
 
 def _timed_code(timed: TimedPass | TimedStep, label: str) -> TimedCode:
-    repetition = Repetition(timed, label)
-    workload = repetition.workload()
+    repeated_calls = RepeatedCalls(timed, label)
+    workload = repeated_calls.workload()
     name = callable_name(timed.case.kernel.fn)
-    return TimedCode(workload, name, partial(timed.peak_memory, workload), repetition)
+    return TimedCode(workload, name, partial(timed.peak_memory, workload), repeated_calls)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
@@ -21,9 +22,8 @@ from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
 from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
+from pytest_dlbench.checks.numpy_state import own_numpy
 from pytest_dlbench.checks.power import POOR_POWER
-from pytest_dlbench.checks.process_state import own_numpy
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.results.records import Check
 

@@ -7,15 +7,15 @@ from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.arguments import Sizes
 from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
 from pytest_dlbench.checks.kernel.expectation import Expectation
+from pytest_dlbench.checks.numpy_state import own_numpy
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.process_state import own_numpy
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.request import Request, Values
 
 # Nothing is known of a given tensor's domain. Scaling down leaves most domains intact.

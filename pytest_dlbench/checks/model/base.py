@@ -11,12 +11,12 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings
 from pytest_dlbench.checks.closeness import Tensors
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.model.reference import ModelReference
 from pytest_dlbench.checks.model.survey import Survey
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.results.records import Check
 

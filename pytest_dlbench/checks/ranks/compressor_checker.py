@@ -12,13 +12,13 @@ from pytest_dlbench import compressors
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.checker import Checker
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.ranks.compressor_invariants import CompressorInvariants
 from pytest_dlbench.checks.ranks.group import failing_together
 from pytest_dlbench.checks.ranks.replicas import ReplicaComparison, checksums
 from pytest_dlbench.checks.ranks.replicated_model import ReplicatedModel
 from pytest_dlbench.checks.ranks.scheme_checker import SchemeChecker
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.communication import CompressedReplicas, Replicas
 from pytest_dlbench.results.records import Check
 

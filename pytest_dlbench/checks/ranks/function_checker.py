@@ -14,12 +14,12 @@ from pytest_dlbench.checks.arguments import tree
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.closeness import first_fault
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.labels import require_dtype
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.ranks.function import FunctionOnRanks, named_outputs
 from pytest_dlbench.checks.ranks.group import failing_together
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.tensor_names import gradient_name
 from pytest_dlbench.results.records import Check

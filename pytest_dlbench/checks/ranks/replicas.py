@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.ranks.replicated_model import ReplicatedModel, Variables
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.communication import Replicas, name_ranks
 from pytest_dlbench.schemes import Scheme
 

@@ -19,9 +19,9 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, summary
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.training.rules import RuleComparison, Trajectory
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input

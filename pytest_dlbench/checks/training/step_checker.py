@@ -13,13 +13,13 @@ from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.checker import CallChecker, Checker
 from pytest_dlbench.checks.closeness import Tensors, require_close
+from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.gradients import ModelGradientCheck
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS, rounded
-from pytest_dlbench.checks.reporting import FailureReporter
 from pytest_dlbench.checks.request import Request
 from pytest_dlbench.checks.tensor_names import ADDED_LOSS, LOSS, update_name
 from pytest_dlbench.checks.training.optimizer_checker import check_on_small_tensors

@@ -17,7 +17,7 @@ _MOST_NAMED = 3
 _LONGEST_REASON = 120
 
 
-class Repetition:
+class RepeatedCalls:
     """Watches over the timing of one callable. Create it just before.
 
     `caches_values` is None if that could not be found out, and `reason` then says why.

@@ -12,7 +12,7 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault
-from pytest_dlbench.checks.process_state import own_numpy
+from pytest_dlbench.checks.numpy_state import own_numpy
 from pytest_dlbench.errors import CheckFailed, Failure
 
 # The error map is saved with the failure, so it has at most this many cells along each side.
