@@ -45,7 +45,10 @@ def run(subject: Subject, settings: BenchmarkSettings) -> Result:
     labelled_device = settings.cell.device  # On ranks, each goes on to use its own.
     settings = subject.adjusted(settings)
     if settings.min_speedup and not subject.has_rival:
-        raise DlbenchError("The marker sets min_speedup, so dlbench needs rival= to race against.")
+        raise DlbenchError(
+            "The marker sets min_speedup, and this benchmark has nothing to race. Take it off, or "
+            "give rival= to dlbench(...) or dlbench.optimizer(...)."
+        )
     if settings.trace:
         require(settings.adapter, SupportsTracing)
     if settings.timed and settings.timing.pin_allocator:

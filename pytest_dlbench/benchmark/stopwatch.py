@@ -81,8 +81,8 @@ class Stopwatch:
         memory_before = memory_in_use()
         measurement, race = self._sample(engine, sampled)
         for code, workload in zip(every, sampled, strict=True):
-            if code.repetition:
-                code.repetition.require_steady_state(partial(engine.rise_with_use, workload))
+            if code.repeated_calls:
+                code.repeated_calls.require_steady_state(partial(engine.rise_with_use, workload))
         self._require_same_threads(threads)
         conditions = self._conditions(threads, sampled[0].timer or self._timer)
         timing = self._timing(measurement, race, conditions, peak_memory)
@@ -200,7 +200,7 @@ class Stopwatch:
             _rival(code, race[0], theirs)
             for code, theirs in zip(workloads.rivals, race[1:], strict=True)
         ]
-        repetition = workloads.own.repetition
+        repetition = workloads.own.repeated_calls
 
         def per_second(amount: float | None) -> float | None:
             return float(amount) / median.value if amount else None
@@ -248,7 +248,7 @@ class Stopwatch:
     def _reasons(self, timing: Timing, peak_memory: int | None) -> dict[str, str]:
         """For each field that is null."""
         phase = self._settings.cell.phase
-        repetition = self._workloads.own.repetition
+        repetition = self._workloads.own.repeated_calls
         hidden = f"{self._adapter.name} does not show it in its memory pool"
         for_gpus = "it is for GPUs"
         reasons = {
@@ -288,7 +288,7 @@ def _rival(code: TimedCode, ours: Measurement, theirs: Measurement) -> Rival:
         median=estimates.median(theirs.samples),
         speedup=_speedup(ours, theirs),
         samples=theirs.samples,
-        caches_values=code.repetition.caches_values if code.repetition else None,
+        caches_values=code.repeated_calls.caches_values if code.repeated_calls else None,
     )
 
 

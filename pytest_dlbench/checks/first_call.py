@@ -7,7 +7,7 @@ from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.checks.labels import require_true_label
+from pytest_dlbench.checks.labels import require_true_label, returned_dtype
 from pytest_dlbench.checks.precision import coarsest
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import write_name
@@ -61,7 +61,9 @@ class FirstCalls:
 
         for outcome in self.outcomes.values():
             require_true_label(case, outcome, output_dtype)
-        self.precision = coarsest(case.cell.precision, output_dtype or "fp64", *self._own_dtypes())
+        infos = [info for outcome in self.outcomes.values() for info in outcome.infos.values()]
+        returned = returned_dtype(output_dtype, infos)
+        self.precision = coarsest(case.cell.precision, returned, *self._own_dtypes())
 
     @property
     def has_backward(self) -> bool:

@@ -1,6 +1,7 @@
 """A result must not say bf16 or cuda0 of work that was done in fp32 or on the CPU."""
 
 import math
+from collections.abc import Iterable
 
 from pytest_dlbench.adapter import FLOATS, Shape, TensorInfo
 from pytest_dlbench.checks.case import Case
@@ -18,6 +19,13 @@ def require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) -
         output_dtype = "bf16"
     _require_device(case.cell.device, outcome)
     require_dtype(case.cell.dtype, output_dtype, _float_outputs(outcome), _cast_shapes(case))
+
+
+def returned_dtype(output_dtype: str | None, outputs: Iterable[TensorInfo]) -> str:
+    """The declared dtype if an output has it, or else fp64, so that it loosens no tolerance."""
+    if output_dtype and any(info.dtype == output_dtype for info in outputs):
+        return output_dtype
+    return "fp64"
 
 
 def _require_device(device: str, outcome: Outcome) -> None:

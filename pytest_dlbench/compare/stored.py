@@ -26,6 +26,8 @@ UNKNOWN_DRIFT, _LEAST_DRIFT = 0.10, 0.05
 _WEIGHT_OF_UNKNOWN = 4
 # The largest ratio that sharing a core with two other processes can explain.
 _MOST_DISTURBANCE = 3
+# Larger steps in a history are changes to the code. They must not widen the limit past that ratio.
+_MOST_DRIFT = math.log(_MOST_DISTURBANCE) / 3
 # A stall's share of a call does not drift with the machine, so it gets a tighter limit. Half of
 # 40%, because a call of microseconds that is timed alone shows only about two thirds of its share.
 _STALL_LIMIT = 0.2
@@ -96,7 +98,8 @@ def drift(name: str, baseline: BenchmarkTime, history: Iterable[Run]) -> float:
     # A real change is one large step, which must not make the drift look large.
     ceiling = 3 * statistics.median([UNKNOWN_DRIFT / 2, UNKNOWN_DRIFT / 2, *steps])
     squares = sum(min(step, ceiling) ** 2 for step in steps) + _WEIGHT_OF_UNKNOWN * UNKNOWN_DRIFT**2
-    return max(math.sqrt(squares / (len(steps) + _WEIGHT_OF_UNKNOWN)), _LEAST_DRIFT)
+    learned = math.sqrt(squares / (len(steps) + _WEIGHT_OF_UNKNOWN))
+    return min(max(learned, _LEAST_DRIFT), _MOST_DRIFT)
 
 
 def verdict(

@@ -116,7 +116,8 @@ def _on_long_runs(timing: Timing) -> Iterator[str]:
     elif why_no_energy not in (None, ENERGY_NOT_REQUESTED, ENERGY_NEEDS_FIXTURE):
         yield f"no energy: {why_no_energy}"
     if sustained := timing.sustained:
-        text = f"after {sustained.seconds:.0f} s without a pause: {sustained.slowdown:+.1%} in time"
+        lasted = units.seconds(sustained.seconds)
+        text = f"after {lasted} without a pause: {sustained.slowdown:+.1%} in time"
         if timing.telemetry and timing.telemetry.throttle_reasons:
             text += f" ({', '.join(timing.telemetry.throttle_reasons)})"
         yield text

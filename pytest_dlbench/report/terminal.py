@@ -155,7 +155,7 @@ def _slowest_layers(layers: Sequence[LayerTime]) -> Iterator[str]:
     total = sum(layer.seconds for layer in layers)
     for layer in sorted(layers, key=lambda layer: -layer.seconds)[:_LAYERS_SHOWN]:
         share, seconds = layer.seconds / total, units.seconds(layer.seconds)
-        yield f"{share:10.0%} {seconds:>7}  {layer.name} ({layer.kind})"
+        yield f"{share:10.0%} {seconds:>7}  {layer.name or 'the model itself'} ({layer.kind})"
 
 
 def _cells(row: _Row) -> list[str]:

@@ -322,7 +322,7 @@ def test_on_ranks_another_dtype_needs_output_dtype_or_a_tolerance_as_in_one_proc
     import torch.distributed as dist
 
     @pytest.mark.dlbench(ranks=2, phases="forward")
-    @pytest.mark.parametrize("case", ["undeclared", "approximate", "allowed"])
+    @pytest.mark.parametrize("case", ["undeclared", "approximate", "not returned", "allowed"])
     def test_it(dlbench, case):
         def total(x, scale):
             x = x * scale
@@ -331,10 +331,11 @@ def test_on_ranks_another_dtype_needs_output_dtype_or_a_tolerance_as_in_one_proc
 
         tolerance = "1%" if case == "allowed" else None
         reference = lambda x, scale: scale * x.sum(0)
-        dlbench(total, X, kwargs={"scale": 2}, reference=reference, tolerance=tolerance)
+        dlbench(total, X, kwargs={"scale": 2}, reference=reference, tolerance=tolerance,
+                output_dtype="bf16" if case == "not returned" else None)
     """
     result = project.run(source)
-    result.assert_outcomes(passed=1, failed=2)
+    result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines(["*pass output_dtype='fp64'*", "*output is wrong*"])
 
 

@@ -213,6 +213,11 @@ def test_another_output_dtype_can_be_declared():
     assert passed.worst_error < 1e-3
 
 
+def test_an_output_dtype_that_is_not_returned_allows_no_more_error():
+    with pytest.raises(CheckFailed, match="output is wrong"):
+        check(lambda x: 1.005 * x.sin(), X, reference=torch.sin, output_dtype="bf16", seed=0)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -108,7 +108,7 @@ def test_a_reference_sees_a_wrong_formula_that_has_a_matching_gradient():
 
 
 def test_a_fault_that_needs_the_timed_batch_is_caught_though_layers_get_a_smaller_one(monkeypatch):
-    monkeypatch.setattr(checker, "_RECORDED", 1000)
+    monkeypatch.setattr(checker, "_MOST_ACTIVATIONS", 1000)
     model, images = network(), Input(Dim("batch", 32), 8, 6, 6)
     assert "layers were checked at batch=2" in check(model, images, seed=0).notes
     model[3].glue = lambda y: y * 1.01 if len(y) > 16 and y.dtype == torch.float32 else y

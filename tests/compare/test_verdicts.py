@@ -167,6 +167,14 @@ def test_drift_is_cautious_until_learned_and_ignores_real_steps_and_other_hardwa
     assert stored.drift("t", figure, history(*[1.0, 1.4] * 10)) > 2 * unknown
 
 
+def test_a_history_of_large_changes_does_not_excuse_the_next_one():
+    old = BenchmarkTime(1.0, "one")
+    drift = stored.drift("t", old, history(*[1.0, 8.0] * 3))
+    found = stored.verdict(old, [BenchmarkTime(6.7, "one")], drift, Limits(), 2)
+    assert found.outcome == "slower"
+    assert found.limit == pytest.approx(2, abs=0.011)
+
+
 @pytest.mark.parametrize(
     ("seconds", "limit", "outcome"),
     [

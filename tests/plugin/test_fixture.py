@@ -224,7 +224,7 @@ def test_a_rival_is_checked_and_raced(project):
         [
             "The speed-up over sin is *× (95% interval * to *), and min_speedup asks for 2×.",
             "The rival does not compute the same thing: output is wrong*",
-            "*needs rival=*",
+            "*has nothing to race*give rival=*",
             "      speed-up *× (95% interval * to *) over slow, which takes *",
         ]
     )

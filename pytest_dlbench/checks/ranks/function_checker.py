@@ -16,7 +16,7 @@ from pytest_dlbench.checks.closeness import first_fault
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
-from pytest_dlbench.checks.labels import require_dtype
+from pytest_dlbench.checks.labels import require_dtype, returned_dtype
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.ranks.function import FunctionOnRanks, named_outputs
 from pytest_dlbench.checks.ranks.group import failing_together
@@ -67,17 +67,23 @@ class FunctionOnRanksChecker(Checker):
         self._output_dtype = output_dtype
         self._extra_sizes = extra_sizes
         self._reporter = FailureReporter(function.cell.precision, seed)
-        precision = coarsest(function.cell.precision, output_dtype or "fp64")
-        self._floor = max(FORMATS[precision].floor, allowed_error)
-        self._slope_tolerance = max(
-            tolerance.LEAST_SLOPE_TOLERANCE, tolerance.REFERENCE_MARGIN * self._floor
-        )
+        self._allowed_error = allowed_error
         self._size_at_timed_shape: dict[str, float] = {}
         self._worst_error = 0.0
         self.timed = Example(function.arguments.timed_sizes, seed)
         self.overwritten: set[str] = set()
         self.outputs: dict[str, TensorInfo] = {}
         self.first_call = 0.0
+
+    @property
+    def _floor(self) -> float:
+        returned = returned_dtype(self._output_dtype, self.outputs.values())
+        precision = coarsest(self._function.cell.precision, returned)
+        return max(FORMATS[precision].floor, self._allowed_error)
+
+    @property
+    def _slope_tolerance(self) -> float:
+        return max(tolerance.LEAST_SLOPE_TOLERANCE, tolerance.REFERENCE_MARGIN * self._floor)
 
     def check(self) -> Check:
         start = time.perf_counter()
