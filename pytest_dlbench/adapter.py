@@ -7,13 +7,14 @@ Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its in
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar, runtime_checkable
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pytest_dlbench.errors import CannotRun
@@ -338,6 +339,56 @@ class SupportsAutograd(Adapter, Protocol):
         """What `on_value` makes of `tensor`. Its gradient goes back through `on_gradient`."""
 
 
+class SupportsLargeTensors(Adapter, Protocol):
+    """Tensors that the check can draw, widen and compare where they are, and never copy to NumPy.
+
+    Its tensors take slices, arithmetic and comparisons as NumPy's arrays do.
+
+    Attributes:
+        arrays: A namespace with NumPy's `abs`, `amax`, `amin`, `clip`, `concatenate`,
+            `count_nonzero`, `max`, `reshape`, `tile`, `vdot` and `zeros_like`.
+    """
+
+    arrays: Any
+    has_mutable_tensors: bool = False
+
+    def in_float64(self) -> AbstractContextManager[None]:
+        """Around the check's own arithmetic, for a framework that has float64 only on request."""
+        return nullcontext()
+
+    def random(
+        self, kind: Literal["normal", "uniform"], count: int, seed: int, device: str
+    ) -> Tensor:
+        """A flat tensor in fp32. No generator that the user's code draws from is touched."""
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """A dense and contiguous copy, with no gradient."""
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        """The same values as a dense tensor with no gradient. It need not be a copy."""
+
+    def assemble(self, pieces: Iterable[Tensor], shape: Shape, dtype: str, device: str) -> Tensor:
+        """One tensor from its flat pieces, in order."""
+        whole = self.arrays.concatenate([self.cast(piece, dtype) for piece in pieces])
+        return self.arrays.reshape(whole, shape)
+
+    def copy_into(self, target: Tensor, source: Tensor) -> Tensor:
+        """`target` with the values of `source`, or `source` itself if tensors are immutable."""
+        return source
+
+    def restrided(self, tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+        """A copy with these strides. Only an adapter that `has_strides` is asked."""
+        return tensor
+
+    def mostly_zeros(
+        self, shape: Shape, index: tuple[Array, ...], values: Array, dtype: str, device: str
+    ) -> Tensor:
+        """Zeros, but for `values` at the `index` that `numpy.ix_` has made."""
+        array = np.zeros(shape, values.dtype)
+        array[index] = values
+        return self.tensor(array, dtype, device)
+
+
 class SupportsCompiling(Adapter, Protocol):
     """Code that is compiled on request. Without it, code runs as it was given in every mode."""
 
@@ -452,6 +503,7 @@ Capable = TypeVar("Capable", bound=Adapter)
 _WHAT_IS_LACKING: dict[type, str] = {
     SupportsAutograd: "runs inference only",
     SupportsTraining: "runs inference only",
+    SupportsLargeTensors: "cannot check tensors on their device",
     SupportsCompiling: "cannot compile",
     SupportsPytrees: "has no containers of its own",
     SupportsFlopCounting: "cannot count FLOPs",

@@ -1,6 +1,7 @@
 """Refuses what will not fit. Linux grants memory that it does not have, and later kills for it."""
 
 from pytest_dlbench.checks import (
+    HOST_BYTES_PER_ELEMENT,
     Arguments,
     Case,
     Example,
@@ -10,12 +11,11 @@ from pytest_dlbench.checks import (
     with_smaller_batch,
 )
 from pytest_dlbench.errors import OutOfMemory
+from pytest_dlbench.host_memory import available_memory
 from pytest_dlbench.report.units import size
-from pytest_dlbench.timing import available_memory, memory_growth
+from pytest_dlbench.settings import Cell
+from pytest_dlbench.timing import memory_growth
 
-# Each element of an argument is held as values, tensors and gradients on both sides, with an
-# output and an upstream gradient to match, and the truth is in float64.
-_CHECK_BYTES_PER_ELEMENT = 96
 _UNCHECKED_BYTES_PER_ELEMENT = 16
 # A weight in float64, its gradient in the framework and in NumPy, and a direction.
 _CHECK_BYTES_PER_PARAMETER = 32
@@ -37,9 +37,18 @@ def _require(needed: float, what: str) -> None:
         )
 
 
+def require_to_hold(arguments: Arguments, cell: Cell) -> None:
+    """The arguments, and a result or a gradient of their size. A GPU says so for itself."""
+    if cell.device == "cpu":
+        count = element_count(arguments, arguments.timed_sizes)
+        each = 2 * (4 if cell.dtype == "fp32" else 2)
+        _require(count * each, f"arguments of {count:,} elements need")
+
+
 def require_for_arguments(arguments: Arguments, checked: bool) -> None:
+    """For those that go by way of the host."""
     count = element_count(arguments, arguments.timed_sizes)
-    each = _CHECK_BYTES_PER_ELEMENT if checked else _UNCHECKED_BYTES_PER_ELEMENT
+    each = HOST_BYTES_PER_ELEMENT if checked else _UNCHECKED_BYTES_PER_ELEMENT
     _require(count * each, f"arguments of {count:,} elements need")
 
 
@@ -49,7 +58,7 @@ def require_for_parameters(case: Case) -> None:
 
 
 def require_for_optimizer(count: int, checked: bool) -> None:
-    each = _CHECK_BYTES_PER_ELEMENT if checked else _CHECK_BYTES_PER_PARAMETER
+    each = HOST_BYTES_PER_ELEMENT if checked else _CHECK_BYTES_PER_PARAMETER
     _require(count * each, f"an optimizer of {count:,} weights needs")
 
 

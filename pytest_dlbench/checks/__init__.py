@@ -10,17 +10,18 @@ from pytest_dlbench.checks.arguments.references import CONTAINERS, all_referents
 from pytest_dlbench.checks.arguments.tree import leaves
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings, Checker
-from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.kernel.checker import KernelChecker, Scope
+from pytest_dlbench.checks.kernel.checker import Scope
+from pytest_dlbench.checks.large.checker import kernel_checker, stays_on_device
+from pytest_dlbench.checks.large.memory import HOST_BYTES_PER_ELEMENT
 from pytest_dlbench.checks.layouts import conform
 from pytest_dlbench.checks.model.checker import ModelChecker
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
 from pytest_dlbench.checks.model.survey import (
     Survey,
-    element_count,
     is_deep,
     survey_model,
     with_smaller_batch,
@@ -46,6 +47,7 @@ from pytest_dlbench.checks.values import clipped
 
 __all__ = [
     "CONTAINERS",
+    "HOST_BYTES_PER_ELEMENT",
     "UNCOMPRESSED",
     "UPSTREAM",
     "Arguments",
@@ -60,7 +62,6 @@ __all__ = [
     "FirstCalls",
     "FunctionOnRanks",
     "FunctionOnRanksChecker",
-    "KernelChecker",
     "ModelChecker",
     "NumPyCode",
     "OptimizerChecker",
@@ -87,9 +88,11 @@ __all__ = [
     "find_modules",
     "is_argument_buffer",
     "is_deep",
+    "kernel_checker",
     "leaves",
     "off_the_deadline",
     "own_random_state",
+    "stays_on_device",
     "summary",
     "survey_model",
     "with_smaller_batch",

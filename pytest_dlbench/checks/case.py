@@ -17,11 +17,13 @@ from pytest_dlbench.adapter import (
 )
 from pytest_dlbench.checks import values
 from pytest_dlbench.checks.arguments import Arguments, discovery
-from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.device_execution import DeviceExecution
+from pytest_dlbench.checks.device_values import is_drawn_on_device
+from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example, halved_to
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import rounded
-from pytest_dlbench.checks.request import Request
+from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import is_buffer, reference_variable_name, variable_name
 from pytest_dlbench.settings import Cell
 
@@ -61,6 +63,7 @@ class Case:
         self.upstream_scale = 1.0
         self._names_by_native_name: dict[str, str] = {}
         self._rounded: dict[tuple[str, int | None], Array] = {}
+        self._large_tensors: StagedTensors | None = None
         self._cleanup = ExitStack()
         self._cleanup.callback(arguments.restore)
         self.kernel = Implementation(
@@ -79,6 +82,7 @@ class Case:
     def close(self) -> None:
         """Leave the user's objects, modules and variables as they were found."""
         self.kernel.compiled.clear()
+        self.release_timed_values()
         self._cleanup.close()
 
     @property
@@ -123,15 +127,25 @@ class Case:
         self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
 
     def values(self, example: Example, seed: int = 0) -> dict[str, Array]:
-        """Every tensor's values, rounded to the precision. `seed` varies the parameters."""
-        dtype = self.cell.dtype
-        arrays = {slot.name: values.argument(slot, example, dtype) for slot in self.arguments.slots}
+        """Every tensor's values, rounded to the precision, but for those drawn on the device.
+
+        `seed` varies the parameters.
+        """
+        arrays = {
+            slot.name: values.argument(slot, example, self.cell.dtype)
+            for slot in self.arguments.slots
+            if not is_drawn_on_device(slot, example)
+        }
+        return arrays | self.variable_values(example, seed)
+
+    def variable_values(self, example: Example, seed: int = 0) -> dict[str, Array]:
+        arrays = {}
         for name in self.initial:
             is_varied = name in self.varied and not example.timed_values
-            arrays[name] = self._variable_values(name, seed if is_varied else None)
+            arrays[name] = self._rounded_variable(name, seed if is_varied else None)
         return arrays
 
-    def _variable_values(self, name: str, seed: int | None) -> Array:
+    def _rounded_variable(self, name: str, seed: int | None) -> Array:
         """With no seed, its initial values. They are cached: drawing costs more than using them."""
         if (name, seed) not in self._rounded:
             array = self.initial[name]
@@ -143,8 +157,42 @@ class Case:
         return self._rounded[name, seed]
 
     def stage_timed_values(self) -> StagedTensors:
-        """The timed values, in new tensors on the device."""
-        return self.kernel.stage(self.values(self.timed), self.timed)
+        """The timed values, in tensors on the device. Large ones are staged only once."""
+        if not self.timed.on_device:
+            return self.kernel.stage(self.values(self.timed), self.timed)
+        if self._large_tensors is None:
+            self._large_tensors = self.stage_on_device(self.timed)
+        return self._large_tensors
+
+    def stage_on_device(self, example: Example, seed: int = 0) -> StagedTensors:
+        """The kernel's tensors, with no copy of its arguments left on the host."""
+        tensors = self.kernel.stage(self.values(example, seed), example).tensors
+        return StagedTensors(self.variable_values(example, seed), tensors)
+
+    def release_timed_values(self) -> None:
+        """Large ones will be staged afresh when they are next needed."""
+        self._large_tensors = None
+
+    def run_timed_values(self, request: Request) -> Outcome:
+        if not self.timed.on_device:
+            return self.kernel.run(self.values(self.timed), request)
+        outcome = DeviceExecution(self.kernel, self.stage_timed_values(), request).run()
+        if outcome.changed.keys() - self.arguments.inplace:
+            self.release_timed_values()
+        return outcome
+
+    def use_device(self, on_device: bool) -> None:
+        """Whether the timed values are drawn and compared on the device, or on the host."""
+        self.timed = replace(self.timed, on_device=on_device)
+        self.release_timed_values()
+
+    @property
+    def timed_on_host(self) -> Example:
+        """The timed example, or if that stays on the device, a smaller one like it."""
+        if not self.timed.on_device:
+            return self.timed
+        sizes = halved_to(self.arguments, self.timed.sizes, HOST_EXAMPLE)
+        return replace(self.timed, sizes=sizes, on_device=False)
 
     def numpy_reference(self, fn: Callable[..., Any]) -> NumPyReference:
         """`fn` as a reference that takes arrays."""

@@ -41,6 +41,8 @@ _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
 _ALIGNED = 16
 # An edge is drawn beside one of this many of the largest powers of two.
 _TOP_POWERS = 5
+# An example of this many elements takes the host about a tenth of a second.
+HOST_EXAMPLE = 2**18
 # A drawn tensor may have this many elements, or so many times those of a small example's.
 _ELEMENT_BUDGET = 2**16
 _BUDGET_IN_SMALL_EXAMPLES = 4
@@ -80,6 +82,7 @@ class Example:
         layouts: The tensors that leave their timed layout, and the layout that each takes.
         timed_values: Whether it has the very values that are timed, parameters included.
         evaluation: Whether its backward pass runs in evaluation mode.
+        on_device: Whether its large tensors are drawn on the device, and never reach the host.
     """
 
     sizes: Sizes
@@ -88,6 +91,7 @@ class Example:
     layouts: dict[str, str] = field(default_factory=dict)
     timed_values: bool = False
     evaluation: bool = False
+    on_device: bool = False
 
     @property
     def only_tries_a_shape(self) -> bool:
@@ -102,11 +106,47 @@ def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _S
     }
 
 
+def least_sizes(arguments: Arguments) -> Sizes:
+    """Small sizes, and where fixed ones make even those dear, as few as still have two rows."""
+    dims = arguments.dims
+    small = small_sizes(dims)
+    if element_count(arguments, small) < HOST_EXAMPLE:
+        return small
+    return small_sizes(dims, choices=_BESIDE_AN_EDGE)
+
+
+def describe_sizes(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the timed shape"
+
+
 def fallback_sizes(arguments: Arguments) -> list[Sizes]:
     """Sizes to fall back on when the reference refuses others, ending with the timed ones."""
     dims = arguments.dims
     aligned = small_sizes(dims, choices=[_ALIGNED])
-    return _without_repeats([small_sizes(dims), aligned, arguments.timed_sizes])
+    return _without_repeats([least_sizes(arguments), aligned, arguments.timed_sizes])
+
+
+def element_count(arguments: Arguments, sizes: Sizes) -> int:
+    """In all the tensor arguments together."""
+    return sum(math.prod(slot.shape(sizes)) for slot in arguments.slots) or 1
+
+
+def halved(arguments: Arguments, sizes: Sizes) -> Sizes:
+    """With half of the elements, or as near to that as the dimensions allow."""
+    return halved_to(arguments, sizes, element_count(arguments, sizes) / 2)
+
+
+def halved_to(arguments: Arguments, sizes: Sizes, most_elements: float) -> Sizes:
+    """The largest dimension is halved until the arguments have so many elements, or none can be."""
+    result = dict(sizes)
+    while element_count(arguments, result) > most_elements:
+        halves = {dim.name: dim.nearest(result[dim.name] // 2) for dim in arguments.dims}
+        shrinkable = [name for name in result if halves[name] < result[name]]
+        if not shrinkable:
+            break
+        name = max(shrinkable, key=result.__getitem__)
+        result[name] = halves[name]
+    return result
 
 
 def plan(

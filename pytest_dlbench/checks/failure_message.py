@@ -11,7 +11,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Discard, Fault
+from pytest_dlbench.checks.faults import Discard, Fault, Place
 from pytest_dlbench.checks.numpy_state import own_numpy
 from pytest_dlbench.errors import CheckFailed, Failure
 
@@ -64,7 +64,7 @@ class FailureReporter:
         )
         evidence = fault.evidence()
         if evidence is not None and evidence[0].size:
-            failure = _with_errors(failure, *evidence)
+            failure = _with_errors(failure, *evidence, fault.place)
         lines = [failure.message]
         if fault.advice:
             lines.append(fault.advice)
@@ -81,29 +81,30 @@ class FailureReporter:
             circumstances.append("evaluation mode")
         if when:
             circumstances.append(when)
-        sizes = ", ".join(f"{name}={size}" for name, size in example.sizes.items())
-        return f"at {sizes or 'the timed shape'} ({', '.join(circumstances)})"
+        return f"at {examples.describe_sizes(example.sizes)} ({', '.join(circumstances)})"
 
 
-def _with_errors(failure: Failure, got: Array, expected: Array) -> Failure:
+def _with_errors(failure: Failure, got: Array, expected: Array, place: Place | None) -> Failure:
     got = np.asarray(got, np.float64)
     expected = np.asarray(expected, np.float64)
     error = _absolute_errors(got, expected)
     worst = np.unravel_index(np.argmax(error), error.shape)
-    worst_index = [int(index) for index in worst]
+    place = place or Place(got.shape, [range(size) for size in got.shape])
+    worst_index = [along[int(at)] for along, at in zip(place.positions, worst, strict=True)]
+    among = "" if place.shape == got.shape else f" in the {got.size:,} elements that were read back"
     l1 = float(error.sum())
     l2 = float(np.sqrt((error**2).sum()))
     largest = float(error.max())
     message = (
         f"{failure.message}\n"
-        f"Worst element {worst_index} of shape {list(got.shape)}: "
+        f"Worst element {worst_index} of shape {list(place.shape)}: "
         f"got {got[worst]:.6g}, expected {expected[worst]:.6g}.\n"
-        f"Errors: L1 {l1:.3g}, L2 {l2:.3g}, max {largest:.3g}."
+        f"Errors{among}: L1 {l1:.3g}, L2 {l2:.3g}, max {largest:.3g}."
     )
     return replace(
         failure,
         message=message,
-        shape=list(got.shape),
+        shape=list(place.shape),
         worst_index=worst_index,
         l1=_finite(l1),
         l2=_finite(l2),

@@ -1,12 +1,21 @@
 """The ways in which an example can end, other than by passing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from pytest_dlbench.adapter import Array
+from pytest_dlbench.adapter import Array, Shape
 
 # From here on, a percentage has too many digits to read.
 _LARGEST_PERCENTAGE = 1e4
 _LONGEST_SUMMARY = 300
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a part lies in a tensor of this shape: its positions along each axis."""
+
+    shape: Shape
+    positions: Sequence[Sequence[int]]
 
 
 class Fault(Exception):
@@ -16,6 +25,7 @@ class Fault(Exception):
         claim: The start of the sentence, such as "gradient of input 1 is wrong".
         detail: What follows the example's description.
         evidence: Gives the code's tensor and the right one, if they are to be had.
+        place: Where the evidence lies in the code's tensor, if it is only a part of that.
         doubtful: Unlucky values could explain it, so it counts only if it happens with others too.
         must_repeat: Too large for noise, so it also counts if the same values do not repeat it.
     """
@@ -38,6 +48,7 @@ class Fault(Exception):
         self.advice = advice
         self.doubtful = doubtful
         self.must_repeat = False
+        self.place: Place | None = None
 
 
 class Discard(Exception):

@@ -129,7 +129,7 @@ class FirstCalls:
     def _call(self, phase: str) -> Outcome:
         case = self._case
         with explaining(case, phase):
-            return case.kernel.run(case.values(case.timed), self.request(case.timed, phase))
+            return case.run_timed_values(self.request(case.timed, phase))
 
     def _repeat_backward(self) -> Outcome:
         """After a change to what is differentiated, replace the backward phase's outcome."""

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from pytest_dlbench.adapter import (
     Shape,
     SupportsAutograd,
     SupportsCompiling,
+    SupportsLargeTensors,
     SupportsTraining,
     Tape,
     Tensor,
@@ -30,6 +31,7 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.checks import error_text, layouts
 from pytest_dlbench.checks.arguments import Arguments, Slot, tree
 from pytest_dlbench.checks.arguments.warm_up import WarmUp
+from pytest_dlbench.checks.device_values import DeviceValues
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
 from pytest_dlbench.checks.precision import FORMATS, rounded
@@ -107,7 +109,7 @@ class Implementation:
 
     def execute(self, staged: StagedTensors, request: Request) -> Outcome:
         """Compute what is requested from tensors that are on the device already."""
-        return _Execution(self, staged, request).run()
+        return Execution(self, staged, request).run()
 
     def context(self, example: Example) -> AbstractContextManager[None]:
         """What a call on this example runs in. Only the timed call may compile."""
@@ -117,24 +119,40 @@ class Implementation:
         return self.adapter.exploring(self.dtype)
 
     def stage(self, values: Values, example: Example) -> StagedTensors:
-        """Put the arguments' values on the device, in this dtype and the example's layouts."""
+        """Put the arguments' values on the device, in this dtype and the example's layouts.
+
+        An argument that `values` lacks is drawn there.
+        """
         tensors = {}
         for slot in self.arguments.slots:
-            array = values[slot.name]
-            strides = self._strides_of(slot, example, array.shape)
-            tensors[slot.name] = self.adapter.tensor(
-                array, self._dtype_of(slot), self.device, strides
-            )
+            dtype = self.dtype_of(slot)
+            if slot.name in values:
+                array = values[slot.name]
+                strides = self.strides_of(slot, example, array.shape)
+                tensors[slot.name] = self.adapter.tensor(array, dtype, self.device, strides)
+            else:
+                drawn = self._device_values(example).argument(slot, dtype)
+                tensors[slot.name] = self.in_layout(slot, example, drawn)
         return StagedTensors(values, tensors)
 
-    def _strides_of(self, slot: Slot, example: Example, shape: Shape) -> tuple[int, ...] | None:
+    def in_layout(self, slot: Slot, example: Example, tensor: Tensor) -> Tensor:
+        """A contiguous tensor on the device, in the layout that the example gives this argument."""
+        strides = self.strides_of(slot, example, tuple(tensor.shape))
+        if strides is None:
+            return tensor
+        return require(self.adapter, SupportsLargeTensors).restrided(tensor, strides)
+
+    def _device_values(self, example: Example) -> DeviceValues:
+        return DeviceValues(require(self.adapter, SupportsLargeTensors), self.device, example)
+
+    def strides_of(self, slot: Slot, example: Example, shape: Shape) -> tuple[int, ...] | None:
         if not (self.under_test and self.adapter.has_strides):
             return None
         if drawn := example.layouts.get(slot.name):
             return layouts.strides(drawn, shape)
         return slot.strides or layouts.strides(slot.layout, shape)
 
-    def _dtype_of(self, slot: Slot) -> str:
+    def dtype_of(self, slot: Slot) -> str:
         # In float64, even an input with a dtype of its own is widened.
         if slot.dtype is None or (slot.floating and self.dtype == "fp64"):
             return self.dtype
@@ -150,6 +168,11 @@ class Implementation:
         self, staged: StagedTensors, request: Request, name: str, info: TensorInfo
     ) -> Tensor:
         """Stage one output's upstream gradient, in the last one's tensor if that fits."""
+        if request.example.on_device:
+            if name not in staged.upstream:
+                drawn = self._device_values(request.example).upstream(name, info.shape, info.dtype)
+                staged.upstream[name] = self.upstream_in_layout(request, drawn)
+            return staged.upstream[name]
         array = request.upstream(name, info.shape)
         tensor = staged.upstream.get(name)
         if tensor is not None and self.adapter.describe(tensor).shape == info.shape:
@@ -160,6 +183,13 @@ class Implementation:
             tensor = self.adapter.tensor(array, info.dtype, info.device, strides)
         staged.upstream[name] = tensor
         return tensor
+
+    def upstream_in_layout(self, request: Request, tensor: Tensor) -> Tensor:
+        """A contiguous upstream gradient on the device, in the layout that the example gives it."""
+        strides = layouts.strides(request.upstream_layout, tuple(tensor.shape))
+        if strides is None:
+            return tensor
+        return require(self.adapter, SupportsLargeTensors).restrided(tensor, strides)
 
     def load(self, values: Values, request: Request) -> Callable[..., Any]:
         """Set the variables, the mode and every seed. Returns what to call."""
@@ -247,12 +277,11 @@ class Implementation:
         """The tensors and numbers in what a call returned, by name."""
         return {leaf.path: self._as_real(leaf.value) for leaf in tree.outputs(self.adapter, result)}
 
+    def as_array(self, value: Any) -> Array:
+        return self.adapter.to_numpy(value) if self.adapter.is_tensor(value) else as_array(value)
+
     def as_arrays(self, found: Mapping[str, Any]) -> dict[str, Array]:
-        adapter = self.adapter
-        return {
-            name: adapter.to_numpy(value) if adapter.is_tensor(value) else as_array(value)
-            for name, value in found.items()
-        }
+        return {name: self.as_array(value) for name, value in found.items()}
 
     def _as_real(self, value: Any) -> Any:
         return self.adapter.as_real(value) if self.adapter.is_tensor(value) else value
@@ -309,18 +338,24 @@ class Implementation:
         return WarmUp(self.adapter, self.arguments, tensors, prepare, floor).warmed_arguments()
 
 
-class _Execution:
+class Execution:
     """One request on one implementation: a forward pass, and a backward pass if it has sources."""
 
     def __init__(
-        self, implementation: Implementation, staged: StagedTensors, request: Request
+        self,
+        implementation: Implementation,
+        staged: StagedTensors,
+        request: Request,
+        variables_are_loaded: bool = False,
     ) -> None:
         self._implementation = implementation
         self._adapter = implementation.adapter
         self._staged = staged
         self._request = request
         self._outcome = Outcome()
-        self._fn = implementation.load(staged.values, request)
+        if not variables_are_loaded:
+            implementation.load_variables(staged.values)
+        self._fn = implementation.prepared(request)
 
     def run(self) -> Outcome:
         if self._request.record:
@@ -393,7 +428,9 @@ class _Execution:
         tape = self._timed("forward", record)
         self._outcome.tracked = tape.tracked
         if request.meanwhile is not None:
-            other = implementation.stage(request.meanwhile, request.example)
+            # The seed matters only to tensors that are drawn on the device.
+            example = replace(request.example, seed=request.example.seed + 1)
+            other = implementation.stage(request.meanwhile, example)
             implementation.record(self._compute, other.tensors, request)
         if request.example.timed_values:
             used = tape.leaves()
@@ -405,7 +442,7 @@ class _Execution:
         implementation, outcome = self._implementation, self._outcome
         counts = {name for name, value in found.items() if type(value) is int}
         outcome.outputs, outcome.changed = split_outputs(
-            implementation.as_arrays(found),
+            {name: self._read(value) for name, value in found.items()},
             outcome.in_objects - counts,
             implementation.arguments,
             self._staged.values,
@@ -422,7 +459,7 @@ class _Execution:
         implementation, request, outcome = self._implementation, self._request, self._outcome
         sources = [name for name, _ in implementation.sources(self._staged.tensors, request)]
         upstream = {
-            name: implementation.upstream(self._staged, request, name, info)
+            name: self._upstream(name, info)
             for name, info in outcome.infos.items()
             if name in outcome.tracked - request.constant and info.dtype in FLOATS
         }
@@ -438,7 +475,7 @@ class _Execution:
         totals: dict[str, Array] = {}
         for name, gradient in gradients:
             if gradient is not None:
-                array = self._adapter.to_numpy(gradient)
+                array = self._read(gradient)
                 totals[name] = totals[name] + array if name in totals else array
         outcome = self._outcome
         for name in self._request.sources:
@@ -446,7 +483,18 @@ class _Execution:
                 outcome.gradients[name] = totals[name]
             else:
                 outcome.missing.add(name)
-                outcome.gradients[name] = np.zeros(self._staged.values[name].shape, np.float32)
+                outcome.gradients[name] = self._zero_gradient(name)
+
+    def _read(self, value: Any) -> Any:
+        """What the outcome holds of a tensor or a number."""
+        return self._implementation.as_array(value)
+
+    def _zero_gradient(self, name: str) -> Any:
+        tensors = dict(self._tensors_and_variables())
+        return np.zeros(self._adapter.describe(tensors[name]).shape, np.float32)
+
+    def _upstream(self, name: str, info: TensorInfo) -> Tensor:
+        return self._implementation.upstream(self._staged, self._request, name, info)
 
     def _note_overwritten_upstream(self, upstream: Mapping[str, Tensor]) -> None:
         for name, tensor in upstream.items():

@@ -1,8 +1,8 @@
 """What an implementation is asked to compute, and what comes of it."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,6 +121,21 @@ class Outcome:
     in_objects: set[str] = field(default_factory=set)
     unknown_parameters: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+
+
+def mapped(outcome: Outcome, request: Request, change: Callable[[str, Any], Array]) -> Outcome:
+    """With `change` applied to every tensor. It is also given the name that messages use."""
+    return replace(
+        outcome,
+        outputs={name: change(name, tensor) for name, tensor in outcome.outputs.items()},
+        gradients={
+            source: change(request.gradient_name(source), tensor)
+            for source, tensor in outcome.gradients.items()
+        },
+        changed={
+            path: change(write_name(path), tensor) for path, tensor in outcome.changed.items()
+        },
+    )
 
 
 class Evaluator(Protocol):

@@ -7,9 +7,9 @@ without it. "Empirical" marks a value that has no derivation, and works on the c
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -157,19 +157,30 @@ def measure(got: Array, truth: Array, scale: float, density: float = 1.0) -> Err
 
     `density` is the truth's share of non-zero elements, which alone set an element's scale.
     """
-    got = got.reshape(-1)
+    flat = got.reshape(-1)
+    pairs = ((flat[where], right) for where, right in _chunks_in_fp64(truth))
+    return measure_pieces(pairs, truth.size, scale, density)
+
+
+def measure_pieces(
+    pairs: Iterable[tuple[Any, Any]], count: int, scale: float, density: float, arrays: Any = np
+) -> Errors:
+    """The same, from flat pieces of the two, with the truth's in float64.
+
+    The pieces may be tensors on a device, and `arrays` is then their framework's namespace.
+    """
     worst = squares = along = 0.0
-    for where, right in _chunks_in_fp64(truth):
-        difference = got[where] - right
-        squares += float(difference @ difference)
-        along += float(difference @ right)
-        size = np.abs(right)
+    for got, right in pairs:
+        difference = got - right
+        squares += float(arrays.vdot(difference, difference))
+        along += float(arrays.vdot(difference, right))
+        size = arrays.abs(right)
         size += scale / math.sqrt(density)
         difference /= size
-        worst = max(worst, float(difference.max()), -float(difference.min()))
+        worst = max(worst, float(arrays.max(arrays.abs(difference))))
     if not math.isfinite(squares):
         return Errors(math.inf, math.inf, math.inf)
-    count = max(truth.size, 1)
+    count = max(count, 1)
     return Errors(worst, math.sqrt(squares / count) / scale, abs(along) / count / scale**2)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,9 @@ _TIE_LEVELS = np.array([-0.6875, 0.40625, 1.3125], np.float32)
 _TIE_SPACING = 0.3125
 # The share of elements that are zero in that regime, and of labels that are ignored.
 _SPECIAL_SHARE = 0.3
+
+# A NumPy array, or a tensor of any framework.
+Numbers = Any
 
 
 def generator(seed: int, name: str) -> np.random.Generator:
@@ -46,11 +50,17 @@ def argument(slot: Slot, example: Example, dtype: str) -> Array:
 
 def clipped(array: Array, spec: Input | None, dtype: str = "fp64") -> Array:
     """`array` inside the declared range, between ends that `dtype` can hold."""
-    if spec is None or (spec.low is None and spec.high is None):
-        return array
+    ends = bounds(spec, dtype) if spec else None
+    return np.asarray(np.clip(array, *ends)) if ends else array
+
+
+def bounds(spec: Input, dtype: str) -> tuple[float, float] | None:
+    """The ends of the declared range, rounded inwards to `dtype`. None if it has neither."""
+    if spec.low is None and spec.high is None:
+        return None
     low = -math.inf if spec.low is None else _rounded_up(spec.low, dtype)
     high = math.inf if spec.high is None else -_rounded_up(-float(spec.high), dtype)
-    return np.asarray(np.clip(array, low, high))
+    return low, high
 
 
 def _rounded_up(bound: float, dtype: str) -> float:
@@ -87,22 +97,29 @@ def _floats(rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regim
     return array
 
 
-def _in_range(rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regime: str) -> Array:
-    if spec.low is not None and spec.high is not None:
-        return spec.low + (spec.high - spec.low) * _shares_of_range(rng, shape, regime)
-    array = _unbounded(rng, shape, regime)
-    if spec.low is not None:
-        return spec.low + np.abs(array)
-    if spec.high is not None:
-        return spec.high - np.abs(array)
-    return array
-
-
-def _shares_of_range(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Array:
-    """Numbers from 0 to 1. The top third stands for an offset, and the bottom one for negatives."""
-    shares = np.asarray(rng.random(shape, np.float32))
+def _in_range(
+    rng: np.random.Generator, shape: tuple[int, ...], spec: Input, regime: str
+) -> Numbers:
+    if is_bounded(spec):
+        shares = np.asarray(rng.random(shape, np.float32))
+        if regime == examples.TIES:
+            return between_bounds(np.floor(shares * 3) * _TIE_SPACING + _TIE_SPACING / 2, spec)
+        return between_bounds(shares_in_regime(shares, regime), spec)
     if regime == examples.TIES:
-        return np.floor(shares * 3) * _TIE_SPACING + _TIE_SPACING / 2
+        return beyond_bound(np.asarray(rng.choice(_TIE_LEVELS, shape)), spec)
+    normal = np.asarray(rng.standard_normal(shape, np.float32))
+    return beyond_bound(normal_in_regime(normal, regime), spec)
+
+
+def is_bounded(spec: Input) -> bool:
+    return spec.low is not None and spec.high is not None
+
+
+# The next four take a NumPy array or a tensor on a device alike.
+
+
+def shares_in_regime(shares: Numbers, regime: str) -> Numbers:
+    """From 0 to 1. The top third stands for an offset, and the bottom one for negative values."""
     if regime == examples.OFFSET:
         return (shares + 2) / 3
     if regime == examples.NEGATIVE:
@@ -110,17 +127,29 @@ def _shares_of_range(rng: np.random.Generator, shape: tuple[int, ...], regime: s
     return shares
 
 
-def _unbounded(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Array:
-    if regime == examples.TIES:
-        return np.asarray(rng.choice(_TIE_LEVELS, shape))
-    normal = np.asarray(rng.standard_normal(shape, np.float32))
+def normal_in_regime(normal: Numbers, regime: str) -> Numbers:
     if regime == examples.OFFSET:
         return normal + 1
     if regime == examples.NEGATIVE:
-        return -0.25 - np.abs(normal)
+        return -0.25 - abs(normal)
     if regime == examples.WHOLE:
         return normal * 2
-    return normal * examples.SCALES.get(regime, 1)
+    return normal * examples.SCALES[regime] if regime in examples.SCALES else normal
+
+
+def between_bounds(shares: Numbers, spec: Input) -> Numbers:
+    assert spec.low is not None
+    assert spec.high is not None
+    return spec.low + (spec.high - spec.low) * shares
+
+
+def beyond_bound(numbers: Numbers, spec: Input) -> Numbers:
+    """On the allowed side of the range's one bound, if it has one."""
+    if spec.low is not None:
+        return spec.low + abs(numbers)
+    if spec.high is not None:
+        return spec.high - abs(numbers)
+    return numbers
 
 
 def _indices(

@@ -20,7 +20,6 @@ from pytest_dlbench.timing.engine import (
 )
 from pytest_dlbench.timing.growing_state import GrowingContainer, read_and_growing
 from pytest_dlbench.timing.memory import (
-    available_memory,
     memory_growth,
     memory_growth_since,
     memory_in_use,
@@ -49,7 +48,6 @@ __all__ = [
     "WaitMeter",
     "Workload",
     "allocator_is_pinned",
-    "available_memory",
     "is_quicker_when_seen",
     "memory_growth",
     "memory_growth_since",

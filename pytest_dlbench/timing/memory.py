@@ -2,14 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from pytest_dlbench.timing import allocator
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def memory_growth(run: Callable[[], object]) -> int:
@@ -60,12 +56,3 @@ def memory_kept(run: Callable[[], object]) -> int:
     before = memory_in_use()
     run()
     return memory_growth_since(before)
-
-
-def available_memory() -> int:
-    """Bytes that this process can still take, within its container's limit if it has one."""
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # No cgroup, or the limit is "max".
-        limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free

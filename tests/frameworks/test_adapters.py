@@ -12,6 +12,7 @@ from pytest_dlbench.adapter import (
     SupportsCompiling,
     SupportsFlopCounting,
     SupportsKernelTiming,
+    SupportsLargeTensors,
     SupportsMemory,
     SupportsModelFiles,
     SupportsPytrees,
@@ -35,6 +36,7 @@ VALUES = np.random.default_rng(0).standard_normal((2, 3, 4, 5)).astype(np.float3
 
 CAPABILITIES = [kind for kind in Adapter.__subclasses__() if kind.__module__ == Adapter.__module__]
 _TRAINS = {
+    SupportsLargeTensors,
     SupportsAutograd,
     SupportsCompiling,
     SupportsTraining,

@@ -14,11 +14,12 @@ from pytest_dlbench.checks import (
     CallChecker,
     CallCheckSettings,
     Case,
-    KernelChecker,
     ModelChecker,
     Scope,
     WholeGraphChecker,
     is_deep,
+    kernel_checker,
+    stays_on_device,
     survey_model,
 )
 from pytest_dlbench.errors import DlbenchError
@@ -41,8 +42,8 @@ def open_case(settings: BenchmarkSettings, call: Call, fn: Callable[..., Any]) -
             "Write dlbench(fn, x), not dlbench(fn(x))."
         )
     arguments = Arguments(settings.adapter, call.args, call.kwargs, call.inplace)
-    memory_limits.require_for_arguments(arguments, call.check)
     is_rival = fn is call.rival and call.reference is None
+    memory_limits.require_to_hold(arguments, settings.cell)
     return closing(
         Case(settings.adapter, settings.cell, fn, arguments, call.allowed_error, is_rival)
     )
@@ -53,13 +54,15 @@ def check_call(
 ) -> tuple[CallChecker, PassedCheck]:
     """Raises `CheckFailed`. `earlier` is what another phase of the same test has shown."""
     wanted = _check_settings(call, settings)
+    if not stays_on_device(case) or (call.check and is_model(case, call)):
+        memory_limits.require_for_arguments(case.arguments, call.check)
     if checker := _model_checker(case, call, wanted):
         check = earlier.check if earlier else checker.check()
         return checker, PassedCheck(check, checker.first.seconds)
     scope = Scope.EVERYTHING if settings.full_check else Scope.FURTHER_PROCESS
     if earlier:
-        return KernelChecker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
-    checker = KernelChecker(case, wanted, scope)
+        return kernel_checker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
+    checker = kernel_checker(case, wanted, scope)
     return checker, PassedCheck(checker.check() if call.check else None, checker.first.seconds)
 
 
@@ -69,7 +72,7 @@ def check_rival(case: Case, call: Call, settings: BenchmarkSettings) -> CallChec
         checker, _ = check_call(case, call, settings)
         return checker
     wanted = _check_settings(call, settings)
-    checker = KernelChecker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
+    checker = kernel_checker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
     if call.check:
         checker.check()
     return checker

@@ -9,8 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import Case, Slot, StagedTensors, clipped, conform, draw_argument
+from pytest_dlbench.adapter import Array, SupportsLargeTensors, require
+from pytest_dlbench.checks import (
+    Case,
+    Request,
+    Slot,
+    StagedTensors,
+    clipped,
+    conform,
+    draw_argument,
+)
 
 # Scaling down by up to a tenth leaves most domains intact, and no cache takes it for equality.
 _LEAST_FACTOR = 0.9
@@ -51,7 +59,11 @@ class UnseenArguments:
         self._new_tensors = new_tensors
         self._new_values = new_values
         self._every_row = every_row
-        self._upstream = {name: case.adapter.to_numpy(t) for name, t in staged.upstream.items()}
+        self._on_device = case.timed.on_device
+        self._arrays = case.values(case.timed) if self._on_device else staged.values
+        self._upstream = {}
+        if not self._on_device:
+            self._upstream = {name: case.adapter.to_numpy(t) for name, t in staged.upstream.items()}
         # With no seed, since a cache may have met an earlier test's values.
         self._rng = np.random.default_rng()
         self._pool: list[StagedTensors] = []
@@ -70,6 +82,8 @@ class UnseenArguments:
         return self._pool[:count]
 
     def _staged_anew(self) -> StagedTensors:
+        if self._on_device:
+            return self._drawn_on_device()
         adapter = self._case.adapter
         staged = self._case.kernel.stage(self._values(), self._case.timed)
         for name, array in self._upstream.items():
@@ -78,22 +92,41 @@ class UnseenArguments:
             staged.upstream[name] = adapter.tensor(scaled, info.dtype, info.device, info.strides)
         return staged
 
+    def _drawn_on_device(self) -> StagedTensors:
+        """Large tensors are drawn afresh, which takes less than a trip to the host."""
+        case = self._case
+        example = case.timed
+        if self._new_values:
+            example = replace(example, seed=int(self._rng.integers(2**31)))
+        staged = case.kernel.stage(self._values(), example)
+        request = Request(example, case.cell.dtype, training=True, record=True)
+        for name, tensor in self._staged.upstream.items():
+            case.kernel.upstream(staged, request, name, case.adapter.describe(tensor))
+        return staged
+
     def _refill(self, staged: StagedTensors) -> None:
+        if self._on_device:
+            new = self._drawn_on_device()
+            copy_into = require(self._case.adapter, SupportsLargeTensors).copy_into
+            for old, others in ((staged.tensors, new.tensors), (staged.upstream, new.upstream)):
+                old |= {name: copy_into(old[name], tensor) for name, tensor in others.items()}
+            return
         self._case.kernel.refill(staged, self._values())
         for name, array in self._upstream.items():
             scaled = self._scaled(array, self._case.cell.dtype)
             staged.upstream[name] = self._case.adapter.refill(staged.upstream[name], scaled)
 
     def _values(self) -> dict[str, Array]:
-        arrays = dict(self._staged.values)
+        arrays = dict(self._arrays)
         if self._new_values:
-            arrays |= {slot.name: self._other(slot, arrays[slot.name]) for slot in self._varied}
+            on_host = (slot for slot in self._varied if slot.name in arrays)
+            arrays |= {slot.name: self._other(slot, arrays[slot.name]) for slot in on_host}
         return arrays
 
     def _is_safe_to_vary(self, slot: Slot) -> bool:
         """Integers and masks that were given may have a structure that nothing declares."""
         if slot.floating:
-            return slot.spec is not None or bool(self._staged.values[slot.name].any())
+            return slot.spec is not None or bool(self._arrays[slot.name].any())
         return slot.spec is not None
 
     def _other(self, slot: Slot, array: Array) -> Array:

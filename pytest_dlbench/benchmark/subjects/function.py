@@ -126,6 +126,7 @@ class CheckedFunction(CheckedSubject):
         if self.check:
             staged = checker.stage_for_timing(self._pass)
         else:
+            checker.case.release_timed_values()
             staged = checker.case.stage_timed_values()
         return TimedPass(checker.case, checker.first, self._pass, staged)
 

@@ -74,6 +74,9 @@ class Arguments:
     def timed_sizes(self) -> dict[str, int]:
         return {dim.name: dim.size for dim in self.dims}
 
+    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        return {slot.name: slot.shape(sizes) for slot in self.slots}
+
     @property
     def differentiated(self) -> list[str]:
         """The tensors whose gradients are timed. If none asks for one, all given tensors do."""

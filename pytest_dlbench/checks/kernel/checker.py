@@ -19,7 +19,7 @@ from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel import randomness
 from pytest_dlbench.checks.kernel.comparison import compare
-from pytest_dlbench.checks.kernel.example_checker import ExampleChecker
+from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
 from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
 from pytest_dlbench.checks.numpy_state import own_numpy
@@ -85,21 +85,21 @@ class KernelChecker(CallChecker):
                 "Return its result, or declare the arguments that it writes with inplace=",
             )
         try:
-            settings = self._settings
-            return ExampleChecker(self.case, self.first, settings.reference, settings.seed)
+            return self._new_example_checker()
         except Discard as discard:
             self._reporter.give_up(
                 str(discard), "Give it the same arguments as the kernel", discard.__cause__
             )
+
+    def _new_example_checker(self) -> ExampleChecker:
+        return ExampleChecker(self.case, self.first, self._settings.reference, self._settings.seed)
 
     def _check_everything(self) -> Check:
         self._require_something_to_compare()
         plan = self._plan()
         self._settings.progress("checking the timed shape")
         self._check_timed_shape(plan)
-        for index, example in enumerate(plan):
-            self._settings.progress(f"checking example {index + 1} of {len(plan)}")
-            self._check_drawn(example, measure_power=index == 0)
+        self._check_plan(plan)
         self._check_reused_buffers()
         self._check_two_live_calls()
         self._check_evaluation_mode(plan)
@@ -108,6 +108,7 @@ class KernelChecker(CallChecker):
             self._check_second_order(plan)
         self._require_drawn_shapes(plan)
         self._require_power()
+        self._check_largest_sizes()
         record = self._record(self._settings.order)
         self._check_untimed_passes()
         return record
@@ -152,7 +153,7 @@ class KernelChecker(CallChecker):
         if not is_only_shape:
             self._examples.calibrate()
         try:
-            summary = self._examples.check(timed, self.first.outcomes, measure_power=is_only_shape)
+            summary = self._check_timed_values(measure_power=is_only_shape)
         except Discard as discard:
             self._reporter.give_up(
                 f"at the timed shape, {discard}",
@@ -161,12 +162,26 @@ class KernelChecker(CallChecker):
             )
         except Fault as fault:
             # A small example makes a better message, and is far cheaper to shrink.
-            for example in plan:
-                self._check_drawn(example)
+            if self._examples.probe.sizes != timed.sizes or not timed.on_device:
+                for example in plan:
+                    self._check_drawn(example)
             self._shrink_and_fail(fault, timed)
         self._log.passed.append((timed, summary))
         self.first.outcomes.clear()
         self._examples.note_timed(summary)
+
+    def _check_timed_values(self, measure_power: bool) -> ExampleSummary:
+        return self._examples.check(
+            self.case.timed, self.first.outcomes, measure_power=measure_power
+        )
+
+    def _check_plan(self, plan: list[Example]) -> None:
+        for index, example in enumerate(plan):
+            self._settings.progress(f"checking example {index + 1} of {len(plan)}")
+            self._check_drawn(example, measure_power=index == 0)
+
+    def _check_largest_sizes(self) -> None:
+        """Only `LargeKernelChecker` is given a kernel with sizes above the timed ones."""
 
     def _check_drawn(self, example: Example, measure_power: bool = False, order: int = 1) -> None:
         """If the reference refuses the shape, the regime or layout moves to one that it takes."""
@@ -174,6 +189,11 @@ class KernelChecker(CallChecker):
         if not example.only_tries_a_shape:
             choices += examples.fallback_sizes(self.case.arguments)
         for sizes in choices:
+            if (
+                sizes == self.case.timed.sizes != self._examples.probe.sizes
+                and not example.on_device
+            ):
+                sizes = self.case.timed_on_host.sizes
             example = replace(example, sizes=sizes)
             try:
                 summary = self._examples.check(example, order=order, measure_power=measure_power)
@@ -222,7 +242,7 @@ class KernelChecker(CallChecker):
         request = self.first.request(probe, "backward")
         between = self._examples.values(replace(probe, seed=self._settings.seed + 2))
         try:
-            outcome = self.case.kernel.run(values, replace(request, meanwhile=between))
+            outcome = self._examples.kernel.run(values, replace(request, meanwhile=between))
             expectation = self._examples.expectation(values, request, "backward")
             # Running statistics have rightly moved twice.
             compare(expectation, replace(outcome, changed=expectation.outcome.changed))
@@ -258,7 +278,7 @@ class KernelChecker(CallChecker):
         reference = self._examples.reference
         if not reference:
             return
-        timed = self.case.timed
+        timed = self.case.timed_on_host
         for phase in sorted(self._examples.random_phases):
             values = self._examples.values(timed)
             request = self.first.request(timed, phase)
@@ -277,8 +297,9 @@ class KernelChecker(CallChecker):
         smooth = [
             e for e in plan if e.regime in (examples.PLAIN, examples.OFFSET) and not e.layouts
         ]
-        for example in (self._examples.probe, *smooth, self._drawn_at_timed_shape):
-            self._check_drawn(example, order=2)
+        at_timed_shape = replace(self.case.timed_on_host, timed_values=False)
+        for example in (self._examples.probe, *smooth, at_timed_shape):
+            self._check_drawn(replace(example, on_device=False), order=2)
         if len(self._log.passed) == passed_before:
             why = f"at second order, {self._log.discards[-1]}"
             self._reporter.give_up(why, "Use another reference")

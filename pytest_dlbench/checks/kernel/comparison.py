@@ -9,7 +9,7 @@ from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tolerance import is_float
 
 # An error within this many times the tolerance has to show again with other values. Empirical.
-_DOUBTFUL_EXCESS = 4
+DOUBTFUL_EXCESS = 4
 # A message gives no percentage of a tensor this small, which is zero but for rounding. Empirical.
 _TOO_SMALL_TO_QUOTE = 1e-9
 
@@ -75,7 +75,7 @@ def _require_explained(
     """Raise `Fault` unless kinks account for this tensor's being outside the tolerance."""
     excess = expected.excess(name, adjusted.near_kinks[name])
     if excess > 1:
-        fault = _wrong(expected, outcome, name, array, doubtful=excess < _DOUBTFUL_EXCESS)
+        fault = _wrong(expected, outcome, name, array, doubtful=excess < DOUBTFUL_EXCESS)
         # Beside a kink, or where terms cancel, unlucky values can cause an error of any size.
         unlucky = adjusted.saw_kinks or expected.is_extreme or expected.is_ill_conditioned(name)
         if unlucky and not fault.doubtful:

@@ -20,7 +20,7 @@ from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.kernel.gradients import KernelGradientCheck
 from pytest_dlbench.checks.kernel.oracle import Oracle, OracleFinder
-from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import is_write
 from pytest_dlbench.checks.tolerance import UsualSizes
 
@@ -38,17 +38,23 @@ class ExampleSummary:
         sizes: By phase and tensor, the truth's root mean square.
         power: By source, the smallest relative error in its gradient that would have failed.
             Gradients that are truly zero are left out.
+        compared: For a large example, which of its elements were compared with what, in words.
+        notes: What limited that comparison.
     """
 
     error: float = 0.0
     sizes: dict[tuple[str, str], float] = field(default_factory=dict)
     power: dict[str, float] = field(default_factory=dict)
+    compared: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 class ExampleChecker:
     """Finds an oracle for a kernel, and then checks the kernel against it, one example at a time.
 
     Attributes:
+        kernel: Runs the kernel on an example's values.
+        phases: Those in which an example is checked.
         probe: A small example that the kernel and the reference accept, or else the timed one.
         reference: The reference as the oracle runs it, if there is one.
         oracles: The oracle for each phase.
@@ -62,6 +68,8 @@ class ExampleChecker:
         self.case = case
         self.first = first
         self.seed = seed
+        self.kernel: Evaluator = case.kernel
+        self.phases = first.phases
         self.random_phases: set[str] = set()
         self._usual: dict[str, dict[str, UsualSizes]] = {}
         self._finder = OracleFinder(case, None if reference is case.kernel.fn else reference)
@@ -82,17 +90,25 @@ class ExampleChecker:
     def expectation(self, values: Values, request: Request, phase: str) -> Expectation:
         """The truth and the tolerance for a request. Raises `Discard` if the oracle refuses it."""
         mode = _SECOND_ORDER if request.order > 1 else phase
-        oracle = self.oracles[phase]
         if request.example.evaluation:
             mode = _EVALUATION
-            # Which oracle draws the kernel's random numbers depends on the mode.
-            oracle = self.oracles["forward"]
-        if request.order > 1 and oracle.differenced:
-            oracle = Oracle.without_reference(oracle.gradients)
         usual = {} if request.example.timed_values else dict(self._usual.get(mode, {}))
-        # The truth is computed as training computes it, to expose a no-grad path that differs.
-        request = replace(request, record="backward" in self.first.phases)
-        return Expectation(self.case, oracle, values, request, self.first.precision, usual)
+        oracle = self.oracle_of(request, phase)
+        request = self.for_the_truth(request)
+        expected = Expectation(self.case, oracle, values, request, self.first.precision, usual)
+        expected.kernel = self.kernel
+        return expected
+
+    def oracle_of(self, request: Request, phase: str) -> Oracle:
+        # Which oracle draws the kernel's random numbers depends on the mode.
+        oracle = self.oracles["forward" if request.example.evaluation else phase]
+        if request.order > 1 and oracle.differenced:
+            return Oracle.without_reference(oracle.gradients)
+        return oracle
+
+    def for_the_truth(self, request: Request) -> Request:
+        """The truth is computed as training computes it, to expose a no-grad path that differs."""
+        return replace(request, record="backward" in self.first.phases)
 
     # Checking an example
 
@@ -149,25 +165,29 @@ class ExampleChecker:
         measure_power: bool,
     ) -> ExampleSummary:
         values = self.values(example)
-        phases = self.first.phases if order == 1 and not example.evaluation else ["backward"]
-        requests = {p: replace(self.first.request(example, p), order=order) for p in phases}
+        requests = self.requests(example, order)
         # The kernel goes first, or a buffer that it never writes could hold the reference's answer.
         if not outcomes:
-            outcomes = {phase: self._run_kernel(values, requests[phase], phase) for phase in phases}
-        expectations = self._expectations(values, requests)
+            outcomes = {
+                phase: self._run_kernel(values, requests[phase], phase) for phase in requests
+            }
+        expectations = self.expectations(values, requests)
         summary = ExampleSummary()
-        for phase in phases:
+        for phase in requests:
             expected = expectations[phase]
             summary.error = max(summary.error, compare(expected, outcomes[phase]))
             summary.sizes |= {(phase, name): size for name, size in expected.sizes.items()}
         backward = expectations.get("backward")
         if backward and backward.request.sources:
-            by_differences = _confirm_own_gradients(backward)
-            if measure_power:
-                summary.power = power.by_source(backward, by_differences)
+            summary.power = confirm_gradients(backward, measure_power)
         return summary
 
-    def _expectations(
+    def requests(self, example: Example, order: int = 1) -> dict[str, Request]:
+        """What is asked of the kernel on an example, by phase."""
+        phases = self.phases if order == 1 and not example.evaluation else ["backward"]
+        return {phase: replace(self.first.request(example, phase), order=order) for phase in phases}
+
+    def expectations(
         self, values: Values, requests: Mapping[str, Request]
     ) -> dict[str, Expectation]:
         """One for each phase. Without modes, the backward pass's serves the forward pass too."""
@@ -181,7 +201,7 @@ class ExampleChecker:
 
     def _run_kernel(self, values: Values, request: Request, phase: str) -> Outcome:
         try:
-            return self.case.kernel.run(values, request)
+            return self.kernel.run(values, request)
         except Exception as error:
             if is_out_of_memory(self.case.adapter, error):
                 raise
@@ -226,8 +246,9 @@ class ExampleChecker:
             values = self.values(probe)
             request = self.first.request(probe, phase)
             try:
-                outcome = self.first.outcomes[phase]
-                if sizes != self.case.timed.sizes:
+                if sizes == self.case.timed.sizes and not self.case.timed.on_device:
+                    outcome = self.first.outcomes[phase]
+                else:
                     outcome = self.case.kernel.run(values, request)
             except Exception as error:
                 if is_out_of_memory(self.case.adapter, error):
@@ -241,16 +262,21 @@ class ExampleChecker:
 
     def _best_oracle(self, values: Values, request: Request, outcome: Outcome) -> Oracle:
         oracle = self._finder.best(values, request, outcome)
+        if self._has_all_its_gradients(oracle, values, request):
+            return oracle
+        return self._finder.best(values, request, outcome, numpy_only=True)
+
+    def _has_all_its_gradients(self, oracle: Oracle, values: Values, request: Request) -> bool:
+        """TensorFlow lets NumPy code run on its tensors, and then differentiates only the rest."""
         trusts_reference = request.sources and not oracle.differenced
         if trusts_reference and self._finder.reference_takes_arrays(values, request):
-            # TensorFlow lets NumPy code run on its tensors, and then differentiates only the rest.
             tested = replace(oracle, differenced=oracle.outputs)
             try:
                 expected = Expectation(self.case, tested, values, request, "fp32", usual={})
                 KernelGradientCheck(expected).verify()
             except Fault:
-                return self._finder.best(values, request, outcome, numpy_only=True)
-        return oracle
+                return False
+        return True
 
     def _oracle_for(self, phase: str) -> Oracle:
         """The best oracle that draws the same random numbers as the kernel, if that draws any."""
@@ -261,8 +287,8 @@ class ExampleChecker:
             return self._best
         self.random_phases.add(phase)
         candidates = [self._best, *self._finder.from_kernel(values, request)]
-        values = self.values(self.case.timed)
-        request = self.first.request(self.case.timed, phase)
+        values = self.values(self.case.timed_on_host)
+        request = self.first.request(self.case.timed_on_host, phase)
         for candidate in candidates:
             if randomness.draw_the_same(kernel, candidate.outputs, values, request):
                 return candidate
@@ -270,12 +296,13 @@ class ExampleChecker:
 
     def _hold_caches_constant(self) -> None:
         """What the kernel alone stores would add a term to its gradients and not to the truth's."""
-        request = self.first.request(self.case.timed, "backward")
+        timed = self.case.timed_on_host
+        request = self.first.request(timed, "backward")
         stored = set(filter(is_write, request.outputs)) - request.constant
         if not stored:
             return
         with suppress(Discard):  # The check of the timed shape will say why.
-            truth = self.expectation(self.values(self.case.timed), request, "backward").truth
+            truth = self.expectation(self.values(timed), request, "backward").truth
             if caches := stored - truth.keys():
                 self.first.hold_constant(caches)
 
@@ -312,7 +339,7 @@ class ExampleChecker:
         probe = replace(self.probe, evaluation=True)
         values = self.values(probe)
         asked = self.first.request(probe, "backward")
-        run_kernel = partial(case.kernel.run, values)
+        run_kernel = partial(self.kernel.run, values)
         request = evaluation_mode.with_available_gradients(case.adapter, run_kernel, asked)
         if not request.sources:
             return evaluation_mode.notes(asked, request)
@@ -345,13 +372,19 @@ class ExampleChecker:
 
         def tensors(example: Example) -> Values:
             request = self.first.request(example, "backward")
-            return request.tensors(self.case.kernel.run(values, request))
+            return request.tensors(self.kernel.run(values, request))
 
         training = tensors(self.probe)
         evaluation = tensors(replace(self.probe, evaluation=True))
         if training.keys() != evaluation.keys():
             return True
         return any(not np.array_equal(training[name], evaluation[name]) for name in training)
+
+
+def confirm_gradients(expected: Expectation, measure_power: bool) -> dict[str, float]:
+    """Raise `Fault` if the oracle's gradients are wrong. Returns the power, if asked to."""
+    by_differences = _confirm_own_gradients(expected)
+    return power.by_source(expected, by_differences) if measure_power else {}
 
 
 def _confirm_own_gradients(expected: Expectation) -> dict[str, float]:

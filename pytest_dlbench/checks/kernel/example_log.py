@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pytest_dlbench.checks import layouts
+from pytest_dlbench.checks.arguments import Sizes
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.first_call import FirstCalls
@@ -49,6 +50,12 @@ class ExampleLog:
             power=None if source is None else power,
             seconds=seconds,
             notes=self._all_notes(checker, has_power=source is not None),
+            compared=[
+                text
+                for example, summary in self.passed
+                if example.timed_values or _is_above(example.sizes, checker.case.timed.sizes)
+                for text in summary.compared
+            ],
         )
 
     def _layouts(self, first: FirstCalls) -> list[str]:
@@ -66,6 +73,7 @@ class ExampleLog:
         constant = first.request(checker.probe, "backward").constant
         notes = [f"{name} has no gradient" for name in sorted(constant - first.in_objects)]
         notes += self.notes
+        notes += dict.fromkeys(note for _, summary in self.passed for note in summary.notes)
         if checker.case.tolerance:
             notes.append(f"tolerance raised to {percent(checker.case.tolerance)}")
         if checker.random_phases:
@@ -74,3 +82,7 @@ class ExampleLog:
             why = "every gradient is zero" if first.has_backward else "only outputs were checked"
             notes.append(f"no power: {why}")
         return notes
+
+
+def _is_above(sizes: Sizes, timed: Sizes) -> bool:
+    return any(size > timed[name] for name, size in sizes.items())

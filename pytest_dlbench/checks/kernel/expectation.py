@@ -14,6 +14,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, layouts, tolerance, values
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, summary
 from pytest_dlbench.checks.finite_differences import Differences
 from pytest_dlbench.checks.kernel.oracle import Oracle
@@ -60,6 +61,17 @@ _ELEMENTWISE_REACH = 2
 _PROBE_VALUE = 0.3
 
 
+def floor_for(example: Example, precision: str, terms: float, declared: float) -> float:
+    """The error that is always allowed in this example. `declared` is the user's tolerance."""
+    floor = tolerance.floor(precision, terms) * _FLOOR_FACTORS.get(example.regime, 1)
+    floor = max(floor, declared)
+    if any(layouts.is_expanded(layout) for layout in example.layouts.values()):
+        floor = max(floor, tolerance.floor_for_equal_terms(terms))
+    if example.regime in examples.SCALES:
+        floor = max(_EXTREME_FLOOR, floor)
+    return floor
+
+
 class Expectation:
     """The truth for one example in one mode, and how far from it the kernel may be.
 
@@ -68,6 +80,7 @@ class Expectation:
         sizes: The root mean square of each.
         undefined: Where each is not a finite number, for those that have such elements.
         usual: For a drawn example, each tensor's size under standard values.
+        kernel: Runs the kernel on values of these shapes. None if nothing can.
         is_extreme: Whether the values are far larger or smaller than usual.
     """
 
@@ -82,6 +95,7 @@ class Expectation:
     ) -> None:
         """Raises `Discard` if the oracle refuses these values."""
         self.case = case
+        self.kernel: Evaluator | None = case.kernel
         self.oracle = oracle
         self.values = values
         self.request = request
@@ -165,13 +179,12 @@ class Expectation:
     def allowed(self, name: str) -> Errors:
         """The limits on the errors, as far as they have been widened."""
         terms = self._most_elements / max(self.truth[name].size, 1)
-        floor = tolerance.floor(self.precision, terms) * _FLOOR_FACTORS.get(self.example.regime, 1)
-        floor = max(floor, self.case.tolerance)
-        if any(layouts.is_expanded(layout) for layout in self.example.layouts.values()):
-            floor = max(floor, tolerance.floor_for_equal_terms(terms))
-        if self.is_extreme:
-            floor = max(_EXTREME_FLOOR, floor)
+        floor = floor_for(self.example, self.precision, terms, self.case.tolerance)
         return tolerance.allowance(floor, self._noise[name])
+
+    def noise(self, name: str) -> Errors:
+        """What the tolerance has been widened by so far."""
+        return self._noise[name]
 
     def excess(self, name: str, array: Array) -> float:
         """Above 1, `array` is outside the tolerance as it stands. Integers have to be equal."""

@@ -47,6 +47,19 @@ class Oracle:
         forward = self.outputs.run(values, replace(request, sources=()))
         return replace(forward, gradients=backward.gradients, missing=backward.missing)
 
+    def narrower(self, dtype: str) -> list["Oracle"]:
+        """In each narrower dtype down to `dtype`, if it is one implementation in the framework.
+
+        The kernel at its own dtype is no oracle for itself.
+        """
+        source = self.outputs
+        if source is not self.gradients or not isinstance(source, Implementation):
+            return []
+        dtypes = wider_first(dtype)
+        dtypes = dtypes[dtypes.index(source.dtype) + 1 : None if self.has_reference else -1]
+        sources = [replace(source, dtype=narrow) for narrow in dtypes]
+        return [replace(self, outputs=one, gradients=one) for one in sources]
+
     def describe(self, backward: bool) -> str:
         """What the kernel is checked against, for the record."""
         source = self.outputs
@@ -108,16 +121,10 @@ class OracleFinder:
         if self._native is None:
             return self.from_kernel(values, request)[0]
         reference, outcome = self._working_reference(self._native, values, request, numpy_only)
+        unfollowed = self._unfollowed(reference, outcome, request, kernel)
+        if self._has_gradients(outcome, request, unfollowed):
+            return self._of_reference(reference)
         at_precision = replace(reference, dtype=self._case.cell.dtype)
-        trainable = set(self._case.trainable)
-        reached = set(outcome.gradients) - outcome.missing
-        if isinstance(reference, NumPyReference):
-            self.followed = trainable if reference.parameters is not None else set()
-        else:
-            self.followed |= trainable & reached
-        unfollowed = (trainable & set(request.sources)) - kernel.missing - self.followed
-        if not request.sources or (reached and not unfollowed):
-            return Oracle(reference, reference, None, at_precision, has_reference=True)
         # The reference lacks some gradient, so the kernel's own are used. Its finite differences
         # can confirm them only if it follows every parameter.
         wide_kernel = self.from_kernel(values, request)[0].gradients
@@ -129,6 +136,40 @@ class OracleFinder:
             at_precision=WithoutGradients(at_precision),
             has_reference=True,
         )
+
+    def reference_alone(self, values: Values, request: Request, kernel: Outcome) -> Oracle | None:
+        """As `best`, but None instead of an oracle that runs the kernel on these values."""
+        assert self._native is not None
+        reference, outcome = self._working_reference(self._native, values, request, False)
+        unfollowed = self._unfollowed(reference, outcome, request, kernel)
+        if self._has_gradients(outcome, request, unfollowed):
+            return self._of_reference(reference)
+        return None
+
+    def untried(self) -> Oracle:
+        """The reference in the framework and in float64, where no example is small enough."""
+        assert self._native is not None
+        return self._of_reference(replace(self._native, dtype="fp64"))
+
+    def _of_reference(self, reference: _Reference) -> Oracle:
+        at_precision = replace(reference, dtype=self._case.cell.dtype)
+        return Oracle(reference, reference, None, at_precision, has_reference=True)
+
+    def _unfollowed(
+        self, reference: _Reference, outcome: Outcome, request: Request, kernel: Outcome
+    ) -> set[str]:
+        """Note which parameters the reference follows. Returns the kernel's others."""
+        trainable = set(self._case.trainable)
+        if isinstance(reference, NumPyReference):
+            self.followed = trainable if reference.parameters is not None else set()
+        else:
+            self.followed |= trainable & (set(outcome.gradients) - outcome.missing)
+        return (trainable & set(request.sources)) - kernel.missing - self.followed
+
+    @staticmethod
+    def _has_gradients(outcome: Outcome, request: Request, unfollowed: set[str]) -> bool:
+        reached = set(outcome.gradients) - outcome.missing
+        return not request.sources or (bool(reached) and not unfollowed)
 
     def reference_takes_arrays(self, values: Values, request: Request) -> bool:
         """Whether the reference works as NumPy code."""

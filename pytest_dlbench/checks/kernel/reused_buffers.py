@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks import examples
-from pytest_dlbench.checks.arguments import Sizes
+from pytest_dlbench.checks.arguments import Sizes, Slot
 from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
@@ -19,7 +19,7 @@ from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.request import Request, Values
 
 # Nothing is known of a given tensor's domain. Scaling down leaves most domains intact.
-_GIVEN_TENSOR_SCALE = 0.75
+GIVEN_TENSOR_SCALE = 0.75
 
 
 class ReusedBuffers:
@@ -85,10 +85,13 @@ class ReusedBuffers:
 
     def _new_values(self, example: Example) -> Values:
         values = dict(self._checker.values(example))
-        floats = [slot for slot in self._case.arguments.slots if slot.floating]
-        all_are_given = not any(slot.spec for slot in floats)
-        if example is self._preferred and all_are_given:
-            for slot in floats:
-                scaled = values[slot.name] * _GIVEN_TENSOR_SCALE
+        if example is self._preferred:
+            for slot in self._scaled_slots():
+                scaled = values[slot.name] * GIVEN_TENSOR_SCALE
                 values[slot.name] = rounded(scaled, self._case.cell.dtype)
         return values
+
+    def _scaled_slots(self) -> list[Slot]:
+        """Given tensors are scaled only if no drawn ones make the values new."""
+        floats = [slot for slot in self._case.arguments.slots if slot.floating]
+        return [] if any(slot.spec for slot in floats) else floats

@@ -139,6 +139,8 @@ def require_between_slopes(expected: Expectation, trust_truth: bool) -> None:
 
     With `trust_truth`, an element that equals the truth's passes anyway.
     """
+    if expected.kernel is None:
+        return
     request = replace(expected.request, ones=True)
     of_sum = Expectation(
         expected.case, expected.oracle, expected.values, request, expected.precision, usual={}
@@ -146,7 +148,7 @@ def require_between_slopes(expected: Expectation, trust_truth: bool) -> None:
     samples = _gradients_around_a_kink(of_sum)
     if not samples:
         return
-    got = request.tensors(expected.case.kernel.run(expected.values, request))
+    got = request.tensors(expected.kernel.run(expected.values, request))
     for name in of_sum.gradient_sources:
         margin = _SLOPE_MARGIN * max(expected.allowed(name).worst, _JUMP)
         slopes = _SlopeRange(of_sum, name, [sample[name] for sample in samples], margin)

@@ -8,7 +8,7 @@ from pytest_dlbench.adapter import Part, SupportsAutograd, supports
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.arguments import Arguments, Sizes, tree
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.inputs import Dim
@@ -33,10 +33,6 @@ class Survey:
 
 def is_deep(case: Case) -> bool:
     return sum(bool(part.variables) for part in case.parts) > _MOST_LAYERS_OF_A_KERNEL
-
-
-def element_count(arguments: Arguments, sizes: Sizes) -> int:
-    return sum(math.prod(slot.shape(sizes)) for slot in arguments.slots) or 1
 
 
 def with_smaller_batch(arguments: Arguments, most_elements: float) -> Sizes:

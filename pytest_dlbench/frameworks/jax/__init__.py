@@ -16,6 +16,7 @@ from pytest_dlbench.adapter import (
     Shape,
     SupportsAutograd,
     SupportsCompiling,
+    SupportsLargeTensors,
     SupportsMemory,
     SupportsPytrees,
     SupportsTracing,
@@ -46,6 +47,7 @@ _NO_KERNEL = "Unsupported dtype"
 class JaxAdapter(
     SupportsAutograd,
     SupportsCompiling,
+    SupportsLargeTensors,
     SupportsTraining,
     SupportsPytrees,
     SupportsTracing,
@@ -59,6 +61,11 @@ class JaxAdapter(
     usual_mode = "jit"
     channels_last = True
 
+    arrays = jax.numpy
+
+    random = staticmethod(tensors.random)
+    cast = staticmethod(tensors.cast)
+    detached = staticmethod(tensors.detached)
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
     describe = staticmethod(tensors.describe)
@@ -114,6 +121,9 @@ class JaxAdapter(
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         return jax.enable_x64(True) if dtype == "fp64" else nullcontext()
+
+    def in_float64(self) -> AbstractContextManager[None]:
+        return self.exploring("fp64")
 
     def threads(self) -> int:
         return int(os.environ.get(_THREADS) or os.environ.get("NPROC") or usable_cores())

@@ -2,7 +2,7 @@
 
 import pkgutil
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -75,3 +75,17 @@ def as_real(tensor: Any) -> Any:
 def to_numpy(tensor: Any) -> Array:
     array = np.asarray(_array(tensor))
     return array.astype(np.float32 if array.dtype.name in ("float16", "bfloat16") else array.dtype)
+
+
+def random(kind: Literal["normal", "uniform"], count: int, seed: int, device: str) -> Any:
+    draw = jax.random.normal if kind == "normal" else jax.random.uniform
+    with jax.default_device(native_device(device)):
+        return draw(jax.random.key(seed), (count,), jnp.float32)
+
+
+def cast(tensor: Any, dtype: str) -> Any:
+    return _array(tensor).astype(jax.dtypes.canonicalize_dtype(native_dtype(dtype)))
+
+
+def detached(tensor: Any) -> Any:
+    return _array(tensor)

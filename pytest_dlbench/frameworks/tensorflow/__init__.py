@@ -18,6 +18,7 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsCompiling,
     SupportsFlopCounting,
+    SupportsLargeTensors,
     SupportsMemory,
     SupportsPytrees,
     SupportsStockModels,
@@ -52,6 +53,7 @@ _NO_KERNEL = ("Could not find device for node", "not in the list of allowed")
 class TensorFlowAdapter(
     SupportsAutograd,
     SupportsCompiling,
+    SupportsLargeTensors,
     SupportsTraining,
     SupportsPytrees,
     SupportsTracing,
@@ -69,6 +71,11 @@ class TensorFlowAdapter(
     flags_gradients = True
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
+    arrays = tensors.ARRAYS
+
+    random = staticmethod(tensors.random)
+    cast = staticmethod(tensors.cast)
+    detached = staticmethod(tensors.detached)
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
     describe = staticmethod(tensors.describe)

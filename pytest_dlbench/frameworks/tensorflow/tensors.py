@@ -1,7 +1,8 @@
 """Between NumPy arrays and TensorFlow tensors."""
 
 import math
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -58,3 +59,33 @@ def to_numpy(tensor: Any) -> Array:
     dense = tf.convert_to_tensor(tensor)
     narrow = dense.dtype.is_floating and dense.dtype.size < 4
     return np.asarray((tf.cast(dense, tf.float32) if narrow else dense).numpy())
+
+
+def random(kind: Literal["normal", "uniform"], count: int, seed: int, device: str) -> Any:
+    draw = tf.random.stateless_normal if kind == "normal" else tf.random.stateless_uniform
+    with tf.device(native_device(device)):
+        return draw([count], [seed, 0], dtype=tf.float32)
+
+
+def cast(tensor: Any, dtype: str) -> Any:
+    return tf.cast(detached(tensor), native_dtype(dtype))
+
+
+def detached(tensor: Any) -> Any:
+    return tf.convert_to_tensor(tensor)
+
+
+# TensorFlow's own NumPy namespace would change how every operator promotes dtypes.
+ARRAYS = SimpleNamespace(
+    abs=tf.abs,
+    amax=tf.reduce_max,
+    amin=tf.reduce_min,
+    tile=tf.tile,
+    clip=tf.clip_by_value,
+    concatenate=lambda tensors, axis=0: tf.concat(tensors, axis),
+    count_nonzero=tf.math.count_nonzero,
+    max=tf.reduce_max,
+    reshape=tf.reshape,
+    vdot=lambda one, other: tf.reduce_sum(one * other),
+    zeros_like=tf.zeros_like,
+)

@@ -15,6 +15,7 @@ from pytest_dlbench.adapter import (
     SupportsCompiling,
     SupportsFlopCounting,
     SupportsKernelTiming,
+    SupportsLargeTensors,
     SupportsMemory,
     SupportsPytrees,
     SupportsStockModels,
@@ -29,6 +30,7 @@ from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.torch import (
     autograd,
     cuda,
+    large_tensors,
     layers,
     networks,
     optimizers,
@@ -43,7 +45,7 @@ from pytest_dlbench.frameworks.torch.modules import TorchModules
 from pytest_dlbench.zoo import Network
 
 # torch has no exception class for either of these.
-_OUT_OF_HOST_MEMORY = "can't allocate memory"
+_OUT_OF_HOST_MEMORY = re.compile("can't allocate memory|bad_alloc")
 _NO_KERNEL = re.compile(
     r"(not implemented for '|Unsupported dtype )(Half|BFloat16)|not create a primitive"
 )
@@ -52,6 +54,7 @@ _NO_KERNEL = re.compile(
 class TorchAdapter(
     SupportsAutograd,
     SupportsCompiling,
+    SupportsLargeTensors,
     SupportsTraining,
     SupportsPytrees,
     SupportsTracing,
@@ -70,6 +73,16 @@ class TorchAdapter(
     has_strides = True
     flags_gradients = True
 
+    arrays = torch
+    has_mutable_tensors = True
+
+    copy_into = staticmethod(tensors.copy_into)
+    random = staticmethod(large_tensors.random)
+    cast = staticmethod(large_tensors.cast)
+    detached = staticmethod(large_tensors.detached)
+    assemble = staticmethod(large_tensors.assemble)
+    restrided = staticmethod(large_tensors.restrided)
+    mostly_zeros = staticmethod(large_tensors.mostly_zeros)
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
     describe = staticmethod(tensors.describe)
@@ -126,7 +139,7 @@ class TorchAdapter(
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if not isinstance(error, RuntimeError):
             return None
-        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_HOST_MEMORY in str(error):
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_HOST_MEMORY.search(str(error)):
             return "memory"
         return "dtype" if _NO_KERNEL.search(str(error)) else None
 

@@ -1,5 +1,7 @@
 """Between NumPy arrays and torch tensors."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -46,12 +48,22 @@ def create(
     place = native_device(device)
     if strides is None:
         return refill(torch.empty(array.shape, dtype=kind, device=place), array)
-    # A kernel that ignores strides then reads wrong values, not memory that is someone else's.
-    extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
-    storage = torch.zeros(_OFFSET + max(extent, array.size), dtype=kind, device=place)
-    if kind.is_floating_point:
-        storage.fill_(_FILLER)
-    return refill(storage.as_strided(array.shape, strides, _OFFSET).detach(), array)
+    return refill(with_strides(array.shape, strides, kind, place), array)
+
+
+def with_strides(
+    shape: tuple[int, ...], strides: tuple[int, ...], kind: torch.dtype, place: torch.device
+) -> torch.Tensor:
+    """A tensor to be filled, in a storage that is never smaller than a contiguous one's.
+
+    A kernel that ignores strides then reads wrong values, not memory that is someone else's.
+    """
+    extent = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    filler = _FILLER if kind.is_floating_point else 0
+    storage = torch.full(
+        (_OFFSET + max(extent, math.prod(shape)),), filler, dtype=kind, device=place
+    )
+    return storage.as_strided(shape, strides, _OFFSET).detach()
 
 
 def sparse_like(dense: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -65,14 +77,18 @@ def sparse_like(dense: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def refill(tensor: torch.Tensor, array: Array) -> torch.Tensor:
-    source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    target = tensor.detach()
+    return copy_into(tensor, torch.from_numpy(np.require(array, requirements=["C", "W"])))
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    part = target.detach()
     # torch refuses to write to an expanded axis, whose elements are all the same one.
-    for axis, step in enumerate(tensor.stride()):
-        if step == 0 and tensor.shape[axis]:
-            source, target = source.narrow(axis, 0, 1), target.narrow(axis, 0, 1)
-    target.copy_(source)
-    return tensor
+    for axis, step in enumerate(target.stride()):
+        if step == 0 and target.shape[axis]:
+            source = source.narrow(axis, 0, 1)
+            part = part.narrow(axis, 0, 1)
+    part.copy_(source)
+    return target
 
 
 def copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What a check found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Check:
             None if there is no gradient.
         seconds: How long the check took.
         notes: What limited the check, in words.
+        compared: At large sizes, which elements were compared with what, in words. It is empty
+            for a small kernel, of which every element is compared.
     """
 
     against: str
@@ -37,6 +39,7 @@ class Check:
     power: float | None
     seconds: float
     notes: list[str]
+    compared: list[str] = field(default_factory=list)
 
     @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":

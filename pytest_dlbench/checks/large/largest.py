@@ -1,0 +1,200 @@
+"""Tries the sizes that `Dim(max=)` declares above the timed ones, as memory and time allow."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from pytest_dlbench.adapter import FLOATS
+from pytest_dlbench.checks import examples
+from pytest_dlbench.checks.arguments import Arguments, Sizes
+from pytest_dlbench.checks.examples import Example, describe_sizes
+from pytest_dlbench.checks.failure_message import FailureReporter
+from pytest_dlbench.checks.faults import Discard, Fault, Refusal
+from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
+from pytest_dlbench.checks.kernel.example_log import ExampleLog
+from pytest_dlbench.checks.large.embedding import EmbeddedKernel, Embedding, find_embedding
+from pytest_dlbench.checks.large.example_checker import LargeExampleChecker
+from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
+from pytest_dlbench.checks.large.slicing import WRAPS
+from pytest_dlbench.checks.request import Evaluator
+from pytest_dlbench.inputs import Dim
+
+# The way up goes in steps, each with this many times the elements of the last. A step is not taken
+# if the last two say that it would take longer than this.
+_STEP = 4
+_MOST_SECONDS = 90
+# Up to so many elements every value is drawn. Beyond, a few rows are, if the rest may be zeros.
+_MOST_DRAWN = 2**24
+
+
+def growing_dims(arguments: Arguments) -> list[Dim]:
+    return [dim for dim in arguments.dims if dim.nearest(dim.largest) > dim.size]
+
+
+@dataclass(frozen=True)
+class LargestSizes:
+    """The stage of a kernel's check that goes above the timed sizes.
+
+    Attributes:
+        on_device: Whether the examples can stay on the device.
+        shrink_and_fail: Reports a fault in an example whose values were all drawn.
+    """
+
+    checker: LargeExampleChecker
+    on_device: bool
+    log: ExampleLog
+    reporter: FailureReporter
+    shrink_and_fail: Callable[[Fault, Example], NoReturn]
+    progress: Callable[[str], None]
+
+    def check(self) -> None:
+        """All dimensions at their largest. Failing that, each alone beside small ones."""
+        arguments = self.checker.case.arguments
+        growing = growing_dims(arguments)
+        if not growing:
+            return
+        for phase in self.checker.phases:
+            if self._climb(phase, growing, arguments.timed_sizes) or len(arguments.dims) == 1:
+                continue
+            small = {
+                dim.name: min(self.checker.probe.sizes[dim.name], dim.size)
+                for dim in arguments.dims
+            }
+            for dim in growing:
+                self._climb(phase, [dim], {**small, dim.name: dim.size})
+
+    def _climb(self, phase: str, growing: Sequence[Dim], start: Sizes) -> bool:
+        """Whether these dimensions' largest sizes were reached. The log says how far it came."""
+        arguments = self.checker.case.arguments
+        steps = _steps(arguments, growing, start)
+        embedding = None
+        if self.on_device and examples.element_count(arguments, steps[-1]) > _MOST_DRAWN:
+            embedding = find_embedding(self.checker, phase, growing, start)
+        last: tuple[Example, ExampleSummary] | None = None
+        times: list[tuple[int, float]] = []
+        why = None
+        for sizes in steps:
+            elements = examples.element_count(arguments, sizes)
+            if _expected_seconds(times, elements) > _MOST_SECONDS:
+                why = f"the next size would take over {_MOST_SECONDS} s"
+                break
+            self.progress(f"checking {phase} at {describe_sizes(sizes)}")
+            started = time.monotonic()
+            try:
+                last = self._check(phase, sizes, embedding if elements > _MOST_DRAWN else None)
+            except MemoryError:
+                why = "the next size does not fit in memory"
+                break
+            except (Discard, Refusal) as reason:
+                why = f"at the next size, {reason}"
+                break
+            times.append((elements, time.monotonic() - started))
+        if last:
+            self.log.passed.append(last)
+        if why:
+            reached = describe_sizes(last[0].sizes if last else arguments.timed_sizes)
+            wanted = describe_sizes(steps[-1])
+            self.log.notes.append(f"{phase} was checked up to {reached}, not {wanted}: {why}")
+        return why is None
+
+    def _check(
+        self, phase: str, sizes: Sizes, embedding: Embedding | None
+    ) -> tuple[Example, ExampleSummary]:
+        checker = self.checker
+        example = Example(sizes, checker.seed, on_device=self.on_device)
+        dtypes = [info.dtype for info in checker.first.infos.values() if info.dtype in FLOATS]
+        if embedding and embedding.reaches(sizes, dtypes):
+            with suppress(_NotAmongZeros):
+                return example, self._check_embedded(phase, embedding, example)
+        if not (
+            self.on_device or fits_on_host(examples.element_count(checker.case.arguments, sizes))
+        ):
+            raise MemoryError
+        try:
+            with within_memory(checker.case):
+                return example, checker.through(None, [phase]).check(example)
+        except Fault as fault:
+            self.shrink_and_fail(fault, example)
+
+    def _check_embedded(self, phase: str, embedding: Embedding, large: Example) -> ExampleSummary:
+        checker = self.checker
+        small = Example(embedding.small, checker.seed)
+
+        def check(implementation: Implementation) -> ExampleSummary:
+            embedded = EmbeddedKernel(checker, implementation, phase, embedding, large.sizes)
+            return checker.through(embedded, [phase]).check(small)
+
+        try:
+            summary = check(checker.case.kernel)
+        except Fault as fault:
+            traceback.clear_frames(fault.__traceback__)  # They hold the large tensors.
+            _require_reference_to_pass(check, checker.oracles[phase].at_precision)
+            if fault.tensor in embedding.compared and (evidence := fault.evidence()):
+                fault.place = embedding.place(fault.tensor, evidence[0].shape, large.sizes)
+            self.reporter.fail(fault, large, "a few rows of values among zeros")
+        rows = " and ".join(f"{embedding.small[dim.name]} {dim.name}" for dim in embedding.growing)
+        names = ", ".join(sorted(embedding.compared))
+        text = f"{phase} at {describe_sizes(large.sizes)}: {names}, for {rows} among zeros"
+        return replace(summary, compared=[text])
+
+
+class _NotAmongZeros(Exception):
+    """At this size, the reference's own answer depends on the zeros or on a row's position."""
+
+
+def _require_reference_to_pass(
+    check: Callable[[Implementation], ExampleSummary], reference: Evaluator | None
+) -> None:
+    """If it does not fit, the trial at a smaller size has to do."""
+    if isinstance(reference, Implementation):
+        try:
+            with suppress(MemoryError):
+                check(reference)
+        except (Fault, Discard):
+            raise _NotAmongZeros from None
+
+
+def _steps(arguments: Arguments, growing: Sequence[Dim], start: Sizes) -> list[Sizes]:
+    """Ever larger sizes, ending with the largest. One lies just past where 32-bit offsets wrap."""
+    top = {**start, **{dim.name: dim.nearest(dim.largest) for dim in growing}}
+    steps: list[Sizes] = [top]
+    while smaller := _divided(arguments, growing, steps[-1], _STEP, start):
+        steps.append(smaller)
+    if past_wrap := _just_past(arguments, growing, top, WRAPS[0], start):
+        steps.append(past_wrap)
+    return sorted(steps, key=lambda sizes: examples.element_count(arguments, sizes))
+
+
+def _divided(
+    arguments: Arguments, growing: Sequence[Dim], sizes: Sizes, divisor: float, start: Sizes
+) -> Sizes | None:
+    """With the dimension that has grown most divided. None once that leads back to the start."""
+    dim = max(growing, key=lambda dim: sizes[dim.name] / start[dim.name])
+    size = max(dim.nearest(math.ceil(sizes[dim.name] / divisor)), start[dim.name])
+    smaller = {**sizes, dim.name: size}
+    return None if smaller in (start, sizes) else smaller
+
+
+def _just_past(
+    arguments: Arguments, growing: Sequence[Dim], top: Sizes, elements: int, start: Sizes
+) -> Sizes | None:
+    """Only if the largest sizes are far beyond, and so may not fit where these do."""
+    largest = max(map(math.prod, arguments.shapes(top).values()), default=0)
+    divisor = largest / elements / 1.01
+    return _divided(arguments, growing, top, divisor, start) if divisor > 1.1 else None
+
+
+def _expected_seconds(times: Sequence[tuple[int, float]], elements: int) -> float:
+    """From the last two steps. The time is at least linear, and at most quadratic."""
+    if not times:
+        return 0.0
+    last_elements, last_seconds = times[-1]
+    exponent = 2.0
+    if len(times) > 1 and last_elements > times[-2][0]:
+        exponent = math.log(last_seconds / times[-2][1]) / math.log(last_elements / times[-2][0])
+    return float(last_seconds * (elements / last_elements) ** min(max(exponent, 1.0), 2.0))

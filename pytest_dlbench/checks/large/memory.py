@@ -1,0 +1,33 @@
+"""How much memory the check allows itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from pytest_dlbench.adapter import is_out_of_memory
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.host_memory import available_memory, failing_beyond
+
+# Each element of an argument is held as values, tensors and gradients on both sides, with an
+# output and an upstream gradient to match, and the truth is in float64.
+HOST_BYTES_PER_ELEMENT = 96
+# So few always fit, and asking the system takes longer than comparing them.
+_SURELY_FITS = 2**20
+# Of what the host has available. The rest is left to other processes.
+_SHARE = 0.75
+
+
+def fits_on_host(elements: int) -> bool:
+    """Whether an example of so many elements can be checked with NumPy."""
+    return elements <= _SURELY_FITS or elements * HOST_BYTES_PER_ELEMENT <= available_memory()
+
+
+@contextmanager
+def within_memory(case: Case) -> Iterator[None]:
+    """Running out of memory, on any device and in any framework, raises `MemoryError`."""
+    try:
+        with failing_beyond(_SHARE) if case.cell.device == "cpu" else nullcontext():
+            yield
+    except Exception as error:
+        if is_out_of_memory(case.adapter, error):
+            raise MemoryError from None
+        raise

@@ -1,0 +1,267 @@
+"""Finds, on small examples, the axes along which the reference can be run in slices.
+
+An axis separates if the reference gives the same for a few rows together as for those rows apart:
+row by row, or as a sum or a mean over them. That has to hold for every output and gradient.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, Shape, is_out_of_memory
+from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks.arguments import Slot
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example
+from pytest_dlbench.checks.kernel.oracle import Oracle
+from pytest_dlbench.checks.large.slicing import SeparableAxis, Slice, Slicing
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.inputs import Dim
+
+# Plain ints of one size may be one axis or several. This many ways to read them are tried.
+_MOST_READINGS = 8
+# A fixed size above this is cut for the trial, if the reference takes that. The cut sizes differ
+# from each other, as the real ones do.
+_LONG = 16
+_FIRST_CUT_SIZE = 4
+
+# The size of each argument's axes.
+Shapes = Mapping[str, Shape]
+
+
+def values_in_shapes(case: Case, shapes: Shapes, example: Example, seed: int) -> dict[str, Array]:
+    """The example's values in these shapes, which the test need not have declared."""
+    found = case.variable_values(example, seed)
+    for slot in case.arguments.slots:
+        shape = shapes[slot.name]
+        given = None if slot.given is None else np.asarray(slot.given[tuple(map(slice, shape))])
+        cut = replace(slot, dims=shape, given=given)
+        found[slot.name] = values.argument(cut, example, case.cell.dtype)
+    return found
+
+
+def small_values(case: Case, shapes: Shapes, example: Example, largest_index: int) -> Values:
+    """With no index above `largest_index`: one beyond a cut axis would kill a GPU's context."""
+    found = values_in_shapes(case, shapes, example, seed=0)
+    for slot in case.arguments.slots:
+        array = found[slot.name]
+        if array.dtype.kind in "iu":
+            found[slot.name] = np.minimum(array, min(largest_index, array.max(initial=0)))
+    return found
+
+
+def cut_shapes(case: Case) -> Iterator[dict[str, Shape]]:
+    """Ever larger shapes for a trial of the reference: it may insist on some of the fixed sizes."""
+    slots = case.arguments.slots
+    sizes = examples.least_sizes(case.arguments)
+    fixed = sorted({dim for slot in slots for dim in slot.dims if isinstance(dim, int)})
+    long = [size for size in fixed if size > _LONG]
+    last = {slot.dims[-1] for slot in slots if len(slot.dims) > 1}
+    choices = [long, [size for size in long if size not in last], []]
+    for index, chosen in enumerate(choices):
+        if chosen not in choices[:index]:
+            cut = {size: min(size, _FIRST_CUT_SIZE + at) for at, size in enumerate(chosen)}
+            yield {slot.name: _cut_shape(slot, sizes, cut) for slot in slots}
+
+
+def _cut_shape(slot: Slot, sizes: Mapping[str, int], cut: Mapping[int, int]) -> Shape:
+    return tuple(
+        sizes[dim.name] if isinstance(dim, Dim) else cut.get(dim, dim) for dim in slot.dims
+    )
+
+
+class AxisFinder:
+    """Tries the axes of one call on its oracle.
+
+    With `only_dims`, the oracle runs the kernel itself, which must see only declared sizes.
+    """
+
+    def __init__(self, case: Case, oracle: Oracle, request: Request, only_dims: bool) -> None:
+        self._case = case
+        self._slots = case.arguments.slots
+        self._oracle = oracle
+        example = request.example
+        plain = Example(example.sizes, example.seed, evaluation=example.evaluation)
+        self._request = replace(request, example=plain, record=bool(request.sources))
+        self._only_dims = only_dims
+        self._floor = max(FORMATS[side.dtype].floor for side in (oracle.outputs, oracle.gradients))
+
+    def slicing(self, shapes: Shapes, elements: int, only_fixed: bool = False) -> Slicing:
+        """As few axes as bring a slice of a call with these shapes down to so many elements."""
+        chosen: list[SeparableAxis] = []
+        size = Slicing().slice_elements(shapes, [])
+        for candidate in self._candidates(shapes, only_fixed):
+            if size <= elements:
+                break
+            places = set(candidate.arguments.items())
+            if any(places & set(axis.arguments.items()) for axis in chosen):
+                continue
+            axes = [*chosen, candidate]
+            smaller = Slicing(axes).slice_elements(shapes, [axis.least for axis in axes])
+            if 2 * smaller <= size and (axis := self._verified(candidate, shapes)):
+                chosen.append(axis)
+                size = smaller
+        return Slicing(chosen)
+
+    def _candidates(self, shapes: Shapes, only_fixed: bool) -> list[SeparableAxis]:
+        """Outer axes come first, since their slices are contiguous. Then those that share least."""
+        found = [] if only_fixed else list(self._dim_axes())
+        if not self._only_dims:
+            found += self._fixed_axes()
+        long_enough = [axis for axis in found if axis.length(shapes) >= 2 * axis.least]
+
+        def order(axis: SeparableAxis) -> tuple[bool, int, int]:
+            shared = Slicing([axis]).slice_elements(shapes, [0])
+            shares_most = 2 * shared > Slicing().slice_elements(shapes, [])
+            return shares_most, max(axis.arguments.values()), shared
+
+        return sorted(long_enough, key=order)
+
+    def _dim_axes(self) -> Iterator[SeparableAxis]:
+        indexed = {slot.spec.integers for slot in self._slots if slot.spec}
+        for dim in self._case.arguments.dims:
+            holders = [slot for slot in self._slots if dim in slot.dims]
+            if holders and dim not in indexed and all(s.dims.count(dim) == 1 for s in holders):
+                arguments = {slot.name: slot.dims.index(dim) for slot in holders}
+                yield SeparableAxis(dim.name, arguments, least=dim.nearest(1), step=dim.multiple_of)
+
+    def _fixed_axes(self) -> Iterator[SeparableAxis]:
+        """For each size, the arguments that have it take one such axis each, or are shared."""
+        sizes = (dim for slot in self._slots for dim in slot.dims if isinstance(dim, int))
+        for size in dict.fromkeys(sizes):
+            options = {
+                slot.name: [*(at for at, dim in enumerate(slot.dims) if dim == size), None]
+                for slot in self._slots
+                if size in slot.dims
+            }
+            for reading in islice(product(*options.values()), _MOST_READINGS):
+                pairs = zip(options, reading, strict=True)
+                if arguments := {name: at for name, at in pairs if at is not None}:
+                    name, at = next(iter(arguments.items()))
+                    yield SeparableAxis(f"axis {at} of {name}", arguments)
+
+    def _verified(self, axis: SeparableAxis, real_shapes: Shapes) -> SeparableAxis | None:
+        """The axis with the part that each output plays, or None if it does not separate."""
+        real_length = axis.length(real_shapes)
+        length = min(3 * axis.least, real_length)
+        parts = [Slice(((0, axis.least),)), Slice(((axis.least, length),))]
+        for shapes in self._trial_shapes():
+            given = self._trial_values(axis, _with_length(shapes, axis, length))
+            whole = self._evaluate(given)
+            first = self._evaluate(Slicing([axis]).cut_example(given, self._request, parts[0])[0])
+            if whole is None or first is None:
+                continue
+            for reading in self._readings(axis, given, whole, first):
+                if self._agrees(Slicing([reading]), given, whole, parts):
+                    return reading if self._holds_when_long(reading, shapes, real_length) else None
+            return None
+        return None
+
+    def _holds_when_long(self, axis: SeparableAxis, shapes: Shapes, real_length: int) -> bool:
+        """Rows may depend on each other only from afar, or on their number, as under a capacity."""
+        slicing = Slicing([axis])
+        per_row = slicing.slice_elements(shapes, [1]) - slicing.slice_elements(shapes, [0])
+        length = min(real_length, HOST_EXAMPLE // per_row // axis.step * axis.step)
+        if length <= 3 * axis.least:
+            return True
+        given = self._trial_values(axis, _with_length(shapes, axis, length))
+        whole = self._evaluate(given)
+        parts = [Slice((rows,)) for rows in axis.ranges(0, length, length // 2 - 1)]
+        return whole is not None and self._agrees(slicing, given, whole, parts)
+
+    def _trial_shapes(self) -> list[dict[str, Shape]]:
+        every = list(cut_shapes(self._case))
+        return every[-1:] if self._only_dims else every
+
+    def _trial_values(self, axis: SeparableAxis, shapes: Shapes) -> Values:
+        """With the last row's label ignored, wherever the real labels may be."""
+        shortest = min(axis.least, *(size for shape in shapes.values() for size in shape))
+        given = dict(small_values(self._case, shapes, self._request.example, shortest - 1))
+        for slot in self._slots:
+            if slot.name in axis.arguments and (ignored := _ignored_label(slot)) is not None:
+                labels = np.maximum(given[slot.name], 0)
+                if labels.shape[axis.arguments[slot.name]] > 2 * axis.least:
+                    np.moveaxis(labels, axis.arguments[slot.name], 0)[-1] = ignored
+                given[slot.name] = labels
+        return given
+
+    def _readings(
+        self, axis: SeparableAxis, given: Values, whole: "_Answer", first: "_Answer"
+    ) -> Iterator[SeparableAxis]:
+        """An output whose shape follows the rows has one result for each. The rest are reduced."""
+        outputs = {}
+        reduced = []
+        for name, array in whole.outputs.items():
+            other = first.outputs.get(name)
+            if other is None or other.ndim != array.ndim:
+                return
+            differing = [at for at in range(array.ndim) if array.shape[at] != other.shape[at]]
+            if differing:
+                outputs[name] = differing[0]
+            else:
+                reduced.append(name)
+        axis = replace(axis, outputs=outputs)
+        labels = [name for name in axis.arguments if given[name].dtype.kind == "i"]
+        for means in islice(product((False, True), repeat=len(reduced)), _MOST_READINGS):
+            averaged = frozenset(name for name, mean in zip(reduced, means, strict=True) if mean)
+            for counted in (None, *labels) if averaged else (None,):
+                yield replace(axis, averaged=averaged, labels=counted)
+
+    def _agrees(
+        self, slicing: Slicing, given: Values, whole: "_Answer", parts: Sequence[Slice]
+    ) -> bool:
+        combined = {name: np.zeros(array.shape) for name, array in whole.tensors.items()}
+        shapes = {name: array.shape for name, array in given.items()}
+        for part in parts:
+            weights = slicing.mean_weights(part, shapes, given)
+            answer = self._evaluate(*slicing.cut_example(given, whole.request, part))
+            if answer is None or answer.tensors.keys() != combined.keys():
+                return False
+            for name, array in answer.tensors.items():
+                place = slicing.cut(name, combined[name], part)
+                if place.shape != array.shape:
+                    return False
+                place += array * weights.get(name, 1.0)
+        return all(self._is_close(combined[name], whole.tensors[name]) for name in combined)
+
+    def _is_close(self, got: Array, truth: Array) -> bool:
+        if not np.array_equal(np.isfinite(got), np.isfinite(truth)):
+            return False
+        truth = tolerance.finite_part(truth * 1.0)
+        scale = max(tolerance.rms(truth), tolerance.CANCELLED_IN_FP64)
+        return tolerance.measure(tolerance.finite_part(got), truth, scale).l2 <= self._floor
+
+    def _evaluate(self, given: Values, request: Request | None = None) -> "_Answer | None":
+        """None if the oracle refuses these shapes. By default the upstream gradients are new."""
+        request = request or replace(self._request, drawn={})
+        try:
+            outcome = self._oracle.evaluate(given, request)
+        except Exception as error:
+            if is_out_of_memory(self._case.adapter, error):
+                raise
+            return None
+        return _Answer(outcome.outputs, request.tensors(outcome), request)
+
+
+class _Answer(NamedTuple):
+    """What an oracle gave, and the request, which holds the upstream gradients that it used."""
+
+    outputs: Values
+    tensors: Values
+    request: Request
+
+
+def _with_length(shapes: Shapes, axis: SeparableAxis, length: int) -> dict[str, Shape]:
+    return Slicing([axis]).shapes(shapes, [length])
+
+
+def _ignored_label(slot: Slot) -> int | None:
+    if slot.spec is not None:
+        return slot.spec.ignore
+    if slot.given is not None and slot.given.dtype.kind == "i" and slot.given.min(initial=0) < 0:
+        return int(slot.given.min())
+    return None

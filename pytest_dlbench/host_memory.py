@@ -1,0 +1,42 @@
+"""How much of the host's memory there is to be had, and a way to stay within it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take, within its container's limit if it has one."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # No cgroup, or the limit is "max".
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+@contextmanager
+def failing_beyond(share: float) -> Iterator[None]:
+    """Makes an allocation fail once this share of the available memory has been taken.
+
+    Linux otherwise grants memory that it does not have, and later kills the process for it. With
+    the limit, the host runs out of memory as a GPU does: with an error that can be caught.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + int(share * available_memory())
+    if soft != resource.RLIM_INFINITY:
+        limit = min(limit, soft)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
