@@ -1,14 +1,15 @@
 """An entry of the catalogue, and how it is put through the check."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pytest_dlbench import CheckFailed, frameworks
+from pytest_dlbench import CheckFailed, Dim, Input, frameworks
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.run import run
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject
+from pytest_dlbench.checks.arguments import tree
 from pytest_dlbench.settings import PASSES, Cell, TimingSettings
 
 
@@ -34,6 +35,23 @@ class Entry:
     precision: str
     framework: str
     timed: bool
+
+    def with_plain_ints(self) -> "Entry":
+        """With each `Dim` replaced by its timed size."""
+
+        def fixed(_: str, value: Any) -> Any:
+            if not isinstance(value, Input):
+                return value
+            size = {dim: dim.size for dim in (*value.dims, value.integers) if isinstance(dim, Dim)}
+            keywords = {name: size.get(one, one) for name, one in vars(value).items()}
+            return Input(*(size.get(dim, dim) for dim in keywords.pop("dims")), **keywords)
+
+        def make() -> Op:
+            made = self.make()
+            args, options = tree.replace([made.args, made.options], fixed)
+            return replace(made, args=args, options=options)
+
+        return replace(self, make=make)
 
     def failure(self, seed: int, with_reference: bool = True) -> str | None:
         """The check's message, or None if it passes."""

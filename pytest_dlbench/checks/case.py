@@ -12,14 +12,16 @@ from pytest_dlbench.adapter import (
     Modules,
     Part,
     SupportsAutograd,
+    SupportsLargeTensors,
     Variable,
+    require,
     supports,
 )
-from pytest_dlbench.checks import values
+from pytest_dlbench.checks import thresholds, values
 from pytest_dlbench.checks.arguments import Arguments, discovery
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.device_values import is_drawn_on_device
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example, halved_to
+from pytest_dlbench.checks.examples import Example, halved_to
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import rounded
@@ -162,7 +164,10 @@ class Case:
             return self.kernel.stage(self.values(self.timed), self.timed)
         if self._large_tensors is None:
             self._large_tensors = self.stage_on_device(self.timed)
-        return self._large_tensors
+        # An earlier call may have marked a tensor as wanting a gradient.
+        detached = require(self.adapter, SupportsLargeTensors).detached
+        tensors = {name: detached(t) for name, t in self._large_tensors.tensors.items()}
+        return replace(self._large_tensors, tensors=tensors)
 
     def stage_on_device(self, example: Example, seed: int = 0) -> StagedTensors:
         """The kernel's tensors, with no copy of its arguments left on the host."""
@@ -191,7 +196,7 @@ class Case:
         """The timed example, or if that stays on the device, a smaller one like it."""
         if not self.timed.on_device:
             return self.timed
-        sizes = halved_to(self.arguments, self.timed.sizes, HOST_EXAMPLE)
+        sizes = halved_to(self.arguments, self.timed.sizes, thresholds.HOST_EXAMPLE)
         return replace(self.timed, sizes=sizes, on_device=False)
 
     def numpy_reference(self, fn: Callable[..., Any]) -> NumPyReference:

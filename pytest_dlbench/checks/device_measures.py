@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pytest_dlbench.adapter import SupportsLargeTensors, Tensor
-from pytest_dlbench.checks import tolerance
-from pytest_dlbench.checks.device_values import piece_size
-from pytest_dlbench.checks.examples import HOST_EXAMPLE
+from pytest_dlbench.checks import thresholds, tolerance
 from pytest_dlbench.checks.tolerance import Errors
 
 
@@ -52,7 +50,7 @@ class DeviceMeasures:
 
     def checksum(self, tensor: Tensor) -> str:
         """Changes with any element's value or position. It is text, so that NaN equals NaN."""
-        weights = _checksum_weights(self.adapter, self.device)
+        weights = _checksum_weights(self.adapter, self.device, thresholds.piece_size(self.device))
         pieces = self._pieces(tensor, "fp32")
         return repr([float(self.adapter.arrays.vdot(p, weights[: len(p)])) for p in pieces])
 
@@ -66,7 +64,7 @@ class DeviceMeasures:
         def error(ranges: list[range]) -> float:
             return self.errors(got[as_slices(ranges)], truth[as_slices(ranges)], 1.0, 1.0).worst
 
-        while math.prod(map(len, index)) > HOST_EXAMPLE:
+        while math.prod(map(len, index)) > thresholds.HOST_EXAMPLE:
             at = max(range(len(index)), key=lambda axis: len(index[axis]))
             middle = len(index[at]) // 2
             halves = (index[at][:middle], index[at][middle:])
@@ -76,7 +74,7 @@ class DeviceMeasures:
     def _pieces(self, tensor: Tensor, dtype: str) -> Iterator[Tensor]:
         """Flat, and in `dtype`. A tensor with gaps is never copied whole."""
         adapter = self.adapter
-        size = piece_size(self.device)
+        size = thresholds.piece_size(self.device)
         count = math.prod(tensor.shape)
         if count <= size:
             if count:
@@ -90,5 +88,5 @@ class DeviceMeasures:
 
 
 @lru_cache(maxsize=1)
-def _checksum_weights(adapter: SupportsLargeTensors, device: str) -> Tensor:
-    return 1 + adapter.random("uniform", piece_size(device), 0, device)
+def _checksum_weights(adapter: SupportsLargeTensors, device: str, count: int) -> Tensor:
+    return 1 + adapter.random("uniform", count, 0, device)

@@ -5,24 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pytest_dlbench.adapter import Shape, SupportsLargeTensors, Tensor
-from pytest_dlbench.checks import examples, layouts, values
+from pytest_dlbench.checks import examples, layouts, thresholds, values
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.inputs import Input
 
-# From this many elements, the check costs less on the device than on the host.
-LARGE = 2**21
-# A piece's temporaries stay in a CPU's cache. A GPU needs more work than that for each launch.
-_PIECE_ON_CPU = 2**18
-_PIECE_ON_GPU = 2**24
-
 # These regimes have a structure.
 _DRAWN_ON_HOST = (examples.TIES, examples.WHOLE, examples.ZEROS)
-
-
-def piece_size(device: str) -> int:
-    """How many elements to work on at a time."""
-    return _PIECE_ON_CPU if device == "cpu" else _PIECE_ON_GPU
 
 
 def is_drawn_on_device(slot: Slot, example: Example) -> bool:
@@ -33,7 +22,7 @@ def is_drawn_on_device(slot: Slot, example: Example) -> bool:
         and slot.spec is not None
         and slot.floating
         and not layouts.is_expanded(slot.layout)
-        and math.prod(slot.shape(example.sizes)) >= _PIECE_ON_CPU
+        and math.prod(slot.shape(example.sizes)) >= thresholds.PIECE_ON_CPU
     )
 
 
@@ -75,7 +64,7 @@ class DeviceValues:
     ) -> Tensor:
         seeds = values.generator(self.example.seed, name)
         total = math.prod(shape)
-        size = piece_size(self.device)
+        size = thresholds.piece_size(self.device)
 
         def pieces() -> Iterator[Tensor]:
             for start in range(0, max(total, 1), size):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_dlbench.checks import layouts
+from pytest_dlbench.checks import layouts, thresholds
 from pytest_dlbench.checks.arguments import Arguments, Sizes, Slot
 from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.inputs import Dim
@@ -41,8 +41,6 @@ _PRIMES = (13, 29, 61, 97, 131, 251, 509, 1021)
 _ALIGNED = 16
 # An edge is drawn beside one of this many of the largest powers of two.
 _TOP_POWERS = 5
-# An example of this many elements takes the host about a tenth of a second.
-HOST_EXAMPLE = 2**18
 # A drawn tensor may have this many elements, or so many times those of a small example's.
 _ELEMENT_BUDGET = 2**16
 _BUDGET_IN_SMALL_EXAMPLES = 4
@@ -110,7 +108,7 @@ def least_sizes(arguments: Arguments) -> Sizes:
     """Small sizes, and where fixed ones make even those dear, as few as still have two rows."""
     dims = arguments.dims
     small = small_sizes(dims)
-    if element_count(arguments, small) < HOST_EXAMPLE:
+    if element_count(arguments, small) < thresholds.HOST_EXAMPLE:
         return small
     return small_sizes(dims, choices=_BESIDE_AN_EDGE)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_dlbench.checks import examples
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example
+from pytest_dlbench.checks import examples, thresholds
+from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.oracle import Oracle
@@ -36,11 +36,14 @@ class BlockChecker(LargeExampleChecker):
         order: int = 1,
         measure_power: bool = False,
     ) -> ExampleSummary:
-        """A fault in a block counts only if the whole example has one."""
+        """A fault that the repeating may have caused counts only if the whole example has one."""
         try:
             return super().check(example, outcomes, measure_power=measure_power)
-        except Fault:
+        except Fault as fault:
             if example.on_device:
+                raise
+            if place := self.tiled.place_of(fault, example):
+                fault.place = place
                 raise
         return super().check(replace(example, on_device=True), measure_power=measure_power)
 
@@ -51,7 +54,7 @@ class BlockChecker(LargeExampleChecker):
         oracle = self._reference_on_cut_shapes(request, self.first.outcomes[phase])
         shapes = self.case.arguments.shapes(probe.sizes)
         finder = AxisFinder(self.case, oracle, request, only_dims=False)
-        tiling = Tiling.of(finder.slicing(shapes, HOST_EXAMPLE, only_fixed=True), shapes)
+        tiling = Tiling.of(finder.slicing(shapes, thresholds.HOST_EXAMPLE, only_fixed=True), shapes)
         if tiling is None:
             raise NoBlocks
         self.tiled = TiledKernel(self.case, tiling, lambda _: oracle, self.seed)

@@ -4,11 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytest_dlbench.adapter import SupportsLargeTensors, supports
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import examples, thresholds
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallCheckSettings
-from pytest_dlbench.checks.device_values import LARGE
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example, describe_sizes
+from pytest_dlbench.checks.examples import Example, describe_sizes
 from pytest_dlbench.checks.faults import Discard
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.checker import KernelChecker, Scope
@@ -21,9 +20,6 @@ from pytest_dlbench.checks.large.memory import fits_on_host
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
 from pytest_dlbench.checks.large.shared_calls import SharedCalls
 
-# Where the least example has this many elements, blocks cost less than examples on the host.
-_NEEDS_BLOCKS = 2**20
-
 
 def can_stay_on_device(case: Case) -> bool:
     """A tensor in an object may be a part of some structure, which slices would break."""
@@ -33,7 +29,7 @@ def can_stay_on_device(case: Case) -> bool:
 
 def stays_on_device(case: Case) -> bool:
     """Whether a kernel's timed values do. A training step keeps its own on the host."""
-    is_large = examples.element_count(case.arguments, case.timed.sizes) >= LARGE
+    is_large = examples.element_count(case.arguments, case.timed.sizes) >= thresholds.ON_DEVICE
     return is_large and can_stay_on_device(case) and case.cell.phase != "train"
 
 
@@ -58,7 +54,7 @@ class LargeKernelChecker(KernelChecker):
         settings = self._settings
         given = case, self.first, settings.reference, settings.seed
         least = examples.element_count(case.arguments, examples.least_sizes(case.arguments))
-        if not case.timed.on_device or least < _NEEDS_BLOCKS:
+        if not case.timed.on_device or least < thresholds.IN_BLOCKS:
             return LargeExampleChecker(*given)
         has_reference = settings.reference not in (None, case.kernel.fn) and not case.is_rival
         if has_reference and settings.order == 1:
@@ -84,7 +80,8 @@ class LargeKernelChecker(KernelChecker):
             return []
         arguments = self.case.arguments
         plan = super()._plan()
-        if examples.element_count(arguments, examples.small_sizes(arguments.dims)) < HOST_EXAMPLE:
+        small = examples.small_sizes(arguments.dims)
+        if examples.element_count(arguments, small) < thresholds.HOST_EXAMPLE:
             return plan
         shapes = [example for example in plan if example.only_tries_a_shape]
         least = examples.least_sizes(arguments)

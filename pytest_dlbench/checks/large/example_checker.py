@@ -9,11 +9,10 @@ from functools import cached_property, partial
 from typing import Protocol
 
 from pytest_dlbench.adapter import FLOATS, Shape, SupportsLargeTensors, is_out_of_memory, require
-from pytest_dlbench.checks import examples, tolerance
+from pytest_dlbench.checks import examples, thresholds, tolerance
 from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.device_measures import DeviceMeasures
-from pytest_dlbench.checks.device_values import piece_size
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard
 from pytest_dlbench.checks.implementation import StagedTensors
@@ -167,7 +166,7 @@ class LargeExampleChecker(ExampleChecker):
     ) -> Iterator[tuple[Oracle, Slicing, list[int]]]:
         """The usual slices, then smaller ones, and then those in ever narrower dtypes."""
         widest = self.oracle_of(request, phase)
-        usual = max(piece_size(self.case.cell.device), 2 * self._variable_elements)
+        usual = max(thresholds.piece_size(self.case.cell.device), 2 * self._variable_elements)
         slicing = self.slicing(request, phase, shapes, usual)
         # What all rows share is worked on again for every slice, so a slice is at least as large.
         shared = slicing.slice_elements(shapes, [0] * len(slicing.axes))

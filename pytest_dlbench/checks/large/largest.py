@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pytest_dlbench.adapter import FLOATS
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import examples, thresholds
 from pytest_dlbench.checks.arguments import Arguments, Sizes
 from pytest_dlbench.checks.examples import Example, describe_sizes
 from pytest_dlbench.checks.failure_message import FailureReporter
@@ -28,8 +28,6 @@ from pytest_dlbench.inputs import Dim
 # if the last two say that it would take longer than this.
 _STEP = 4
 _MOST_SECONDS = 90
-# Up to so many elements every value is drawn. Beyond, a few rows are, if the rest may be zeros.
-_MOST_DRAWN = 2**24
 
 
 def growing_dims(arguments: Arguments) -> list[Dim]:
@@ -73,7 +71,7 @@ class LargestSizes:
         arguments = self.checker.case.arguments
         steps = _steps(arguments, growing, start)
         embedding = None
-        if self.on_device and examples.element_count(arguments, steps[-1]) > _MOST_DRAWN:
+        if self.on_device and examples.element_count(arguments, steps[-1]) > thresholds.AMONG_ZEROS:
             embedding = find_embedding(self.checker, phase, growing, start)
         last: tuple[Example, ExampleSummary] | None = None
         times: list[tuple[int, float]] = []
@@ -86,7 +84,9 @@ class LargestSizes:
             self.progress(f"checking {phase} at {describe_sizes(sizes)}")
             started = time.monotonic()
             try:
-                last = self._check(phase, sizes, embedding if elements > _MOST_DRAWN else None)
+                last = self._check(
+                    phase, sizes, embedding if elements > thresholds.AMONG_ZEROS else None
+                )
             except MemoryError:
                 why = "the next size does not fit in memory"
                 break

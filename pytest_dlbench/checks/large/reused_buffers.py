@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_dlbench.adapter import SupportsLargeTensors, require
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example
+from pytest_dlbench.checks import thresholds
+from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import StagedTensors
@@ -67,7 +68,7 @@ def _tiled_kernel(checker: LargeExampleChecker, phase: str) -> TiledKernel | Non
     case = checker.case
     shapes = case.arguments.shapes(case.timed.sizes)
     request = checker.first.request(case.timed, phase)
-    tiling = Tiling.of(checker.slicing(request, phase, shapes, HOST_EXAMPLE), shapes)
+    tiling = Tiling.of(checker.slicing(request, phase, shapes, thresholds.HOST_EXAMPLE), shapes)
     if tiling is None or checker.probe.on_device:
         return None
     return TiledKernel(case, tiling, partial(checker.oracle_of, phase=phase), checker.seed)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_dlbench.adapter import Array, Shape, is_out_of_memory
-from pytest_dlbench.checks import examples, tolerance, values
+from pytest_dlbench.checks import examples, thresholds, tolerance, values
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example
+from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.slicing import SeparableAxis, Slice, Slicing
 from pytest_dlbench.checks.precision import FORMATS
@@ -165,7 +165,7 @@ class AxisFinder:
         """Rows may depend on each other only from afar, or on their number, as under a capacity."""
         slicing = Slicing([axis])
         per_row = slicing.slice_elements(shapes, [1]) - slicing.slice_elements(shapes, [0])
-        length = min(real_length, HOST_EXAMPLE // per_row // axis.step * axis.step)
+        length = min(real_length, thresholds.HOST_EXAMPLE // per_row // axis.step * axis.step)
         if length <= 3 * axis.least:
             return True
         given = self._trial_values(axis, _with_length(shapes, axis, length))

@@ -167,7 +167,6 @@ class SharedCalls:
                     return truth.get(name, array)
                 return array if part is None else np.asarray(slicing.cut(name, array, part))
 
-            expected.kernel = None
             errors.append(compare(expected, mapped(outcomes[phase], requests[phase], read)))
         return max(errors)
 

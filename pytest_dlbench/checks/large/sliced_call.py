@@ -72,7 +72,8 @@ class SlicedCall:
         inputs = self._cut(self.staged.tensors, part)
         upstream = self._cut(self.staged.upstream, part)
         arrays = {name: self.adapter.to_numpy(tensor) for name, tensor in upstream.items()}
-        return self.arrays_of(inputs), with_upstream(self.request, arrays, self.weights(part))
+        request = replace(self.request, example=replace(self.request.example, on_device=False))
+        return self.arrays_of(inputs), with_upstream(request, arrays, self.weights(part))
 
     def arrays_of(self, inputs: Mapping[str, Tensor]) -> Values:
         arrays = {name: self.adapter.to_numpy(tensor) for name, tensor in inputs.items()}

@@ -17,6 +17,7 @@ from pytest_dlbench.checks import layouts, tolerance
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import Fault, Place
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.separability import Shapes, values_in_shapes
@@ -69,8 +70,8 @@ class Tiling:
 class TiledKernel:
     """The kernel as an `Evaluator` of blocks. `oracle` gives the oracle of a request.
 
-    It returns NaNs for a tensor whose repeats differ, so a fault in a block may be the tiling's
-    own. Every such fault has to be confirmed on the real example.
+    It returns NaNs for a tensor whose repeats differ, and a sum of equal terms rounds worse than
+    a real one. So such faults have to be confirmed on the whole example.
     """
 
     case: Case
@@ -90,6 +91,22 @@ class TiledKernel:
     def run(self, values: Values, request: Request, into: StagedTensors | None = None) -> Outcome:
         """`values` may be several blocks in a row. They may go `into` used buffers."""
         return _TiledCall(self, values, request).run(into)
+
+    def place_of(self, fault: Fault, example: Example) -> Place | None:
+        """Where a fault's block lies in the whole. None if the repeating may have caused it."""
+        slicing = self.tiling.slicing
+        name = fault.tensor
+        evidence = fault.evidence()
+        if name is None or evidence is None or slicing.is_summed(name):
+            return None
+        got, _ = evidence
+        if not tolerance.all_finite(got):
+            return None
+        shapes = self.case.arguments.shapes(example.sizes)
+        lengths = [axis.length(shapes) for axis in slicing.axes]
+        shape = slicing.shapes({name: got.shape}, lengths)[name]
+        pairs = zip(shape, got.shape, strict=True)
+        return Place(shape, [range(whole - block, whole) for whole, block in pairs])
 
 
 class _TiledCall:

@@ -1,0 +1,18 @@
+"""The counts of elements at which the check changes its method. None changes a tolerance."""
+
+# From this many, the timed values cost less on the device than on the host.
+ON_DEVICE = 2**21
+# Where even the least example has this many, blocks cost less than whole examples.
+IN_BLOCKS = 2**20
+# Above the timed size, every value is drawn up to this many. Beyond, a few rows may lie in zeros.
+AMONG_ZEROS = 2**24
+# An example of this many takes the host about a tenth of a second.
+HOST_EXAMPLE = 2**18
+# A piece's temporaries stay in a CPU's cache. A GPU needs more work than that for each launch.
+PIECE_ON_CPU = 2**18
+PIECE_ON_GPU = 2**24
+
+
+def piece_size(device: str) -> int:
+    """How many elements to work on at a time."""
+    return PIECE_ON_CPU if device == "cpu" else PIECE_ON_GPU
