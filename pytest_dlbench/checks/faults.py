@@ -59,6 +59,10 @@ class Discard(Exception):
         self.for_shape = for_shape
 
 
+class UnknownRange(Discard):
+    """The reference cannot tell whether correct code overflows the timed precision here."""
+
+
 class Refusal(Exception):
     """The kernel raised on an unusual layout, which is not a wrong answer."""
 

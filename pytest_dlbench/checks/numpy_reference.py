@@ -9,9 +9,12 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks.arguments import Arguments
+from pytest_dlbench.checks.examples import SCALES
+from pytest_dlbench.checks.faults import UnknownRange
 from pytest_dlbench.checks.implementation import SEED_LIMIT
 from pytest_dlbench.checks.outputs import as_array, split_outputs
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.rounded_to_fp16 import RoundedToFp16, following
 from pytest_dlbench.checks.tensor_names import write_name
 
 _NUMERIC = np.ndarray | np.generic | float | int
@@ -49,10 +52,16 @@ class NumPyReference:
         return self.parameters is not None or isinstance(self.fn, NumPyCode)
 
     def run(self, values: Values, request: Request) -> Outcome:
-        arrays = {slot.name: self._copy(values[slot.name]) for slot in self.arguments.slots}
-        fn = partial(self.fn, **self._extra_keywords(values, request))
+        conversions: list[Any] = []
+        arrays = {
+            slot.name: self._argument(values[slot.name], conversions)
+            for slot in self.arguments.slots
+        }
+        fn = partial(self.fn, **self._extra_keywords(values, request, conversions))
         np.random.seed(request.example.seed % SEED_LIMIT)
         returned, written = self.arguments.call(fn, arrays, request.outputs)
+        if request.example.regime in SCALES and not conversions:
+            _require_rounded(list(arrays.values()), [leaf.value for leaf in returned])
         # NumPy code often works in its arguments' memory, and means nothing by it.
         overwritten = {
             write_name(slot.name): arrays[slot.name]
@@ -71,15 +80,23 @@ class NumPyReference:
         )
         return Outcome(outputs=outputs, changed=changed)
 
-    def _extra_keywords(self, values: Values, request: Request) -> dict[str, Any]:
+    def _extra_keywords(
+        self, values: Values, request: Request, conversions: list[Any]
+    ) -> dict[str, Any]:
         keywords: dict[str, Any] = {}
         if self.takes_mode:
             keywords["training"] = request.training
         if self.parameters is not None:
             keywords["parameters"] = {
-                theirs: self._copy(values[ours]) for theirs, ours in self.parameters.items()
+                theirs: self._argument(values[ours], conversions)
+                for theirs, ours in self.parameters.items()
             }
         return keywords
+
+    def _argument(self, array: Array, conversions: list[Any]) -> Array:
+        if self.dtype == "fp16" and array.dtype.kind == "f":
+            return following(self._copy(array), conversions)
+        return self._copy(array)
 
     def _copy(self, array: Array) -> Array:
         return array.astype(self._float_dtype if array.dtype.kind == "f" else array.dtype)
@@ -87,4 +104,12 @@ class NumPyReference:
     @property
     def _float_dtype(self) -> type:
         # NumPy has no bf16. float32 has the same range, which is all that it is consulted for.
-        return {"fp64": np.float64, "fp16": np.float16}.get(self.dtype, np.float32)
+        return np.float64 if self.dtype == "fp64" else np.float32
+
+
+def _require_rounded(arguments: Sequence[Array], results: Sequence[Any]) -> None:
+    """Code that starts with `np.asarray` has shed the rounding to fp16, and never overflows."""
+    was_given = any(isinstance(array, RoundedToFp16) for array in arguments)
+    in_float32 = [x for x in results if getattr(x, "dtype", None) == np.float32]
+    if was_given and not all(isinstance(x, RoundedToFp16) for x in in_float32):
+        raise UnknownRange("the NumPy reference does not show whether fp16 overflows here")

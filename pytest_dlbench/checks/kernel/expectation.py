@@ -15,7 +15,7 @@ from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, layouts, tolerance, values
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Discard, summary
+from pytest_dlbench.checks.faults import Discard, UnknownRange, summary
 from pytest_dlbench.checks.finite_differences import Differences
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.precision import FORMATS
@@ -217,6 +217,8 @@ class Expectation:
                 # It runs as the kernel does, so that both take any no-grad path.
                 as_kernel = replace(self.request, record=bool(self.request.sources))
                 outcome = evaluator.run(values, as_kernel)
+        except UnknownRange:
+            raise
         except Exception as error:
             if is_out_of_memory(self.case.adapter, error):
                 raise

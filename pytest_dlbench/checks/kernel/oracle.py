@@ -123,7 +123,7 @@ class OracleFinder:
         reference, outcome = self._working_reference(self._native, values, request, numpy_only)
         unfollowed = self._unfollowed(reference, outcome, request, kernel)
         if self._has_gradients(outcome, request, unfollowed):
-            return self._of_reference(reference)
+            return self._of_reference(reference, self._may_be_numpy_in_fp16(values, request))
         at_precision = replace(reference, dtype=self._case.cell.dtype)
         # The reference lacks some gradient, so the kernel's own are used. Its finite differences
         # can confirm them only if it follows every parameter.
@@ -151,9 +151,16 @@ class OracleFinder:
         assert self._native is not None
         return self._of_reference(replace(self._native, dtype="fp64"))
 
-    def _of_reference(self, reference: _Reference) -> Oracle:
-        at_precision = replace(reference, dtype=self._case.cell.dtype)
+    def _of_reference(self, reference: _Reference, narrow_in_numpy: bool = False) -> Oracle:
+        narrow = self._case.numpy_reference(reference.fn) if narrow_in_numpy else reference
+        at_precision = replace(narrow, dtype=self._case.cell.dtype)
         return Oracle(reference, reference, None, at_precision, has_reference=True)
+
+    def _may_be_numpy_in_fp16(self, values: Values, request: Request) -> bool:
+        """With no gradient to record, NumPy code takes tensors too, and would run in float16."""
+        if request.sources or self._case.cell.dtype != "fp16":
+            return False
+        return self.reference_takes_arrays(values, request)
 
     def _unfollowed(
         self, reference: _Reference, outcome: Outcome, request: Request, kernel: Outcome
