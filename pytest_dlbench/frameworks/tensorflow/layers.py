@@ -36,6 +36,15 @@ class _Unbuilt:
     sources: Sources
 
 
+class GlobalMeanPool(layers.GlobalAveragePooling2D):  # type: ignore[misc]
+    """Keras's own layer, except in fp16, where Keras 3.16 compiles a mean anew on every call."""
+
+    def call(self, inputs: Any) -> Any:
+        if inputs.dtype == tf.float16:
+            return _mean(inputs, axis=(1, 2))
+        return super().call(inputs)
+
+
 def build(layer: zoo.Layer, weights: zoo.Weights, rank: int, name: str | None = None) -> Built:
     """`rank` is the number of its input's axes."""
     if isinstance(layer, zoo.Function):
@@ -86,7 +95,7 @@ def _image_function(layer: zoo.Layer, name: str | None) -> Any:
             padding = _padding(layer.pad)
             return lambda x: tf.nn.avg_pool2d(tf.pad(x, padding), kernel, stride, "VALID")
         case zoo.GlobalMeanPool():
-            return layers.GlobalAveragePooling2D(name=name)
+            return GlobalMeanPool(name=name)
     return None
 
 
@@ -160,7 +169,7 @@ def _cross_entropy(logits: Any, labels: Any) -> Any:
     return _mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
 
-def _mean(x: Any) -> Any:
+def _mean(x: Any, axis: tuple[int, ...] | None = None) -> Any:
     """In fp16, `tf.reduce_mean` overflows its sum, and its gradient is zero past 65,504 terms."""
     wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
-    return tf.cast(tf.reduce_mean(wide), x.dtype)
+    return tf.cast(tf.reduce_mean(wide, axis), x.dtype)
