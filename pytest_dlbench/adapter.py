@@ -218,6 +218,7 @@ class Adapter(Protocol):
     Attributes:
         modes: The ways in which it can run code. The zoo's models run in `usual_mode` unless told.
         channels_last: Whether its users' models take images as NHWC.
+        compiles_each_shape: If so, the check draws fewer shapes, which each cover more.
         seeds_cheaply: If not, only code that was seen to draw random numbers is seeded.
     """
 
@@ -226,6 +227,7 @@ class Adapter(Protocol):
     usual_mode: str | None = None
     channels_last: bool = False
     has_strides: bool = False
+    compiles_each_shape: bool = False
     seeds_cheaply: bool = True
 
     def __hash__(self) -> int:
@@ -253,6 +255,10 @@ class Adapter(Protocol):
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
         """Around calls that are never timed: they must not change the code that is."""
+        return nullcontext()
+
+    def compiling_quickly(self) -> AbstractContextManager[None]:
+        """Around calls on small tensors, which are not worth optimizing and are never timed."""
         return nullcontext()
 
     def no_gradients(self) -> AbstractContextManager[Any]:

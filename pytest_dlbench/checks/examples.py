@@ -162,7 +162,8 @@ def plan(
         draw: Takes a count and a seed, and gives that many numbers below 16.
     """
     count = _DRAWS * (1 + (len(arguments.dims) + len(arguments.slots)) // 3)
-    drawn = _DrawnSizes(arguments, iter(draw(count, seed)))
+    kind = _FewSizes if arguments.adapter.compiles_each_shape else _DrawnSizes
+    drawn = kind(arguments, iter(draw(count, seed)))
     planned = [Example(sizes, seed) for sizes in _without_repeats(drawn.shapes())]
     if any(slot.spec for slot in arguments.slots):
         for regime, choices in _REGIMES_AND_SIZES:
@@ -221,7 +222,7 @@ class _DrawnSizes:
         """The last sizes with and without a tail, one more beside a power of two, and a prime."""
         first = next(self._draws)
         second = next(self._draws)
-        top = max((dim.largest - 1).bit_length() - 1, 1)
+        top = _top_exponent(dim)
         power = 2 ** (top - first % min(top, _TOP_POWERS))
         beside_power = power + 1 if second % 2 else power - 1
         primes = [prime for prime in _PRIMES if prime <= dim.largest] or [2]
@@ -230,10 +231,8 @@ class _DrawnSizes:
 
     def _within_budget(self, sizes: Sizes) -> Sizes:
         """Halve the largest dimension, keeping it odd, until the tensors are cheap to check."""
-        small = self._most_elements(small_sizes(self._dims))
-        budget = max(_ELEMENT_BUDGET, _BUDGET_IN_SMALL_EXAMPLES * small)
         result = dict(sizes)
-        while self._most_elements(result) > budget:
+        while not self._is_cheap(result):
             halved = {dim.name: dim.nearest(result[dim.name] // 2 | 1) for dim in self._dims}
             shrinkable = [name for name in result if halved[name] < result[name]]
             if not shrinkable:
@@ -242,8 +241,67 @@ class _DrawnSizes:
             result[name] = halved[name]
         return result
 
+    def _is_cheap(self, sizes: Sizes) -> bool:
+        small = self._most_elements(small_sizes(self._dims))
+        return self._most_elements(sizes) <= max(_ELEMENT_BUDGET, _BUDGET_IN_SMALL_EXAMPLES * small)
+
     def _most_elements(self, sizes: Sizes) -> int:
         return max((math.prod(slot.shape(sizes)) for slot in self._arguments.slots), default=0)
+
+
+class _FewSizes(_DrawnSizes):
+    """For a framework in which a new shape costs far more than new values do.
+
+    The regimes share two shapes, and each other shape has several dimensions at an edge at once.
+    """
+
+    def __init__(self, arguments: Arguments, draws: Iterator[int]) -> None:
+        super().__init__(arguments, draws)
+        self._medium = super().medium()
+
+    def small(self) -> Sizes:
+        """The sizes that the check tries first of all, so they cost nothing here."""
+        return small_sizes(self._dims)
+
+    def medium(self) -> Sizes:
+        return self._medium
+
+    def shapes(self) -> list[Sizes]:
+        """Ordinary sizes, each dimension's least, and its shortest and longest tail."""
+        shortest_tails = {dim: 2 ** _top_exponent(dim) + 1 for dim in self._dims}
+        longest_tails = {dim: dim.largest - dim.multiple_of for dim in self._dims}
+        return [
+            self.medium(),
+            self.small(),
+            *self._least_beside_whole_blocks(),
+            *self._packed(shortest_tails),
+            *self._packed(longest_tails),
+        ]
+
+    def _least_beside_whole_blocks(self) -> Iterator[Sizes]:
+        """Half of the dimensions at their least and half with no tail, and then the reverse."""
+        # One size of 1 can hide a fault at another, so which go together varies with the seed.
+        dims = sorted(self._dims, key=lambda _: next(self._draws))
+        whole = {dim.name: dim.nearest(2 ** _top_exponent(dim)) for dim in self._dims}
+        for least in (dims[::2], dims[1::2]):
+            yield self._within_budget(whole | {dim.name: dim.nearest(1) for dim in least})
+
+    def _packed(self, edges: dict[Dim, int]) -> Sequence[Sizes]:
+        """As few shapes as hold these sizes. No size is cut to make room for another."""
+        others = small_sizes(self._dims, next(self._draws), _BESIDE_AN_EDGE)
+        shapes: list[dict[str, int]] = []
+        for dim, size in edges.items():
+            edge = {dim.name: dim.nearest(size)}
+            if with_room := [sizes for sizes in shapes if self._is_cheap(sizes | edge)]:
+                with_room[0].update(edge)
+            else:
+                shapes.append(dict(self._within_budget({**others, **edge})))
+        return shapes
+
+
+def _top_exponent(dim: Dim) -> int:
+    """That of the last power of two below the largest size."""
+    return max((dim.largest - 1).bit_length() - 1, 1)
 
 
 def _without_repeats(options: list[Sizes]) -> list[Sizes]:

@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -32,7 +32,7 @@ from pytest_dlbench.checks import error_text, layouts
 from pytest_dlbench.checks.arguments import Arguments, Slot, tree
 from pytest_dlbench.checks.arguments.warm_up import WarmUp
 from pytest_dlbench.checks.device_values import DeviceValues
-from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example, element_count
 from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request, Values
@@ -111,12 +111,17 @@ class Implementation:
         """Compute what is requested from tensors that are on the device already."""
         return Execution(self, staged, request).run()
 
-    def context(self, example: Example) -> AbstractContextManager[None]:
+    @contextmanager
+    def context(self, example: Example) -> Iterator[None]:
         """What a call on this example runs in. Only the timed call may compile."""
-        is_timed_shape = self.under_test and example.sizes == self.arguments.timed_sizes
-        if is_timed_shape and not (example.layouts or example.evaluation):
-            return nullcontext()
-        return self.adapter.exploring(self.dtype)
+        is_timed_shape = example.sizes == self.arguments.timed_sizes
+        with ExitStack() as stack:
+            if not (self.under_test and is_timed_shape) or example.layouts or example.evaluation:
+                stack.enter_context(self.adapter.exploring(self.dtype))
+            is_small = element_count(self.arguments, example.sizes) < HOST_EXAMPLE
+            if is_small and not is_timed_shape:
+                stack.enter_context(self.adapter.compiling_quickly())
+            yield
 
     def stage(self, values: Values, example: Example) -> StagedTensors:
         """Put the arguments' values on the device, in this dtype and the example's layouts.

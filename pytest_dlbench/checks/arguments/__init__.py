@@ -46,7 +46,7 @@ class Arguments:
         kwargs: Mapping[str, Any],
         inplace: bool | Collection[int | str] = False,
     ) -> None:
-        self._adapter = adapter
+        self.adapter = adapter
         self._positional = len(args)
         self._keywords = list(kwargs)
         keys: list[int | str] = [*range(len(args)), *kwargs]
@@ -97,7 +97,7 @@ class Arguments:
         Where a tensor can ask, one in an object that does not is a constant to the object's code,
         which is free to detach it or to read it as a number.
         """
-        if not getattr(self._adapter, "flags_gradients", False):
+        if not getattr(self.adapter, "flags_gradients", False):
             return self.unflagged
         held = {slot.name for slot in self.slots if slot.is_held}
         return [name for name in self.unflagged if name not in held]
@@ -138,7 +138,7 @@ class Arguments:
 
     def is_leaf(self, value: object) -> bool:
         """Whether it is a tensor or a module, which are never looked into."""
-        return self._adapter.is_tensor(value) or self._adapter.is_module(value)
+        return self.adapter.is_tensor(value) or self.adapter.is_module(value)
 
     def fill(
         self, tensors: Mapping[str, Any], used: Mapping[str, Any] | None = None
@@ -174,14 +174,14 @@ class Arguments:
         snapshots = {name: Snapshot([value], self._is_unwatched) for name, value in filled.items()}
         try:
             args, kwargs = self._split(list(filled.values()))
-            returned = tree.outputs(self._adapter, fn(*args, **kwargs))
+            returned = tree.outputs(self.adapter, fn(*args, **kwargs))
         finally:
             after = self._read_and_put_back(filled, snapshots, wanted)
         written: dict[str, Any] = {}
         as_given = self._build(tensors) if after else {}
         for name, leaves in after.items():
-            before = tree.leaves(self._adapter, as_given[name], name)
-            written |= writes.find(self._adapter, before, leaves, wanted)
+            before = tree.leaves(self.adapter, as_given[name], name)
+            written |= writes.find(self.adapter, before, leaves, wanted)
         return returned, written
 
     def _read_and_put_back(
@@ -192,7 +192,7 @@ class Arguments:
         changes = {name: snapshot.changed() for name, snapshot in snapshots.items()}
         # All are read before any is put back, since two arguments may share an object.
         after = {
-            name: list(map(writes.with_own_array, tree.leaves(self._adapter, value, name)))
+            name: list(map(writes.with_own_array, tree.leaves(self.adapter, value, name)))
             for name, value in filled.items()
             if changes[name] or name in asked
         }

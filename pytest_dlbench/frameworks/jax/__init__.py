@@ -28,6 +28,7 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.jax import (
     autograd,
+    compiling,
     layers,
     modules,
     optimizers,
@@ -60,6 +61,7 @@ class JaxAdapter(
     modes: tuple[str, ...] = ("eager", "jit")
     usual_mode = "jit"
     channels_last = True
+    compiles_each_shape = True
 
     arrays = jax.numpy
 
@@ -76,6 +78,7 @@ class JaxAdapter(
     open_pytree = staticmethod(pytrees.open_pytree)
     record = staticmethod(autograd.JaxTape)
     tap = staticmethod(autograd.tap)
+    compiling_quickly = staticmethod(compiling.quickly)
     autocast = staticmethod(training.autocast)
     compiled = staticmethod(training.compiled)
     loss = staticmethod(training.loss)

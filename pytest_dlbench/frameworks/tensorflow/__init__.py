@@ -68,6 +68,7 @@ class TensorFlowAdapter(
     modes: tuple[str, ...] = ("eager", "function", "xla")
     usual_mode = "function"  # As in Keras's `fit` and `predict`.
     channels_last = True
+    compiles_each_shape = True
     flags_gradients = True
     seeds_cheaply = False  # Seeding empties its cache of kernels.
 
