@@ -28,11 +28,11 @@ from pytest_dlbench.adapter import (
     require,
     supports,
 )
-from pytest_dlbench.checks import error_text, layouts
+from pytest_dlbench.checks import error_text, layouts, thresholds
 from pytest_dlbench.checks.arguments import Arguments, Slot, tree
 from pytest_dlbench.checks.arguments.warm_up import WarmUp
 from pytest_dlbench.checks.device_values import DeviceValues
-from pytest_dlbench.checks.examples import HOST_EXAMPLE, Example, element_count
+from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request, Values
@@ -118,7 +118,7 @@ class Implementation:
         with ExitStack() as stack:
             if not (self.under_test and is_timed_shape) or example.layouts or example.evaluation:
                 stack.enter_context(self.adapter.exploring(self.dtype))
-            is_small = element_count(self.arguments, example.sizes) < HOST_EXAMPLE
+            is_small = element_count(self.arguments, example.sizes) < thresholds.HOST_EXAMPLE
             if is_small and not is_timed_shape:
                 stack.enter_context(self.adapter.compiling_quickly())
             yield
