@@ -10,8 +10,9 @@ from jax._src import compiler
 
 # Together they make compiling for a CPU five to ten times as fast. They choose how machine code is
 # made from XLA's program, and leave that program alone.
+_LEVEL = "xla_backend_optimization_level"
 _OPTIONS = {
-    "xla_backend_optimization_level": 0,
+    _LEVEL: 0,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
@@ -25,6 +26,9 @@ def quickly() -> Iterator[None]:
     """`jit` takes these options only outside any transformation, so they go in further down."""
     usual = compiler.get_compile_options
     options = _known_options()
+    if jax.config.jax_enable_x64 and _LEVEL in options:
+        # A convolution in float64 is XLA's own loops, which level 0 makes many times slower.
+        options = options | {_LEVEL: 1}
 
     def with_options(*args: Any, **kwargs: Any) -> Any:
         is_for_cpu = getattr(kwargs.get("backend"), "platform", None) == "cpu"
