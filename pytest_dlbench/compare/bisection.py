@@ -6,7 +6,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_dlbench.compare import trends
 from pytest_dlbench.results.records import Estimate
 
 # Halving can end on a slowdown that was later undone, so this many later commits are tried too.
@@ -62,4 +61,6 @@ def is_a_cause(against_parent: Estimate, whole: float) -> bool:
 
 def is_only_a_part(against_parent: Estimate, whole: float) -> bool:
     """Whether other commits must have added to the slowdown too."""
+    from pytest_dlbench.compare import trends  # It loads SciPy, which no other command needs.
+
     return against_parent.high * (1 + trends.LIMIT) < whole

@@ -11,8 +11,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from pytest_dlbench.compare import verdicts
 from pytest_dlbench.results.records import BenchmarkTime, Measurement, Run, Verdict
 from pytest_dlbench.settings import Limits
@@ -162,13 +160,19 @@ def _process_times(times: Sequence[BenchmarkTime], with_stalls: bool = False) ->
     found = [_ProcessTime(time.seconds, 0.0) for time in times if time.timing is None]
     for measurement in _measurements(times):
         samples, stall = measurement.samples, measurement.stall
-        low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
+        low, median, high = _quartiles(samples)
         # The standard error of the median of normal samples, from their interquartile range.
         error = 0.93 * (high - low) / median / math.sqrt(len(samples))
         median_has_stalls = stall is not None and measurement.calls_per_sample >= stall.every
         seconds = statistics.fmean(samples) if with_stalls and not median_has_stalls else median
         found.append(_ProcessTime(seconds, error))
     return sorted(found)
+
+
+def _quartiles(samples: Sequence[float]) -> list[float]:
+    if len(samples) == 1:
+        return [samples[0]] * 3
+    return statistics.quantiles(samples, method="inclusive")
 
 
 def _slower_by_stalls(found: Verdict, added: float, ratio: float, limits: Limits) -> Verdict | None:

@@ -87,6 +87,7 @@ class SavedUntimedTest:
 class SavedDlbenchSection:
     """What is under the top-level key `dlbench`."""
 
+    format: int = 1
     source: Source = field(default_factory=lambda: Source(None, False))
     matrix_options: dict[str, Any] = field(default_factory=dict)
     failures: list[SavedFailure] = field(default_factory=list)

@@ -1,9 +1,10 @@
 """Reads run files: ours, and plain pytest-benchmark ones of any age."""
 
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pytest_dlbench.errors import DlbenchError
@@ -24,11 +25,34 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, 
 
 
 def read(path: Path) -> Run:
-    with reading(path):
-        content = json.loads(contents(path))
-        # This comes first, since a later format need not have this one's fields.
-        require_format(path, (content.get("dlbench") or {}).get("format", FORMAT_VERSION))
-        return _run(path, from_json(SavedFile, content))
+    with reading(path), _no_garbage_collection():
+        return _run(path, _decode(path, contents(path)))
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Records hold no cycles, and looking for some took four fifths of the time to read them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _decode(path: Path, text: bytes) -> SavedFile:
+    import msgspec
+
+    with suppress(msgspec.DecodeError):
+        file = msgspec.json.decode(text, type=SavedFile)
+        require_format(path, file.dlbench.format)
+        return file
+    # This way is several times slower. It takes the Infinity that pytest-benchmark writes.
+    content = json.loads(text)
+    # The format comes first, since a later one need not have this one's fields.
+    require_format(path, (content.get("dlbench") or {}).get("format", FORMAT_VERSION))
+    return from_json(SavedFile, content)
 
 
 def print_left_out(damage: str) -> None:
@@ -106,8 +130,10 @@ def _time(entry: SavedBenchmark, cpu: str | None) -> BenchmarkTime:
     if timing := time.timing:
         if not timing.measurements or not all(one.samples for one in timing.measurements):
             raise ValueError(f"{entry.fullname} lacks samples")
-        for sample in timing.samples:
-            require_time(entry.fullname, sample)
+        samples = timing.samples
+        # The mean shows a NaN, which the other two may pass over.
+        for seconds in (min(samples), max(samples), sum(samples) / len(samples)):
+            require_time(entry.fullname, seconds)
     return time
 
 
