@@ -7,6 +7,7 @@ between them, which catches `slope_of_two_at_zero`.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -180,13 +181,16 @@ class _SlopeRange:
         self._of_sum = of_sum
         self._name = name
         self._source = of_sum.gradient_sources[name]
-        stack = np.stack([sample.reshape(-1) for sample in samples])
-        self._low = stack.min(axis=0)
-        self._high = stack.max(axis=0)
-        self._slack = margin * (np.abs(stack).max(axis=0) + of_sum.scale(name))
-        at_an_end = np.minimum(stack - self._low, self._high - stack) <= self._slack
-        ends_differ = self._high - self._low > 2 * self._slack
-        self._has_two_slopes = at_an_end.all(axis=0) & ends_differ
+        flat = [sample.reshape(-1) for sample in samples]
+        self._low = reduce(np.minimum, flat)
+        self._high = reduce(np.maximum, flat)
+        self._slack = margin * (np.maximum(-self._low, self._high) + of_sum.scale(name))
+        self._has_two_slopes = self._high - self._low > 2 * self._slack
+        # Few elements are at a kink, so only those are stacked.
+        at = np.flatnonzero(self._has_two_slopes)
+        stack = np.stack([sample[at] for sample in flat])
+        at_an_end = np.minimum(stack - self._low[at], self._high[at] - stack) <= self._slack[at]
+        self._has_two_slopes[at] = at_an_end.all(axis=0)
 
     def require_to_contain(self, gradient: Array, trust_truth: bool) -> None:
         flat = gradient.reshape(-1)
