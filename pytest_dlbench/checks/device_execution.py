@@ -18,7 +18,8 @@ class DeviceExecution(Execution):
     """An execution whose `Outcome` has tensors in place of arrays.
 
     `staged.values` holds the variables alone. An upstream gradient that is staged already is used
-    again, and any other comes from `make_upstream`, or is drawn.
+    again, and any other comes from `make_upstream`, or is drawn. A checksum shows whether the
+    kernel overwrote a tensor. It reads the part that `watched` gives, by default all of it.
     """
 
     def __init__(
@@ -27,19 +28,20 @@ class DeviceExecution(Execution):
         staged: StagedTensors,
         request: Request,
         make_upstream: UpstreamMaker | None = None,
-        variables_are_loaded: bool = False,
+        watched: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor,
     ) -> None:
-        super().__init__(implementation, staged, request, variables_are_loaded)
+        super().__init__(implementation, staged, request)
+        self._watched = watched
         self._large = require(implementation.adapter, SupportsLargeTensors)
         self._measures = DeviceMeasures(self._large, implementation.device)
         self._make_upstream = make_upstream
         self._declared = implementation.arguments.inplace
-        self._checksums: dict[int, str] = {}
+        self._checksums: dict[str, str] = {}
 
     def run(self) -> Outcome:
         for name, tensor in self._staged.tensors.items():
             if name not in self._declared:  # The call gets a copy of those.
-                self._watch(tensor)
+                self._watch(name, tensor)
         outcome = super().run()
         outcome.changed = {
             path: tensor
@@ -63,29 +65,31 @@ class DeviceExecution(Execution):
         tensor = self._staged.upstream[name]
         if UPSTREAM in self._declared:
             return self._large.copy(tensor)
-        self._watch(tensor)
+        self._watch(name, tensor)
         return tensor
 
     def _note_overwritten_upstream(self, upstream: Mapping[str, Tensor]) -> None:
-        for tensor in upstream.values():
-            if self._has_changed(tensor):
+        for name, tensor in upstream.items():
+            if self._has_changed(name, tensor):
                 self._outcome.changed[UPSTREAM] = tensor
 
     def _note_overwritten(self) -> None:
         for name, tensor in self._staged.tensors.items():
-            if self._has_changed(tensor):
+            if self._has_changed(name, tensor):
                 self._outcome.changed.setdefault(name, tensor)
         if self._implementation.under_test:
             super()._note_overwritten()
 
-    def _watch(self, tensor: Tensor) -> None:
+    def _watch(self, name: str, tensor: Tensor) -> None:
         """Only the kernel is held to what it declares. An immutable tensor is its own copy."""
         if self._implementation.under_test and self._large.has_mutable_tensors:
-            self._checksums[id(tensor)] = self._measures.checksum(self._large.detached(tensor))
+            self._checksums[name] = self._checksum(name, tensor)
 
-    def _has_changed(self, tensor: Tensor) -> bool:
-        before = self._checksums.get(id(tensor))
-        return bool(before) and before != self._measures.checksum(self._large.detached(tensor))
+    def _has_changed(self, name: str, tensor: Tensor) -> bool:
+        return name in self._checksums and self._checksums[name] != self._checksum(name, tensor)
+
+    def _checksum(self, name: str, tensor: Tensor) -> str:
+        return self._measures.checksum(self._watched(name, self._large.detached(tensor)))
 
     def _differs_from_input(self, path: str, tensor: Tensor) -> bool:
         given = self._staged.tensors.get(written_path(path))

@@ -347,20 +347,14 @@ class Execution:
     """One request on one implementation: a forward pass, and a backward pass if it has sources."""
 
     def __init__(
-        self,
-        implementation: Implementation,
-        staged: StagedTensors,
-        request: Request,
-        variables_are_loaded: bool = False,
+        self, implementation: Implementation, staged: StagedTensors, request: Request
     ) -> None:
         self._implementation = implementation
         self._adapter = implementation.adapter
         self._staged = staged
         self._request = request
         self._outcome = Outcome()
-        if not variables_are_loaded:
-            implementation.load_variables(staged.values)
-        self._fn = implementation.prepared(request)
+        self._fn = implementation.load(staged.values, request)
 
     def run(self) -> Outcome:
         if self._request.record:

@@ -19,14 +19,27 @@ from pytest_dlbench.checks.kernel.example_log import ExampleLog
 from pytest_dlbench.checks.large.blocks import BlockChecker
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
+from pytest_dlbench.checks.tensor_names import UPSTREAM
 
 # The regimes of each call. The first sets the tolerance of the sums, and unless it is extreme, it
 # also fills the tensors that all rows share.
 _GROUPS = (
-    (examples.TIES, examples.NEGATIVE, examples.OFFSET, examples.MASKED),
-    (examples.ZEROS, examples.WHOLE),
+    (
+        examples.ZEROS,
+        examples.WHOLE,
+        examples.TIES,
+        examples.NEGATIVE,
+        examples.OFFSET,
+        examples.MASKED,
+    ),
     (examples.LARGE_300, examples.LARGE_30, examples.LARGE_8, examples.TINY),
 )
+# Each layout costs a full-size call, so one is left out where a tensor takes these others. An
+# ignored inner stride shows in a transposed tensor, and an ignored row stride in a padded one.
+_SHOWN_BY = {
+    layouts.SLICED: (layouts.TRANSPOSED, layouts.PADDED),
+    layouts.EXPANDED: (layouts.CONSTANT,),
+}
 
 
 @dataclass
@@ -45,6 +58,7 @@ class SharedCalls:
 
     def check(self, plan: Sequence[Example]) -> list[Example]:
         """Returns the examples that are left."""
+        plan = [example for example in plan if self._is_worth_a_call(example, plan)]
         calls = zip_longest(self._regime_groups(plan), _layout_groups(plan))
         for number, (regimes, changed) in enumerate(calls):
             probe = self.checker.probe
@@ -56,6 +70,22 @@ class SharedCalls:
             if not self._passes(blocks, two_live=number == 0) and regimes:
                 self._passes([replace(block, layouts={}) for block in blocks], two_live=False)
         return [example for example in plan if not self._is_cleared(example)]
+
+    def _is_worth_a_call(self, example: Example, plan: Sequence[Example]) -> bool:
+        shapes = [info.shape for info in self.checker.first.infos.values()]
+
+        def is_tried(name: str, layout: str) -> bool:
+            if not any(other.layouts == {name: layout} for other in plan):
+                return False
+            return name != UPSTREAM or any(layouts.applies(layout, shape) for shape in shapes)
+
+        for name, layout in example.layouts.items():
+            others = _SHOWN_BY.get(layout)
+            if not is_tried(name, layout) or (
+                others and all(is_tried(name, one) for one in others)
+            ):
+                return False
+        return True
 
     def _regime_groups(self, plan: Sequence[Example]) -> Iterator[list[str]]:
         tiling = self.checker.tiled.tiling
@@ -77,18 +107,15 @@ class SharedCalls:
         values = self._joined(blocks)
         requests = checker.requests(blocks[0])
         two_live = two_live and checker.first.has_backward
+        if two_live:
+            requests["backward"] = replace(requests["backward"], meanwhile={})
         try:
-            outcomes = {
-                phase: checker.tiled.run(
-                    values,
-                    replace(request, meanwhile={}) if two_live and request.sources else request,
-                )
-                for phase, request in requests.items()
-            }
+            outcomes = checker.tiled.run_each(values, requests)
         except Exception as error:
             if is_out_of_memory(checker.case.adapter, error):
                 raise
             return False
+        requests = {phase: replace(request, meanwhile=None) for phase, request in requests.items()}
         try:
             passed, discards = self._compare(blocks, values, requests, outcomes)
         except Fault:
@@ -183,8 +210,10 @@ def _layout_groups(plan: Sequence[Example]) -> list[dict[str, str]]:
             (expanded if layouts.is_expanded(layout) else strided).setdefault(name, []).append(
                 layout
             )
-    groups: list[dict[str, str]] = [{} for _ in range(max(map(len, strided.values()), default=0))]
-    for offset, (name, choices) in enumerate(strided.items()):
+    count = max(len(_GROUPS), *map(len, strided.values())) if strided else 0
+    groups: list[dict[str, str]] = [{} for _ in range(count)]
+    for number, (name, choices) in enumerate(strided.items()):
+        offset = 1 if name == UPSTREAM else number
         for at, layout in enumerate(choices):
             groups[(at + offset) % len(groups)][name] = layout
     for at in range(max(map(len, expanded.values()), default=0)):

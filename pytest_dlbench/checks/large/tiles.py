@@ -5,7 +5,7 @@ block alone, and the kernel's answer is read from its last repeat.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, SupportsLargeTensors, Tensor, TensorInfo, require
 from pytest_dlbench.checks import layouts, tolerance
+from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.examples import Example
@@ -90,7 +91,14 @@ class TiledKernel:
 
     def run(self, values: Values, request: Request, into: StagedTensors | None = None) -> Outcome:
         """`values` may be several blocks in a row. They may go `into` used buffers."""
-        return _TiledCall(self, values, request).run(into)
+        call = _TiledCall(self, values, request, into)
+        return call.run(call.arguments())
+
+    def run_each(self, values: Values, requests: Mapping[str, Request]) -> dict[str, Outcome]:
+        """Several phases of one example, on the same tensors."""
+        calls = {phase: _TiledCall(self, values, one, None) for phase, one in requests.items()}
+        tensors = next(iter(calls.values())).arguments()
+        return {phase: call.run(tensors) for phase, call in calls.items()}
 
     def place_of(self, fault: Fault, example: Example) -> Place | None:
         """Where a fault's block lies in the whole. None if the repeating may have caused it."""
@@ -112,7 +120,10 @@ class TiledKernel:
 class _TiledCall:
     """One call. The repeats end with the tensor, so that a remainder comes first."""
 
-    def __init__(self, tiled: TiledKernel, values: Values, request: Request) -> None:
+    def __init__(
+        self, tiled: TiledKernel, values: Values, request: Request, into: StagedTensors | None
+    ) -> None:
+        self._into = into
         self._case = tiled.case
         self._kernel = tiled.case.kernel
         self._adapter = require(tiled.case.adapter, SupportsLargeTensors)
@@ -127,37 +138,31 @@ class _TiledCall:
         self._remainder = self._lengths[0] % self._rows[0]
         pairs = zip(self._lengths, self._rows, strict=True)
         self._last = Slice(tuple((length - rows, length) for length, rows in pairs))
-        self._outputs: dict[str, TensorInfo] = {}
 
-    def run(self, into: StagedTensors | None) -> Outcome:
-        kernel = self._kernel
-        request = self._request
-        example = replace(request.example, on_device=True)
-        variables = {name: a for name, a in self._values.items() if name not in self._shapes}
-        staged = StagedTensors(variables, {})
+    def arguments(self) -> dict[str, Tensor]:
+        return {slot.name: self._argument(slot) for slot in self._case.arguments.slots}
+
+    def run(self, tensors: dict[str, Tensor]) -> Outcome:
+        example = replace(self._request.example, on_device=True)
+        request = replace(self._request, example=example)
         if request.meanwhile is not None:
             request = replace(request, meanwhile=self._case.values(example))
-        with kernel.context(example):
-            for slot in self._case.arguments.slots:
-                tensor = self._repeated(slot.name, self._values[slot.name], kernel.dtype_of(slot))
-                if into:
-                    staged.tensors[slot.name] = self._adapter.copy_into(
-                        into.tensors[slot.name], tensor
-                    )
-                else:
-                    staged.tensors[slot.name] = kernel.in_layout(slot, example, tensor)
+        variables = {name: a for name, a in self._values.items() if name not in self._shapes}
+        with self._kernel.context(example):
+            staged = StagedTensors(variables, tensors)
+            execution = DeviceExecution(
+                self._kernel, staged, request, self._upstream, self._last_repeat
+            )
+            return mapped(execution.run(), request, self._read)
 
-            def upstream(name: str, info: TensorInfo) -> Tensor:
-                tensor = self._upstream(name, info)
-                if into and name in into.upstream:
-                    return self._adapter.copy_into(into.upstream[name], tensor)
-                return kernel.upstream_in_layout(request, tensor)
+    def _last_repeat(self, name: str, tensor: Tensor) -> Tensor:
+        return self._slicing.cut(name, tensor, self._last)
 
-            outcome = DeviceExecution(
-                kernel, staged, replace(request, example=example), upstream
-            ).run()
-            self._outputs = outcome.infos
-            return mapped(outcome, request, self._read)
+    def _argument(self, slot: Slot) -> Tensor:
+        tensor = self._repeated(slot.name, self._values[slot.name], self._kernel.dtype_of(slot))
+        if self._into:
+            return self._adapter.copy_into(self._into.tensors[slot.name], tensor)
+        return self._kernel.in_layout(slot, self._request.example, tensor)
 
     def _repeated(self, name: str, block: Array, dtype: str) -> Tensor:
         adapter = self._adapter
@@ -184,6 +189,12 @@ class _TiledCall:
         return is_expanded or any(map(self._slicing.is_summed, self._request.outputs))
 
     def _upstream(self, name: str, info: TensorInfo) -> Tensor:
+        tensor = self._contiguous_upstream(name, info)
+        if self._into and name in self._into.upstream:
+            return self._adapter.copy_into(self._into.upstream[name], tensor)
+        return self._kernel.upstream_in_layout(self._request, tensor)
+
+    def _contiguous_upstream(self, name: str, info: TensorInfo) -> Tensor:
         shape = self._slicing.shapes({name: info.shape}, self._rows)[name]
         block = self._request.upstream(name, shape)
         if self._repeats_upstream:
@@ -213,13 +224,15 @@ class _TiledCall:
     # Reading the results
 
     def _read(self, name: str, tensor: Any) -> Array:
-        if name.startswith(UPSTREAM) or not self._adapter.is_tensor(tensor):
-            return np.zeros(0) if name.startswith(UPSTREAM) else np.asarray(tensor)
-        block = self._adapter.to_numpy(self._slicing.cut(name, tensor, self._last))
-        is_gradient = name not in self._outputs and name in self._gradient_names
-        if is_gradient and not self._repeats_upstream:
+        if name.startswith(UPSTREAM):
+            return np.zeros(0)  # It was overwritten, which is a fault whatever it holds.
+        if not self._adapter.is_tensor(tensor):
+            return np.asarray(tensor)
+        block = self._adapter.to_numpy(self._last_repeat(name, tensor))
+        if name in self._gradient_names and not self._repeats_upstream:
             return block
-        if not self._repeats_agree(name, tensor):
+        # In used buffers, any row may be a stale one.
+        if self._into and not self._repeats_agree(name, tensor):
             return np.full(block.shape, np.nan)
         if self._slicing.is_summed(name):
             return self._share_of_sum(name, block)
@@ -232,28 +245,18 @@ class _TiledCall:
     def _repeats_agree(self, name: str, tensor: Tensor) -> bool:
         """Whether each element's extremes over the repeats are within the floor of each other."""
         arrays = self._adapter.arrays
-        rows_at = {
-            axis.position_in(name): rows
-            for axis, rows in zip(self._slicing.axes, self._rows, strict=True)
-        }
-        if rows_at.keys() == {None} or not math.prod(tensor.shape):
-            return True
-        whole_repeats = Slice(((self._remainder, self._lengths[0]),))
-        tensor = Slicing(self._slicing.axes[:1]).cut(name, tensor, whole_repeats)
-        shape: list[int] = []
-        over = []
-        for position, size in enumerate(tensor.shape):
-            if position in rows_at:
-                over.append(len(shape))
-                shape += [size // rows_at[position], rows_at[position]]
-            else:
-                shape.append(size)
         if self._adapter.describe(tensor).dtype == "bool":
             tensor = self._adapter.cast(tensor, "int8")
-        repeats = arrays.reshape(tensor, shape)
-        high = self._adapter.to_numpy(arrays.amax(repeats, tuple(over)))
-        low = self._adapter.to_numpy(arrays.amin(repeats, tuple(over)))
-        return _is_within(high, low, FORMATS[self._case.cell.precision].floor)
+        whole_repeats = Slice(((self._remainder, self._lengths[0]),))
+        high = low = Slicing(self._slicing.axes[:1]).cut(name, tensor, whole_repeats)
+        for axis, rows in zip(self._slicing.axes, self._rows, strict=True):
+            if (at := axis.position_in(name)) is not None and math.prod(high.shape):
+                shape = (*high.shape[:at], -1, rows, *high.shape[at + 1 :])
+                high = arrays.amax(arrays.reshape(high, shape), at)
+                low = arrays.amin(arrays.reshape(low, shape), at)
+        to_numpy = self._adapter.to_numpy
+        floor = FORMATS[self._case.cell.precision].floor
+        return high is low or _is_within(to_numpy(high), to_numpy(low), floor)
 
     def _share_of_sum(self, name: str, total: Array) -> Array:
         """One block's share of a sum over all repeats.
