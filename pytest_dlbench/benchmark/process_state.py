@@ -29,7 +29,7 @@ def process_state(settings: BenchmarkSettings) -> Iterator[None]:
         cause = " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
         raise OutOfMemory(
             f"Ran out of memory on {settings.cell.device} ({cause}).\n"
-            "Use smaller sizes. The check needs several times the memory of the timed call."
+            "Use smaller sizes. A model's check needs several times the memory of the timed call."
         ) from None
     finally:
         trim_heap()

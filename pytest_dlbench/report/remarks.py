@@ -23,6 +23,8 @@ _MEAN_WORTH_NOTING = 1.5
 def about(result: Result, timing: Timing) -> Iterator[str]:
     if result.check is None:
         yield "UNCHECKED"
+    else:
+        yield from result.check.left_out
     yield from _on_dtypes(result.identity)
     yield from _on_noise(timing)
     yield from _on_repetition(timing)

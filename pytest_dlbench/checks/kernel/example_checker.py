@@ -39,14 +39,14 @@ class ExampleSummary:
         power: By source, the smallest relative error in its gradient that would have failed.
             Gradients that are truly zero are left out.
         compared: For a large example, which of its elements were compared with what, in words.
-        notes: What limited that comparison.
+        left_out: What memory or time did not allow to be compared.
     """
 
     error: float = 0.0
     sizes: dict[tuple[str, str], float] = field(default_factory=dict)
     power: dict[str, float] = field(default_factory=dict)
     compared: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 class ExampleChecker:

@@ -20,6 +20,7 @@ class ExampleLog:
     refused: list[str] = field(default_factory=list)
     discards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def examples(self) -> list[Example]:
@@ -36,6 +37,7 @@ class ExampleLog:
     def record(self, checker: ExampleChecker, order: int, seconds: float) -> Check:
         first = checker.first
         source, power = self.worst_power()
+        in_examples = [text for _, summary in self.passed for text in summary.left_out]
         return Check(
             against=checker.oracles[first.phases[-1]].describe(first.has_backward),
             seed=checker.seed,
@@ -50,6 +52,7 @@ class ExampleLog:
             power=None if source is None else power,
             seconds=seconds,
             notes=self._all_notes(checker, has_power=source is not None),
+            left_out=list(dict.fromkeys([*self.left_out, *in_examples])),
             compared=[
                 text
                 for example, summary in self.passed
@@ -73,7 +76,6 @@ class ExampleLog:
         constant = first.request(checker.probe, "backward").constant
         notes = [f"{name} has no gradient" for name in sorted(constant - first.in_objects)]
         notes += self.notes
-        notes += dict.fromkeys(note for _, summary in self.passed for note in summary.notes)
         if checker.case.tolerance:
             notes.append(f"tolerance raised to {percent(checker.case.tolerance)}")
         if checker.random_phases:

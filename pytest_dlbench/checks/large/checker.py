@@ -67,7 +67,7 @@ class LargeKernelChecker(KernelChecker):
                 "every shape that it declares is too large for finite differences on the host",
                 "Give one of its sizes as a Dim, or pass reference= and leave order= at 1",
             )
-        self._log.notes.append("only the timed shape was checked: no other fits on the host")
+        self._log.left_out.append("only the timed shape was checked: no other fits on the host")
         return TimedShapeChecker(*given)
 
     @property
@@ -91,7 +91,10 @@ class LargeKernelChecker(KernelChecker):
             if not example.only_tries_a_shape
         }
         if self.case.timed.on_device and not isinstance(self._examples, BlockChecker):
-            shapes = [replace(example, on_device=True) for example in shapes]
+            # The first example measures the power, which takes the host.
+            tried = least, self.case.timed.sizes
+            on_device = [replace(one, on_device=True) for one in shapes if one.sizes not in tried]
+            shapes = [replace(plan[0], sizes=least), *on_device]
         return [*shapes, *others.values()]
 
     def _check_timed_values(self, measure_power: bool) -> ExampleSummary:
@@ -120,7 +123,7 @@ class LargeKernelChecker(KernelChecker):
             with suppress(TooLarge):
                 example = Example(sizes, checker.seed, on_device=True)
                 summary = checker.check(example, measure_power=measure_power)
-                summary.notes.append(
+                summary.left_out.append(
                     "the reference does not fit in memory at the timed shape, "
                     f"so it was compared at {describe_sizes(sizes)}"
                 )

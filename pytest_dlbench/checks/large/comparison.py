@@ -107,7 +107,7 @@ class SlicedComparison:
         note = f"{where}, {MOST_SECONDS} s allowed {some} to be compared"
         if self._skipped_sums:
             note += f", and not the sums over them ({', '.join(self._skipped_sums)})"
-        summary.notes.append(note)
+        summary.left_out.append(note)
 
     def expectation(self, part: Slice) -> Expectation | None:
         """The host's, if the slice fits there."""

@@ -185,20 +185,19 @@ class LargeExampleChecker(ExampleChecker):
         return sum(array.size for array in self.case.initial.values())
 
     @cached_property
-    def _slicings(self) -> dict[str, Slicing]:
+    def _axis_finders(self) -> dict[tuple[str, tuple[str, ...], bool], AxisFinder]:
         return {}
 
     def slicing(self, request: Request, phase: str, shapes: Shapes, elements: int) -> Slicing:
         """Along which axes the oracle can be run in slices of about so many elements."""
-        oracle = self.oracle_of(request, phase)
         if phase in self.random_phases:
             return Slicing()
-        key = repr((phase, request.sources, request.example.evaluation, shapes, elements))
-        if key not in self._slicings:
+        key = phase, request.sources, request.example.evaluation
+        if key not in self._axis_finders:
+            oracle = self.oracle_of(request, phase)
             runs_kernel = self.case.is_rival or not oracle.has_reference or bool(oracle.differenced)
-            finder = AxisFinder(self.case, oracle, request, only_dims=runs_kernel)
-            self._slicings[key] = finder.slicing(shapes, elements)
-        return self._slicings[key]
+            self._axis_finders[key] = AxisFinder(self.case, oracle, request, only_dims=runs_kernel)
+        return self._axis_finders[key].slicing(shapes, elements)
 
     def _expect_slice(
         self, phase: str, values: Values, request: Request, sizes: Mapping[str, float]
@@ -223,7 +222,9 @@ class LargeExampleChecker(ExampleChecker):
         if expected := comparison.expectation(part):
             summary.power = confirm_gradients(expected, measure_power)
         elif is_own:
-            summary.notes.append("finite differences confirm its gradients only at smaller sizes")
+            summary.left_out.append(
+                "finite differences confirm its gradients only at smaller sizes"
+            )
         else:
             summary.power = dict(_power_on_device(comparison))
 

@@ -99,7 +99,7 @@ class LargestSizes:
         if why:
             reached = describe_sizes(last[0].sizes if last else arguments.timed_sizes)
             wanted = describe_sizes(steps[-1])
-            self.log.notes.append(f"{phase} was checked up to {reached}, not {wanted}: {why}")
+            self.log.left_out.append(f"{phase} was checked up to {reached}, not {wanted}: {why}")
         return why is None
 
     def _check(

@@ -88,6 +88,8 @@ class AxisFinder:
         plain = Example(example.sizes, example.seed, evaluation=example.evaluation)
         self._request = replace(request, example=plain, record=bool(request.sources))
         self._only_dims = only_dims
+        # For each axis that was tried: the length that it was tried for, and the result.
+        self._tried: dict[str, tuple[int, SeparableAxis | None]] = {}
         self._floor = max(FORMATS[side.dtype].floor for side in (oracle.outputs, oracle.gradients))
 
     def slicing(self, shapes: Shapes, elements: int, only_fixed: bool = False) -> Slicing:
@@ -144,9 +146,16 @@ class AxisFinder:
                     name, at = next(iter(arguments.items()))
                     yield SeparableAxis(f"axis {at} of {name}", arguments)
 
-    def _verified(self, axis: SeparableAxis, real_shapes: Shapes) -> SeparableAxis | None:
+    def _verified(self, axis: SeparableAxis, shapes: Shapes) -> SeparableAxis | None:
         """The axis with the part that each output plays, or None if it does not separate."""
-        real_length = axis.length(real_shapes)
+        key = repr(axis.arguments)
+        length, found = self._tried.get(key, (0, axis))
+        if found and length < axis.length(shapes):
+            found = self._try(axis, axis.length(shapes))
+            self._tried[key] = axis.length(shapes), found
+        return found
+
+    def _try(self, axis: SeparableAxis, real_length: int) -> SeparableAxis | None:
         length = min(3 * axis.least, real_length)
         parts = [Slice(((0, axis.least),)), Slice(((axis.least, length),))]
         for shapes in self._trial_shapes():

@@ -24,6 +24,7 @@ class Check:
         notes: What limited the check, in words.
         compared: At large sizes, which elements were compared with what, in words. It is empty
             for a small kernel, of which every element is compared.
+        left_out: What memory or time did not allow at large sizes, in words.
     """
 
     against: str
@@ -40,6 +41,7 @@ class Check:
     seconds: float
     notes: list[str]
     compared: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":

@@ -38,7 +38,7 @@ def test_an_offset_that_wraps_is_caught_only_if_the_test_declares_that_size():
 
     found = failure(kernel, X, reference=torch.sin)
     assert found.sizes["rows"] > found.worst_index[0] >= 4096
-    assert check(kernel, Input(Dim("rows", 8, max=4096), 64), reference=torch.sin).notes == []
+    assert check(kernel, Input(Dim("rows", 8, max=4096), 64), reference=torch.sin).left_out == []
 
 
 def test_so_is_one_in_a_table_that_is_looked_up():
@@ -74,7 +74,7 @@ def test_so_is_one_in_the_gradient_of_a_mean():
 def test_correct_code_passes_at_the_largest_size(fn, x, how):
     passed = check(lambda x: fn(x), x, reference=fn, seed=0)
     assert [text for text in passed.compared if "backward at rows=5000" in text and how in text]
-    assert passed.notes == []
+    assert passed.left_out == []
 
 
 def test_a_kernel_that_does_not_fit_at_its_largest_size_passes_with_the_size_that_did():
@@ -84,7 +84,7 @@ def test_a_kernel_that_does_not_fit_at_its_largest_size_passes_with_the_size_tha
         return x.sin()
 
     passed = check(kernel, X, reference=torch.sin, gradients=False)
-    assert passed.notes[0] == (
+    assert passed.left_out[0] == (
         "forward was checked up to rows=1250, not rows=5000: the next size does not fit in memory"
     )
 

@@ -133,7 +133,7 @@ def test_a_numpy_reference_is_sliced_too():
 def test_when_time_is_short_the_result_says_what_was_left_out(monkeypatch):
     monkeypatch.setattr(comparison, "MOST_SECONDS", 0)
     passed = check(rms_norm, X, Input(WIDTH), reference=lambda x, w: rms_norm(x, w), seed=0)
-    assert "2 of 32 slices to be compared, and not the sums" in passed.notes[0]
+    assert "2 of 32 slices to be compared, and not the sums" in passed.left_out[0]
     kernel = wrong_at_the_timed_shape(lambda dx, dw: dx[-1].mul_(1.01))
     assert failure(kernel, X, Input(WIDTH), reference=rms_norm).worst_index[0] == 95
 
@@ -164,7 +164,7 @@ def test_a_reference_that_runs_out_of_memory_gets_a_narrower_dtype():
 
 def test_then_it_gets_the_largest_size_that_fits():
     passed = check(fitting(1e9), X, reference=fitting(96 * 256 * 2), seed=0)
-    assert "so it was compared at rows=96, width=128" in passed.notes[0]
+    assert "so it was compared at rows=96, width=128" in passed.left_out[0]
 
 
 @pytest.mark.usefixtures("no_room_on_the_host")
@@ -172,7 +172,7 @@ def test_a_kernel_that_is_too_large_for_the_host_is_still_checked():
     x = Input(96, 256)
     passed = check(fitting(1e9), x, reference=fitting(1e9), seed=0)
     assert passed.power < 1e-3
-    assert passed.notes == ["only the timed shape was checked: no other fits on the host"]
+    assert passed.left_out == ["only the timed shape was checked: no other fits on the host"]
     assert failure(lambda x: 1.01 * fitting(1e9)(x), x, reference=fitting(1e9)).tensor
 
 
