@@ -5,5 +5,5 @@ slices, and `slicing` cuts along them. `comparison` holds one full-size call to 
 `sliced_call` evaluates.
 
 Where no size may be drawn, `blocks` puts small examples through the kernel by way of `tiles`.
-`largest` goes up to `Dim(max=)`, by way of `embedding` where it can.
+`largest` goes up to `Dim(max=)`, by way of `among_zeros` where it can.
 """

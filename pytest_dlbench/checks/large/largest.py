@@ -17,7 +17,7 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
-from pytest_dlbench.checks.large.embedding import EmbeddedKernel, Embedding, find_embedding
+from pytest_dlbench.checks.large.among_zeros import KernelAmongZeros, Placement, find_placement
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker
 from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.slicing import WRAPS
@@ -70,9 +70,9 @@ class LargestSizes:
         """Whether these dimensions' largest sizes were reached. The log says how far it came."""
         arguments = self.checker.case.arguments
         steps = _steps(arguments, growing, start)
-        embedding = None
+        placement = None
         if self.on_device and examples.element_count(arguments, steps[-1]) > thresholds.AMONG_ZEROS:
-            embedding = find_embedding(self.checker, phase, growing, start)
+            placement = find_placement(self.checker, phase, growing, start)
         last: tuple[Example, ExampleSummary] | None = None
         times: list[tuple[int, float]] = []
         why = None
@@ -85,7 +85,7 @@ class LargestSizes:
             started = time.monotonic()
             try:
                 last = self._check(
-                    phase, sizes, embedding if elements > thresholds.AMONG_ZEROS else None
+                    phase, sizes, placement if elements > thresholds.AMONG_ZEROS else None
                 )
             except MemoryError:
                 why = "the next size does not fit in memory"
@@ -103,14 +103,14 @@ class LargestSizes:
         return why is None
 
     def _check(
-        self, phase: str, sizes: Sizes, embedding: Embedding | None
+        self, phase: str, sizes: Sizes, placement: Placement | None
     ) -> tuple[Example, ExampleSummary]:
         checker = self.checker
         example = Example(sizes, checker.seed, on_device=self.on_device)
         dtypes = [info.dtype for info in checker.first.infos.values() if info.dtype in FLOATS]
-        if embedding and embedding.reaches(sizes, dtypes):
+        if placement and placement.reaches(sizes, dtypes):
             with suppress(_NotAmongZeros):
-                return example, self._check_embedded(phase, embedding, example)
+                return example, self._check_among_zeros(phase, placement, example)
         if not (
             self.on_device or fits_on_host(examples.element_count(checker.case.arguments, sizes))
         ):
@@ -121,24 +121,26 @@ class LargestSizes:
         except Fault as fault:
             self.shrink_and_fail(fault, example)
 
-    def _check_embedded(self, phase: str, embedding: Embedding, large: Example) -> ExampleSummary:
+    def _check_among_zeros(
+        self, phase: str, placement: Placement, large: Example
+    ) -> ExampleSummary:
         checker = self.checker
-        small = Example(embedding.small, checker.seed)
+        small = Example(placement.small, checker.seed)
 
         def check(implementation: Implementation) -> ExampleSummary:
-            embedded = EmbeddedKernel(checker, implementation, phase, embedding, large.sizes)
-            return checker.through(embedded, [phase]).check(small)
+            among_zeros = KernelAmongZeros(checker, implementation, phase, placement, large.sizes)
+            return checker.through(among_zeros, [phase]).check(small)
 
         try:
             summary = check(checker.case.kernel)
         except Fault as fault:
             traceback.clear_frames(fault.__traceback__)  # They hold the large tensors.
             _require_reference_to_pass(check, checker.oracles[phase].at_precision)
-            if fault.tensor in embedding.compared and (evidence := fault.evidence()):
-                fault.place = embedding.place(fault.tensor, evidence[0].shape, large.sizes)
+            if fault.tensor in placement.compared and (evidence := fault.evidence()):
+                fault.place = placement.place(fault.tensor, evidence[0].shape, large.sizes)
             self.reporter.fail(fault, large, "a few rows of values among zeros")
-        rows = " and ".join(f"{embedding.small[dim.name]} {dim.name}" for dim in embedding.growing)
-        names = ", ".join(sorted(embedding.compared))
+        rows = " and ".join(f"{placement.small[dim.name]} {dim.name}" for dim in placement.growing)
+        names = ", ".join(sorted(placement.compared))
         text = f"{phase} at {describe_sizes(large.sizes)}: {names}, for {rows} among zeros"
         return replace(summary, compared=[text])
 

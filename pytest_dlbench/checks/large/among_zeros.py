@@ -43,7 +43,7 @@ Axes = tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
-class Embedding:
+class Placement:
     """How the tensors of one phase grow, and which of them can be compared.
 
     Attributes:
@@ -140,9 +140,9 @@ class Embedding:
         return not self.averages or all(largest < tolerance.overflow_limit(d) for d in dtypes)
 
 
-def find_embedding(
+def find_placement(
     checker: ExampleChecker, phase: str, growing: Sequence[Dim], sizes: Sizes
-) -> Embedding | None:
+) -> Placement | None:
     """None if zeros are not allowed, or if they change every result."""
     case = checker.case
     small = {**sizes, **{dim.name: dim.nearest(_ROWS + at) for at, dim in enumerate(growing)}}
@@ -159,11 +159,11 @@ def find_embedding(
             dim.name if dim in growing and isinstance(dim, Dim) else None for dim in slot.dims
         )
         axes |= dict.fromkeys((slot.name, gradient_name(slot.name), write_name(slot.name)), own)
-    embedding = Embedding(case, small, growing, axes)
-    if not embedding.reaches(trial, []):
+    placement = Placement(case, small, growing, axes)
+    if not placement.reaches(trial, []):
         return None
     try:
-        return _Trial(checker, phase, embedding, trial).best()
+        return _Trial(checker, phase, placement, trial).best()
     except Exception as error:
         if is_out_of_memory(case.adapter, error):
             raise
@@ -181,49 +181,49 @@ class _Trial:
     """The oracle on the small example, and on the same among a few zeros."""
 
     def __init__(
-        self, checker: ExampleChecker, phase: str, embedding: Embedding, sizes: Sizes
+        self, checker: ExampleChecker, phase: str, placement: Placement, sizes: Sizes
     ) -> None:
-        example = Example(embedding.small, checker.seed)
-        self._embedding = embedding
+        example = Example(placement.small, checker.seed)
+        self._placement = placement
         self._sizes = sizes
         self._request = checker.for_the_truth(checker.first.request(example, phase))
         self._oracle = checker.oracle_of(self._request, phase)
-        values = embedding.values(example, checker.seed)
+        values = placement.values(example, checker.seed)
         self._truth = self._oracle.evaluate(values, self._request)
-        self._among_zeros = {**values, **_with_zeros(embedding.inputs(values, sizes))}
+        self._among_zeros = {**values, **_with_zeros(placement.inputs(values, sizes))}
 
-    def best(self) -> Embedding | None:
+    def best(self) -> Placement | None:
         forward = replace(self._request, sources=())
         grown = self._oracle.evaluate(self._among_zeros, forward).outputs
         dims = {
-            (self._embedding.small[dim.name], self._sizes[dim.name]): dim.name
-            for dim in self._embedding.growing
+            (self._placement.small[dim.name], self._sizes[dim.name]): dim.name
+            for dim in self._placement.growing
         }
-        axes = dict(self._embedding.axes)
+        axes = dict(self._placement.axes)
         for name, array in self._truth.outputs.items():
             pairs = zip(array.shape, grown[name].shape, strict=True)
             axes[name] = tuple(
                 None if small == large else dims[small, large] for small, large in pairs
             )
-        candidates = [replace(self._embedding, axes=axes)]
+        candidates = [replace(self._placement, axes=axes)]
         if self._request.sources and not all(any(axes[name]) for name in grown):
             candidates.append(replace(candidates[0], averages=True))
         best = max(map(self._with_compared, candidates), key=lambda one: len(one.compared))
         return best if best.compared else None
 
-    def _with_compared(self, embedding: Embedding) -> Embedding:
-        upstream = _with_zeros(embedding.upstream(self._request, self._sizes))
+    def _with_compared(self, placement: Placement) -> Placement:
+        upstream = _with_zeros(placement.upstream(self._request, self._sizes))
         request = replace(self._request, drawn={(n, a.shape): a for n, a in upstream.items()})
         got = request.tensors(self._oracle.evaluate(self._among_zeros, request))
         compared = set()
         for name, truth in request.tensors(self._truth).items():
-            place = embedding.place(name, truth.shape, self._sizes)
+            place = placement.place(name, truth.shape, self._sizes)
             if name in got and got[name].shape == place.shape:
                 error = tolerance.rms(got[name][np.ix_(*place.positions)] * 1.0 - truth)
                 same = _SAME_SUM if place.shape == truth.shape else _SAME_ROW
                 if error <= same * tolerance.rms(truth):
                     compared.add(name)
-        return replace(embedding, compared=frozenset(compared))
+        return replace(placement, compared=frozenset(compared))
 
 
 def _with_zeros(parts: Mapping[str, tuple[Array, Place]]) -> dict[str, Array]:
@@ -235,7 +235,7 @@ def _with_zeros(parts: Mapping[str, tuple[Array, Place]]) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class EmbeddedKernel:
+class KernelAmongZeros:
     """An implementation at `sizes`, as an `Evaluator` of the small example.
 
     The truth stands in for the results that cannot be compared.
@@ -244,7 +244,7 @@ class EmbeddedKernel:
     checker: ExampleChecker
     implementation: Implementation
     phase: str
-    embedding: Embedding
+    placement: Placement
     sizes: Sizes
 
     @property
@@ -256,7 +256,7 @@ class EmbeddedKernel:
         return require(self.implementation.adapter, SupportsLargeTensors)
 
     def values(self, example: Example) -> Values:
-        return self.embedding.values(example, self.checker.seed)
+        return self.placement.values(example, self.checker.seed)
 
     def run(self, values: Values, request: Request) -> Outcome:
         # The oracle goes first, which also draws the upstream gradients.
@@ -269,9 +269,9 @@ class EmbeddedKernel:
                 outcome = DeviceExecution(self.implementation, staged, large).run()
 
         def read(name: str, tensor: Any) -> Array:
-            if name not in self.embedding.compared:
+            if name not in self.placement.compared:
                 return truth.get(name, np.zeros(0))
-            place = self.embedding.place(name, truth[name].shape, self.sizes)
+            place = self.placement.place(name, truth[name].shape, self.sizes)
             if tuple(tensor.shape) != place.shape:
                 return np.broadcast_to(np.zeros((), np.float32), tuple(tensor.shape))
             return self._gathered(tensor, place)
@@ -280,12 +280,12 @@ class EmbeddedKernel:
 
     def _stage(self, values: Values, request: Request) -> StagedTensors:
         implementation = self.implementation
-        inputs = self.embedding.inputs(values, self.sizes)
+        inputs = self.placement.inputs(values, self.sizes)
         staged = StagedTensors({name: a for name, a in values.items() if name not in inputs}, {})
         for slot in implementation.arguments.slots:
             tensor = self._among_zeros(*inputs[slot.name], implementation.dtype_of(slot))
             staged.tensors[slot.name] = implementation.in_layout(slot, request.example, tensor)
-        for name, (array, place) in self.embedding.upstream(request, self.sizes).items():
+        for name, (array, place) in self.placement.upstream(request, self.sizes).items():
             staged.upstream[name] = self._among_zeros(
                 array, place, self.checker.first.infos[name].dtype
             )
