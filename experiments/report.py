@@ -19,14 +19,14 @@ from playwright.sync_api import sync_playwright
 RUNS, BENCHMARKS = 1000, 200
 
 
-def write(template: Path, folder: Path) -> None:
+def write(template: Path, folder: Path, runs: int = RUNS, benchmarks: int = BENCHMARKS) -> None:
     document, rng = json.loads(template.read_text()), np.random.default_rng(0)
     entries = []
-    for index, entry in enumerate(islice(cycle(document.pop("benchmarks")), BENCHMARKS)):
+    for index, entry in enumerate(islice(cycle(document.pop("benchmarks")), benchmarks)):
         entry = json.loads(json.dumps(entry)) | {"fullname": f"{entry['fullname']}{index}"}
         entry["extra_info"]["dlbench"]["timing"]["median"] = "MEDIAN"
         entries.append((entry["stats"]["median"], json.dumps(entry).split('"MEDIAN"')))
-    for run in range(RUNS):
+    for run in range(runs):
         document["datetime"] = f"2026-01-01T{run // 60:02}:{run % 60:02}:00+00:00"
         document["dlbench"]["source"]["commit"] = rng.bytes(20).hex()
         texts = []

@@ -17,7 +17,7 @@ def dlbench(project, *arguments):
     return project.pytester.run(sys.executable, "-m", "pytest_dlbench", *arguments)
 
 
-@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
 def test_every_layer_passes_its_check(project, framework):
     options = f"--dl-framework={framework}", "--dl-check-only", "--dl-seed=0", "-k", "forward"
     result = dlbench(project, "run", "layers", *options)

@@ -157,7 +157,6 @@ LAYERS = [
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer[0]).__name__)
 def test_a_jax_layer_passes_the_kernels_check(layer):
-    """At one shape, since JAX compiles each."""
     assert check(*layer, framework="jax", precision="bf16", seed=0).power < 0.25
 
 

@@ -5,7 +5,7 @@ import pytest
 from pytest_dlbench import Dim, Input, zoo
 
 pytestmark = pytest.mark.dlbench(
-    frameworks="all", precisions="all", by_default=["torch", "tensorflow"]
+    frameworks="all", precisions="all", by_default=["torch", "tensorflow", "jax"]
 )
 
 
