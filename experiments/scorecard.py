@@ -14,6 +14,7 @@ import re
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from typing import Any
 
 from rich.console import Console
@@ -31,10 +32,17 @@ _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 
 def entries() -> list[tuple[bool, Entry]]:
     """Each with whether it is faulty."""
-    from experiments.catalogue import tensorflow_ops, torch_correct, torch_faults
+    from experiments.catalogue import tensorflow_ops, torch_correct, torch_faults, torch_memory
 
     faults = [*torch_faults.fault, *tensorflow_ops.fault]
     correct = [*torch_correct.correct, *tensorflow_ops.correct]
+    faults += torch_memory.fault
+    correct += torch_memory.correct
+    if find_spec("triton"):
+        from experiments.catalogue import triton_ops
+
+        faults += triton_ops.fault
+        correct += triton_ops.correct
     return [*((True, entry) for entry in faults), *((False, entry) for entry in correct)]
 
 

@@ -7,7 +7,7 @@ Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its in
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -26,6 +26,8 @@ Array = NDArray[Any]
 Tensor = Any
 Shape = tuple[int, ...]
 FLOATS = ("fp64", "fp32", "fp16", "bf16")
+# What unwritten integers hold. These fit every dtype, and as an index a far larger one would crash.
+INTEGER_FILLERS = range(101, 124)
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,89 @@ class ModelFile:
     inputs: Sequence[Input]
     reference: Callable[..., Any]
     parameters: int
+
+
+@dataclass(frozen=True)
+class Guarding:
+    """What is done to the memory of one call. Where it is not poisoned, it holds zeros.
+
+    Attributes:
+        around_arguments, around_allocations: Which tensors get guard zones.
+        sees_allocations: Whether the call's allocations are intercepted at all.
+        poisons_unwritten, poisons_zones: Where NaN goes, or one of the `INTEGER_FILLERS`.
+    """
+
+    around_arguments: bool = True
+    sees_allocations: bool = True
+    around_allocations: bool = True
+    poisons_unwritten: bool = True
+    poisons_zones: bool = True
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """Elements that a call wrote outside a tensor. `storage` is the tensor's `storage_key`."""
+
+    storage: int
+    shape: Shape
+    elements: int
+    is_past_end: bool
+
+
+class OperatorCall(Protocol):
+    """A call of an operator that the user has registered with the framework."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for calls that differ only in their tensors' values."""
+
+    def violation(self) -> str | None:
+        """Repeat the call, and say how it contradicts the operator's registration, if it does."""
+
+
+class MemoryWatch(Protocol):
+    """Guards the memory of one forward and backward pass."""
+
+    @property
+    def operator_calls(self) -> Sequence[OperatorCall]: ...
+
+    def surround(self, tensor: Tensor) -> None:
+        """Put guard zones around this very tensor, until `close`."""
+
+    def allocating(self) -> AbstractContextManager[None]:
+        """Around the user's code. Nothing compiles in it."""
+
+    def overrun(self) -> Overrun | None:
+        """The first tensor so far whose guard zones were written."""
+
+    def storage_key(self, tensor: Tensor) -> int | None:
+        """Equal for tensors that share their memory. None if there is no memory to tell by."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """One of the ways in which an autotuner may launch a kernel. `tuner` tells namesakes apart."""
+
+    kernel: str
+    settings: str
+    tuner: int
+
+
+class Autotuners(Protocol):
+    """The autotuners that one kernel launches. `launched` collects what they ran it with."""
+
+    launched: list[Configuration]
+
+    def configurations(self) -> Sequence[Configuration]:
+        """All those of the autotuners that the kernel has launched so far."""
+
+    def held(self, is_kernel: bool, forced: Configuration | None) -> AbstractContextManager[None]:
+        """In here no autotuner tunes or remembers. `forced` is used unless it is ruled out."""
 
 
 def lacking(device: str, precision: str, capability: Callable[[], float]) -> str | None:
@@ -395,6 +480,18 @@ class SupportsLargeTensors(Adapter, Protocol):
         return self.tensor(array, dtype, device)
 
 
+class SupportsMemoryGuards(Adapter, Protocol):
+    """Kernels get raw memory, and the framework can be made to hand them some that shows misuse."""
+
+    def watch_memory(self, guarding: Guarding, is_timed_shape: bool) -> MemoryWatch: ...
+
+
+class SupportsAutotuners(Adapter, Protocol):
+    """Kernels may choose among configurations by timing them."""
+
+    def autotuners(self) -> Autotuners: ...
+
+
 class SupportsCompiling(Adapter, Protocol):
     """Code that is compiled on request. Without it, code runs as it was given in every mode."""
 
@@ -510,6 +607,8 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsAutograd: "runs inference only",
     SupportsTraining: "runs inference only",
     SupportsLargeTensors: "cannot check tensors on their device",
+    SupportsMemoryGuards: "cannot guard its memory",
+    SupportsAutotuners: "has no autotuners",
     SupportsCompiling: "cannot compile",
     SupportsPytrees: "has no containers of its own",
     SupportsFlopCounting: "cannot count FLOPs",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.checks import error_text, layouts, thresholds
 from pytest_dlbench.checks.arguments import Arguments, Slot, tree
 from pytest_dlbench.checks.arguments.warm_up import WarmUp
+from pytest_dlbench.checks.autotuning import Autotuning
 from pytest_dlbench.checks.device_values import DeviceValues
 from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
@@ -63,6 +64,14 @@ class StagedTensors:
     upstream: dict[str, Tensor] = field(default_factory=dict)
 
 
+class Guards(Protocol):
+    """Executes a request in a way that shows misuse of memory, if it is one that they cover."""
+
+    def execute(
+        self, implementation: "Implementation", values: Values, request: Request
+    ) -> Outcome: ...
+
+
 @dataclass(frozen=True)
 class Implementation:
     """A callable in a framework, to be run at one dtype.
@@ -74,6 +83,7 @@ class Implementation:
         takes_mode: Whether `fn` is to be given `training=`.
         mixed: Whether fp32 stands for mixed precision.
         mode: What to compile it with.
+        guards, autotuning: A kernel's check sets them once the first calls are made.
     """
 
     adapter: Adapter
@@ -88,6 +98,8 @@ class Implementation:
     takes_mode: bool = False
     mixed: bool = False
     mode: str | None = None
+    guards: Guards | None = None
+    autotuning: Autotuning | None = None
     compiled: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
     def run(self, values: Values, request: Request) -> Outcome:
@@ -96,6 +108,8 @@ class Implementation:
         changed_before = set(arguments.changed)
         try:
             with self.context(request.example):
+                if self.guards:
+                    return self.guards.execute(self, values, request)
                 return self.execute(self.stage(values, request.example), request)
         except Exception as error:
             in_objects = {slot.name for slot in arguments.slots if slot.in_object}
@@ -113,7 +127,7 @@ class Implementation:
 
     @contextmanager
     def context(self, example: Example) -> Iterator[None]:
-        """What a call on this example runs in. Only the timed call may compile."""
+        """What a call on this example runs in. Only the timed call may compile or tune."""
         is_timed_shape = example.sizes == self.arguments.timed_sizes
         with ExitStack() as stack:
             if not (self.under_test and is_timed_shape) or example.layouts or example.evaluation:
@@ -121,6 +135,8 @@ class Implementation:
             is_small = element_count(self.arguments, example.sizes) < thresholds.HOST_EXAMPLE
             if is_small and not is_timed_shape:
                 stack.enter_context(self.adapter.compiling_quickly())
+            if self.autotuning:
+                stack.enter_context(self.autotuning.held(self.under_test))
             yield
 
     def stage(self, values: Values, example: Example) -> StagedTensors:

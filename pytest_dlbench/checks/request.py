@@ -10,6 +10,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, TensorInfo
 from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.tensor_names import UPSTREAM, gradient_name, is_write, write_name
 
@@ -110,6 +111,7 @@ class Outcome:
         in_objects: The outputs that were found in ordinary objects, returned or given.
         unknown_parameters: Trainable variables that the call used and `discovery` had not found.
         seconds: What each phase took, for the kernel on the timed values.
+        fault: What the guards saw the kernel do wrong, whatever it computed.
     """
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -121,6 +123,7 @@ class Outcome:
     in_objects: set[str] = field(default_factory=set)
     unknown_parameters: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    fault: Fault | None = None
 
 
 def mapped(outcome: Outcome, request: Request, change: Callable[[str, Any], Array]) -> Outcome:

@@ -6,11 +6,18 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from experiments.catalogue import torch_correct, torch_faults
+from experiments.catalogue import torch_correct, torch_faults, torch_memory
 from experiments.catalogue.parts import custom
 from pytest_dlbench.checks import search
 
 FAULTS, CORRECT = list(torch_faults.fault), list(torch_correct.correct)
+FAULTS += torch_memory.fault
+CORRECT += torch_memory.correct
+if find_spec("triton"):
+    from experiments.catalogue import triton_ops
+
+    FAULTS += triton_ops.fault
+    CORRECT += triton_ops.correct
 if find_spec("tensorflow"):
     from experiments.catalogue import tensorflow_ops
 
@@ -18,6 +25,7 @@ if find_spec("tensorflow"):
     CORRECT += tensorflow_ops.correct
 
 WITHOUT_REFERENCE = ("scale", "upstream", "strides", "shapes", "overwriting", "first call")
+WITHOUT_REFERENCE += ("memory", "reused buffer", "autotuning", "registration")
 
 
 def each(entries):

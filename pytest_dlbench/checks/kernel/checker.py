@@ -1,6 +1,7 @@
 """The check of a kernel: its stages, in order. `ExampleChecker` checks each example."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
@@ -8,14 +9,21 @@ from typing import NoReturn
 
 import numpy as np
 
-from pytest_dlbench.adapter import is_out_of_memory
+from pytest_dlbench.adapter import (
+    SupportsAutotuners,
+    SupportsMemoryGuards,
+    is_out_of_memory,
+    supports,
+)
 from pytest_dlbench.checks import examples
+from pytest_dlbench.checks.autotuning import Autotuning, examples_for_configurations
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls
+from pytest_dlbench.checks.guards import MemoryGuards
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel import randomness
 from pytest_dlbench.checks.kernel.comparison import compare
@@ -54,6 +62,14 @@ class KernelChecker(CallChecker):
             self.first = FirstCalls(case, settings.passes, settings.output_dtype)
         except Fault as fault:
             self._reporter.fail(fault, case.timed)
+        # The first calls were timed, and may have compiled and tuned, so they had none of this.
+        self._guards: MemoryGuards | None = None
+        if scope is Scope.EVERYTHING and supports(case.adapter, SupportsMemoryGuards):
+            self._guards = MemoryGuards(case.adapter, case.kernel.fn)
+        self._autotuning: Autotuning | None = None
+        if supports(case.adapter, SupportsAutotuners):
+            self._autotuning = Autotuning(case.adapter.autotuners())
+        case.kernel = replace(case.kernel, guards=self._guards, autotuning=self._autotuning)
 
     def check(self) -> Check:
         with own_numpy():
@@ -100,6 +116,8 @@ class KernelChecker(CallChecker):
         self._settings.progress("checking the timed shape")
         self._check_timed_shape(plan)
         self._check_plan(plan)
+        self._check_memory()
+        self._check_configurations(plan)
         self._check_reused_buffers()
         self._check_two_live_calls()
         self._check_evaluation_mode(plan)
@@ -208,6 +226,59 @@ class KernelChecker(CallChecker):
             else:
                 self._log.passed.append((example, summary))
             return
+
+    def _check_memory(self) -> None:
+        """The drawn examples were guarded. This adds the timed shape, and a result's lifetime."""
+        if self._guards is None:
+            return
+        on_host = [self._examples.probe] if self._examples.kernel is self.case.kernel else []
+        timed = self._drawn_at_timed_shape
+        if timed.sizes != self._examples.probe.sizes:
+            on_host.append(timed)
+        for example in (one for one in on_host if not one.on_device):
+            for phase in self.first.phases:
+                self._check_two_calls_in_turn(self._guards, example, phase)
+        self._log.left_out += self._guards.left_out()
+
+    def _check_two_calls_in_turn(self, guards: MemoryGuards, first: Example, phase: str) -> None:
+        second = replace(first, seed=self._settings.seed + 3)
+        calls = [
+            (self._examples.values(example), self.first.request(example, phase))
+            for example in (first, second)
+        ]
+        try:
+            guards.check_two_calls(self.case.kernel, self._examples.reference, calls)
+        except Fault as fault:
+            self._reporter.fail(fault, second, self._with_configurations(second))
+
+    def _check_configurations(self, plan: list[Example]) -> None:
+        """Any of an autotuner's configurations may win on another shape or another card."""
+        autotuning = self._autotuning
+        if autotuning is None or not (configurations := autotuning.configurations()):
+            return
+        at_timed_shape = self._drawn_at_timed_shape
+        chosen = examples_for_configurations(self.case.arguments, plan, self.case.timed_on_host)
+        for index, configuration in enumerate(configurations):
+            self._settings.progress(f"checking configuration {index + 1} of {len(configurations)}")
+            with autotuning.forcing(configuration):
+                for example in chosen:
+                    self._check_drawn(example)
+                # Pruning may admit it only at sizes that are too large for the host.
+                if at_timed_shape.on_device and not autotuning.has_launched(configuration):
+                    self._check_drawn(at_timed_shape)
+        self._log.notes += autotuning.notes()
+
+    def _with_configurations(self, example: Example) -> str:
+        """Which configurations the kernel is launched with on this example, in words."""
+        autotuning = self._autotuning
+        if autotuning is None or not autotuning.configurations():
+            return ""
+        if not example.on_device:
+            autotuning.forget_launches()
+            with suppress(Exception):
+                request = self.first.request(example, self.first.phases[-1])
+                self._examples.kernel.run(self._examples.values(example), request)
+        return autotuning.describe_launches()
 
     def _reused_buffers(self, phase: str, example: Example) -> ReusedBuffers:
         return ReusedBuffers(self._examples, phase, example.sizes, self._log, self._reporter)
@@ -348,4 +419,4 @@ class KernelChecker(CallChecker):
             return None
 
         smallest, its_fault = search.shrink(self.case.arguments.dims, example, fault, attempt)
-        self._reporter.fail(its_fault, smallest)
+        self._reporter.fail(its_fault, smallest, self._with_configurations(smallest))

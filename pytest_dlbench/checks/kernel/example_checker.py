@@ -201,11 +201,15 @@ class ExampleChecker:
 
     def _run_kernel(self, values: Values, request: Request, phase: str) -> Outcome:
         try:
-            return self.kernel.run(values, request)
+            outcome = self.kernel.run(values, request)
         except Exception as error:
             if is_out_of_memory(self.case.adapter, error):
                 raise
             failure = error
+        else:
+            if outcome.fault:
+                raise outcome.fault
+            return outcome
         self._excuse_exception(values, request, phase)
         raise raised(failure, phase, self._advice_on_exception(request))
 

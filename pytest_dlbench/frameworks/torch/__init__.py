@@ -12,11 +12,13 @@ from pytest_dlbench.adapter import (
     Modules,
     Shape,
     SupportsAutograd,
+    SupportsAutotuners,
     SupportsCompiling,
     SupportsFlopCounting,
     SupportsKernelTiming,
     SupportsLargeTensors,
     SupportsMemory,
+    SupportsMemoryGuards,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -29,9 +31,11 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.torch import (
     autograd,
+    autotuners,
     cuda,
     large_tensors,
     layers,
+    memory_watch,
     networks,
     optimizers,
     profiling,
@@ -55,6 +59,8 @@ class TorchAdapter(
     SupportsAutograd,
     SupportsCompiling,
     SupportsLargeTensors,
+    SupportsMemoryGuards,
+    SupportsAutotuners,
     SupportsTraining,
     SupportsPytrees,
     SupportsTracing,
@@ -98,6 +104,8 @@ class TorchAdapter(
     kernel_timer = staticmethod(cuda.KernelTimer)
     copier = staticmethod(cuda.copier)
     device_memory = staticmethod(cuda.peak_memory)
+    watch_memory = staticmethod(memory_watch.TorchMemoryWatch)
+    autotuners = staticmethod(autotuners.TritonAutotuners)
     record = staticmethod(autograd.TorchTape)
     tap = staticmethod(autograd.tap)
     autocast = staticmethod(training.autocast)
