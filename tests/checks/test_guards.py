@@ -70,7 +70,8 @@ def test_a_parameter_has_guard_zones_and_gets_its_memory_back():
 def test_a_fault_at_the_timed_size_alone_is_seen():
     def copy(x):
         if len(x) == LENGTH.size:
-            in_blocks(torch.empty(3))[:] = 0
+            scratch = torch.empty(3)  # Unguarded, it has room to spare, as any small block does.
+            in_blocks(scratch)[:] = 0
         return x + 0
 
     message = failure(copy, VECTOR, reference=torch.clone)
