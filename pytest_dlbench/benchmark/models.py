@@ -74,7 +74,7 @@ class Model:
         return replace(call, args=resized)
 
 
-def _is_batch(dim: Dim | int) -> bool:
+def _is_batch(dim: object) -> bool:
     return isinstance(dim, Dim) and dim.name == "batch"
 
 

@@ -10,6 +10,8 @@ from pytest_dlbench.checks.arguments.references import CONTAINERS, all_referents
 from pytest_dlbench.checks.arguments.tree import leaves
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings, Checker
+from pytest_dlbench.checks.choices import Choices, Combination
+from pytest_dlbench.checks.derived import DerivedArguments
 from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.checks.first_call import FirstCalls
@@ -57,7 +59,10 @@ __all__ = [
     "CallChecker",
     "Case",
     "Checker",
+    "Choices",
+    "Combination",
     "CompressorChecker",
+    "DerivedArguments",
     "Example",
     "FirstCalls",
     "FunctionOnRanks",

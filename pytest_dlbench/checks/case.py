@@ -19,12 +19,13 @@ from pytest_dlbench.adapter import (
 )
 from pytest_dlbench.checks import thresholds, values
 from pytest_dlbench.checks.arguments import Arguments, discovery
+from pytest_dlbench.checks.derived import DerivedArguments
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.device_values import is_drawn_on_device
 from pytest_dlbench.checks.examples import Example, halved_to
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
-from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import is_buffer, reference_variable_name, variable_name
 from pytest_dlbench.settings import Cell
@@ -42,6 +43,7 @@ class Case:
         tolerance: The relative error that the user allows, whatever the precision.
         upstream_scale: The scale of upstream gradients.
         is_rival: Whether it is a rival with nothing but the kernel for a reference.
+        stored_in_fp8: The dtype of each result that the kernel stores in 8 bits, by its name.
     """
 
     def __init__(
@@ -52,12 +54,15 @@ class Case:
         arguments: Arguments,
         tolerance: float,
         is_rival: bool = False,
+        derived: DerivedArguments | None = None,
     ) -> None:
         self.adapter = adapter
         self.cell = cell
         self.arguments = arguments
         self.tolerance = tolerance
         self.is_rival = is_rival
+        self.stored_in_fp8: dict[str, str] = {}
+        self._derived = derived
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
@@ -138,7 +143,16 @@ class Case:
             for slot in self.arguments.slots
             if not is_drawn_on_device(slot, example)
         }
-        return arrays | self.variable_values(example, seed)
+        return arrays | self.derived_values(example) | self.variable_values(example, seed)
+
+    def derived_values(self, example: Example) -> dict[str, Array]:
+        """What each `Derived` makes for this example. Raises `Discard` if one refuses it."""
+        return self._derived.values(example) if self._derived else {}
+
+    def tolerance_of(self, name: str) -> float:
+        """The relative error that this result is allowed, whatever the precision."""
+        dtype = self.stored_in_fp8.get(name)
+        return max(self.tolerance, FORMATS[dtype].floor if dtype else 0.0)
 
     def variable_values(self, example: Example, seed: int = 0) -> dict[str, Array]:
         arrays = {}
@@ -171,8 +185,9 @@ class Case:
 
     def stage_on_device(self, example: Example, seed: int = 0) -> StagedTensors:
         """The kernel's tensors, with no copy of its arguments left on the host."""
-        tensors = self.kernel.stage(self.values(example, seed), example).tensors
-        return StagedTensors(self.variable_values(example, seed), tensors)
+        staged = self.kernel.stage(self.values(example, seed), example)
+        others = {name: a for name, a in staged.values.items() if name not in staged.tensors}
+        return StagedTensors(others, staged.tensors)
 
     def release_timed_values(self) -> None:
         """Large ones will be staged afresh when they are next needed."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pytest_dlbench.adapter import SupportsLargeTensors, Tensor
 from pytest_dlbench.checks import thresholds, tolerance
 from pytest_dlbench.checks.tolerance import Errors
+from pytest_dlbench.inputs import FP8_DTYPES
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class DeviceMeasures:
 
     def count_different(self, one: Tensor, other: Tensor) -> int:
         dtype = self.adapter.describe(one).dtype
+        if dtype in FP8_DTYPES:  # They have hardly any operators.
+            dtype = "fp32"
         pairs = zip(self._pieces(one, dtype), self._pieces(other, dtype), strict=True)
         return sum(int(self.adapter.arrays.count_nonzero(a != b)) for a, b in pairs)
 

@@ -21,6 +21,7 @@ def is_drawn_on_device(slot: Slot, example: Example) -> bool:
         and example.regime not in _DRAWN_ON_HOST
         and slot.spec is not None
         and slot.floating
+        and not slot.feeds_derived
         and not layouts.is_expanded(slot.layout)
         and math.prod(slot.shape(example.sizes)) >= thresholds.PIECE_ON_CPU
     )

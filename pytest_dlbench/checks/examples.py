@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_dlbench.checks import layouts, thresholds
+from pytest_dlbench.checks import layouts, segments, thresholds
 from pytest_dlbench.checks.arguments import Arguments, Sizes, Slot
 from pytest_dlbench.checks.tensor_names import UPSTREAM
-from pytest_dlbench.inputs import Dim
+from pytest_dlbench.dims import Dim, Size, dims_in, size_at
+from pytest_dlbench.inputs import Offsets
 
 # The regimes, which are the kinds of values. Messages and records show these words.
 PLAIN = "standard values"
@@ -78,6 +79,8 @@ class Example:
 
     Attributes:
         layouts: The tensors that leave their timed layout, and the layout that each takes.
+        segments: For each `Offsets`, the weights of its segments' lengths. With none they are even.
+        distinct: The integer tensors that repeat no value, though they are not declared so.
         timed_values: Whether it has the very values that are timed, parameters included.
         evaluation: Whether its backward pass runs in evaluation mode.
         on_device: Whether its large tensors are drawn on the device, and never reach the host.
@@ -90,6 +93,8 @@ class Example:
     timed_values: bool = False
     evaluation: bool = False
     on_device: bool = False
+    segments: dict[Offsets, tuple[int, ...]] = field(default_factory=dict)
+    distinct: frozenset[str] = frozenset()
 
     @property
     def only_tries_a_shape(self) -> bool:
@@ -109,8 +114,8 @@ def least_sizes(arguments: Arguments) -> Sizes:
     dims = arguments.dims
     small = small_sizes(dims)
     if element_count(arguments, small) < thresholds.HOST_EXAMPLE:
-        return small
-    return small_sizes(dims, choices=_BESIDE_AN_EDGE)
+        return arguments.possible(small)
+    return arguments.possible(small_sizes(dims, choices=_BESIDE_AN_EDGE))
 
 
 def describe_sizes(sizes: Sizes) -> str:
@@ -120,7 +125,7 @@ def describe_sizes(sizes: Sizes) -> str:
 def fallback_sizes(arguments: Arguments) -> list[Sizes]:
     """Sizes to fall back on when the reference refuses others, ending with the timed ones."""
     dims = arguments.dims
-    aligned = small_sizes(dims, choices=[_ALIGNED])
+    aligned = arguments.possible(small_sizes(dims, choices=[_ALIGNED]))
     return _without_repeats([least_sizes(arguments), aligned, arguments.timed_sizes])
 
 
@@ -144,7 +149,7 @@ def halved_to(arguments: Arguments, sizes: Sizes, most_elements: float) -> Sizes
             break
         name = max(shrinkable, key=result.__getitem__)
         result[name] = halves[name]
-    return result
+    return arguments.possible(result)
 
 
 def plan(
@@ -165,7 +170,7 @@ def plan(
     kind = _FewSizes if arguments.adapter.compiles_each_shape else _DrawnSizes
     drawn = kind(arguments, iter(draw(count, seed)))
     planned = [Example(sizes, seed) for sizes in _without_repeats(drawn.shapes())]
-    if any(slot.spec for slot in arguments.slots):
+    if arguments.specs:
         for regime, choices in _REGIMES_AND_SIZES:
             sizes = drawn.small() if choices == _SMALL else drawn.medium()
             planned.append(Example(sizes, seed, regime))
@@ -175,10 +180,40 @@ def plan(
     if strided:
         for changed in _layout_changes(arguments, backward):
             planned.append(Example(drawn.small(), seed, layouts=changed))
-    return [
-        replace(example, seed=seed * _SEEDS_PER_RUN + number)
+    planned += [replace(example, seed=seed) for example in _of_segments(arguments, drawn)]
+    numbered = (
+        replace(
+            example, sizes=arguments.possible(example.sizes), seed=seed * _SEEDS_PER_RUN + number
+        )
         for number, example in enumerate(planned, 1)
-    ]
+    )
+    return [with_segments(arguments, example, draw) for example in numbered]
+
+
+def offsets_of(arguments: Arguments) -> list[Offsets]:
+    return list(dict.fromkeys(spec for spec in arguments.specs if isinstance(spec, Offsets)))
+
+
+def with_segments(
+    arguments: Arguments, example: Example, draw: Callable[[int, int], Sequence[int]]
+) -> Example:
+    """With drawn segments for each `Offsets` that has none yet."""
+    drawn = {}
+    for number, spec in enumerate(offsets_of(arguments)):
+        numbers = draw(_DRAWS, example.seed // _SEEDS_PER_RUN + number)
+        start = example.seed * segments.DRAWN_WEIGHTS // 2
+        own = [numbers[(start + at) % len(numbers)] for at in range(segments.DRAWN_WEIGHTS)]
+        drawn[spec] = segments.drawn_weights(own)
+    return replace(example, segments=drawn | example.segments)
+
+
+def _of_segments(arguments: Arguments, drawn: "_DrawnSizes") -> Iterator[Example]:
+    """Each fixed kind of segments, in ordinary sizes and in a long total."""
+    for spec in offsets_of(arguments):
+        for sizes in (drawn.medium(), drawn.long_in(spec.total)):
+            sizes = arguments.possible(sizes)
+            for weights in segments.corner_weights(size_at(spec.segments, sizes)):
+                yield Example(sizes, 0, segments={spec: weights})
 
 
 class _DrawnSizes:
@@ -195,12 +230,10 @@ class _DrawnSizes:
     def medium(self) -> Sizes:
         return self._within_budget(small_sizes(self._dims, next(self._draws), _MEDIUM))
 
-    def long_in(self, dim: Dim | int) -> Sizes:
+    def long_in(self, size: Size) -> Sizes:
         """Small sizes, but the largest for this dimension."""
-        sizes = self.small()
-        if isinstance(dim, Dim):
-            sizes = {**sizes, dim.name: dim.largest}
-        return self._within_budget(sizes)
+        largest = {dim.name: dim.nearest(dim.largest) for dim in dims_in(size)}
+        return self._within_budget({**self.small(), **largest})
 
     def shapes(self) -> list[Sizes]:
         """Sizes that are tried for their own sake: ordinary ones, then each dimension's edges."""
@@ -246,7 +279,9 @@ class _DrawnSizes:
         return self._most_elements(sizes) <= max(_ELEMENT_BUDGET, _BUDGET_IN_SMALL_EXAMPLES * small)
 
     def _most_elements(self, sizes: Sizes) -> int:
-        return max((math.prod(slot.shape(sizes)) for slot in self._arguments.slots), default=0)
+        slots = (*self._arguments.slots, *self._arguments.sources)
+        sizes = self._arguments.possible(sizes)
+        return max((math.prod(slot.shape(sizes)) for slot in slots), default=0)
 
 
 class _FewSizes(_DrawnSizes):
@@ -320,12 +355,14 @@ def _layout_changes(arguments: Arguments, backward: bool) -> Iterator[dict[str, 
 
 
 def _other_layouts(arguments: Arguments, slot: Slot) -> Iterator[str]:
-    if slot.in_object and not slot.spec:
-        return  # Its object made it, and may rely on how it is laid out.
+    if slot.is_derived or (slot.in_object and not slot.spec):
+        return  # Its function or object made it, and may rely on how it is laid out.
     if slot.layout != layouts.CONTIGUOUS or slot.strides:
         yield layouts.CONTIGUOUS
     # Expanding changes values, which a given tensor may need, and leaves no room for a write.
-    can_expand = slot.spec is not None and slot.name not in arguments.inplace
+    can_expand = (
+        slot.spec is not None and not slot.has_structure and slot.name not in arguments.inplace
+    )
     shape = slot.shape({dim.name: dim.largest for dim in arguments.dims})
     for layout in _LAYOUTS:
         is_new = layout != slot.layout and layouts.applies(layout, shape)

@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import examples, segments
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, Place
 from pytest_dlbench.checks.numpy_state import own_numpy
@@ -77,6 +77,8 @@ class FailureReporter:
         circumstances += [f"{name} {layout}" for name, layout in example.layouts.items()]
         if example.regime != examples.PLAIN:
             circumstances.append(example.regime)
+        for spec, weights in example.segments.items():
+            circumstances.append(segments.describe(spec, example.sizes, weights))
         if example.evaluation:
             circumstances.append("evaluation mode")
         if when:

@@ -12,6 +12,7 @@ from pytest_dlbench.checks.precision import coarsest
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import write_name
 from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.inputs import FP8_DTYPES
 
 # With more tables than this, they are not tried one by one. Each try may have to be compiled.
 _MOST_TABLES_TRIED_SINGLY = 8
@@ -58,6 +59,10 @@ class FirstCalls:
         self.written = changed | case.arguments.inplace
         case.arguments.note_overwritten(self.written)
         self.overwritten = changed | case.arguments.overwritten
+
+        dtypes = {name: info.dtype for name, info in self.infos.items()}
+        dtypes |= {write_name(slot.name): slot.dtype or "" for slot in case.arguments.slots}
+        case.stored_in_fp8 = {name: dtype for name, dtype in dtypes.items() if dtype in FP8_DTYPES}
 
         for outcome in self.outcomes.values():
             require_true_label(case, outcome, output_dtype)
@@ -197,7 +202,9 @@ def _tables_to_keep(case: Case) -> list[frozenset[str]]:
     tables = [
         slot
         for slot in floats
-        if slot.is_held and not slot.flagged and slot.given_dtype != case.cell.dtype
+        if slot.is_held
+        and not (slot.flagged or slot.is_derived)
+        and slot.given_dtype != case.cell.dtype
     ]
     if len(tables) == len(floats) and not case.initial:
         return [frozenset()]  # Nothing else would have the test's precision.

@@ -45,6 +45,7 @@ from pytest_dlbench.checks.tensor_names import (
     is_write,
     write_name,
 )
+from pytest_dlbench.inputs import FP8_DTYPES
 
 T = TypeVar("T")
 
@@ -171,6 +172,8 @@ class Implementation:
             return None
         if drawn := example.layouts.get(slot.name):
             return layouts.strides(drawn, shape)
+        if slot.is_derived and slot.strides and shape != slot.shape(self.arguments.timed_sizes):
+            return layouts.in_the_order_of(slot.strides, shape)
         return slot.strides or layouts.strides(slot.layout, shape)
 
     def dtype_of(self, slot: Slot) -> str:
@@ -182,8 +185,15 @@ class Implementation:
     def refill(self, staged: StagedTensors, values: Values) -> None:
         """Put other values in the same tensors."""
         staged.values = values
-        for name, tensor in staged.tensors.items():
-            staged.tensors[name] = self.adapter.refill(tensor, values[name])
+        for slot in self.arguments.slots:
+            tensor = staged.tensors[slot.name]
+            array = values[slot.name]
+            if tuple(tensor.shape) == array.shape:
+                staged.tensors[slot.name] = self.adapter.refill(tensor, array)
+            else:  # The shape of what a `Derived` makes may depend on the values.
+                strides = slot.strides and layouts.in_the_order_of(slot.strides, array.shape)
+                dtype = self.dtype_of(slot)
+                staged.tensors[slot.name] = self.adapter.tensor(array, dtype, self.device, strides)
 
     def upstream(
         self, staged: StagedTensors, request: Request, name: str, info: TensorInfo
@@ -266,18 +276,20 @@ class Implementation:
         tensors: Mapping[str, Tensor],
         wanted: Collection[str] = (),
         in_objects: set[str] | None = None,
+        values: Values | None = None,
     ) -> dict[str, Any]:
         """Call `fn` on its own copies of what it may overwrite. Name what it returns and writes.
 
         Args:
             wanted: Places in the arguments to report whether or not it writes to them.
             in_objects: Receives the names of what was found in ordinary objects.
+            values: Those that the tensors were staged from, unless they are the timed ones.
         """
         passed = dict(tensors)
         for slot in self.arguments.slots:
             if self._may_overwrite(slot):
                 passed[slot.name] = self.adapter.copy(tensors[slot.name])
-        returned, written = self.arguments.call(fn, passed, wanted)
+        returned, written = self.arguments.call(fn, passed, wanted, values)
         if in_objects is not None:
             in_objects.update(written, (leaf.path for leaf in returned if leaf.in_object))
         # Where tensors are immutable, the copy is the tensor itself.
@@ -392,12 +404,17 @@ class Execution:
         result, self._outcome.seconds[phase] = self._implementation.first_call(run)
         return result
 
-    def _compute(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _compute(
+        self, tensors: Mapping[str, Tensor], values: Values | None = None
+    ) -> dict[str, Any]:
         implementation, request = self._implementation, self._request
+        values = values or self._staged.values
         if request.order > 1:
             return self._first_order_gradients(tensors)
         found = request.named(
-            implementation.forward(self._fn, tensors, request.outputs, self._outcome.in_objects)
+            implementation.forward(
+                self._fn, tensors, request.outputs, self._outcome.in_objects, values
+            )
         )
         if request.added_loss and (added := self._added_loss()) is not None:
             found[ADDED_LOSS] = added
@@ -414,7 +431,11 @@ class Execution:
         sources = implementation.sources(tensors, request)
 
         def compute(traced: Mapping[str, Tensor]) -> dict[str, Any]:
-            found = request.named(implementation.forward(self._fn, traced, request.outputs))
+            found = request.named(
+                implementation.forward(
+                    self._fn, traced, request.outputs, values=self._staged.values
+                )
+            )
             return {
                 name: value
                 for name, value in found.items()
@@ -446,7 +467,9 @@ class Execution:
             # The seed matters only to tensors that are drawn on the device.
             example = replace(request.example, seed=request.example.seed + 1)
             other = implementation.stage(request.meanwhile, example)
-            implementation.record(self._compute, other.tensors, request)
+            implementation.record(
+                partial(self._compute, values=other.values), other.tensors, request
+            )
         if request.example.timed_values:
             used = tape.leaves()
             known = {id(tensor) for _, tensor in self._tensors_and_variables()}
@@ -469,6 +492,7 @@ class Execution:
             for name in outcome.outputs
             if self._adapter.is_tensor(found[name])
         }
+        outcome.tracked -= {n for n, info in outcome.infos.items() if info.dtype in FP8_DTYPES}
 
     def _backward(self, tape: Tape) -> None:
         implementation, request, outcome = self._implementation, self._request, self._outcome

@@ -49,6 +49,16 @@ def strides(layout: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     return tuple(result)
 
 
+def in_the_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """For another shape, strides without gaps whose axes lie in memory as those of `strides` do."""
+    result = [0] * len(shape)
+    stride = 1
+    for axis in sorted(reversed(range(len(shape))), key=strides.__getitem__):
+        result[axis] = stride
+        stride *= shape[axis]
+    return tuple(result)
+
+
 def conform(layout: str, array: Array) -> Array:
     """The values that a tensor in this layout can hold: equal along any expanded axis."""
     axes = _expanded_axes(layout, array.shape)

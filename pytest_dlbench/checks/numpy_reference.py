@@ -59,7 +59,7 @@ class NumPyReference:
         }
         fn = partial(self.fn, **self._extra_keywords(values, request, conversions))
         np.random.seed(request.example.seed % SEED_LIMIT)
-        returned, written = self.arguments.call(fn, arrays, request.outputs)
+        returned, written = self.arguments.call(fn, arrays, request.outputs, values)
         if request.example.regime in SCALES and not conversions:
             _require_rounded(list(arrays.values()), [leaf.value for leaf in returned])
         # NumPy code often works in its arguments' memory, and means nothing by it.

@@ -15,6 +15,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from pytest_dlbench.checks import nesting
+from pytest_dlbench.checks.arguments import Arguments
 from pytest_dlbench.checks.examples import PLAIN, Example
 from pytest_dlbench.inputs import Dim
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 SHRINK_SECONDS = 5
 _MOST_SHRINK_EXAMPLES = 200
+# Simple segments have up to so many weights, each up to so much.
+_MOST_WEIGHT = 4
 
 # Hypothesis draws this many numbers at a time, of this many bits each.
 _BATCH = 64
@@ -72,9 +75,10 @@ def draws(count: int, seed: int) -> tuple[int, ...]:
 
 @nesting.apart()
 def shrink(
-    dims: Sequence[Dim], failing: Example, fault: T, attempt: Callable[[Example], T | None]
+    arguments: Arguments, failing: Example, fault: T, attempt: Callable[[Example], T | None]
 ) -> tuple[Example, T]:
     """The simplest example near `failing` for which `attempt` still returns a fault."""
+    dims = arguments.dims
     deadline = time.monotonic() + SHRINK_SECONDS
     tried: dict[str, T | None] = {repr(failing): fault}
 
@@ -95,10 +99,14 @@ def shrink(
         if plainer != failing and fails(plainer):
             start = plainer
 
-    def with_sizes(sizes: tuple[int, ...]) -> Example:
-        return replace(start, sizes={dim.name: size for dim, size in zip(dims, sizes, strict=True)})
+    def nearby_example(sizes: tuple[int, ...], weights: tuple[tuple[int, ...], ...]) -> Example:
+        named = {dim.name: size for dim, size in zip(dims, sizes, strict=True)}
+        segments = dict(zip(start.segments, weights, strict=True))
+        return replace(start, sizes=arguments.possible(named), segments=segments)
 
-    nearby = st.tuples(*map(size_of, dims)).map(with_sizes)
+    few_weights = st.lists(st.integers(0, _MOST_WEIGHT), min_size=1, max_size=_MOST_WEIGHT)
+    weights = (few_weights.map(tuple) | st.just(own) for own in start.segments.values())
+    nearby = st.builds(nearby_example, st.tuples(*map(size_of, dims)), st.tuples(*weights))
     phases = [hypothesis.Phase.generate, hypothesis.Phase.shrink]
     settings = _settings(phases, _MOST_SHRINK_EXAMPLES)
     simplest = start

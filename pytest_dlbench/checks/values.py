@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import examples, layouts
+from pytest_dlbench.checks import examples, layouts, segments
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.precision import rounded, scalar_type
-from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.checks.precision import FORMATS, rounded, scalar_type
+from pytest_dlbench.dims import size_at
+from pytest_dlbench.inputs import FP8_DTYPES, Input, Offsets
 
 # Every precision holds these exactly, and no activation has a kink at one of them.
 _TIE_LEVELS = np.array([-0.6875, 0.40625, 1.3125], np.float32)
@@ -34,13 +35,18 @@ def argument(slot: Slot, example: Example, dtype: str) -> Array:
     spec = slot.spec
     if spec is None:
         assert slot.given is not None
-        return rounded(slot.given, dtype) if slot.floating else slot.given
+        return rounded(slot.given, slot.dtype or dtype) if slot.floating else slot.given
     shape = slot.shape(example.sizes)
     rng = generator(example.seed, slot.name)
-    if spec.mask:
+    if isinstance(spec, Offsets):
+        lengths = segments.lengths(spec, example.sizes, example.segments.get(spec, ()))
+        array = np.cumsum([0, *lengths], dtype=np.int32)
+    elif spec.mask:
         array = _mask(rng, shape, example.regime)
     elif spec.integers is not None:
-        array = _indices(rng, shape, spec, example).astype(slot.dtype)
+        array = _indices(
+            rng, shape, spec, example, spec.distinct or slot.name in example.distinct
+        ).astype(slot.dtype)
     else:
         dtype = slot.dtype or dtype
         array = rounded(_floats(rng, shape, spec, example.regime), dtype)
@@ -56,10 +62,11 @@ def clipped(array: Array, spec: Input | None, dtype: str = "fp64") -> Array:
 
 def bounds(spec: Input, dtype: str) -> tuple[float, float] | None:
     """The ends of the declared range, rounded inwards to `dtype`. None if it has neither."""
-    if spec.low is None and spec.high is None:
+    limit = FORMATS[dtype].largest if dtype in FP8_DTYPES else math.inf
+    if spec.low is None and spec.high is None and limit == math.inf:
         return None
-    low = -math.inf if spec.low is None else _rounded_up(spec.low, dtype)
-    high = math.inf if spec.high is None else -_rounded_up(-float(spec.high), dtype)
+    low = -limit if spec.low is None else _rounded_up(max(spec.low, -limit), dtype)
+    high = limit if spec.high is None else -_rounded_up(-min(float(spec.high), limit), dtype)
     return low, high
 
 
@@ -67,7 +74,7 @@ def _rounded_up(bound: float, dtype: str) -> float:
     scalar = scalar_type(dtype)
     nearest = scalar(bound)
     if float(nearest) < bound:
-        nearest = np.nextafter(nearest, scalar(np.inf))
+        nearest = np.nextafter(nearest, scalar(FORMATS[dtype].largest))
     return float(nearest)
 
 
@@ -153,22 +160,34 @@ def beyond_bound(numbers: Numbers, spec: Input) -> Numbers:
 
 
 def _indices(
-    rng: np.random.Generator, shape: tuple[int, ...], spec: Input, example: Example
+    rng: np.random.Generator, shape: tuple[int, ...], spec: Input, example: Example, distinct: bool
 ) -> Array:
-    count = example.sizes[spec.integers.name] if isinstance(spec.integers, Dim) else spec.integers
-    assert count is not None
-    if example.regime == examples.TIES:
-        array = rng.choice(rng.integers(count, size=2), shape)
+    assert spec.integers is not None
+    low = int(spec.low or 0)
+    high = size_at(spec.integers, example.sizes)
+    if distinct:
+        array = low + _distinct(rng, high - low, math.prod(shape), example.regime).reshape(shape)
+    elif example.regime == examples.TIES:
+        array = rng.choice(rng.integers(low, high, size=2), shape)
     elif example.regime == examples.ZEROS:
-        array = rng.choice([0, count - 1], shape)
+        array = rng.choice([low, 0, high - 1] if low < 0 < high else [low, high - 1], shape)
     else:
-        array = rng.integers(count, size=shape)
+        array = rng.integers(low, high, size=shape)
     array = np.array(array)
     if spec.ignore is not None and example.regime != examples.PLAIN and array.size > 1:
         ignored = rng.random(array.size) < _SPECIAL_SHARE
         ignored[:2] = False, True  # There is always one of each.
         array.reshape(-1)[ignored] = spec.ignore
     return array
+
+
+def _distinct(rng: np.random.Generator, choices: int, count: int, regime: str) -> Array:
+    """Neighbours in a row stand for ties, and both ends of the range for zeros."""
+    if regime == examples.TIES:
+        return np.asarray(rng.integers(choices - count + 1) + np.arange(count))
+    if regime == examples.ZEROS:
+        return rng.permutation(np.arange(-(count // 2), count - count // 2) % choices)
+    return rng.choice(choices, count, replace=False)
 
 
 def _mask(rng: np.random.Generator, shape: tuple[int, ...], regime: str) -> Array:

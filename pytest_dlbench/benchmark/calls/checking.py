@@ -10,10 +10,10 @@ from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck
 from pytest_dlbench.checks import (
-    Arguments,
     CallChecker,
     CallCheckSettings,
     Case,
+    DerivedArguments,
     ModelChecker,
     Scope,
     WholeGraphChecker,
@@ -41,11 +41,12 @@ def open_case(settings: BenchmarkSettings, call: Call, fn: Callable[..., Any]) -
             f"dlbench got {type(fn).__name__} where a function or a module belongs. "
             "Write dlbench(fn, x), not dlbench(fn(x))."
         )
-    arguments = Arguments(settings.adapter, call.args, call.kwargs, call.inplace)
+    derived = DerivedArguments(settings.adapter, settings.cell, call.args, call.kwargs)
+    arguments = derived.arguments(call.inplace)
     is_rival = fn is call.rival and call.reference is None
     memory_limits.require_to_hold(arguments, settings.cell)
     return closing(
-        Case(settings.adapter, settings.cell, fn, arguments, call.allowed_error, is_rival)
+        Case(settings.adapter, settings.cell, fn, arguments, call.allowed_error, is_rival, derived)
     )
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pytest_dlbench.adapter import Adapter, Array, SupportsAutograd, SupportsZoo, require, supports
 from pytest_dlbench.benchmark.calls.call import Call, flops_by_phase
 from pytest_dlbench.checks import NumPyCode
+from pytest_dlbench.dims import timed_size
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.inputs import Input
 from pytest_dlbench.settings import Cell
 from pytest_dlbench.zoo import Layer, Network, Weights
 
@@ -85,7 +86,7 @@ def least_traffic(call: Call, cell: Cell, output_bytes: int) -> dict[str, float]
 
 
 def _shapes(call: Call) -> list[tuple[int, ...]]:
-    return [tuple(d.size if isinstance(d, Dim) else d for d in arg.dims) for arg in call.args]
+    return [tuple(map(timed_size, arg.dims)) for arg in call.args]
 
 
 def _channels_last(image: Input) -> Input:

@@ -8,6 +8,7 @@ from typing import Any
 from pytest_dlbench.benchmark.calls import from_zoo, plain_arguments
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.calls.checking import is_model, open_case
+from pytest_dlbench.benchmark.calls.choices import CallChoices
 from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subject import Description
@@ -20,12 +21,14 @@ class OpenedCall:
     """One call at each stage of its making.
 
     Attributes:
-        asked: As the test wrote it.
+        choices: As the test wrote it.
+        asked: With the timed value in the place of each `Choice`.
         loaded: With a `Model` replaced by its network or module, and its inputs.
         native: With a layer or network of the zoo replaced by the framework's own.
         plain_arguments: Those that are no tensors, described before any call could change them.
     """
 
+    choices: CallChoices
     asked: Call
     loaded: Call
     native: Call
@@ -33,8 +36,9 @@ class OpenedCall:
     case: Case
 
     @classmethod
-    def of(cls, asked: Call, settings: BenchmarkSettings, cleanup: ExitStack) -> "OpenedCall":
-        loaded = asked
+    def of(cls, call: Call, settings: BenchmarkSettings, cleanup: ExitStack) -> "OpenedCall":
+        choices = CallChoices(call)
+        loaded = asked = choices.timed
         if isinstance(asked.fn, Model):
             loaded = asked.fn.call(settings.adapter).overridden(asked)
         native = loaded
@@ -45,7 +49,7 @@ class OpenedCall:
             keywords["layer"] = vars(asked.fn)
         described = plain_arguments.describe(loaded.args, keywords)
         case = cleanup.enter_context(open_case(settings, native, native.fn))
-        return cls(asked, loaded, native, described, case)
+        return cls(choices, asked, loaded, native, described, case)
 
     @property
     def is_model(self) -> bool:

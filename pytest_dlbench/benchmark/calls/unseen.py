@@ -19,6 +19,7 @@ from pytest_dlbench.checks import (
     conform,
     draw_argument,
 )
+from pytest_dlbench.inputs import Offsets
 
 # Scaling down by up to a tenth leaves most domains intact, and no cache takes it for equality.
 _LEAST_FACTOR = 0.9
@@ -125,6 +126,8 @@ class UnseenArguments:
 
     def _is_safe_to_vary(self, slot: Slot) -> bool:
         """Integers and masks that were given may have a structure that nothing declares."""
+        if isinstance(slot.spec, Offsets) or (slot.feeds_derived and not slot.floating):
+            return False
         if slot.floating:
             return slot.spec is not None or bool(self._arrays[slot.name].any())
         return slot.spec is not None
@@ -132,6 +135,8 @@ class UnseenArguments:
     def _other(self, slot: Slot, array: Array) -> Array:
         dtype = slot.dtype or self._case.cell.dtype
         spec = slot.spec
+        if isinstance(spec, Offsets):
+            return array
         if slot.floating and spec is None and not array.any():
             return self._scaled(np.full_like(array, _INSTEAD_OF_ZERO), dtype)
         if slot.floating:

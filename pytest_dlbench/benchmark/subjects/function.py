@@ -13,7 +13,7 @@ from pytest_dlbench.benchmark.calls.layer_times import time_layers
 from pytest_dlbench.benchmark.calls.opened import OpenedCall
 from pytest_dlbench.benchmark.calls.repeated_calls import RepeatedCalls
 from pytest_dlbench.benchmark.calls.workloads import TimedPass, TimedStep
-from pytest_dlbench.benchmark.settings import BenchmarkSettings, SharedChecks
+from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck, SharedChecks
 from pytest_dlbench.benchmark.subject import (
     CheckedSubject,
     TimedCode,
@@ -23,7 +23,7 @@ from pytest_dlbench.benchmark.subject import (
 )
 from pytest_dlbench.checks import CallChecker
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
-from pytest_dlbench.results.records import LayerTime
+from pytest_dlbench.results.records import Check, LayerTime
 from pytest_dlbench.zoo import Layer
 
 
@@ -47,13 +47,26 @@ class CheckedFunction(CheckedSubject):
         if isinstance(earlier, Failure):
             raise CheckFailed(earlier)
         cleanup.enter_context(_sharing_any_failure(shared, key))
-        self.checker, passed = check_call(self.case, self.call, settings, earlier)
+        with opened.choices.naming():
+            self.checker, passed = check_call(self.case, self.call, settings, earlier)
+        if earlier is None and settings.full_check:
+            check = opened.choices.with_others(passed.check, self._check_untimed)
+            passed = PassedCheck(check, passed.first_calls)
         shared[key] = passed
         if self._pass not in passed.first_calls:
             raise CannotRun("it has no gradient, so there is no backward pass to time")
         self._first_call = passed.first_calls[self._pass]
         self.check = passed.check
         self.description = opened.describe(self.checker.first)
+
+    def _check_untimed(self, call: Call) -> Check | None:
+        settings = replace(self.settings, timed=False, shared_checks=None)
+        self.case.put_back()
+        self.case.release_timed_values()
+        with ExitStack() as cleanup:
+            opened = OpenedCall.of(call, settings, cleanup)
+            _, passed = check_call(opened.case, opened.native, settings)
+        return passed.check
 
     def workloads(self) -> Workloads:
         work = self.work()

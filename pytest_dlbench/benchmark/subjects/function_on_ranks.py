@@ -9,6 +9,7 @@ from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.benchmark import batches, memory_limits
 from pytest_dlbench.benchmark.calls import plain_arguments
 from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.calls.choices import CallChoices
 from pytest_dlbench.benchmark.ranks.timer import RankTimer
 from pytest_dlbench.benchmark.ranks.world import Ranks
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
@@ -22,7 +23,7 @@ from pytest_dlbench.benchmark.subject import (
 )
 from pytest_dlbench.checks import Arguments, FunctionOnRanks, FunctionOnRanksChecker
 from pytest_dlbench.errors import CannotRun, DlbenchError
-from pytest_dlbench.results.records import Timing
+from pytest_dlbench.results.records import Check, Timing
 from pytest_dlbench.timing import Workload
 
 # The keywords of `dlbench(...)` that have no meaning on ranks, with their defaults.
@@ -45,7 +46,14 @@ class FunctionOnRanksSubject(Subject):
         return for_function_on_ranks(settings, self.ranks)
 
     def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
-        return CheckedFunctionOnRanks(self.call, self.ranks, settings)
+        def check(call: Call) -> Check | None:
+            return CheckedFunctionOnRanks(call, self.ranks, settings).check
+
+        choices = CallChoices(self.call)
+        with choices.naming():
+            checked = CheckedFunctionOnRanks(choices.timed, self.ranks, settings)
+        checked.check = choices.with_others(checked.check, check)
+        return checked
 
 
 def for_function_on_ranks(settings: BenchmarkSettings, ranks: Ranks) -> BenchmarkSettings:

@@ -10,7 +10,7 @@ from pytest_dlbench.benchmark.calls.call import Amount, flops_by_phase
 from pytest_dlbench.benchmark.subject import Work
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
 from pytest_dlbench.checks import Passes
-from pytest_dlbench.inputs import Dim
+from pytest_dlbench.dims import Dim, DimExpression
 from pytest_dlbench.timing import trim_heap
 from pytest_dlbench.zoo import Layer
 
@@ -41,7 +41,7 @@ class CheckedModel(CheckedFunction):
         if "batch" in arguments.timed_sizes:
             return arguments.timed_sizes["batch"]
         first_axis = next(iter(arguments.slots[0].dims), None)
-        if isinstance(first_axis, Dim):
+        if isinstance(first_axis, Dim | DimExpression):
             return first_axis.size
         # Where other axes have names and this one has none, it is hardly a batch.
         return None if arguments.dims else first_axis

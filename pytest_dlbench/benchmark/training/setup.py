@@ -14,6 +14,7 @@ from pytest_dlbench.benchmark.training.loop import TrainingLoop
 from pytest_dlbench.benchmark.training.plan import TrainingPlan, require_count
 from pytest_dlbench.checks import TrainingStep, Values
 from pytest_dlbench.datasets import Data, Wanted
+from pytest_dlbench.dims import timed_size
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe
@@ -141,8 +142,8 @@ class TrainingSetup:
             spec, *others = call.args
             if others or not isinstance(spec, Input):
                 raise CannotRun("fit needs a model that takes one Input")
-            batch, *sample = (dim.size if isinstance(dim, Dim) else dim for dim in spec.dims)
-            vocabulary = spec.integers.size if isinstance(spec.integers, Dim) else spec.integers
+            batch, *sample = map(timed_size, spec.dims)
+            vocabulary = None if spec.integers is None else timed_size(spec.integers)
             return batch, tuple(sample), vocabulary
         if isinstance(call.fn, zoo.Network):
             return _USUAL_BATCH, None, call.fn.vocabulary

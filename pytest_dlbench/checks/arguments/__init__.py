@@ -10,15 +10,29 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dlbench.adapter import Adapter
-from pytest_dlbench.checks.arguments import tree, writes
-from pytest_dlbench.checks.arguments.slots import Sizes, Slot, SlotCollector, dims_of
+from pytest_dlbench.checks.arguments import size_rules, tree, writes
+from pytest_dlbench.checks.arguments.slots import (
+    Sizes,
+    Slot,
+    SlotCollector,
+    distinct_dims,
+    sizes_of,
+)
 from pytest_dlbench.checks.arguments.snapshot import Snapshot
 from pytest_dlbench.checks.arguments.template import Template
 from pytest_dlbench.checks.arguments.tree import Leaf
 from pytest_dlbench.checks.tensor_names import UPSTREAM, input_name, is_within, written_path
+from pytest_dlbench.dims import Dim, DimExpression, Size, dims_in
 from pytest_dlbench.errors import unknown
+from pytest_dlbench.inputs import Input
 
 __all__ = ["Arguments", "Sizes", "Slot"]
+
+# Builds one argument around a call's tensors.
+Builder = Callable[[Mapping[str, Any]], Any]
+# An example's values have this entry if a `Derived` made some arguments. It is an array of one
+# object, which gives a `Builder` for each such argument by its name.
+MADE = "what was derived"
 
 # Later calls pass over large constants. Going through a vocabulary around each would take minutes.
 _CALLS_THAT_WATCH_ALL = 2
@@ -34,6 +48,7 @@ class Arguments:
     Attributes:
         constants: What is no tensor, through every level of containers.
         private_modules: The modules that ordinary objects hold.
+        sources: The tensors that are drawn only for some `Derived` to be made from them.
         inplace: The tensors that the user has declared to be overwritten.
         changed: The arguments, such as "input 1", whose objects some call has changed.
         copied: Further tensors that a call gets copies of, since autograd would refuse its write.
@@ -60,7 +75,10 @@ class Arguments:
         self.slots = collector.slots
         self.constants = collector.constants
         self.private_modules = collector.private_modules
-        self.dims = dims_of(self.slots)
+        self.sources: list[Slot] = []
+        self._derived_from: list[Size | None] = []
+        self._made_when_timed: Mapping[str, Builder] = {}
+        self.dims = distinct_dims(sizes_of(self.slots))
         self.changed: set[str] = set()
         self.copied: set[str] = set()
 
@@ -69,6 +87,40 @@ class Arguments:
         self.inplace = {slot.name for slot in self.slots if self.is_declared(slot.name)}
         if _UPSTREAM_KEY in declared:
             self.inplace.add(UPSTREAM)
+
+    def note_derived(
+        self, sources: Sequence[Slot], sizes: Sequence[Size | None], fresh: Mapping[str, Builder]
+    ) -> None:
+        """Some arguments are made from these tensors and sizes. `fresh` ones, for every call."""
+        self.sources = list(sources)
+        self._derived_from = list(sizes)
+        self._made_when_timed = fresh
+        self.changed |= fresh.keys()
+        self.dims = distinct_dims([*sizes_of(self.slots), *sizes])
+
+    @property
+    def specs(self) -> list[Input]:
+        """Of every tensor that is drawn."""
+        return [slot.spec for slot in (*self.slots, *self.sources) if slot.spec]
+
+    @property
+    def has_structure(self) -> bool:
+        return bool(self._derived_from) or any(slot.has_structure for slot in self.slots)
+
+    @property
+    def bound_dims(self) -> set[Dim]:
+        """Those that are more than a number of rows, as other sizes or values follow from them."""
+        bound: list[object] = [*self._derived_from]
+        for slot in self.slots:
+            sizes = sizes_of([slot])
+            bound += slot.dims if slot.has_structure else []
+            bound += [size for size in sizes if isinstance(size, DimExpression)]
+        return set(dims_in(*bound))
+
+    def possible(self, sizes: Sizes) -> Sizes:
+        """These sizes, or the nearest at which every tensor can be drawn as it is declared."""
+        rules = [rule for spec in self.specs for rule in spec.size_rules()]
+        return size_rules.nearest_possible(rules, sizes) or self.timed_sizes
 
     @property
     def timed_sizes(self) -> dict[str, int]:
@@ -86,8 +138,9 @@ class Arguments:
     @property
     def unflagged(self) -> list[str]:
         """The floating-point tensors that the user gave, and that do not ask for a gradient."""
+        given = (slot for slot in self.slots if not (slot.spec or slot.is_derived))
         return [
-            slot.name for slot in self.slots if slot.floating and not slot.spec and not slot.flagged
+            slot.name for slot in given if slot.floating and not slot.flagged and not slot.dtype
         ]
 
     @property
@@ -148,10 +201,7 @@ class Arguments:
         Args:
             used: Arguments to pass as they are, by name.
         """
-        filled = self._template.build(tensors.__getitem__)
-        for name, value in (used or {}).items():
-            filled[self._names.index(name)] = value
-        return self._split(filled)
+        return self._split(list((self._build(tensors) | dict(used or {})).values()))
 
     def copies(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """The objects that `fill` makes anew, by name."""
@@ -162,14 +212,19 @@ class Arguments:
         }
 
     def call(
-        self, fn: Callable[..., Any], tensors: Mapping[str, Any], wanted: Collection[str] = ()
+        self,
+        fn: Callable[..., Any],
+        tensors: Mapping[str, Any],
+        wanted: Collection[str] = (),
+        values: Mapping[str, Any] | None = None,
     ) -> tuple[list[Leaf], dict[str, Any]]:
         """What `fn` returns, and what it writes into objects. The user's own are then put back.
 
         Args:
             wanted: Writes to report even if the call leaves those tensors as they were.
+            values: The example's, which say what each `Derived` made. By default the timed ones.
         """
-        filled = self._build(tensors)
+        filled = self._build(tensors, values)
         self._calls += 1
         snapshots = {name: Snapshot([value], self._is_unwatched) for name, value in filled.items()}
         try:
@@ -178,7 +233,7 @@ class Arguments:
         finally:
             after = self._read_and_put_back(filled, snapshots, wanted)
         written: dict[str, Any] = {}
-        as_given = self._build(tensors) if after else {}
+        as_given = self._build(tensors, values) if after else {}
         for name, leaves in after.items():
             before = tree.leaves(self.adapter, as_given[name], name)
             written |= writes.find(self.adapter, before, leaves, wanted)
@@ -207,8 +262,12 @@ class Arguments:
         """Put the user's objects back as they were given, whatever changed them."""
         self._as_given.restore(self._template.is_original)
 
-    def _build(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._names, self._template.build(tensors.__getitem__), strict=True))
+    def _build(
+        self, tensors: Mapping[str, Any], values: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        built = dict(zip(self._names, self._template.build(tensors.__getitem__), strict=True))
+        made = values[MADE].item() if values and MADE in values else self._made_when_timed
+        return built | {name: build(tensors) for name, build in made.items()}
 
     def _split(self, filled: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = dict(zip(self._keywords, filled[self._positional :], strict=True))

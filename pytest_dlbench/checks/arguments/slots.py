@@ -7,10 +7,11 @@ from typing import Any
 from pytest_dlbench.adapter import FLOATS, Adapter, Array
 from pytest_dlbench.checks.arguments.template import Location
 from pytest_dlbench.checks.faults import summary
+from pytest_dlbench.dims import Dim, DimExpression, Size, dims_in, size_at
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.inputs import INTEGER_DTYPES, Dim, Input
+from pytest_dlbench.inputs import FP8_DTYPES, INTEGER_DTYPES, Choice, Derived, Input
 
-_VARIED_DTYPES = (*FLOATS, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
+_VARIED_DTYPES = (*FLOATS, *FP8_DTYPES, *INTEGER_DTYPES, "uint16", "uint32", "uint64", "bool")
 
 # The size of each `Dim`, by its name.
 Sizes = Mapping[str, int]
@@ -27,10 +28,12 @@ class Slot:
         is_held: The same, unless that object is itself a tensor, as a sparse one is.
         given_dtype: The dtype that the user's tensor has.
         is_kept: Whether it is a table of constants, which is never cast.
+        is_derived: Whether a `Derived` makes it. Its `dims` are then exact only at the timed sizes.
+        feeds_derived: Whether a `Derived` is made from its values.
     """
 
     name: str
-    dims: tuple[Dim | int, ...]
+    dims: tuple[Size, ...]
     dtype: str | None
     flagged: bool
     spec: Input | None = None
@@ -40,17 +43,24 @@ class Slot:
     is_held: bool = False
     given_dtype: str | None = None
     is_kept: bool = False
+    is_derived: bool = False
+    feeds_derived: bool = False
 
     @property
     def floating(self) -> bool:
-        return not self.is_kept and (self.dtype is None or self.dtype in FLOATS)
+        return not self.is_kept and self.dtype in (None, *FLOATS, *FP8_DTYPES)
 
     @property
     def layout(self) -> str:
         return self.spec.layout if self.spec else "contiguous"
 
+    @property
+    def has_structure(self) -> bool:
+        """Whether its elements depend on each other or on other tensors, and so cannot be cut."""
+        return self.is_derived or self.feeds_derived or bool(self.spec and self.spec.has_structure)
+
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[dim.name] if isinstance(dim, Dim) else int(dim) for dim in self.dims)
+        return tuple(size_at(dim, sizes) for dim in self.dims)
 
 
 class SlotCollector:
@@ -71,13 +81,19 @@ class SlotCollector:
 
     def slot_for(self, location: Location, value: Any) -> str | None:
         """The name of the value's slot, or None if every call gets the value itself."""
-        if isinstance(value, Dim):
+        if isinstance(value, Dim | DimExpression):
             raise DlbenchError(
-                f"{location.name} is a bare Dim. Wrap it as Input({value.name.upper()}) for a "
-                "tensor, or read the size from a tensor's shape inside the function."
+                f"{location.name} is a bare Dim. Write Input(DIM) for a tensor of that size, or "
+                "Derived(int, DIM) for the size itself."
+            )
+        if isinstance(value, Choice | Derived):
+            raise DlbenchError(
+                f"{location.name} is a {type(value).__name__}, which has to be an argument or lie in "
+                "a list, a tuple or a dict. For an object, write Derived(make_object, ...). A "
+                "function on ranks takes no Derived."
             )
         if isinstance(value, Input):
-            self.slots.append(_generated_slot(location, value))
+            self.slots.append(generated_slot(location, value))
             return location.name
         if self._adapter.is_tensor(value) and not self._is_objects_variable(location, value):
             return self._slot_for_tensor(location, value)
@@ -140,7 +156,7 @@ class SlotCollector:
         )
 
 
-def _generated_slot(location: Location, spec: Input) -> Slot:
+def generated_slot(location: Location, spec: Input) -> Slot:
     dtype = spec.dtype
     if dtype is None and not spec.floating:
         dtype = "bool" if spec.mask else "int64"
@@ -148,15 +164,20 @@ def _generated_slot(location: Location, spec: Input) -> Slot:
     return Slot(location.name, spec.dims, dtype, flagged, spec, in_object=location.in_object)
 
 
-def dims_of(slots: Iterable[Slot]) -> tuple[Dim, ...]:
-    """Each `Dim` that gives a size or a range of integers, once."""
+def sizes_of(slots: Iterable[Slot]) -> list[Size | None]:
+    """All that gives one of these tensors a size or a range of integers."""
+    return [
+        size for slot in slots for size in (*slot.dims, slot.spec.integers if slot.spec else None)
+    ]
+
+
+def distinct_dims(sizes: Iterable[Size | None]) -> tuple[Dim, ...]:
+    """Each `Dim` that these sizes depend on, once."""
     dims: dict[str, Dim] = {}
-    for slot in slots:
-        integers = slot.spec.integers if slot.spec else None
-        for dim in (*slot.dims, integers):
-            if isinstance(dim, Dim) and dims.setdefault(dim.name, dim) != dim:
-                raise DlbenchError(
-                    f"Two different Dims are both called {dim.name!r}: {dims[dim.name]} and "
-                    f"{dim}. Use one Dim for both, or rename one."
-                )
+    for dim in dims_in(*sizes):
+        if dims.setdefault(dim.name, dim) != dim:
+            raise DlbenchError(
+                f"Two different Dims are both called {dim.name!r}: {dims[dim.name]} and "
+                f"{dim}. Use one Dim for both, or rename one."
+            )
     return tuple(dims.values())

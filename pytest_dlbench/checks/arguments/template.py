@@ -180,6 +180,10 @@ class Template:
         nodes = [self._opened[id(value)] for value in values if self.is_original(value)]
         self._copy_from_now_on(nodes)
 
+    def copy_everything(self) -> None:
+        """No call gets one of the given objects themselves, if it can be opened."""
+        self._copy_from_now_on([node for node in self._opened.values() if node.contents])
+
     def _copy_from_now_on(self, pending: list[_Node]) -> None:
         """Whatever holds one of these nodes is then copied too."""
         while pending:

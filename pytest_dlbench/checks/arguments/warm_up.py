@@ -91,7 +91,7 @@ class WarmUp:
         """
         other_values = {}
         for slot in self.arguments.slots:
-            if not slot.in_object and (slot.floating or slot.spec):
+            if not (slot.in_object or slot.has_structure) and (slot.floating or slot.spec):
                 array = self.adapter.to_numpy(self.tensors[slot.name])
                 # Rolling keeps generated values inside their declared range.
                 other_values[slot.name] = np.roll(array, 1) if slot.spec else array * _SCALE_DOWN

@@ -25,7 +25,7 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.guards import MemoryGuards
 from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.kernel import randomness
+from pytest_dlbench.checks.kernel import randomness, repeated_indices
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
@@ -418,5 +418,7 @@ class KernelChecker(CallChecker):
                 pass
             return None
 
-        smallest, its_fault = search.shrink(self.case.arguments.dims, example, fault, attempt)
+        smallest, its_fault = search.shrink(self.case.arguments, example, fault, attempt)
+        if advice := repeated_indices.advice(self._examples, [smallest, example], order):
+            its_fault.advice = f"{its_fault.advice} {advice}".strip()
         self._reporter.fail(its_fault, smallest, self._with_configurations(smallest))

@@ -247,9 +247,9 @@ class ExampleChecker:
         discards = []
         for sizes in examples.fallback_sizes(self.case.arguments):
             probe = Example(sizes, self.seed)
-            values = self.values(probe)
             request = self.first.request(probe, phase)
             try:
+                values = self.values(probe)
                 if sizes == self.case.timed.sizes and not self.case.timed.on_device:
                     outcome = self.first.outcomes[phase]
                 else:

@@ -179,7 +179,7 @@ class Expectation:
     def allowed(self, name: str) -> Errors:
         """The limits on the errors, as far as they have been widened."""
         terms = self._most_elements / max(self.truth[name].size, 1)
-        floor = floor_for(self.example, self.precision, terms, self.case.tolerance)
+        floor = floor_for(self.example, self.precision, terms, self.case.tolerance_of(name))
         return tolerance.allowance(floor, self._noise[name])
 
     def noise(self, name: str) -> Errors:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from pytest_dlbench.adapter import is_out_of_memory
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import examples, segments
 from pytest_dlbench.checks.arguments import Sizes, Slot
 from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.examples import Example
@@ -38,7 +38,8 @@ class ReusedBuffers:
         self._phase = phase
         self._log = log
         self._reporter = reporter
-        self._preferred = Example(sizes, checker.seed + 1, examples.OFFSET)
+        uneven = dict.fromkeys(examples.offsets_of(self._case.arguments), segments.UNEVEN)
+        self._preferred = Example(sizes, checker.seed + 1, examples.OFFSET, segments=uneven)
         # For a kernel that has no answer to values with an offset.
         self._fallback = Example(sizes, checker.seed + 1, examples.PLAIN)
         self._prepared: tuple[Request, Expectation] | None = None
@@ -88,10 +89,12 @@ class ReusedBuffers:
         if example is self._preferred:
             for slot in self._scaled_slots():
                 scaled = values[slot.name] * GIVEN_TENSOR_SCALE
-                values[slot.name] = rounded(scaled, self._case.cell.dtype)
+                values[slot.name] = rounded(scaled, slot.dtype or self._case.cell.dtype)
         return values
 
     def _scaled_slots(self) -> list[Slot]:
         """Given tensors are scaled only if no drawn ones make the values new."""
         floats = [slot for slot in self._case.arguments.slots if slot.floating]
-        return [] if any(slot.spec for slot in floats) else floats
+        if any(slot.spec for slot in floats):
+            return []
+        return [slot for slot in floats if not slot.is_derived]

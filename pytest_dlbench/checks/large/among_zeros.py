@@ -63,7 +63,10 @@ class Placement:
         values = self.case.values(example, seed)
         for slot in self.case.arguments.slots:
             if dim := self._indexed(slot):
-                values[slot.name].flat[-1] = self.small[dim] - 1
+                indices = values[slot.name]
+                last = self.small[dim] - 1
+                if not (indices == last).any():
+                    indices.flat[-1] = last
         return values
 
     def _indexed(self, slot: Slot) -> str | None:
@@ -145,7 +148,13 @@ def find_placement(
 ) -> Placement | None:
     """None if zeros are not allowed, or if they change every result."""
     case = checker.case
-    small = {**sizes, **{dim.name: dim.nearest(_ROWS + at) for at, dim in enumerate(growing)}}
+    arguments = case.arguments
+    if arguments.bound_dims.intersection(growing):
+        return None
+    rows = {dim.name: dim.nearest(_ROWS + at) for at, dim in enumerate(growing)}
+    small = arguments.possible({**sizes, **rows})
+    if any(small[name] != size for name, size in sizes.items() if name not in rows):
+        return None
     trial = {
         **sizes,
         **{dim.name: dim.nearest(small[dim.name] * _TRIAL_ROWS // _ROWS) for dim in growing},
@@ -172,6 +181,8 @@ def find_placement(
 
 def _takes_zeros(slot: Slot, growing: Sequence[Dim]) -> bool:
     spec = slot.spec
+    if spec and spec.integers in growing and spec.low:
+        return False
     if spec is None or not any(dim in growing for dim in slot.dims):
         return True
     return (spec.low or 0) <= 0 <= (spec.high or 0) and not layouts.is_expanded(slot.layout)

@@ -63,7 +63,7 @@ class SlicedComparison:
             self._measures,
             call.request.example,
             precision,
-            call.case.tolerance,
+            call.case.tolerance_of,
             terms={name: self._most_elements / max(count, 1) for name, count in counts.items()},
         )
         declared = call.case.arguments.inplace

@@ -1,7 +1,7 @@
 """The tolerance around a truth that is on the device. It can accept a tensor, and never reject."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from pytest_dlbench.adapter import FLOATS, Tensor
@@ -11,6 +11,7 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.kernel.expectation import floor_for
 from pytest_dlbench.checks.large.sliced_call import Tensors
 from pytest_dlbench.checks.tolerance import Errors
+from pytest_dlbench.inputs import FP8_DTYPES
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,15 @@ class DeviceTolerance:
         measures: DeviceMeasures,
         example: Example,
         precision: str,
-        declared: float,
+        declared: Callable[[str], float],
         terms: Mapping[str, float],
     ) -> None:
         self._measures = measures
         self._example = example
         self._precision = precision
         self._floors = {
-            name: floor_for(example, precision, count, declared) for name, count in terms.items()
+            name: floor_for(example, precision, count, declared(name))
+            for name, count in terms.items()
         }
         self._noise = dict.fromkeys(terms, Errors())
         self._truth_squares = dict.fromkeys(terms, 0.0)
@@ -111,7 +113,7 @@ class DeviceTolerance:
         """Integers have to be equal."""
         measures = self._measures
         if tuple(tensor.shape) == tuple(against.truth.shape):
-            if measures.adapter.describe(tensor).dtype in FLOATS:
+            if measures.adapter.describe(tensor).dtype in (*FLOATS, *FP8_DTYPES):
                 density = against.magnitude.density
                 return measures.errors(tensor, against.truth, against.scale, density)
             if not measures.count_different(tensor, against.truth):

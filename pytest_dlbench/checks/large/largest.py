@@ -169,7 +169,8 @@ def _steps(arguments: Arguments, growing: Sequence[Dim], start: Sizes) -> list[S
         steps.append(smaller)
     if past_wrap := _just_past(arguments, growing, top, WRAPS[0], start):
         steps.append(past_wrap)
-    return sorted(steps, key=lambda sizes: examples.element_count(arguments, sizes))
+    possible = {repr(sizes): sizes for sizes in map(arguments.possible, steps)}
+    return sorted(possible.values(), key=lambda sizes: examples.element_count(arguments, sizes))
 
 
 def _divided(

@@ -20,7 +20,7 @@ from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.slicing import SeparableAxis, Slice, Slicing
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.inputs import Dim
+from pytest_dlbench.dims import dims_in, size_at
 
 # Plain ints of one size may be one axis or several. This many ways to read them are tried.
 _MOST_READINGS = 8
@@ -35,8 +35,10 @@ Shapes = Mapping[str, Shape]
 
 def values_in_shapes(case: Case, shapes: Shapes, example: Example, seed: int) -> dict[str, Array]:
     """The example's values in these shapes, which the test need not have declared."""
-    found = case.variable_values(example, seed)
+    found = case.variable_values(example, seed) | case.derived_values(example)
     for slot in case.arguments.slots:
+        if slot.name in found:
+            continue
         shape = shapes[slot.name]
         given = None if slot.given is None else np.asarray(slot.given[tuple(map(slice, shape))])
         cut = replace(slot, dims=shape, given=given)
@@ -49,7 +51,7 @@ def small_values(case: Case, shapes: Shapes, example: Example, largest_index: in
     found = values_in_shapes(case, shapes, example, seed=0)
     for slot in case.arguments.slots:
         array = found[slot.name]
-        if array.dtype.kind in "iu":
+        if array.dtype.kind in "iu" and not slot.has_structure:
             found[slot.name] = np.minimum(array, min(largest_index, array.max(initial=0)))
     return found
 
@@ -61,6 +63,8 @@ def cut_shapes(case: Case) -> Iterator[dict[str, Shape]]:
     fixed = sorted({dim for slot in slots for dim in slot.dims if isinstance(dim, int)})
     long = [size for size in fixed if size > _LONG]
     last = {slot.dims[-1] for slot in slots if len(slot.dims) > 1}
+    if case.arguments.has_structure:
+        long = []
     choices = [long, [size for size in long if size not in last], []]
     for index, chosen in enumerate(choices):
         if chosen not in choices[:index]:
@@ -70,7 +74,7 @@ def cut_shapes(case: Case) -> Iterator[dict[str, Shape]]:
 
 def _cut_shape(slot: Slot, sizes: Mapping[str, int], cut: Mapping[int, int]) -> Shape:
     return tuple(
-        sizes[dim.name] if isinstance(dim, Dim) else cut.get(dim, dim) for dim in slot.dims
+        cut.get(dim, dim) if isinstance(dim, int) else size_at(dim, sizes) for dim in slot.dims
     )
 
 
@@ -85,9 +89,11 @@ class AxisFinder:
         self._slots = case.arguments.slots
         self._oracle = oracle
         example = request.example
-        plain = Example(example.sizes, example.seed, evaluation=example.evaluation)
+        plain = Example(
+            examples.least_sizes(case.arguments), example.seed, evaluation=example.evaluation
+        )
         self._request = replace(request, example=plain, record=bool(request.sources))
-        self._only_dims = only_dims
+        self._only_dims = only_dims or case.arguments.has_structure
         # For each axis that was tried: the length that it was tried for, and the result.
         self._tried: dict[str, tuple[int, SeparableAxis | None]] = {}
         self._floor = max(FORMATS[side.dtype].floor for side in (oracle.outputs, oracle.gradients))
@@ -124,12 +130,13 @@ class AxisFinder:
         return sorted(long_enough, key=order)
 
     def _dim_axes(self) -> Iterator[SeparableAxis]:
-        indexed = {slot.spec.integers for slot in self._slots if slot.spec}
-        for dim in self._case.arguments.dims:
+        arguments = self._case.arguments
+        bound = arguments.bound_dims | set(dims_in(*(spec.integers for spec in arguments.specs)))
+        for dim in arguments.dims:
             holders = [slot for slot in self._slots if dim in slot.dims]
-            if holders and dim not in indexed and all(s.dims.count(dim) == 1 for s in holders):
-                arguments = {slot.name: slot.dims.index(dim) for slot in holders}
-                yield SeparableAxis(dim.name, arguments, least=dim.nearest(1), step=dim.multiple_of)
+            if holders and dim not in bound and all(s.dims.count(dim) == 1 for s in holders):
+                places = {slot.name: slot.dims.index(dim) for slot in holders}
+                yield SeparableAxis(dim.name, places, least=dim.nearest(1), step=dim.multiple_of)
 
     def _fixed_axes(self) -> Iterator[SeparableAxis]:
         """For each size, the arguments that have it take one such axis each, or are shared."""

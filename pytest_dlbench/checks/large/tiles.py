@@ -26,6 +26,7 @@ from pytest_dlbench.checks.large.slicing import SeparableAxis, Slice, Slicing
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import UPSTREAM
+from pytest_dlbench.inputs import FP8_DTYPES
 
 # A block has about so many elements, and from 2 to 16 rows. Zero rows and ignored labels need two.
 _BLOCK_ELEMENTS = 2**15
@@ -245,8 +246,8 @@ class _TiledCall:
     def _repeats_agree(self, name: str, tensor: Tensor) -> bool:
         """Whether each element's extremes over the repeats are within the floor of each other."""
         arrays = self._adapter.arrays
-        if self._adapter.describe(tensor).dtype == "bool":
-            tensor = self._adapter.cast(tensor, "int8")
+        if self._adapter.describe(tensor).dtype in ("bool", *FP8_DTYPES):
+            tensor = self._adapter.cast(tensor, "bf16")  # It holds them exactly, and has extremes.
         whole_repeats = Slice(((self._remainder, self._lengths[0]),))
         high = low = Slicing(self._slicing.axes[:1]).cut(name, tensor, whole_repeats)
         for axis, rows in zip(self._slicing.axes, self._rows, strict=True):

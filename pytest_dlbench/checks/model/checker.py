@@ -107,6 +107,7 @@ class ModelChecker(BaseModelChecker):
         """Rounding to the precision would make ties."""
         case = self.case
         given = {slot.name: values.argument(slot, example, "fp32") for slot in case.arguments.slots}
+        given |= case.derived_values(example)
         for name, array in case.initial.items():
             given[name] = values.varied(array, self._seed, name) if name in varied else array
         return given

@@ -43,7 +43,7 @@ def with_smaller_batch(arguments: Arguments, most_elements: float) -> Sizes:
     batch = _batch_first(arguments)[0]
     share = most_elements / element_count(arguments, sizes)
     wanted = max(_SMALLEST_BATCH, int(batch.size * share))
-    return sizes | {batch.name: min(batch.size, batch.nearest(wanted))}
+    return arguments.possible(sizes | {batch.name: min(batch.size, batch.nearest(wanted))})
 
 
 def survey_model(case: Case, seed: int) -> Survey | None:

@@ -145,7 +145,11 @@ class FunctionOnRanksChecker(Checker):
             shapes.append(sizes)
         shapes += [{**shapes[0], dims[0].name: size} for size in self._extra_sizes]
         for index, sizes in enumerate(shapes, 1):
-            yield Example(sizes, self._seed + index, _REGIMES[index % len(_REGIMES)])
+            yield Example(
+                self._function.arguments.possible(sizes),
+                self._seed + index,
+                _REGIMES[index % len(_REGIMES)],
+            )
 
     def _call(self, example: Example, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
         adapter = self._adapter

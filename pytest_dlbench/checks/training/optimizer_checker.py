@@ -23,6 +23,7 @@ from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, summary
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.training.rules import RuleComparison, Trajectory
+from pytest_dlbench.dims import dims_in, size_at
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.optimizers import Recipe, placed
@@ -139,9 +140,7 @@ class OptimizerChecker(Checker):
         self._inputs = inputs
         self._is_rival = is_rival
         self._reporter = FailureReporter(cell.precision, seed)
-        self._dims = list(
-            dict.fromkeys(dim for spec in inputs for dim in spec.dims if isinstance(dim, Dim))
-        )
+        self._dims = list(dict.fromkeys(dim for spec in inputs for dim in dims_in(*spec.dims)))
         self._timed_example = Example({dim.name: dim.size for dim in self._dims}, seed)
         self._regimes: list[str] = []
         self._worst_error = 0.0
@@ -195,8 +194,7 @@ class OptimizerChecker(Checker):
 
     def _shapes(self, example: Example) -> list[Shape]:
         return [
-            tuple(example.sizes[dim.name] if isinstance(dim, Dim) else dim for dim in spec.dims)
-            for spec in self._inputs
+            tuple(max(size_at(dim, example.sizes), 1) for dim in spec.dims) for spec in self._inputs
         ]
 
     def _new_optimizer(self, example: Example) -> RunningOptimizer:

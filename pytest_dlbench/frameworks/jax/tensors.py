@@ -10,7 +10,14 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, TensorInfo
 
-_FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FLOATS = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 _NAMES = {native: name for name, native in _FLOATS.items()}
 
 
@@ -74,7 +81,8 @@ def as_real(tensor: Any) -> Any:
 
 def to_numpy(tensor: Any) -> Array:
     array = np.asarray(_array(tensor))
-    return array.astype(np.float32 if array.dtype.name in ("float16", "bfloat16") else array.dtype)
+    is_narrow = array.dtype.name in _NAMES and array.dtype.itemsize < 4
+    return array.astype(np.float32 if is_narrow else array.dtype)
 
 
 def random(kind: Literal["normal", "uniform"], count: int, seed: int, device: str) -> Any:

@@ -9,7 +9,14 @@ import tensorflow as tf
 
 from pytest_dlbench.adapter import Array, TensorInfo
 
-_FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FLOATS = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 _NAMES = {native: name for name, native in _FLOATS.items()}
 
 
@@ -57,7 +64,7 @@ def as_real(tensor: Any) -> Any:
 
 def to_numpy(tensor: Any) -> Array:
     dense = tf.convert_to_tensor(tensor)
-    narrow = dense.dtype.is_floating and dense.dtype.size < 4
+    narrow = dense.dtype.name in _NAMES and dense.dtype.size < 4
     return np.asarray((tf.cast(dense, tf.float32) if narrow else dense).numpy())
 
 

@@ -12,6 +12,8 @@ _FLOATS = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
 }
 # A view seldom starts where its storage does. This many elements keep it as well aligned.
 _OFFSET = 256

@@ -5,7 +5,6 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,24 @@ import pytest
 
 from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.benchmark.calls import plain_arguments
+from pytest_dlbench.dims import Dim, DimExpression
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.inputs import Choice, Derived, Input, Offsets
 from pytest_dlbench.plugin.items import VARIANT
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
 from pytest_dlbench.workers.messages import CallDescription
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _ABSENT = object()
+# Each one's kind in JSON, and the attributes that make it, if not all of them do.
+_DECLARATIONS: dict[type, tuple[str, tuple[str, ...]]] = {
+    Dim: ("dim", ()),
+    DimExpression: ("expression", ()),
+    Input: ("input", ()),
+    Offsets: ("offsets", ("segments", "total", "min_length")),
+    Derived: ("derived", ()),
+}
+_DECLARED_TYPES = {kind: declared for declared, (kind, _) in _DECLARATIONS.items()}
 
 
 class _NoCounterpart(Exception):
@@ -108,10 +117,12 @@ def _defining_file(fn: Any) -> str:
 
 def _encoded(adapter: Adapter | None, value: Any) -> list[Any]:
     """A value as JSON: its kind, and its data. The kind "own" leaves the baseline its own value."""
-    if isinstance(value, Dim):
-        return ["dim", asdict(value)]
-    if isinstance(value, Input):
-        return ["input", _encoded(adapter, dict(vars(value)))]
+    if isinstance(value, Choice):
+        return _encoded(adapter, value.values[0])
+    if type(value) in _DECLARATIONS:
+        kind, fields = _DECLARATIONS[type(value)]
+        names = fields or vars(value)
+        return [kind, _encoded(adapter, {name: getattr(value, name) for name in names})]
     if isinstance(value, np.integer | np.floating):
         return ["plain", value.item()]
     if _is_plain(value):
@@ -139,11 +150,9 @@ def _decoded(adapter: Adapter | None, encoded: list[Any], own: Any) -> Any:
     kind, data = encoded
     if kind == "plain":
         return data
-    if kind == "dim":
-        return Dim(**data)
-    if kind == "input":
-        fields = _decoded(adapter, data, _ABSENT)
-        return Input(*fields.pop("dims"), **fields)
+    if kind in _DECLARED_TYPES:
+        own_fields = vars(own) if type(own) is _DECLARED_TYPES[kind] else _ABSENT
+        return _declared(_DECLARED_TYPES[kind], _decoded(adapter, data, own_fields))
     if kind == "dict" or kind in _CONTAINERS:
         return _decoded_container(adapter, kind, data, own)
     if own is _ABSENT:
@@ -151,6 +160,14 @@ def _decoded(adapter: Adapter | None, encoded: list[Any], own: Any) -> Any:
     if kind == "tensor" and adapter and adapter.is_tensor(own):
         return _resized(adapter, own, data)
     return own
+
+
+def _declared(kind: type, fields: dict[str, Any]) -> Any:
+    if kind is Input:
+        return Input(*fields.pop("dims"), **fields)
+    if kind is Derived:
+        return Derived(fields["fn"], *fields["sources"], grad=fields["grad"])
+    return kind(**fields)
 
 
 def _decoded_container(adapter: Adapter | None, kind: str, data: Any, own: Any) -> Any:

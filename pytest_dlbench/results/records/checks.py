@@ -25,6 +25,7 @@ class Check:
         compared: At large sizes, which elements were compared with what, in words. It is empty
             for a small kernel, of which every element is compared.
         left_out: What memory or time did not allow at large sizes, in words.
+        choices: The values that each `Choice` had, for each combination that was checked.
     """
 
     against: str
@@ -42,6 +43,7 @@ class Check:
     notes: list[str]
     compared: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
 
     @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":
