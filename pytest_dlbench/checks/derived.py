@@ -46,9 +46,8 @@ class DerivedArguments:
         self._cell = cell
         self._count = len(args)
         self._keywords = list(kwargs)
-        self._written = {
-            input_name(key): value for key, value in (*enumerate(args), *kwargs.items())
-        }
+        self._written = {input_name(position): value for position, value in enumerate(args)}
+        self._written |= {input_name(keyword): value for keyword, value in kwargs.items()}
         self._derived: dict[str, Derived] = {}
         self._direct: dict[int, str] = {}
         # By the identity of each `Input` that some `Derived` is made from.

@@ -151,6 +151,7 @@ class FirstCalls:
         outcome = self.outcomes["backward"]
         if outcome.tracked:
             self._constant |= frozenset(outcome.outputs) - outcome.tracked
+        self._constant |= {name for name, info in outcome.infos.items() if info.dtype in FP8_DTYPES}
 
     def _adopt_unknown_parameters(self) -> None:
         """Without them, both the check and the timed pass would leave out their gradients."""

@@ -53,7 +53,7 @@ def in_the_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[i
     """For another shape, strides without gaps whose axes lie in memory as those of `strides` do."""
     result = [0] * len(shape)
     stride = 1
-    for axis in sorted(reversed(range(len(shape))), key=strides.__getitem__):
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], -axis)):
         result[axis] = stride
         stride *= shape[axis]
     return tuple(result)

@@ -14,7 +14,7 @@ from pytest_dlbench.inputs import Offsets
 
 DRAWN_WEIGHTS = 10
 # For the timed shape, where no segment should be far longer than those that are timed.
-UNEVEN = (3, 1, 0, 4, 2)
+UNEVEN: tuple[int, ...] = (3, 1, 0, 4, 2)
 # One for each number that can be drawn. A fifth of the segments are empty, and some dwarf the rest.
 _WEIGHTS = (1, 0, 2, 1, 3, 0, 4, 2, 5, 1, 8, 0, 3, 16, 6, 100)
 _MOST_DESCRIBED = 8

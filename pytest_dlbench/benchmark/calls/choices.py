@@ -27,7 +27,7 @@ class CallChoices:
 
     @contextmanager
     def naming(self, combination: Combination | None = None) -> Iterator[None]:
-        """Around a check, whose failure then says which values it had: by default the timed ones."""
+        """Around a check, whose failure then names its values: by default the timed ones."""
         try:
             yield
         except CheckFailed as failed:
@@ -69,7 +69,7 @@ class CallChoices:
             simpler = (*combination[:position], 0, *combination[position + 1 :])
             if simpler in (combination, self._choices.timed):
                 continue
-            with suppress(DlbenchError, CannotRun):
+            with suppress(DlbenchError):
                 try:
                     self._check(simpler, check)
                 except CheckFailed as again:

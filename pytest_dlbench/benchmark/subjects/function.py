@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pytest_dlbench.benchmark.calls import from_zoo
-from pytest_dlbench.benchmark.calls.call import callable_name
+from pytest_dlbench.benchmark.calls.call import Call, callable_name
 from pytest_dlbench.benchmark.calls.checking import check_call, check_rival, open_case, pass_of
 from pytest_dlbench.benchmark.calls.layer_times import time_layers
 from pytest_dlbench.benchmark.calls.opened import OpenedCall

@@ -88,8 +88,8 @@ class SlotCollector:
             )
         if isinstance(value, Choice | Derived):
             raise DlbenchError(
-                f"{location.name} is a {type(value).__name__}, which has to be an argument or lie in "
-                "a list, a tuple or a dict. For an object, write Derived(make_object, ...). A "
+                f"{location.name} is a {type(value).__name__}, which has to be an argument or lie "
+                "in a list, a tuple or a dict. For an object, write Derived(make_object, ...). A "
                 "function on ranks takes no Derived."
             )
         if isinstance(value, Input):

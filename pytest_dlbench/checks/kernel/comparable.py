@@ -9,6 +9,7 @@ from pytest_dlbench.checks import examples, tolerance
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.missing_writes import unwritten
+from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import is_write, written_path
 
@@ -30,6 +31,8 @@ def select(expected: Expectation, outcome: Outcome) -> Arrays:
         # Which entries an object gains may depend on the dtype, and on what it held already.
         truth = {name: a for name, a in truth.items() if written_path(name) in expected.values}
     got |= unwritten(expected.case, expected.values, got, truth)
+    for name in got.keys() & truth.keys() & expected.case.stored_in_fp8.keys():
+        got[name] = _right_where_out_of_range(expected, name, got[name])
     got = _with_an_answer(expected, got)
     for name in got.keys() & expected.gradient_sources.keys():
         if not _gradient_has_digits(expected, name, got[name]):
@@ -83,6 +86,16 @@ def _require_same_shapes(expected: Expectation, got: Arrays) -> None:
         if name in expected.truth and array.shape != expected.truth[name].shape:
             detail = f"got {list(array.shape)}, expected {list(expected.truth[name].shape)}"
             raise Fault(f"{name} has the wrong shape", detail, tensor=name)
+
+
+def _right_where_out_of_range(expected: Expectation, name: str, array: Array) -> Array:
+    """Above the range of 8 bits a kernel may saturate or overflow, and below it underflow."""
+    number = FORMATS[expected.case.stored_in_fp8[name]]
+    truth = expected.truth[name]
+    saturated = ~np.isfinite(array) | (array == np.sign(truth) * number.largest)
+    is_above = (np.abs(truth) > number.largest) & saturated
+    is_below = np.abs(array - truth) <= number.smallest / 2
+    return np.where(is_above | is_below, truth, array)
 
 
 def _with_an_answer(expected: Expectation, got: Arrays) -> Arrays:

@@ -59,5 +59,5 @@ def _without_repeats(
 def _rules_if_distinct(slot: Slot) -> list[SizeRule]:
     """Raises `DlbenchError` if it cannot be declared so at the timed sizes."""
     assert slot.spec is not None
-    fields = vars(slot.spec) | {"distinct": True}
-    return list(Input(*fields.pop("dims"), **fields).size_rules())
+    spec = slot.spec
+    return list(Input(*spec.dims, low=spec.low, integers=spec.integers, distinct=True).size_rules())

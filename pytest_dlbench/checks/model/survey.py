@@ -79,7 +79,7 @@ def _candidates(arguments: Arguments, seed: int) -> list[Example]:
     }
     regime = examples.OFFSET if regime_draw % 2 else examples.PLAIN
     candidates: list[Example] = []
-    for sizes in (batch | others, timed | batch, timed):
+    for sizes in map(arguments.possible, (batch | others, timed | batch, timed)):
         if all(sizes != earlier.sizes for earlier in candidates):
             candidates.append(Example(sizes, seed, regime))
     return candidates
