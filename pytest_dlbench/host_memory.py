@@ -1,5 +1,6 @@
 """How much of the host's memory there is to be had, and a way to stay within it."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +21,8 @@ def available_memory() -> int:
 
 
 @contextmanager
-def failing_beyond(share: float) -> Iterator[None]:
-    """Makes an allocation fail once this share of the available memory has been taken.
+def failing_beyond(share: float, most_bytes: float = math.inf) -> Iterator[None]:
+    """Makes an allocation fail beyond this share of the available memory, or so many bytes.
 
     Linux otherwise grants memory that it does not have, and later kills the process for it. With
     the limit, the host runs out of memory as a GPU does: with an error that can be caught.
@@ -32,7 +33,7 @@ def failing_beyond(share: float) -> Iterator[None]:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().data + int(share * available_memory())
+    limit = psutil.Process().memory_info().data + int(min(share * available_memory(), most_bytes))
     if soft != resource.RLIM_INFINITY:
         limit = min(limit, soft)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

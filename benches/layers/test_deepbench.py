@@ -19,7 +19,7 @@ convolution = pytest.mark.dlbench(
 
 @pytest.fixture
 def batch(dl_size):
-    return Dim("batch", dl_size.pick(1, 16), max=16)
+    return Dim("batch", dl_size.pick(1, 16), max=dl_size.pick(4, 16))
 
 
 @pytest.fixture
@@ -42,7 +42,9 @@ def test_conv5x5(dlbench, image, stride):
 @convolution
 def test_depthwise_conv(dlbench, dl_size):
     batch, channels, side = dl_size.pick((1, 32, 56), (32, 128, 56))
-    image = Input(Dim("batch", batch, max=32), channels, Dim("height", side), Dim("width", side))
+    image = Input(
+        Dim("batch", batch, max=max(batch, 4)), channels, Dim("height", side), Dim("width", side)
+    )
     dlbench(zoo.Conv(channels, channels, depthwise=True, kernel=3, pad=1), image)
 
 

@@ -51,6 +51,10 @@ class Fault(Exception):
         self.place: Place | None = None
 
 
+class WrongSlope(Fault):
+    """At a kink, the gradient does not lie between the slopes on its two sides."""
+
+
 class Discard(Exception):
     """There is no right answer to compare with. With `for_shape`, another shape may have one."""
 

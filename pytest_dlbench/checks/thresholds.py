@@ -2,10 +2,12 @@
 
 # From this many, the timed values cost less on the device than on the host.
 ON_DEVICE = 2**21
+# Two arguments with this many rows stay there sooner.
+LONG_SEQUENCE = 2**12
 # Where even the least example has this many, blocks cost less than whole examples.
 IN_BLOCKS = 2**20
 # Above the timed size, every value is drawn up to this many. Beyond, a few rows may lie in zeros.
-AMONG_ZEROS = 2**24
+AMONG_ZEROS = 2**26
 # An example of this many takes the host about a tenth of a second.
 HOST_EXAMPLE = 2**18
 # A piece's temporaries stay in a CPU's cache. A GPU needs more work than that for each launch.

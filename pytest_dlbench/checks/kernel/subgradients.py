@@ -14,7 +14,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance, values
-from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.checks.faults import Fault, WrongSlope
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 
 # The relative size of a step that breaks ties. An oracle in fp32 needs one well above its epsilon.
@@ -216,7 +216,7 @@ class _SlopeRange:
     def _fault(self, gradient: Array, outside: Array, index: int, slopes: list[float]) -> Fault:
         flat = gradient.reshape(-1)
         nearest_valid = np.where(outside, np.clip(flat, self._low, self._high), flat)
-        return Fault(
+        return WrongSlope(
             f"{self._name} is not a valid subgradient",
             f"at {self._of_sum.values[self._source].flat[index]:.4g} it is {flat[index]:.4g}, "
             f"and the slopes on either side are {slopes[0]:.4g} and {slopes[1]:.4g}",

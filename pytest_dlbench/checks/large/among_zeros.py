@@ -49,6 +49,7 @@ class Placement:
     Attributes:
         small: The sizes of the small example.
         averages: Whether the outputs that do not grow are means over all rows.
+        compared, changed: The results that the zeros leave as they are, and the others.
     """
 
     case: Case
@@ -57,6 +58,7 @@ class Placement:
     axes: Mapping[str, Axes]
     averages: bool = False
     compared: frozenset[str] = frozenset()
+    changed: frozenset[str] = frozenset()
 
     def values(self, example: Example, seed: int) -> Values:
         """Some index always points at the last row."""
@@ -234,7 +236,10 @@ class _Trial:
                 same = _SAME_SUM if place.shape == truth.shape else _SAME_ROW
                 if error <= same * tolerance.rms(truth):
                     compared.add(name)
-        return replace(placement, compared=frozenset(compared))
+        names = request.tensors(self._truth).keys() - map(gradient_name, self._truth.missing)
+        return replace(
+            placement, compared=frozenset(names & compared), changed=frozenset(names - compared)
+        )
 
 
 def _with_zeros(parts: Mapping[str, tuple[Array, Place]]) -> dict[str, Array]:

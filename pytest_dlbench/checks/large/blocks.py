@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_dlbench.checks import examples, thresholds
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Discard, Fault
+from pytest_dlbench.checks.faults import Discard, Fault, WrongSlope
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker
@@ -36,14 +36,14 @@ class BlockChecker(LargeExampleChecker):
         order: int = 1,
         measure_power: bool = False,
     ) -> ExampleSummary:
-        """A fault that the repeating may have caused counts only if the whole example has one."""
+        """The repeating may cause a fault, so one counts only if the whole example has one too.
+
+        The slopes at a kink are an exception, since only a block can show them.
+        """
         try:
             return super().check(example, outcomes, measure_power=measure_power)
         except Fault as fault:
-            if example.on_device:
-                raise
-            if place := self.tiled.place_of(fault, example):
-                fault.place = place
+            if example.on_device or isinstance(fault, WrongSlope):
                 raise
         return super().check(replace(example, on_device=True), measure_power=measure_power)
 

@@ -16,7 +16,7 @@ from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
 from pytest_dlbench.checks.large.blocks import BlockChecker, NoBlocks, TimedShapeChecker
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker, TooLarge
 from pytest_dlbench.checks.large.largest import LargestSizes, growing_dims
-from pytest_dlbench.checks.large.memory import fits_on_host
+from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
 from pytest_dlbench.checks.large.shared_calls import SharedCalls
 
@@ -29,7 +29,11 @@ def can_stay_on_device(case: Case) -> bool:
 
 def stays_on_device(case: Case) -> bool:
     """Whether a kernel's timed values do. A training step keeps its own on the host."""
-    is_large = examples.element_count(case.arguments, case.timed.sizes) >= thresholds.ON_DEVICE
+    elements = examples.element_count(case.arguments, case.timed.sizes)
+    shapes = case.arguments.shapes(case.timed.sizes).values()
+    # Attention's arguments are small beside the scores of two long sequences.
+    long = sum(max(shape[:-1], default=0) >= thresholds.LONG_SEQUENCE for shape in shapes)
+    is_large = elements >= (thresholds.HOST_EXAMPLE if long > 1 else thresholds.ON_DEVICE)
     return is_large and can_stay_on_device(case) and case.cell.phase != "train"
 
 
@@ -58,10 +62,11 @@ class LargeKernelChecker(KernelChecker):
             return LargeExampleChecker(*given)
         has_reference = settings.reference not in (None, case.kernel.fn) and not case.is_rival
         if has_reference and settings.order == 1:
-            with suppress(NoBlocks):
+            with suppress(NoBlocks, MemoryError), within_memory(case):
                 return BlockChecker(*given)
         if fits_on_host(least):
-            return LargeExampleChecker(*given)
+            with suppress(MemoryError), within_memory(case):
+                return LargeExampleChecker(*given)
         if settings.reference is None or settings.order > 1:
             self._reporter.give_up(
                 "every shape that it declares is too large for finite differences on the host",
@@ -141,6 +146,14 @@ class LargeKernelChecker(KernelChecker):
         self._had_two_live_calls = shared.had_two_live_calls
         if self.first.has_backward:
             self._measure_power_on_a_block(checker)
+
+    def _check_drawn(self, example: Example, measure_power: bool = False, order: int = 1) -> None:
+        try:
+            with within_memory(self.case):
+                super()._check_drawn(example, measure_power, order)
+        except MemoryError:
+            sizes = describe_sizes(example.sizes)
+            self._log.left_out.append(f"some examples at {sizes} did not fit in memory")
 
     def _measure_power_on_a_block(self, checker: BlockChecker) -> None:
         probe = checker.probe

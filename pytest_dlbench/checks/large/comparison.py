@@ -6,9 +6,10 @@ comparison knows about kinks, cancellation and overflow, and has the last word.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,10 @@ from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.device_tolerance import DeviceTolerance, Difference
-from pytest_dlbench.checks.large.memory import fits_on_host
+from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.sliced_call import SlicedCall, Sums, Tensors
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
+from pytest_dlbench.checks.large.wider_slices import require_independent_rows
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import is_buffer, is_write, written_path
@@ -38,7 +40,7 @@ MOST_SECONDS = 120
 _PERTURBATION_IN_FLOORS = 1 / 8
 
 # Gives the host's expectation for some values, given the sizes that the tensors have had so far.
-Expect = Callable[[Values, Request, dict[str, float]], Expectation]
+Expect = Callable[[Values, Request, Oracle, dict[str, float]], Expectation]
 
 
 class SlicedComparison:
@@ -74,20 +76,51 @@ class SlicedComparison:
         self._skipped_sums: list[str] = []
 
     def run(self, parts: Sequence[Slice], needed: int) -> None:
-        """Compare the first `needed` slices, and then as many as time allows."""
+        """Compare the first `needed` slices, and then as many as time allows.
+
+        Whatever the verdict, it raises `RowsDependOnEachOther` if the slices were no truth.
+        """
         self._require_full_lengths()
+        truths: dict[Slice, Tensors] = {}
+        sums = Sums(self._call)
+        try:
+            self._compare(parts, needed, truths, sums)
+        except (Fault, Discard):
+            # Gradients that are the kernel's own follow from outputs that have their own rows.
+            by_rows = not any(map(self._slicing.is_summed, self._outcome.outputs))
+            with_gradients = not (self.oracle.differenced and by_rows)
+            self._require_independent_rows(truths, sums, len(parts), with_gradients)
+            raise
+        self._require_independent_rows(truths, sums, len(parts), with_gradients=False)
+
+    def _compare(
+        self, parts: Sequence[Slice], needed: int, truths: dict[Slice, Tensors], sums: Sums
+    ) -> None:
+        """`truths` is left with those of the first slice and the last that was looked at."""
         deadline = time.monotonic() + MOST_SECONDS
         has_only_sums = all(map(self._slicing.is_summed, self._got))
-        sums = Sums(self._call)
         for part in parts:
             if self._compared >= needed and time.monotonic() > deadline and not has_only_sums:
                 self._skipped_sums = list(dict.fromkeys(name for name, _ in sums.places))
                 return
-            truth = self._truth(part)
-            self._compare_rows(part, truth)
-            sums.add(part, truth)
+            if len(truths) > 1:
+                truths.popitem()
+            truths[part] = self._truth(part)
+            self._compare_rows(part, truths[part])
+            sums.add(part, truths[part])
             self._compared += 1
         self._compare_sums(sums, parts)
+
+    def _require_independent_rows(
+        self, truths: dict[Slice, Tensors], sums: Sums, slices: int, with_gradients: bool
+    ) -> None:
+        if slices == 1:
+            return
+        call = self._call
+        if not with_gradients:
+            call = replace(call, request=replace(call.request, sources=(), record=False))
+        complete = sums if self._compared == slices else Sums(call)
+        require_independent_rows(call, self.oracle, truths, complete)
 
     def describe(self, summary: ExampleSummary, phase: str, slices: int) -> None:
         """Add to the summary what `run` has compared, out of so many slices."""
@@ -157,29 +190,36 @@ class SlicedComparison:
             )
         rows = {name: tensor for name, tensor in rows.items() if name in self._got}
         got = {name: self._slicing.cut(name, self._got[name], part) for name in rows}
-        fits = self._fits_on_host(part)
-        correct = self._correct_answers(partial(self._answer_or_nothing, part), fits)
-        outside = self.tolerance.outside(got, rows, correct)
-        if outside and not self._compare_on_host_if_it_fits(part):
+        answer = partial(self._answer_or_nothing, part)
+        self._compare_tensors(
+            got, rows, part, answer, partial(self._compare_on_host_if_it_fits, part)
+        )
+
+    def _compare_tensors(
+        self,
+        got: Tensors,
+        truth: Tensors,
+        part: Slice,
+        answer: Callable[[Oracle, float], Tensors],
+        compare_on_host: Callable[[], bool],
+    ) -> None:
+        """The tolerance widens by the reference's own error. Then the host decides, if it can."""
+        outside = self.tolerance.outside(got, truth)
+        at_precision = self.oracle.at_precision
+        if outside and at_precision is not None:
+            reference = replace(self.oracle, outputs=at_precision, gradients=at_precision)
+            outside = self.tolerance.widened(outside, answer(reference, 0.0))
+        if not outside or compare_on_host():
+            return
+        perturbation = _PERTURBATION_IN_FLOORS * FORMATS[self._precision].floor
+        if outside := self.tolerance.widened(outside, answer(self.oracle, perturbation)):
             raise self._fault(outside, part)
 
-    def _correct_answers(
-        self, answer: Callable[[Oracle, float], Tensors], host_follows: bool
-    ) -> Iterator[Tensors]:
-        """What correct code could give: the reference at this precision, or the truth nearby."""
-        at_precision = self.oracle.at_precision
-        if at_precision is not None:
-            yield answer(replace(self.oracle, outputs=at_precision, gradients=at_precision), 0.0)
-        if not host_follows:
-            yield answer(self.oracle, _PERTURBATION_IN_FLOORS * FORMATS[self._precision].floor)
-
     def _answer_or_nothing(self, part: Slice, oracle: Oracle, perturbation: float) -> Tensors:
-        try:
+        """Not even a lack of memory may drop a difference that has been seen."""
+        with suppress(Exception):
             return self._call.answer(oracle, part, perturbation)
-        except Exception as error:
-            if is_out_of_memory(self._call.adapter, error):
-                raise
-            return {}
+        return {}
 
     # What all slices add up to
 
@@ -195,17 +235,13 @@ class SlicedComparison:
                     )
             return others[perturbation].total(name, part)
 
-        fits = fits_on_host(self._most_elements)
+        on_host = cache(partial(self._compare_on_host_if_it_fits, None))
         for name, part in sums.places:
-            if name not in self._got:
-                continue
-            got = {name: self._slicing.cut(name, self._got[name], part)}
-            correct = self._correct_answers(partial(summed, name, part), fits)
-            if outside := self.tolerance.outside(got, sums.total(name, part), correct):
-                if not fits:
-                    raise self._fault(outside, part)
-                self._compare_on_host(replace(self._call, slicing=Slicing()), Slice())
-                return
+            if name in self._got:
+                got = {name: self._slicing.cut(name, self._got[name], part)}
+                self._compare_tensors(
+                    got, sums.total(name, part), part, partial(summed, name, part), on_host
+                )
 
     # The host's verdict, and the device's where the host has no room
 
@@ -214,14 +250,18 @@ class SlicedComparison:
         cut += [self._slicing.cut(name, t, part) for name, t in self._call.staged.tensors.items()]
         return fits_on_host(max(math.prod(tensor.shape) for tensor in cut))
 
-    def _compare_on_host_if_it_fits(self, part: Slice) -> bool:
-        if not self._fits_on_host(part):
+    def _compare_on_host_if_it_fits(self, part: Slice | None) -> bool:
+        """One slice, or with none the whole."""
+        if not (self._fits_on_host(part) if part else fits_on_host(self._most_elements)):
             return False
-        self._compare_on_host(self._call, part)
-        return True
+        call = self._call if part else replace(self._call, slicing=Slicing())
+        with suppress(MemoryError), within_memory(call.case):
+            self._compare_on_host(call, part or Slice())
+            return True
+        return False
 
     def _expectation(self, call: SlicedCall, part: Slice) -> Expectation:
-        expected = self._expect(*call.on_host(part), self.tolerance.sizes)
+        expected = self._expect(*call.on_host(part), self.oracle, self.tolerance.sizes)
         if call.slicing.axes:
             expected.kernel = None  # It must not be called at a size that the test did not declare.
         return expected
@@ -238,6 +278,8 @@ class SlicedComparison:
         try:
             compare(expected, mapped(self._outcome, call.request, read))
         except Fault as fault:
+            if fault.tensor in self._undeclared_writes and slicing.axes:
+                fault.evidence = lambda: None  # The change need not lie in this slice.
             if fault.tensor in self._got:
                 fault.place = self._place(fault.tensor, slicing.index(fault.tensor, part))
             raise

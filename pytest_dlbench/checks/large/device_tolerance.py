@@ -1,7 +1,7 @@
 """The tolerance around a truth that is on the device. It can accept a tensor, and never reject."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from pytest_dlbench.adapter import FLOATS, Tensor
@@ -68,22 +68,16 @@ class DeviceTolerance:
         errors = (self._error_squares[name] / self._counts[name] for name in self.sizes)
         return math.sqrt(max(errors, default=0.0))
 
-    def outside(
-        self, got: Tensors, truth: Tensors, correct: Iterable[Tensors]
-    ) -> dict[str, Difference]:
-        """The tensors that stay outside, however far `correct` answers widen the tolerance.
-
-        Those answers are asked for one at a time, and only as long as they are needed.
-        """
+    def outside(self, got: Tensors, truth: Tensors) -> dict[str, Difference]:
+        """The tensors that are outside the tolerance as it stands."""
         found = {name: self._difference(name, got[name], truth[name]) for name in truth}
-        answers = iter(correct)
-        while outside := {name: one for name, one in found.items() if self.excess(name, one) > 1}:
-            answer = next(answers, None)
-            if answer is None:
-                break
-            for name in outside.keys() & answer.keys():
-                self.allow(name, self._errors(answer[name], outside[name]))
-        return outside
+        return self.widened(found, {})
+
+    def widened(self, outside: Mapping[str, Difference], correct: Tensors) -> dict[str, Difference]:
+        """Those that stay outside once it allows for the errors of this correct answer."""
+        for name in outside.keys() & correct.keys():
+            self.allow(name, self._errors(correct[name], outside[name]))
+        return {name: one for name, one in outside.items() if self.excess(name, one) > 1}
 
     def allow(self, name: str, errors: Errors, margin: float = tolerance.REFERENCE_MARGIN) -> None:
         if math.isfinite(errors.l2):

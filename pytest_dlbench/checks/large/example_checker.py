@@ -28,6 +28,7 @@ from pytest_dlbench.checks.large.memory import within_memory
 from pytest_dlbench.checks.large.separability import AxisFinder, Shapes
 from pytest_dlbench.checks.large.sliced_call import SlicedCall
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
+from pytest_dlbench.checks.large.wider_slices import RowsDependOnEachOther
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tolerance import UsualSizes
 
@@ -85,7 +86,7 @@ class LargeExampleChecker(ExampleChecker):
         return self.compare_on_device(staged, requests, outcomes, measure_power)
 
     def _stage(self, example: Example) -> StagedTensors:
-        if example.timed_values:
+        if example.timed_values and example.sizes == self.case.timed.sizes:
             return self.case.stage_timed_values()
         return self.case.stage_on_device(example, self.seed)
 
@@ -156,9 +157,13 @@ class LargeExampleChecker(ExampleChecker):
                 slicing.slices(shapes, rows), shapes, request.example.seed
             )
             comparison = SlicedComparison(call, oracle, outcome, expect, self.first.precision)
-            with suppress(MemoryError), within_memory(self.case):
-                comparison.run(parts, needed)
-                return comparison, parts
+            try:
+                with suppress(MemoryError), within_memory(self.case):
+                    comparison.run(parts, needed)
+                    return comparison, parts
+            except RowsDependOnEachOther:
+                self._axis_finder(request, phase).give_up()
+                return self._compare_within_memory(staged, request, phase, outcome)
         raise TooLarge("the reference does not fit in memory, whole or in slices")
 
     def _plans(
@@ -192,18 +197,28 @@ class LargeExampleChecker(ExampleChecker):
         """Along which axes the oracle can be run in slices of about so many elements."""
         if phase in self.random_phases:
             return Slicing()
+        return self._axis_finder(request, phase).slicing(shapes, elements)
+
+    def _axis_finder(self, request: Request, phase: str) -> AxisFinder:
         key = phase, request.sources, request.example.evaluation
         if key not in self._axis_finders:
             oracle = self.oracle_of(request, phase)
             runs_kernel = self.case.is_rival or not oracle.has_reference or bool(oracle.differenced)
             self._axis_finders[key] = AxisFinder(self.case, oracle, request, only_dims=runs_kernel)
-        return self._axis_finders[key].slicing(shapes, elements)
+        return self._axis_finders[key]
 
     def _expect_slice(
-        self, phase: str, values: Values, request: Request, sizes: Mapping[str, float]
+        self,
+        phase: str,
+        values: Values,
+        request: Request,
+        oracle: Oracle,
+        sizes: Mapping[str, float],
     ) -> Expectation:
         """A slice's usual sizes are those of the other slices, since a mean scales them all."""
-        expected = self.expectation(values, request, phase)
+        checker = self.through(self._stand_in, self.phases)
+        checker.oracles = dict.fromkeys(self.oracles, oracle)
+        expected = checker.expectation(values, request, phase)
         if not expected.is_extreme and request.example.regime != examples.ZEROS:
             expected.usual = {name: UsualSizes(size, size) for name, size in sizes.items() if size}
         return expected
@@ -219,9 +234,11 @@ class LargeExampleChecker(ExampleChecker):
         is_own = comparison.oracle.differenced is not None
         if not (is_own or measure_power):
             return
-        if expected := comparison.expectation(part):
-            summary.power = confirm_gradients(expected, measure_power)
-        elif is_own:
+        with suppress(MemoryError), within_memory(self.case):
+            if expected := comparison.expectation(part):
+                summary.power = confirm_gradients(expected, measure_power)
+                return
+        if is_own:
             summary.left_out.append(
                 "finite differences confirm its gradients only at smaller sizes"
             )

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn
 
 from pytest_dlbench.adapter import FLOATS
@@ -51,75 +52,94 @@ class LargestSizes:
     progress: Callable[[str], None]
 
     def check(self) -> None:
-        """All dimensions at their largest. Failing that, each alone beside small ones."""
+        """All dimensions at their largest. Failing that, each alone beside small ones.
+
+        If together they add little to the timed shape, alone is enough.
+        """
         arguments = self.checker.case.arguments
         growing = growing_dims(arguments)
         if not growing:
             return
+        timed = arguments.timed_sizes
+        probe = self.checker.probe.sizes
+        small = {name: min(probe[name], size) for name, size in timed.items()}
+        is_far = math.prod(dim.largest / dim.size for dim in growing) > _STEP
         for phase in self.checker.phases:
-            if self._climb(phase, growing, arguments.timed_sizes) or len(arguments.dims) == 1:
+            if (is_far or len(timed) == 1) and self._reaches(phase, growing, timed):
                 continue
-            small = {
-                dim.name: min(self.checker.probe.sizes[dim.name], dim.size)
-                for dim in arguments.dims
-            }
-            for dim in growing:
-                self._climb(phase, [dim], {**small, dim.name: dim.size})
+            for dim in growing if len(timed) > 1 else ():
+                self._reaches(phase, [dim], {**small, dim.name: dim.size})
 
-    def _climb(self, phase: str, growing: Sequence[Dim], start: Sizes) -> bool:
-        """Whether these dimensions' largest sizes were reached. The log says how far it came."""
-        arguments = self.checker.case.arguments
+    def _reaches(self, phase: str, growing: Sequence[Dim], start: Sizes) -> bool:
+        """Whether these dimensions' largest sizes were checked. The log says how far it came."""
+        checker = self.checker
+        arguments = checker.case.arguments
         steps = _steps(arguments, growing, start)
+        beyond = [s for s in steps if examples.element_count(arguments, s) > thresholds.AMONG_ZEROS]
         placement = None
-        if self.on_device and examples.element_count(arguments, steps[-1]) > thresholds.AMONG_ZEROS:
-            placement = find_placement(self.checker, phase, growing, start)
+        if self.on_device and beyond:
+            placement = find_placement(checker, phase, growing, start)
+        dtypes = [info.dtype for info in checker.first.infos.values() if info.dtype in FLOATS]
+        if placement is None or not all(placement.reaches(sizes, dtypes) for sizes in beyond):
+            return not self._climb(phase, steps, partial(self._check_drawn, phase))
+        # Results that the zeros change are checked as far as drawn values go.
+        drawn = steps if placement.changed else steps[: -len(beyond)]
+        what = f"{phase}'s {', '.join(sorted(placement.changed))}" if placement.changed else phase
+        left = self._climb(what, drawn, partial(self._check_drawn, phase))
+        if not placement.changed:
+            left = beyond
+        return not self._climb(phase, left, partial(self._check_sparsely, phase, placement))
+
+    def _climb(
+        self, what: str, steps: Sequence[Sizes], check: Callable[[Example], ExampleSummary]
+    ) -> Sequence[Sizes]:
+        """Check each step in turn. Returns those that it did not come to."""
+        arguments = self.checker.case.arguments
         last: tuple[Example, ExampleSummary] | None = None
         times: list[tuple[int, float]] = []
         why = None
         for sizes in steps:
             elements = examples.element_count(arguments, sizes)
             if _expected_seconds(times, elements) > _MOST_SECONDS:
-                why = f"the next size would take over {_MOST_SECONDS} s"
+                why = f"it would take over {_MOST_SECONDS} s"
                 break
-            self.progress(f"checking {phase} at {describe_sizes(sizes)}")
+            self.progress(f"checking {describe_sizes(sizes)}")
+            example = Example(sizes, self.checker.seed, on_device=self.on_device)
             started = time.monotonic()
             try:
-                last = self._check(
-                    phase, sizes, placement if elements > thresholds.AMONG_ZEROS else None
-                )
+                last = example, check(example)
             except MemoryError:
-                why = "the next size does not fit in memory"
+                why = "it does not fit in memory"
                 break
             except (Discard, Refusal) as reason:
-                why = f"at the next size, {reason}"
+                why = str(reason)
                 break
             times.append((elements, time.monotonic() - started))
         if last:
             self.log.passed.append(last)
-        if why:
-            reached = describe_sizes(last[0].sizes if last else arguments.timed_sizes)
-            wanted = describe_sizes(steps[-1])
-            self.log.left_out.append(f"{phase} was checked up to {reached}, not {wanted}: {why}")
-        return why is None
+        left = steps[len(times) :]
+        if left:
+            self.log.left_out.append(
+                f"{what} was not checked from {describe_sizes(left[0])} up: {why}"
+            )
+        return left
 
-    def _check(
-        self, phase: str, sizes: Sizes, placement: Placement | None
-    ) -> tuple[Example, ExampleSummary]:
+    def _check_drawn(self, phase: str, example: Example) -> ExampleSummary:
         checker = self.checker
-        example = Example(sizes, checker.seed, on_device=self.on_device)
-        dtypes = [info.dtype for info in checker.first.infos.values() if info.dtype in FLOATS]
-        if placement and placement.reaches(sizes, dtypes):
-            with suppress(_NotAmongZeros):
-                return example, self._check_among_zeros(phase, placement, example)
-        if not (
-            self.on_device or fits_on_host(examples.element_count(checker.case.arguments, sizes))
-        ):
+        elements = examples.element_count(checker.case.arguments, example.sizes)
+        if not (self.on_device or fits_on_host(elements)):
             raise MemoryError
         try:
             with within_memory(checker.case):
-                return example, checker.through(None, [phase]).check(example)
+                return checker.through(None, [phase]).check(example)
         except Fault as fault:
             self.shrink_and_fail(fault, example)
+
+    def _check_sparsely(self, phase: str, placement: Placement, example: Example) -> ExampleSummary:
+        try:
+            return self._check_among_zeros(phase, placement, example)
+        except _NotAmongZeros:
+            return self._check_drawn(phase, example)
 
     def _check_among_zeros(
         self, phase: str, placement: Placement, large: Example
@@ -139,9 +159,11 @@ class LargestSizes:
             if fault.tensor in placement.compared and (evidence := fault.evidence()):
                 fault.place = placement.place(fault.tensor, evidence[0].shape, large.sizes)
             self.reporter.fail(fault, large, "a few rows of values among zeros")
-        rows = " and ".join(f"{placement.small[dim.name]} {dim.name}" for dim in placement.growing)
+        rows = " and ".join(
+            f"{placement.small[dim.name]} along {dim.name}" for dim in placement.growing
+        )
         names = ", ".join(sorted(placement.compared))
-        text = f"{phase} at {describe_sizes(large.sizes)}: {names}, for {rows} among zeros"
+        text = f"{phase} at {describe_sizes(large.sizes)}: {names}, in rows among zeros ({rows})"
         return replace(summary, compared=[text])
 
 

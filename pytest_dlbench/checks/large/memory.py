@@ -1,5 +1,6 @@
 """How much memory the check allows itself."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -22,10 +23,12 @@ def fits_on_host(elements: int) -> bool:
 
 
 @contextmanager
-def within_memory(case: Case) -> Iterator[None]:
+def within_memory(
+    case: Case, share: float = _SHARE, most_bytes: float = math.inf
+) -> Iterator[None]:
     """Running out of memory, on any device and in any framework, raises `MemoryError`."""
     try:
-        with failing_beyond(_SHARE) if case.cell.device == "cpu" else nullcontext():
+        with failing_beyond(share, most_bytes) if case.cell.device == "cpu" else nullcontext():
             yield
     except Exception as error:
         if is_out_of_memory(case.adapter, error):

@@ -52,7 +52,9 @@ def small_values(case: Case, shapes: Shapes, example: Example, largest_index: in
     for slot in case.arguments.slots:
         array = found[slot.name]
         if array.dtype.kind in "iu" and not slot.has_structure:
-            found[slot.name] = np.minimum(array, min(largest_index, array.max(initial=0)))
+            count = min(largest_index, int(array.max(initial=0))) + 1
+            wrapped = np.where(array < 0, array, array.astype(np.int64) % count)
+            found[slot.name] = wrapped.astype(array.dtype)
     return found
 
 
@@ -94,12 +96,15 @@ class AxisFinder:
         )
         self._request = replace(request, example=plain, record=bool(request.sources))
         self._only_dims = only_dims or case.arguments.has_structure
+        self._has_given_up = False
         # For each axis that was tried: the length that it was tried for, and the result.
         self._tried: dict[str, tuple[int, SeparableAxis | None]] = {}
         self._floor = max(FORMATS[side.dtype].floor for side in (oracle.outputs, oracle.gradients))
 
     def slicing(self, shapes: Shapes, elements: int, only_fixed: bool = False) -> Slicing:
         """As few axes as bring a slice of a call with these shapes down to so many elements."""
+        if self._has_given_up:
+            return Slicing()
         chosen: list[SeparableAxis] = []
         size = Slicing().slice_elements(shapes, [])
         for candidate in self._candidates(shapes, only_fixed):
@@ -114,6 +119,10 @@ class AxisFinder:
                 chosen.append(axis)
                 size = smaller
         return Slicing(chosen)
+
+    def give_up(self) -> None:
+        """From now on no axis separates, since real values have shown the trials to be wrong."""
+        self._has_given_up = True
 
     def _candidates(self, shapes: Shapes, only_fixed: bool) -> list[SeparableAxis]:
         """Outer axes come first, since their slices are contiguous. Then those that share least."""
@@ -166,7 +175,7 @@ class AxisFinder:
         length = min(3 * axis.least, real_length)
         parts = [Slice(((0, axis.least),)), Slice(((axis.least, length),))]
         for shapes in self._trial_shapes():
-            given = self._trial_values(axis, _with_length(shapes, axis, length))
+            given = self._trial_values(axis, _with_length(shapes, axis, length), 0, examples.PLAIN)
             whole = self._evaluate(given)
             first = self._evaluate(Slicing([axis]).cut_example(given, self._request, parts[0])[0])
             if whole is None or first is None:
@@ -178,25 +187,40 @@ class AxisFinder:
         return None
 
     def _holds_when_long(self, axis: SeparableAxis, shapes: Shapes, real_length: int) -> bool:
-        """Rows may depend on each other only from afar, or on their number, as under a capacity."""
+        """Rows may depend on each other only from afar, on their labels, or on large values."""
         slicing = Slicing([axis])
         per_row = slicing.slice_elements(shapes, [1]) - slicing.slice_elements(shapes, [0])
-        length = min(real_length, thresholds.HOST_EXAMPLE // per_row // axis.step * axis.step)
-        if length <= 3 * axis.least:
-            return True
-        given = self._trial_values(axis, _with_length(shapes, axis, length))
-        whole = self._evaluate(given)
+        length = thresholds.HOST_EXAMPLE // per_row // axis.step * axis.step
+        length = min(real_length, max(length, 3 * axis.least))
+        long = _with_length(shapes, axis, length)
+        # No index leads along this axis, or the first trial would have failed.
+        others = (
+            size
+            for name, shape in long.items()
+            for at, size in enumerate(shape)
+            if at != axis.position_in(name)
+        )
+        largest_index = min(others, default=1) - 1
         parts = [Slice((rows,)) for rows in axis.ranges(0, length, length // 2 - 1)]
-        return whole is not None and self._agrees(slicing, given, whole, parts)
+        for regime in (examples.PLAIN, examples.LARGE_30):
+            given = self._trial_values(axis, long, largest_index, regime)
+            whole = self._evaluate(given)
+            if whole is None and regime != examples.PLAIN:
+                continue
+            if whole is None or not self._agrees(slicing, given, whole, parts):
+                return False
+        return True
 
     def _trial_shapes(self) -> list[dict[str, Shape]]:
         every = list(cut_shapes(self._case))
         return every[-1:] if self._only_dims else every
 
-    def _trial_values(self, axis: SeparableAxis, shapes: Shapes) -> Values:
+    def _trial_values(
+        self, axis: SeparableAxis, shapes: Shapes, largest_index: int, regime: str
+    ) -> Values:
         """With the last row's label ignored, wherever the real labels may be."""
-        shortest = min(axis.least, *(size for shape in shapes.values() for size in shape))
-        given = dict(small_values(self._case, shapes, self._request.example, shortest - 1))
+        example = replace(self._request.example, regime=regime)
+        given = dict(small_values(self._case, shapes, example, largest_index))
         for slot in self._slots:
             if slot.name in axis.arguments and (ignored := _ignored_label(slot)) is not None:
                 labels = np.maximum(given[slot.name], 0)

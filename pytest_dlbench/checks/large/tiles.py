@@ -18,7 +18,6 @@ from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Fault, Place
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.separability import Shapes, values_in_shapes
@@ -100,22 +99,6 @@ class TiledKernel:
         calls = {phase: _TiledCall(self, values, one, None) for phase, one in requests.items()}
         tensors = next(iter(calls.values())).arguments()
         return {phase: call.run(tensors) for phase, call in calls.items()}
-
-    def place_of(self, fault: Fault, example: Example) -> Place | None:
-        """Where a fault's block lies in the whole. None if the repeating may have caused it."""
-        slicing = self.tiling.slicing
-        name = fault.tensor
-        evidence = fault.evidence()
-        if name is None or evidence is None or slicing.is_summed(name):
-            return None
-        got, _ = evidence
-        if not tolerance.all_finite(got):
-            return None
-        shapes = self.case.arguments.shapes(example.sizes)
-        lengths = [axis.length(shapes) for axis in slicing.axes]
-        shape = slicing.shapes({name: got.shape}, lengths)[name]
-        pairs = zip(shape, got.shape, strict=True)
-        return Place(shape, [range(whole - block, whole) for whole, block in pairs])
 
 
 class _TiledCall:

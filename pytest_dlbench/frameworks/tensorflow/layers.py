@@ -36,7 +36,7 @@ class _Unbuilt:
     sources: Sources
 
 
-class GlobalMeanPool(layers.GlobalAveragePooling2D):  # type: ignore[misc]
+class _MeanInFloat32(layers.GlobalAveragePooling2D):  # type: ignore[misc]
     """Keras's own layer, except in fp16, where Keras 3.16 compiles a mean anew on every call."""
 
     def call(self, inputs: Any) -> Any:
@@ -95,7 +95,7 @@ def _image_function(layer: zoo.Layer, name: str | None) -> Any:
             padding = _padding(layer.pad)
             return lambda x: tf.nn.avg_pool2d(tf.pad(x, padding), kernel, stride, "VALID")
         case zoo.GlobalMeanPool():
-            return GlobalMeanPool(name=name)
+            return _MeanInFloat32(name=name)
     return None
 
 

@@ -49,11 +49,15 @@ def test_a_mean_over_repeats_needs_no_further_call(rows, precision):
     assert len(calls) <= 11
 
 
-def test_a_fault_in_a_block_names_its_regime_and_its_place_in_the_whole():
+def test_a_fault_in_a_block_is_reported_for_the_whole_example():
     with pytest.raises(CheckFailed, match="8 times larger") as failed:
         check(lambda x: x.clamp(max=9), Input(96, 256), reference=lambda x: x + 0, seed=0)
     assert failed.value.failure.shape == [96, 256]
-    assert failed.value.failure.worst_index[0] > 80
+
+
+def test_a_mean_whose_factor_underflows_fp16_only_at_full_size_passes():
+    x = Input(1024, 2048)
+    check(F.mse_loss, x, x, reference=lambda a, b: F.mse_loss(a, b), precision="fp16", seed=0)
 
 
 def test_one_refused_layout_leaves_the_others_and_the_regimes_to_be_tried():

@@ -1,5 +1,7 @@
 """Sizes above the timed ones, which `Dim(max=)` declares."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -48,7 +50,9 @@ def test_so_is_one_in_a_table_that_is_looked_up():
     assert "among zeros" in found.message
 
 
-def test_so_is_one_in_the_gradient_of_a_mean():
+def test_so_is_one_in_the_gradient_of_a_mean_where_drawn_values_do_not_fit(monkeypatch):
+    monkeypatch.setattr(largest.LargestSizes, "_check_drawn", mock.Mock(side_effect=MemoryError))
+
     def backward(g, x):
         return (2 * g * x / x.numel())[wrapped(torch.arange(len(x)))]
 
@@ -77,6 +81,13 @@ def test_correct_code_passes_at_the_largest_size(fn, x, how):
     assert passed.left_out == []
 
 
+def test_a_result_that_zeros_would_change_is_checked_with_drawn_values():
+    def outputs(rows):
+        return lambda x: (2 * x, x[:rows].logsumexp(0))
+
+    assert failure(outputs(4500), X, reference=outputs(None)).tensor == "output[1]"
+
+
 def test_a_kernel_that_does_not_fit_at_its_largest_size_passes_with_the_size_that_did():
     def kernel(x):
         if len(x) > 2000:
@@ -85,7 +96,7 @@ def test_a_kernel_that_does_not_fit_at_its_largest_size_passes_with_the_size_tha
 
     passed = check(kernel, X, reference=torch.sin, gradients=False)
     assert passed.left_out[0] == (
-        "forward was checked up to rows=1250, not rows=5000: the next size does not fit in memory"
+        "forward was not checked from rows=4137 up: it does not fit in memory"
     )
 
 

@@ -36,15 +36,15 @@ def no_room_on_the_host(monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 0)
 
 
-def test_the_reference_never_sees_the_whole_and_the_result_says_so():
+def test_the_reference_never_sees_the_whole_in_float64_and_the_result_says_so():
     seen = []
 
     def reference(x, w):
-        seen.append(x.shape)
+        seen.append((*x.shape, x.dtype))
         return rms_norm(x, w)
 
     passed = check(rms_norm, X, Input(WIDTH), reference=reference, seed=0)
-    assert (96, 256) not in seen
+    assert (96, 256, torch.float64) not in seen
     assert passed.compared == [
         "backward at rows=96, width=256: every element, with reference in fp64, "
         "run in 32 slices along rows"
@@ -71,6 +71,7 @@ def test_one_wrong_element_is_found_and_named_by_its_place_in_the_whole(row, wit
     kernel = wrong_at_the_timed_shape(lambda dx, dw: dx[row, 7].add_(0.01))
     found = failure(kernel, X, Input(WIDTH), reference=rms_norm if with_reference else None)
     assert (found.worst_index, found.shape) == ([row, 7], [96, 256])
+    assert found.sizes == {"rows": 96, "width": 256}
     assert found == failure(kernel, X, Input(WIDTH), reference=rms_norm if with_reference else None)
 
 
@@ -113,6 +114,39 @@ def test_rows_that_depend_on_each_other_only_from_afar_are_not_sliced():
     passed = check(far_rows, X, reference=lambda x: far_rows(x), seed=0)
     assert "along rows" not in passed.compared[0]
     assert failure(lambda x: x + 0, X, reference=far_rows).tensor == "output"
+
+
+def clipped(x):
+    return x * (0.1 / x.norm()).clamp(max=1)
+
+
+@pytest.mark.parametrize("rows", [ROWS, 96])
+def test_rows_that_depend_on_each_other_only_at_full_size_are_not_sliced(rows):
+    x = Input(rows, 256, low=-0.002, high=0.002)
+    passed = check(clipped, x, reference=lambda x: clipped(x), seed=0)
+    assert "slices" not in passed.compared[0]
+    assert failure(lambda x: x + 0, x, reference=clipped).tensor
+
+
+@pytest.mark.parametrize("whole_fits", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [{"ignore_index": 0}, {"ignore_index": 77}, {"weight": torch.linspace(0.5, 1.5, 256)}],
+)
+def test_a_mean_with_a_denominator_of_its_own_passes(options, whole_fits):
+    def reference(x, y):
+        if not whole_fits and x.shape == (96, 256):
+            raise MemoryError
+        return F.cross_entropy(x, y, **options)
+
+    labels = Input(ROWS, integers=256, low=70 if options.get("ignore_index") else 0)
+    check(
+        lambda x, y: F.cross_entropy(x, y, **options),
+        Input(ROWS, 256),
+        labels,
+        reference=reference,
+        seed=0,
+    )
 
 
 def test_attention_is_sliced_by_head():
@@ -160,6 +194,16 @@ def fitting(most_bytes):
 def test_a_reference_that_runs_out_of_memory_gets_a_narrower_dtype():
     passed = check(fitting(1e9), X, reference=fitting(96 * 256 * 4), seed=0)
     assert passed.compared[0].endswith("every element, with reference in fp32")
+
+
+@pytest.mark.parametrize("x", [X, Input(96, 256)], ids=["Dims", "ints"])
+@pytest.mark.parametrize("factor", [0, 2, torch.nan])
+def test_a_lack_of_memory_never_drops_a_difference(x, factor):
+    def kernel(x):
+        return fitting(1e9)(x) * (factor if x.shape == (96, 256) else 1)
+
+    assert failure(kernel, x, reference=fitting(96 * 256 * 4)).tensor
+    check(fitting(1e9), x, reference=fitting(96 * 256 * 4), seed=0)
 
 
 def test_then_it_gets_the_largest_size_that_fits():
