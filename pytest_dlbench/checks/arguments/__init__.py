@@ -189,6 +189,15 @@ class Arguments:
         """Whether `inplace=` names the argument that this path leads into."""
         return self.owner(path) in self._declared
 
+    def inplace_with(self, paths: Collection[str]) -> list[int | str]:
+        """The value of `inplace=` that allows writes to these paths, and all that it does now."""
+        names = self._declared | {self.owner(path) for path in paths}
+        keys: list[int | str] = [*range(self._positional), *self._keywords]
+        chosen = [key for key in keys if input_name(key) in names]
+        if UPSTREAM in self.inplace or UPSTREAM in paths:
+            chosen.append(_UPSTREAM_KEY)
+        return chosen
+
     def is_leaf(self, value: object) -> bool:
         """Whether it is a tensor or a module, which are never looked into."""
         return self.adapter.is_tensor(value) or self.adapter.is_module(value)

@@ -19,7 +19,7 @@ def compare(expected: Expectation, outcome: Outcome) -> float:
 
     Raises `Discard` if the example has no right answer.
     """
-    overwrites.require_declared(expected, outcome)
+    overwrites.require_declared([(expected, outcome)])
     got = comparable.select(expected, outcome)
     if outside := _outside_full_tolerance(expected, got):
         adjusted = kinks.adjust(expected, got, list(outside))

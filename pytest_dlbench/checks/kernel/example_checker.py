@@ -15,7 +15,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal
 from pytest_dlbench.checks.first_call import FirstCalls
-from pytest_dlbench.checks.kernel import power, randomness, subgradients
+from pytest_dlbench.checks.kernel import overwrites, power, randomness, subgradients
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.kernel.gradients import KernelGradientCheck
@@ -172,6 +172,7 @@ class ExampleChecker:
                 phase: self._run_kernel(values, requests[phase], phase) for phase in requests
             }
         expectations = self.expectations(values, requests)
+        overwrites.require_declared((expectations[phase], outcomes[phase]) for phase in requests)
         summary = ExampleSummary()
         for phase in requests:
             expected = expectations[phase]

@@ -75,7 +75,8 @@ def adjust(expected: Expectation, got: Arrays, outside: Sequence[str]) -> Adjust
             break
         stalled = stalled + 1 if unexplained > _STALLED * previous else 0
         previous = unexplained
-        if stalled >= _PATIENCE[expected.is_small, adjusted.saw_kinks]:
+        patience = _PATIENCE[expected.is_small, adjusted.saw_kinks]
+        if number + 1 >= _FIRST_ROUNDS and stalled >= patience:
             return adjusted
     search.require_subgradients()
     return adjusted

@@ -1,21 +1,50 @@
 """A kernel has to declare what it writes, unless the truth writes it too."""
 
+from collections.abc import Iterable, Iterator, Sequence
+
 from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import (
-    UPSTREAM,
-    input_key,
     is_buffer,
     is_write,
     write_name,
     written_path,
 )
 
+# A cache may hold hundreds of tensors.
+_MOST_NAMED = 5
 
-def require_declared(expected: Expectation, outcome: Outcome) -> None:
-    """Raise `Fault` if the kernel wrote to something that it had no right to."""
+
+def require_declared(calls: Iterable[tuple[Expectation, Outcome]]) -> None:
+    """Raise `Fault` if the kernel wrote to something that it had no right to, in any of the calls."""
+    writes = [(expected, *write) for expected, got in calls for write in _undeclared(expected, got)]
+    if not writes:
+        return
+    expected, path, after = writes[0]
+    found = overwritten(expected.case, [path for _, path, _ in writes])
+    before = expected.values.get(path)
+    if before is not None and before.shape == after.shape:
+        found.evidence = lambda: (after, before)
+    raise found
+
+
+def overwritten(case: Case, paths: Sequence[str]) -> Fault:
+    """The fault of writing to these tensors, with an `inplace=` that can be pasted as it is."""
+    first, *others = dict.fromkeys(paths)
+    detail = "the call changed it"
+    if others:
+        detail += f", and also {', '.join(others[:_MOST_NAMED])}"
+    if len(others) > _MOST_NAMED:
+        detail += f" and {len(others) - _MOST_NAMED} more"
+    declaration = True if set(paths) & set(case.trainable) else case.arguments.inplace_with(paths)
+    advice = f"If that is intended, pass inplace={declaration}."
+    return Fault(f"{first} was overwritten", detail, tensor=first, advice=advice)
+
+
+def _undeclared(expected: Expectation, outcome: Outcome) -> Iterator[tuple[str, Array]]:
     stored = {
         written_path(name): array
         for name, array in outcome.outputs.items()
@@ -28,7 +57,7 @@ def require_declared(expected: Expectation, outcome: Outcome) -> None:
             or _is_bookkeeping(expected, path, after)
         )
         if not allowed:
-            raise _overwritten(expected, path, after)
+            yield path, after
 
 
 def _is_declared(expected: Expectation, path: str) -> bool:
@@ -65,30 +94,3 @@ def _is_bookkeeping(expected: Expectation, path: str, after: Array) -> bool:
     # If the reference writes to this argument, it defines what the argument gains.
     by_reference = (written_path(name) for name in expected.truth if is_write(name))
     return all(arguments.owner(written) != owner for written in by_reference)
-
-
-def _overwritten(expected: Expectation, path: str, after: Array) -> Fault:
-    before = expected.values.get(path)
-
-    def evidence() -> tuple[Array, Array] | None:
-        if before is None or before.shape != after.shape:
-            return None
-        return after, before
-
-    return Fault(
-        f"{path} was overwritten",
-        "the call changed it",
-        tensor=path,
-        evidence=evidence,
-        advice=f"If that is intended, pass inplace={_declaration(expected, path)}.",
-    )
-
-
-def _declaration(expected: Expectation, path: str) -> str:
-    """The value of `inplace=` that would allow this write, as Python source."""
-    if path in expected.case.trainable:
-        return "True"
-    if path == UPSTREAM:
-        return "['upstream']"
-    key = input_key(expected.case.arguments.owner(path) or "")
-    return f"[{key}]" if key.isdigit() else f"[{key!r}]"

@@ -23,6 +23,7 @@ from pytest_dlbench.checks.kernel.comparison import DOUBTFUL_EXCESS, compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.kernel.oracle import Oracle
+from pytest_dlbench.checks.kernel.overwrites import overwritten
 from pytest_dlbench.checks.large.device_tolerance import DeviceTolerance, Difference
 from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.sliced_call import SlicedCall, Sums, Tensors
@@ -183,11 +184,8 @@ class SlicedComparison:
         differs_in_writes = bool(self._undeclared_writes or rows.keys() - self._got.keys())
         if differs_in_writes and self._compare_on_host_if_it_fits(part):
             return
-        for path in self._undeclared_writes:
-            advice = "If that is intended, declare it with inplace=."
-            raise Fault(
-                f"{path} was overwritten", "the call changed it", tensor=path, advice=advice
-            )
+        if self._undeclared_writes:
+            raise overwritten(self._call.case, self._undeclared_writes)
         rows = {name: tensor for name, tensor in rows.items() if name in self._got}
         got = {name: self._slicing.cut(name, self._got[name], part) for name in rows}
         answer = partial(self._answer_or_nothing, part)
