@@ -55,13 +55,17 @@ class Sample:
     kwargs: dict[str, Any]
 
     def results(self) -> list[torch.Tensor]:
-        """The floating-point tensors that it returns, from copies of its arguments."""
+        """The floating-point tensors that it returns, with complex numbers as pairs."""
         args, kwargs = tree_map(_copied, (self.args, self.kwargs))
-        return _floats(self.fn(*args, **kwargs))
+        return _floats(tree_map(_as_real, self.fn(*args, **kwargs)))
 
 
 def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _as_real(value: Any) -> Any:
+    return value.real if isinstance(value, torch.Tensor) and value.is_complex() else value
 
 
 def _floats(tree: Any) -> list[torch.Tensor]:
@@ -136,7 +140,7 @@ def score_operator(op: Any, precision: str, options: argparse.Namespace, score: 
 
 
 def main() -> None:
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as database
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=1, help="for each operator and precision")
@@ -145,8 +149,10 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     search.SHRINK_SECONDS = 0
+    # torch's tests reseed inside a random operator, which would undo the check's own seeding.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     score = Score()
-    for op in op_db:
+    for op in database.op_db:
         if not re.search(options.only, op.full_name):
             continue
         precisions = [name for name, t in DTYPES.items() if t in op.supported_dtypes("cpu")]
@@ -154,6 +160,8 @@ def main() -> None:
             score.left_out["it takes neither dtype on a CPU"].append(op.full_name)
         elif op.has_nondeterministic_output:
             score.left_out["it returns memory that was never written"].append(op.full_name)
+        elif op.name in ("as_strided", "as_strided_copy"):
+            score.left_out["it is meant to read the storage, in any layout"].append(op.full_name)
         else:
             for precision in precisions:
                 score_operator(op, precision, options, score)

@@ -32,12 +32,18 @@ _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 
 def entries() -> list[tuple[bool, Entry]]:
     """Each with whether it is faulty."""
-    from experiments.catalogue import tensorflow_ops, torch_correct, torch_faults, torch_memory
+    from experiments.catalogue import (
+        tensorflow_ops,
+        torch_combinations,
+        torch_correct,
+        torch_faults,
+        torch_memory,
+    )
 
     faults = [*torch_faults.fault, *tensorflow_ops.fault]
     correct = [*torch_correct.correct, *tensorflow_ops.correct]
-    faults += torch_memory.fault
-    correct += torch_memory.correct
+    faults += torch_memory.fault + torch_combinations.fault
+    correct += torch_memory.correct + torch_combinations.correct
     if find_spec("triton"):
         from experiments.catalogue import triton_ops
 

@@ -79,6 +79,14 @@ class Variable(Protocol):
 
 
 @runtime_checkable
+class FreezableVariable(Variable, Protocol):
+    """A variable of a framework that tells a backward pass which gradients are needed."""
+
+    def freeze(self) -> None:
+        """Make it need no gradient, until it is next loaded or restored."""
+
+
+@runtime_checkable
 class ConstrainedVariable(Variable, Protocol):
     """A variable of a framework whose weights may have constraints, as Keras's may."""
 

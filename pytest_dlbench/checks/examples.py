@@ -22,6 +22,7 @@ TIES = "ties"
 WHOLE = "whole numbers"
 ZEROS = "exact zeros"
 MASKED = "long masked runs"
+CONFIDENT = "logits that agree with their labels"
 TINY = "values 500 times smaller"
 LARGE_8 = "values 8 times larger"
 LARGE_30 = "values 30 times larger"
@@ -83,6 +84,7 @@ class Example:
         distinct: The integer tensors that repeat no value, though they are not declared so.
         timed_values: Whether it has the very values that are timed, parameters included.
         evaluation: Whether its backward pass runs in evaluation mode.
+        frozen: The inputs and parameters that need no gradient in it, though they usually do.
         on_device: Whether its large tensors are drawn on the device, and never reach the host.
     """
 
@@ -95,10 +97,11 @@ class Example:
     on_device: bool = False
     segments: dict[Offsets, tuple[int, ...]] = field(default_factory=dict)
     distinct: frozenset[str] = frozenset()
+    frozen: tuple[str, ...] = ()
 
     @property
     def only_tries_a_shape(self) -> bool:
-        return self.regime == PLAIN and not self.layouts
+        return self.regime == PLAIN and not self.layouts and not self.frozen
 
 
 def small_sizes(dims: Sequence[Dim], start: int = 0, choices: Sequence[int] = _SMALL) -> Sizes:

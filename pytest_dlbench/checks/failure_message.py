@@ -79,6 +79,8 @@ class FailureReporter:
             circumstances.append(example.regime)
         for spec, weights in example.segments.items():
             circumstances.append(segments.describe(spec, example.sizes, weights))
+        if example.frozen:
+            circumstances.append(f"with {' and '.join(example.frozen)} frozen")
         if example.evaluation:
             circumstances.append("evaluation mode")
         if when:

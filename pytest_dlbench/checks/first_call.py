@@ -77,12 +77,13 @@ class FirstCalls:
     def request(self, example: Example, phase: str) -> Request:
         """What the check asks of the kernel and its reference on this example."""
         backward = phase == "backward"
+        sources = tuple(name for name in self.sources if name not in example.frozen)
         request = Request(
             example,
             self._case.cell.dtype,
             training=backward and not example.evaluation,
             record=backward,
-            sources=self.sources if backward else (),
+            sources=sources if backward else (),
             outputs=self._output_names,
             constant=self._constant,
             seeded=self.seeded,

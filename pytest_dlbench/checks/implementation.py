@@ -14,6 +14,7 @@ from pytest_dlbench.adapter import (
     FLOATS,
     Adapter,
     Array,
+    FreezableVariable,
     Modules,
     Shape,
     SupportsAutograd,
@@ -131,7 +132,8 @@ class Implementation:
         """What a call on this example runs in. Only the timed call may compile or tune."""
         is_timed_shape = example.sizes == self.arguments.timed_sizes
         with ExitStack() as stack:
-            if not (self.under_test and is_timed_shape) or example.layouts or example.evaluation:
+            is_varied = example.layouts or example.evaluation or example.frozen
+            if not (self.under_test and is_timed_shape) or is_varied:
                 stack.enter_context(self.adapter.exploring(self.dtype))
             is_small = element_count(self.arguments, example.sizes) < thresholds.HOST_EXAMPLE
             if is_small and not is_timed_shape:
@@ -225,6 +227,9 @@ class Implementation:
     def load(self, values: Values, request: Request) -> Callable[..., Any]:
         """Set the variables, the mode and every seed. Returns what to call."""
         self.load_variables(values)
+        for name, variable in self.variables:
+            if name in request.example.frozen and isinstance(variable, FreezableVariable):
+                variable.freeze()
         return self.prepared(request)
 
     def load_variables(self, values: Values, only: Collection[str] | None = None) -> None:

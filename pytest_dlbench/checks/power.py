@@ -5,6 +5,8 @@ from collections.abc import Collection
 # With worse power, a comparison says little: its gradient cancels, underflows or is random. The
 # value is empirical.
 POOR_POWER = 0.25
+# A kernel's check has to catch a gradient that is this far off, or it is too blunt to pass.
+BLUNT = 0.1
 
 
 def useful_powers(powers: Collection[float]) -> list[float] | None:

@@ -28,11 +28,6 @@ def input_name(key: int | str) -> str:
     return f"{_INPUT}{key}"
 
 
-def input_key(name: str) -> str:
-    """The position or keyword that `input_name` was given, as text."""
-    return name.removeprefix(_INPUT)
-
-
 def is_within(path: str, name: str) -> bool:
     """Whether `path` is `name` or leads into it, as "input 1.keys[0]" leads into "input 1"."""
     return path == name or path.startswith((f"{name}[", f"{name}."))

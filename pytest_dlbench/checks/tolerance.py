@@ -127,6 +127,11 @@ class Errors:
             max(self.bias, times * other.bias),
         )
 
+    def at_most(self, other: "Errors") -> "Errors":
+        return Errors(
+            min(self.worst, other.worst), min(self.l2, other.l2), min(self.bias, other.bias)
+        )
+
     def excess(self, allowed: "Errors") -> float:
         """The largest ratio of an error to its limit. Above 1, the tensor is wrong."""
         error, limit = self._furthest_over(allowed)

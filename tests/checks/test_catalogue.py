@@ -6,13 +6,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from experiments.catalogue import torch_correct, torch_faults, torch_memory
+from experiments.catalogue import torch_combinations, torch_correct, torch_faults, torch_memory
 from experiments.catalogue.parts import custom
 from pytest_dlbench.checks import search
 
 FAULTS, CORRECT = list(torch_faults.fault), list(torch_correct.correct)
-FAULTS += torch_memory.fault
-CORRECT += torch_memory.correct
+FAULTS += torch_memory.fault + torch_combinations.fault
+CORRECT += torch_memory.correct + torch_combinations.correct
 if find_spec("triton"):
     from experiments.catalogue import triton_ops
 

@@ -9,7 +9,6 @@ def test_a_path_leads_into_its_own_argument_only():
         names.is_within(path, argument) for path in ("input 1", "input 1[0]", "input 1.keys")
     )
     assert not names.is_within("input 10", argument)
-    assert names.input_key(argument) == "1"
 
 
 def test_variables_are_parameters_or_buffers():

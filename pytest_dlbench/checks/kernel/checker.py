@@ -25,17 +25,18 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.guards import MemoryGuards
 from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.kernel import randomness, repeated_indices
+from pytest_dlbench.checks.kernel import combinations, overwrites, power, randomness, repeated_indices
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
 from pytest_dlbench.checks.kernel.example_log import ExampleLog
 from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
 from pytest_dlbench.checks.numpy_state import own_numpy
-from pytest_dlbench.checks.power import POOR_POWER
 from pytest_dlbench.checks.tensor_names import UPSTREAM
 from pytest_dlbench.results.records import Check
 
 _IN_REUSED_BUFFERS = "new values in the same buffers"
+# Power varies with the values, so a blunt check gets this many draws at the timed shape. Empirical.
+_POWER_DRAWS = 4
 
 
 class Scope(Enum):
@@ -61,7 +62,7 @@ class KernelChecker(CallChecker):
         try:
             self.first = FirstCalls(case, settings.passes, settings.output_dtype)
         except Fault as fault:
-            self._reporter.fail(fault, case.timed)
+            self._reporter.fail(overwrites.explained(case, fault), case.timed)
         # The first calls were timed, and may have compiled and tuned, so they had none of this.
         self._guards: MemoryGuards | None = None
         if scope is Scope.EVERYTHING and supports(case.adapter, SupportsMemoryGuards):
@@ -115,7 +116,7 @@ class KernelChecker(CallChecker):
         plan = self._plan()
         self._settings.progress("checking the timed shape")
         self._check_timed_shape(plan)
-        self._check_plan(plan)
+        self._check_plan([*plan, *combinations.plan(self._examples, plan)])
         self._check_memory()
         self._check_configurations(plan)
         self._check_reused_buffers()
@@ -388,19 +389,24 @@ class KernelChecker(CallChecker):
     def _require_power(self) -> None:
         if not self.first.has_backward:
             return
-        source, power = self._log.worst_power()
-        if source is None or power >= POOR_POWER:
-            for example in (self._examples.probe, self._drawn_at_timed_shape):
-                self._check_drawn(example, measure_power=True)
-            source, power = self._log.worst_power()
-        if power < 1:
+        needed = power.needed(self.first.precision, self.case.tolerance)
+        source, worst = self._log.worst_power()
+        timed = self._drawn_at_timed_shape
+        others = [replace(timed, seed=self._settings.seed + n) for n in range(1, _POWER_DRAWS)]
+        for example in (self._examples.probe, timed, *others):
+            if worst <= needed and (source is not None or example in others):
+                return
+            self._check_drawn(example, measure_power=True)
+            source, worst = self._log.worst_power()
+        if worst <= needed:
             return
-        size = f"an error under {percent(power)}" if np.isfinite(power) else "any error"
+        size = f"an error under {percent(worst)}" if np.isfinite(worst) else "any error"
         if self._examples.reference:
             advice = "Narrow the range of the inputs, or check smaller parts"
         else:
             advice = "Pass reference=, or let the kernel take float64"
-        why = f"it cannot tell the gradient of {source} from zero ({size} would pass)"
+        other = "zero" if worst >= 1 else f"one that is {percent(needed)} off"
+        why = f"it cannot tell the gradient of {source} from {other} ({size} would pass)"
         self._reporter.give_up(why, advice)
 
     def _shrink_and_fail(self, fault: Fault, example: Example, order: int = 1) -> NoReturn:

@@ -10,6 +10,7 @@ from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.power import BLUNT
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import is_write, written_path
 
@@ -34,8 +35,11 @@ def select(expected: Expectation, outcome: Outcome) -> Arrays:
     for name in got.keys() & truth.keys() & expected.case.stored_in_fp8.keys():
         got[name] = _right_where_out_of_range(expected, name, got[name])
     got = _with_an_answer(expected, got)
+    # Code that works in half precision throughout loses a confident loss, and its gradient with it.
+    is_confident = expected.example.regime == examples.CONFIDENT
+    lost_its_loss = is_confident and not outputs_keep_digits(expected, got)
     for name in got.keys() & expected.gradient_sources.keys():
-        if not _gradient_has_digits(expected, name, got[name]):
+        if lost_its_loss or not _gradient_has_digits(expected, name, got[name]):
             got[name] = _right_where_finite(expected, name, got[name])
     if any(np.isnan(expected.truth[name]).any() for name in expected.undefined):
         # A NaN spreads differently through different code. Only outputs beside it are compared.
@@ -43,6 +47,16 @@ def select(expected: Expectation, outcome: Outcome) -> Arrays:
     if expected.example.regime == examples.PLAIN:
         _require_same_infinities(expected, got)
     return got
+
+
+def outputs_keep_digits(expected: Expectation, answer: Arrays) -> bool:
+    """Whether its outputs are near the truth's beside their own size, however small that is."""
+    for name in answer.keys() & expected.outcome.outputs.keys():
+        if tolerance.is_float(answer[name]):
+            error = expected.where_defined(name, answer[name] - expected.truth[name])
+            if not tolerance.rms(error) <= BLUNT * expected.sizes[name]:
+                return False
+    return True
 
 
 def not_finite(expected: Expectation, name: str, array: Array, claim: str) -> Fault:
@@ -122,8 +136,10 @@ def _why_no_answer(expected: Expectation, name: str, array: Array) -> str | None
 
 def _is_partly_masked(expected: Expectation, name: str) -> bool:
     """Whether a tensor that is not all finite can be compared in the rest, as masked logits can."""
-    if name not in expected.outcome.outputs or expected.undefined[name].all():
+    if expected.undefined[name].all():
         return False
+    if name not in expected.outcome.outputs:
+        return expected.has_only_poles(name)
     return not (expected.example.timed_values and np.isnan(expected.truth[name]).any())
 
 
@@ -161,7 +177,7 @@ def _right_where_finite(expected: Expectation, name: str, array: Array) -> Array
 
 
 def _require_same_infinities(expected: Expectation, got: Arrays) -> None:
-    for name in got.keys() & expected.undefined.keys():
+    for name in got.keys() & expected.undefined.keys() & expected.outcome.outputs.keys():
         truth = expected.truth[name]
         infinite = np.isinf(truth)
         if not np.array_equal(got[name][infinite], truth[infinite]):

@@ -1,9 +1,9 @@
 """Decides whether what the kernel computed is right."""
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks import examples, tolerance
 from pytest_dlbench.checks.faults import Discard, Fault
-from pytest_dlbench.checks.kernel import comparable, kinks, overwrites
+from pytest_dlbench.checks.kernel import comparable, indices, kinks, overwrites, sharpening
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tolerance import is_float
@@ -14,13 +14,14 @@ DOUBTFUL_EXCESS = 4
 _TOO_SMALL_TO_QUOTE = 1e-9
 
 
-def compare(expected: Expectation, outcome: Outcome) -> float:
+def compare(expected: Expectation, outcome: Outcome, closely: bool = False) -> float:
     """Return the largest relative L2 error in the kernel's outcome, or raise `Fault`.
 
-    Raises `Discard` if the example has no right answer.
+    Raises `Discard` if the example has no right answer. To look `closely` costs more, and
+    finds errors that a few ill-conditioned elements would hide.
     """
     overwrites.require_declared([(expected, outcome)])
-    got = comparable.select(expected, outcome)
+    got = indices.with_ties_resolved(expected, comparable.select(expected, outcome))
     if outside := _outside_full_tolerance(expected, got):
         adjusted = kinks.adjust(expected, got, list(outside))
         for name, array in outside.items():
@@ -28,8 +29,13 @@ def compare(expected: Expectation, outcome: Outcome) -> float:
         got |= adjusted.near_kinks
     if expected.is_extreme:
         return 0.0
-    errors = (expected.errors(name, array).l2 for name, array in got.items() if is_float(array))
-    return max(errors, default=0.0)
+    errors = {name: expected.errors(name, array) for name, array in got.items() if is_float(array)}
+    sharpening.require_within_cap(expected, got, errors)
+    if closely:
+        sharpening.require_the_rest(expected, got)
+    if expected.example.regime == examples.CONFIDENT:
+        return 0.0
+    return max((error.l2 for error in errors.values()), default=0.0)
 
 
 def missing_gradient(name: str, zeros: Array, truth: Array | None) -> Fault:

@@ -15,7 +15,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, Refusal
 from pytest_dlbench.checks.first_call import FirstCalls
-from pytest_dlbench.checks.kernel import overwrites, power, randomness, subgradients
+from pytest_dlbench.checks.kernel import confident, overwrites, power, randomness, subgradients
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.kernel.gradients import KernelGradientCheck
@@ -95,6 +95,10 @@ class ExampleChecker:
         usual = {} if request.example.timed_values else dict(self._usual.get(mode, {}))
         oracle = self.oracle_of(request, phase)
         request = self.for_the_truth(request)
+        if request.example.frozen:
+            # Freezing one input does not change another's gradient, so the truth has them all.
+            example = replace(request.example, frozen=())
+            request = replace(request, example=example, sources=self.first.sources)
         expected = Expectation(self.case, oracle, values, request, self.first.precision, usual)
         expected.kernel = self.kernel
         return expected
@@ -165,6 +169,9 @@ class ExampleChecker:
         measure_power: bool,
     ) -> ExampleSummary:
         values = self.values(example)
+        if example.regime == examples.CONFIDENT:
+            dtype = self.case.cell.dtype
+            values = confident.agreeing(self.case.arguments, example.sizes, values, dtype)
         requests = self.requests(example, order)
         # The kernel goes first, or a buffer that it never writes could hold the reference's answer.
         if not outcomes:
@@ -176,16 +183,18 @@ class ExampleChecker:
         summary = ExampleSummary()
         for phase in requests:
             expected = expectations[phase]
-            summary.error = max(summary.error, compare(expected, outcomes[phase]))
+            error = compare(expected, outcomes[phase], closely=measure_power)
+            summary.error = max(summary.error, error)
             summary.sizes |= {(phase, name): size for name, size in expected.sizes.items()}
         backward = expectations.get("backward")
-        if backward and backward.request.sources:
+        if backward and backward.request.sources and not example.frozen:
             summary.power = confirm_gradients(backward, measure_power)
         return summary
 
     def requests(self, example: Example, order: int = 1) -> dict[str, Request]:
         """What is asked of the kernel on an example, by phase."""
-        phases = self.phases if order == 1 and not example.evaluation else ["backward"]
+        is_about_gradients = order > 1 or example.evaluation or example.frozen
+        phases = ["backward"] if is_about_gradients else self.phases
         return {phase: replace(self.first.request(example, phase), order=order) for phase in phases}
 
     def expectations(
@@ -409,9 +418,11 @@ def _confirm_own_gradients(expected: Expectation) -> dict[str, float]:
 def _suits_finite_differences(expected: Expectation) -> bool:
     oracle = expected.oracle
     example = expected.example
-    if oracle.differenced is None or example.layouts or example.regime == examples.TINY:
+    has_tiny_slopes = example.regime in (examples.TINY, examples.CONFIDENT)
+    if oracle.differenced is None or example.layouts or has_tiny_slopes:
         return False
     in_fp64 = oracle.differenced.dtype == oracle.gradients.dtype == "fp64"
     if expected.is_extreme and not in_fp64:
         return False
-    return expected.undefined.keys().isdisjoint(expected.gradient_sources)
+    undefined = expected.undefined.keys() & expected.gradient_sources.keys()
+    return all(map(expected.has_only_poles, undefined))

@@ -17,6 +17,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, UnknownRange, summary
 from pytest_dlbench.checks.finite_differences import Differences
+from pytest_dlbench.checks.kernel import confident
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
@@ -67,7 +68,7 @@ def floor_for(example: Example, precision: str, terms: float, declared: float) -
     floor = max(floor, declared)
     if any(layouts.is_expanded(layout) for layout in example.layouts.values()):
         floor = max(floor, tolerance.floor_for_equal_terms(terms))
-    if example.regime in examples.SCALES:
+    if example.regime in (*examples.SCALES, examples.CONFIDENT):
         floor = max(_EXTREME_FLOOR, floor)
     return floor
 
@@ -131,6 +132,13 @@ class Expectation:
         """`array` with zeros wherever the truth is not a finite number."""
         return np.where(self.undefined[name], 0, array) if name in self.undefined else array
 
+    def has_only_poles(self, gradient: str) -> bool:
+        """Whether it is infinite in a few elements at the edge of a domain, and else is sound."""
+        if self.example.regime != examples.PLAIN or gradient not in self.gradient_sources:
+            return False
+        has_nan = np.isnan(self.truth[gradient]).any()
+        return not has_nan and bool(self.undefined[gradient].mean() < 1 / 2)
+
     @cached_property
     def gradient_sources(self) -> dict[str, str]:
         """For each gradient's name, the tensor that it is the gradient of."""
@@ -157,10 +165,31 @@ class Expectation:
             # Not against the tiny values themselves, or `exponential_less_one` would fail for not
             # being expm1.
             return max(self.sizes[name], *self.usual.get(name, [1.0])) or 1.0
+        if self._is_confident_gradient(name):
+            # It is small because a probability cancels against 1, which is what is being tried.
+            return max(self.sizes[name], tolerance.least_scale(self.precision))
         term_size = self.gradient_size if name in self.gradient_sources else 1.0
         return tolerance.scale(
             self.sizes[name], self.truth[name].size, self.precision, self.usual.get(name), term_size
         )
+
+    def _is_confident_gradient(self, name: str) -> bool:
+        source = self.gradient_sources.get(name)
+        if not any(pair.logits.name == source for pair in self._confident_pairs):
+            return False
+        return self.sizes[name] > tolerance.CANCELLED_IN_FP64 * self.gradient_size
+
+    @cached_property
+    def _confident_pairs(self) -> list[confident.Pair]:
+        if self.example.regime != examples.CONFIDENT:
+            return []
+        return confident.pairs(self.case.arguments, self.example.sizes)
+
+    def vanishes(self, gradient: str) -> bool:
+        """Whether it is as good as zero: beside the largest gradient, or in any timed precision."""
+        largest = max(self.sizes[name] for name in self.gradient_sources)
+        least = max(tolerance.VANISHING_GRADIENT * largest, tolerance.least_scale("fp32"))
+        return self.sizes[gradient] <= least
 
     def element_scales(self, name: str) -> Array:
         """The magnitude that an error in each single element is measured against."""
@@ -176,11 +205,13 @@ class Expectation:
             self._densities[name],
         )
 
+    def floor(self, name: str) -> float:
+        terms = self._most_elements / max(self.truth[name].size, 1)
+        return floor_for(self.example, self.precision, terms, self.case.tolerance_of(name))
+
     def allowed(self, name: str) -> Errors:
         """The limits on the errors, as far as they have been widened."""
-        terms = self._most_elements / max(self.truth[name].size, 1)
-        floor = floor_for(self.example, self.precision, terms, self.case.tolerance_of(name))
-        return tolerance.allowance(floor, self._noise[name])
+        return tolerance.allowance(self.floor(name), self._noise[name])
 
     def noise(self, name: str) -> Errors:
         """What the tolerance has been widened by so far."""
@@ -195,6 +226,11 @@ class Expectation:
     def is_ill_conditioned(self, name: str) -> bool:
         allowed = self.allowed(name).l2 * self.scale(name)
         return allowed > _ILL_CONDITIONED * FORMATS[self.precision].floor * self.sizes[name]
+
+    def is_sensitive(self, name: str) -> bool:
+        """Whether rounding the inputs moves it by many epsilons, as far as is known yet."""
+        sensitive = _SENSITIVE * FORMATS[self.precision].epsilon
+        return self.is_ill_conditioned(name) or self._noise[name].l2 > sensitive
 
     # The truth at other values
 
@@ -245,9 +281,10 @@ class Expectation:
     def perturbation(self, label: str, size: float, at_least_median: bool = False) -> Arrays:
         """Random steps of up to `size` times each value, or times the median one. Zeros stay."""
         rng = values.generator(self.example.seed, label)
+        labels = {pair.labels.name for pair in self._confident_pairs}  # Zero and one are exact.
         steps = {}
         for name, array in self.values.items():
-            if is_float(array):
+            if is_float(array) and name not in labels:
                 reach = np.abs(tolerance.finite_part(array))
                 if at_least_median and reach.size:
                     reach = np.maximum(reach, np.median(reach)) * (reach > 0)
@@ -274,7 +311,7 @@ class Expectation:
 
     def widen_tolerance(self) -> bool:
         """Take the next step towards the full tolerance. Returns False if there is none left."""
-        perturbations = _PERTURBATIONS_IF_SMALL if self.is_small else _PERTURBATIONS_IF_LARGE
+        perturbations = self._perturbations
         if self._times_widened == 0:
             self._allow_for(self.reference_at_precision, tolerance.REFERENCE_MARGIN)
         elif self._times_widened <= perturbations:
@@ -286,6 +323,14 @@ class Expectation:
         self._times_widened += 1
         return True
 
+    def widen_fully(self) -> None:
+        while self.widen_tolerance():
+            pass
+
+    @property
+    def _perturbations(self) -> int:
+        return _PERTURBATIONS_IF_SMALL if self.is_small else _PERTURBATIONS_IF_LARGE
+
     def _allow_for(self, correct: Arrays, margin: float) -> None:
         """Allow `margin` times the errors of these tensors, which correct code could give."""
         for name, array in correct.items():
@@ -296,12 +341,19 @@ class Expectation:
 
     def _with_rounded_inputs(self) -> Arrays:
         """The truth, shifted as it is when the inputs move by a rounding error."""
+        shifts = self._rounding_response(self._times_widened)
+        return {name: self.truth[name] + shift for name, shift in shifts.items()}
+
+    def rounding_responses(self) -> list[Arrays]:
+        """The shifts of the truth by which the tolerance is widened."""
+        return [self._rounding_response(number + 1) for number in range(self._perturbations)]
+
+    def _rounding_response(self, number: int) -> Arrays:
         size = max(
             _PERTURBATION * FORMATS[self.precision].epsilon,
             _LEAST_PERTURBATION * FORMATS[self.oracle.outputs.dtype].epsilon,
         )
-        shifts = self._response(size, start=_PAST_THE_TIE)
-        return {name: self.truth[name] + shift for name, shift in shifts.items()}
+        return self._response(number, size, start=_PAST_THE_TIE)
 
     def _with_rounded_terms(self) -> Arrays:
         """The truth, shifted by the rounding of the terms that cancel in it.
@@ -309,16 +361,25 @@ class Expectation:
         Their rounding in float64 is measured, and scaled up to the timed precision.
         """
         factor = FORMATS[self.precision].epsilon / FORMATS["fp64"].epsilon
+        shifts = self._response(self._times_widened, _FP64_PERTURBATION, start=1 / 2)
         return {
             name: self.truth[name] + factor * shift
-            for name, shift in self._response(_FP64_PERTURBATION, start=1 / 2).items()
-            if name in self._cancelled
-            and tolerance.rms(shift) < _MOST_FP64_ROUNDING * self.scale(name)
+            for name, shift in shifts.items()
+            if name in self._cancelled and self._is_rounding_of_terms(name, tolerance.rms(shift))
         }
 
-    def _response(self, size: float, start: float) -> Arrays:
+    def _is_rounding_of_terms(self, name: str, shift: float) -> bool:
+        if self.is_sensitive(name) and shift < _MOST_FP64_ROUNDING * self.scale(name):
+            return True
+        # A small gradient has cancelled only if it moves by far more than its own rounding.
+        own = _SENSITIVE * FORMATS["fp64"].epsilon * self.sizes[name]
+        return (
+            self._is_tiny_gradient(name) and own < shift < _MOST_FP64_ROUNDING * self.gradient_size
+        )
+
+    def _response(self, number: int, size: float, start: float) -> Arrays:
         """How the truth moves from `start` of the way along a new perturbation to its end."""
-        steps = self.perturbation(f"rounding {self._times_widened}", size)
+        steps = self.perturbation(f"rounding {number}", size)
         near = self.truth_at(self.moved(steps, start))
         far = self.truth_at(self.moved(steps, 1))
         return {
@@ -330,9 +391,10 @@ class Expectation:
         """Tensors that may be small beside the terms that they are made from."""
         if not self.oracle.outputs.dtype == self.oracle.gradients.dtype == "fp64":
             return []
-        sensitive = _SENSITIVE * FORMATS[self.precision].epsilon
         return [
-            name
-            for name in self.truth
-            if self.is_ill_conditioned(name) or self._noise[name].l2 > sensitive
+            name for name in self.truth if self.is_sensitive(name) or self._is_tiny_gradient(name)
         ]
+
+    def _is_tiny_gradient(self, name: str) -> bool:
+        """Whether it vanishes beside another gradient, and yet is not zero."""
+        return name in self.gradient_sources and self.sizes[name] > 0 and self.vanishes(name)

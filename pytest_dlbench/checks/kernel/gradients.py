@@ -13,7 +13,7 @@ from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIGHTING, Differences
 from pytest_dlbench.checks.kernel.comparison import missing_gradient
 from pytest_dlbench.checks.kernel.expectation import Expectation
-from pytest_dlbench.checks.precision import FORMATS, rounded
+from pytest_dlbench.checks.precision import FORMATS, coarsest, rounded
 from pytest_dlbench.checks.request import Values
 from pytest_dlbench.checks.tensor_names import gradient_name
 
@@ -108,11 +108,30 @@ class KernelGradientCheck:
         self._floor = _floor(expected)
         self._point = expected.values
         self._gradients = expected.outcome.gradients
+        # No step is taken from an element with an infinite gradient, since it may leave the domain.
+        self._poles = {
+            source: expected.undefined[name]
+            for name, source in expected.gradient_sources.items()
+            if name in expected.undefined
+        }
         may_tie_by_accident = expected.case.cell.dtype != "fp32" and not self._has_ties
         if may_tie_by_accident and oracle.gradients.dtype == "fp64":
-            self._point = expected.moved(expected.perturbation("dither", _OFF_THE_TIES))
+            dither = expected.perturbation("dither", _OFF_THE_TIES)
+            self._point = expected.moved(self._without_poles(dither))
             self._gradients = oracle.gradients.run(self._point, expected.request).gradients
+        self._gradients = self._without_poles(self._gradients)
         self._centre = self._outputs(self._point)
+
+    def _without_poles(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            source: np.where(self._poles[source], 0, array) if source in self._poles else array
+            for source, array in arrays.items()
+        }
+
+    def _dtype_of(self, output: str) -> str:
+        """Code may return a narrower dtype than it is run in, and then rounds to that."""
+        info = self._expected.outcome.infos.get(output)
+        return coarsest(self._function.dtype, info.dtype if info else "fp64")
 
     def verify(self) -> dict[str, float]:
         """Return, by source, the smallest error that would have shown, or raise `Fault`."""
@@ -239,7 +258,8 @@ class KernelGradientCheck:
         """
         precise_enough = self._floor * min(self._usual_slopes(direction)) * _PRECISE_ENOUGH
         best = previous = None
-        for step in _STEPS[self._function.dtype]:
+        dtype = coarsest(self._function.dtype, *map(self._dtype_of, self._centre or ()))
+        for step in _STEPS.get(dtype, _STEPS["bf16"]):
             slope = self._slope(direction, step, with_uncertainty=True)
             if slope and previous:
                 # How far two steps disagree adds to the uncertainty.
@@ -266,13 +286,13 @@ class KernelGradientCheck:
             for source in direction
         )
         differences = Differences(above, below)
-        epsilon = FORMATS[self._function.dtype].epsilon
         measured = uncertainty = 0.0
         for name, centre in self._centre.items():
             upstream = self._request.upstream(name, centre.shape)
             measured += tolerance.dot(upstream, differences.central(name))
             if with_uncertainty:
                 curvature = tolerance.abs_sum(upstream * differences.second(name, centre))
+                epsilon = FORMATS[self._dtype_of(name)].epsilon
                 uncertainty += curvature + epsilon * tolerance.norm(upstream * centre)
         slope = _Slope(
             measured=finite_differences.slope(measured, step),
@@ -286,7 +306,7 @@ class KernelGradientCheck:
         """The point, rounded as the function will see it, so the prediction uses the real step."""
         dtype = self._function.dtype
         moved = dict(self._point)
-        for source, along in direction.items():
+        for source, along in self._without_poles(direction).items():
             array = rounded(self._point[source] + step * along, dtype)
             array = values.clipped(array, self._specs.get(source), dtype)
             moved[source] = np.asarray(array, np.float64)

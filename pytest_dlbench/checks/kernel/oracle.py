@@ -120,7 +120,7 @@ class OracleFinder:
         """The most independent oracle. Raises `Discard` if the reference refuses these values."""
         if self._native is None:
             return self.from_kernel(values, request)[0]
-        reference, outcome = self._working_reference(self._native, values, request, numpy_only)
+        reference, outcome = self._working_reference(values, request, kernel, numpy_only)
         unfollowed = self._unfollowed(reference, outcome, request, kernel)
         if self._has_gradients(outcome, request, unfollowed):
             return self._of_reference(reference, self._may_be_numpy_in_fp16(values, request))
@@ -139,8 +139,7 @@ class OracleFinder:
 
     def reference_alone(self, values: Values, request: Request, kernel: Outcome) -> Oracle | None:
         """As `best`, but None instead of an oracle that runs the kernel on these values."""
-        assert self._native is not None
-        reference, outcome = self._working_reference(self._native, values, request, False)
+        reference, outcome = self._working_reference(values, request, kernel, numpy_only=False)
         unfollowed = self._unfollowed(reference, outcome, request, kernel)
         if self._has_gradients(outcome, request, unfollowed):
             return self._of_reference(reference)
@@ -186,14 +185,18 @@ class OracleFinder:
         return isinstance(outcome, Outcome) and bool(outcome.outputs)
 
     def _working_reference(
-        self, native: Implementation, values: Values, request: Request, numpy_only: bool
+        self, values: Values, request: Request, kernel: Outcome, numpy_only: bool
     ) -> tuple[_Reference, Outcome]:
+        assert self._native is not None
         errors = []
-        for reference, asked in self._ways_to_call(native, request, numpy_only):
+        for reference, asked in self._ways_to_call(self._native, request, numpy_only):
             outcome = self._try(reference, values, asked)
             if isinstance(outcome, Exception):
                 errors.append(outcome)
-            elif outcome.outputs and (outcome.infos or isinstance(reference, NumPyReference)):
+                continue
+            # Arrays in place of the kernel's tensors mean that NumPy code took the tensors.
+            is_native = bool(outcome.infos) or not kernel.infos
+            if outcome.outputs and (is_native or isinstance(reference, NumPyReference)):
                 return reference, outcome
         if not errors:
             raise Discard("the reference returned no tensor", for_shape=True)

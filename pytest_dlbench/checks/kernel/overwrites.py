@@ -1,12 +1,15 @@
 """A kernel has to declare what it writes, unless the truth writes it too."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import error_text
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.kernel.expectation import Expectation
-from pytest_dlbench.checks.request import Outcome
+from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import (
     is_buffer,
     is_write,
@@ -19,7 +22,7 @@ _MOST_NAMED = 5
 
 
 def require_declared(calls: Iterable[tuple[Expectation, Outcome]]) -> None:
-    """Raise `Fault` if the kernel wrote to something that it had no right to, in any of the calls."""
+    """Raise `Fault` if the kernel wrote to something that it had no right to, in any call."""
     writes = [(expected, *write) for expected, got in calls for write in _undeclared(expected, got)]
     if not writes:
         return
@@ -42,6 +45,22 @@ def overwritten(case: Case, paths: Sequence[str]) -> Fault:
     declaration = True if set(paths) & set(case.trainable) else case.arguments.inplace_with(paths)
     advice = f"If that is intended, pass inplace={declaration}."
     return Fault(f"{first} was overwritten", detail, tensor=first, advice=advice)
+
+
+def explained(case: Case, fault: Fault) -> Fault:
+    """If autograd refused one of the first call's writes, a call on copies shows all of them."""
+    cause = fault.__cause__
+    if not (isinstance(cause, Exception) and error_text.is_about_overwriting(cause)):
+        return fault
+    case.arguments.copied |= {slot.name for slot in case.arguments.slots}
+    forward = Request(case.timed, case.cell.dtype, training=True, record=False)
+    paths: list[str] = []
+    for request in (forward, replace(forward, record=True, sources=case.differentiated)):
+        with suppress(Exception):  # The first error is then the one to report.
+            paths += case.run_timed_values(request).changed
+    declared = case.arguments.inplace
+    paths = [path for path in paths if path not in declared and not is_buffer(path)]
+    return overwritten(case, paths) if paths else fault
 
 
 def _undeclared(expected: Expectation, outcome: Outcome) -> Iterator[tuple[str, Array]]:

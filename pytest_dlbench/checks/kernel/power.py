@@ -4,7 +4,19 @@ import math
 from collections.abc import Mapping
 
 from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.kernel import sharpening
 from pytest_dlbench.checks.kernel.expectation import Expectation
+from pytest_dlbench.checks.power import BLUNT
+from pytest_dlbench.checks.precision import FORMATS
+
+# Finite differences allow four floors along a random direction, and one more along the gradient.
+_FLOORS_OF_DIFFERENCES = 5
+
+
+def needed(precision: str, declared: float) -> float:
+    """The worst power that passes. A coarse format or a `declared` tolerance rules out `BLUNT`."""
+    floor = max(FORMATS[precision].floor, declared)
+    return min(max(BLUNT, _FLOORS_OF_DIFFERENCES * floor), 1.0)
 
 
 def by_source(expected: Expectation, by_differences: Mapping[str, float]) -> dict[str, float]:
@@ -12,17 +24,15 @@ def by_source(expected: Expectation, by_differences: Mapping[str, float]) -> dic
 
     `by_differences` is the power of the finite differences, for the sources that they covered.
     """
-    while expected.widen_tolerance():
-        pass
+    expected.widen_fully()
     # Gradients that are the kernel's own prove nothing until finite differences confirm them.
     unconfirmed = math.inf if expected.oracle.differenced else 0.0
-    largest = max(expected.sizes[name] for name in expected.gradient_sources)
     power = {}
     for name, source in expected.gradient_sources.items():
         of_truth = by_differences.get(source, unconfirmed)
-        if expected.sizes[name] > tolerance.VANISHING_GRADIENT * largest:
+        if not expected.vanishes(name):
             power[source] = max(_of_comparison(expected, name), of_truth)
-        elif of_truth == math.inf:
+        elif of_truth == math.inf and expected.truth[name].size:
             # There is nothing to take a percentage of, but it has to be known to vanish.
             power[source] = math.inf
     return power
@@ -33,4 +43,5 @@ def _of_comparison(expected: Expectation, name: str) -> float:
     oracle = expected.oracle
     if oracle.differenced and oracle.gradients.dtype == expected.case.cell.dtype:
         return 0.0
-    return tolerance.power(expected.allowed(name), expected.scale(name) / expected.sizes[name])
+    allowed = expected.allowed(name).at_most(sharpening.cap(expected, name))
+    return tolerance.power(allowed, expected.scale(name) / expected.sizes[name])

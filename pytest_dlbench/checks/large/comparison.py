@@ -6,7 +6,7 @@ comparison knows about kinks, cancellation and overflow, and has the last word.
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -29,6 +29,7 @@ from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.sliced_call import SlicedCall, Sums, Tensors
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
 from pytest_dlbench.checks.large.wider_slices import require_independent_rows
+from pytest_dlbench.checks.power import BLUNT
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import is_buffer, is_write, written_path
@@ -207,11 +208,18 @@ class SlicedComparison:
         if outside and at_precision is not None:
             reference = replace(self.oracle, outputs=at_precision, gradients=at_precision)
             outside = self.tolerance.widened(outside, answer(reference, 0.0))
+        if not outside and self._passes_bluntly(got):
+            compare_on_host()
         if not outside or compare_on_host():
             return
         perturbation = _PERTURBATION_IN_FLOORS * FORMATS[self._precision].floor
         if outside := self.tolerance.widened(outside, answer(self.oracle, perturbation)):
             raise self._fault(outside, part)
+
+    def _passes_bluntly(self, names: Iterable[str]) -> bool:
+        """Whether a tolerance has grown past the host's cap, and an error with it."""
+        is_wide = any(self.tolerance.allowed(name).l2 > BLUNT for name in names)
+        return is_wide and self.tolerance.largest_error > BLUNT - FORMATS[self._precision].floor
 
     def _answer_or_nothing(self, part: Slice, oracle: Oracle, perturbation: float) -> Tensors:
         """Not even a lack of memory may drop a difference that has been seen."""

@@ -55,10 +55,12 @@ class SharedCalls:
     had_two_live_calls: bool = False
     _regimes: set[str] = field(default_factory=set)
     _layouts: set[tuple[str, str]] = field(default_factory=set)
+    _frozen: set[tuple[str, ...]] = field(default_factory=set)
 
     def check(self, plan: Sequence[Example]) -> list[Example]:
         """Returns the examples that are left."""
         plan = [example for example in plan if self._is_worth_a_call(example, plan)]
+        frozen = [example.frozen for example in plan if example.frozen]
         calls = zip_longest(self._regime_groups(plan), _layout_groups(plan))
         for number, (regimes, changed) in enumerate(calls):
             probe = self.checker.probe
@@ -67,9 +69,20 @@ class SharedCalls:
                 replace(first, seed=first.seed + at, regime=regime, layouts=changed or {})
                 for at, regime in enumerate(regimes or [examples.PLAIN])
             ]
-            if not self._passes(blocks, two_live=number == 0) and regimes:
+            if frozen and not regimes and number and self._pass_frozen_in_turn(blocks[0], frozen):
+                frozen = []
+            elif not self._passes(blocks, two_live=number == 0) and regimes:
                 self._passes([replace(block, layouts={}) for block in blocks], two_live=False)
         return [example for example in plan if not self._is_cleared(example)]
+
+    def _pass_frozen_in_turn(self, block: Example, frozen: list[tuple[str, ...]]) -> bool:
+        """Backward passes that have every gradient between them stand in for a block's phases."""
+        cleared = set(self._layouts)
+        if all(self._passes([replace(block, frozen=names)], two_live=False) for names in frozen):
+            self._frozen.update(frozen)
+            return True
+        self._layouts = cleared
+        return False
 
     def _is_worth_a_call(self, example: Example, plan: Sequence[Example]) -> bool:
         shapes = [info.shape for info in self.checker.first.infos.values()]
@@ -98,6 +111,10 @@ class SharedCalls:
                 yield regimes[start : start + room]
 
     def _is_cleared(self, example: Example) -> bool:
+        if example.frozen:
+            return example.frozen in self._frozen
+        if example.sizes != self.checker.probe.sizes:
+            return False
         if example.layouts:
             return self._layouts.issuperset(example.layouts.items())
         return example.regime in self._regimes - {examples.PLAIN}

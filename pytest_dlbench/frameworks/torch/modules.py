@@ -35,6 +35,7 @@ class TorchVariable:
         self._gradient = tensor.grad if tensor.requires_grad else None
         self._storage_by_dtype: dict[str, torch.Tensor] = {}
         self._inference_tensor: torch.Tensor | None = None
+        self._is_frozen = False
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -43,6 +44,7 @@ class TorchVariable:
         return self._tensor if current is None else current
 
     def load(self, array: Array, dtype: str, device: str) -> None:
+        self._unfreeze()
         if self._holder and self._tensor.layout != torch.strided:
             # A sparse buffer's storage cannot be refilled, so its module gets another.
             dense = tensors.create(array, dtype, device)
@@ -59,7 +61,17 @@ class TorchVariable:
         self._install(self._storage_by_dtype[dtype])
         tensors.refill(self._tensor, array)
 
+    def freeze(self) -> None:
+        self._is_frozen |= self._tensor.requires_grad
+        self._tensor.requires_grad_(False)
+
+    def _unfreeze(self) -> None:
+        if self._is_frozen:
+            self._tensor.requires_grad_(True)
+            self._is_frozen = False
+
     def restore(self) -> None:
+        self._unfreeze()
         if self._inference_tensor is not None:
             inference.swap(self._tensor, self._inference_tensor)
             self._inference_tensor = None

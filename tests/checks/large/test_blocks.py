@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from experiments import scorecard
+from experiments.catalogue import torch_combinations
 from experiments.catalogue.parts import rms_norm
 from pytest_dlbench import CheckFailed, Input, check
 from pytest_dlbench.checks import examples
@@ -115,3 +116,15 @@ def test_a_kernel_that_goes_stale_in_one_row_fails_after_timing(project):
     project.run(source).stdout.fnmatch_lines(
         ["*output is wrong*after timing*", "Worst element [[]40, *"]
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["bias_skipped_with_a_frozen_weight", "probability_rounded_before_the_subtraction"]
+)
+def test_frozen_inputs_and_confident_logits_reach_plain_ints(name):
+    fault, twin = (
+        next(entry for entry in entries if name in entry.name).with_plain_ints()
+        for entries in (torch_combinations.fault, torch_combinations.correct)
+    )
+    assert "gradient of input" in fault.failure(seed=0)
+    assert twin.failure(seed=0) is None
