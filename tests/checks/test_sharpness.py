@@ -1,0 +1,120 @@
+"""Blunt comparisons, indices at ties, frozen inputs and advice. The catalogue has the faults."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from experiments.catalogue.parts import custom
+from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench.checks import search
+
+ROWS = Dim("rows", 32)
+
+
+@pytest.fixture(autouse=True)
+def no_shrinking(monkeypatch):
+    monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
+
+
+def failure(*args, **options):
+    with pytest.raises(CheckFailed) as caught:
+        check(*args, seed=0, **options)
+    return str(caught.value)
+
+
+def itself(fn):
+    return lambda *args: fn(*args)
+
+
+@pytest.mark.parametrize("fn", [torch.tan, torch.lgamma, torch.digamma, torch.prod, torch.corrcoef])
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_ill_conditioned_stock_operators_pass_with_good_power(fn, has_reference):
+    x = torch.rand(4, 5, generator=torch.Generator().manual_seed(0)) * 18 - 9
+    reference = itself(fn) if has_reference else None
+    assert check(fn, x, reference=reference, precision="bf16", seed=0).power <= 0.1
+
+
+def test_a_stock_operator_is_as_good_as_itself_on_confident_logits():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(512, [32], generator=generator)
+    logits = torch.randn(32, 512, generator=generator) + 13 * F.one_hot(labels, 512)
+    reference = itself(F.cross_entropy)
+    passed = check(F.cross_entropy, logits, labels, reference=reference, precision="bf16", seed=0)
+    assert passed.power <= 0.1
+
+
+def test_an_error_that_rounding_could_explain_fails_with_advice_that_works():
+    sine = custom(torch.sin, lambda g, x: g * x.cos() * 1.12)
+    angles = torch.linspace(200, 250, 500)
+    options = {"reference": torch.sin, "precision": "bf16"}
+    message = failure(sine, angles, **options)
+    assert "off by 12%, allowed 8.4%" in message
+    assert "tolerance=" in message
+    assert check(sine, angles, tolerance="15%", seed=0, **options).power == pytest.approx(0.15)
+
+
+def test_a_pole_leaves_the_other_elements_checked():
+    x = torch.linspace(-1, 1, 50)
+    assert check(torch.asin, x, seed=0).power < 1e-3
+    wrong = custom(torch.asin, lambda g, x: 1.01 * g / (1 - x * x).sqrt())
+    assert "gradient of input 0 is wrong" in failure(wrong, x)
+    assert "gradient of input 0 is wrong" in failure(wrong, x, reference=torch.asin)
+
+
+def test_an_empty_tensor_has_no_gradient_to_get_wrong():
+    passed = check(lambda a, b: a.sum() + b.sin(), torch.ones(0, 3), torch.ones(3), seed=0)
+    assert passed.power < 1e-3
+
+
+def test_a_reference_may_return_a_plain_number():
+    options = {"reference": lambda x: x.sum().item(), "gradients": False}
+    assert check(lambda x: x.sum().item(), Input(5), seed=0, **options).examples
+    assert "output is wrong" in failure(lambda x: x.mean().item(), Input(5), **options)
+
+
+def test_ties_in_a_long_row_may_be_broken_either_way():
+    x = Input(Dim("rows", 16, min=16), 4096)
+    reference = lambda x: x.sort(descending=True)[0][..., :8]  # noqa: E731
+    assert check(lambda x: x.topk(8).values, x, reference=reference, seed=0).power < 1e-3
+
+
+def test_an_overflow_is_no_tie():
+    options = {"reference": lambda x: x.argmax(-1), "gradients": False}
+    x = Input(ROWS, Dim("width", 64))
+    assert check(lambda x: x.softmax(-1).argmax(-1), x, seed=0, **options).examples
+    assert "times larger" in failure(lambda x: x.exp().argmax(-1), x, **options)
+
+
+def test_frozen_parameters_are_handed_back_trainable():
+    seen = set()
+    layer = torch.nn.Linear(4, 3)
+    layer.register_forward_hook(
+        lambda m, x, y: seen.add((x[0].requires_grad, m.weight.requires_grad, m.bias.requires_grad))
+    )
+    check(layer, Input(ROWS, 4), seed=0)
+    assert len(seen) == 7  # Each one frozen, each one alone, and none frozen.
+    assert layer.weight.requires_grad
+    assert layer.bias.requires_grad
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("declared", [[], [0], ["c"]])
+def test_advice_names_every_overwritten_argument(grad, declared):
+    def kernel(a, b, c):
+        return a.mul_(2) + b + c.mul_(2)
+
+    x = Input(4, 4, grad=grad)
+    options = {"kwargs": {"c": x}, "reference": lambda a, b, c: 2 * a + b + 2 * c}
+    options["gradients"] = grad
+    assert "inplace=[0, 'c']." in failure(kernel, x, x, inplace=declared, **options)
+    assert check(kernel, x, x, inplace=[0, "c"], seed=0, **options).examples
+
+
+def test_advice_covers_both_passes():
+    def forward(x, scratch):
+        scratch.data.zero_()
+        return x * 2
+
+    kernel = custom(forward, lambda g, x, scratch: (g.mul_(2), None))
+    message = failure(kernel, Input(4), Input(4, grad=False), reference=lambda x, _: x * 2)
+    assert "inplace=[1, 'upstream']." in message
