@@ -25,7 +25,13 @@ from pytest_dlbench.checks.faults import Discard, Fault, Refusal, percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.guards import MemoryGuards
 from pytest_dlbench.checks.implementation import StagedTensors
-from pytest_dlbench.checks.kernel import combinations, overwrites, power, randomness, repeated_indices
+from pytest_dlbench.checks.kernel import (
+    combinations,
+    overwrites,
+    power,
+    randomness,
+    repeated_indices,
+)
 from pytest_dlbench.checks.kernel.comparison import compare
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
 from pytest_dlbench.checks.kernel.example_log import ExampleLog

@@ -9,8 +9,8 @@ from pytest_dlbench.checks import examples, tolerance
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.missing_writes import unwritten
-from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.power import BLUNT
+from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tensor_names import is_write, written_path
 
