@@ -22,9 +22,9 @@ from pytest_dlbench.checks.arguments.snapshot import Snapshot
 from pytest_dlbench.checks.arguments.template import Template
 from pytest_dlbench.checks.arguments.tree import Leaf
 from pytest_dlbench.checks.tensor_names import UPSTREAM, input_name, is_within, written_path
-from pytest_dlbench.dims import Dim, DimExpression, Size, dims_in
+from pytest_dlbench.dims import Dim, Size, dims_in
 from pytest_dlbench.errors import unknown
-from pytest_dlbench.inputs import Input
+from pytest_dlbench.inputs import Input, Offsets
 
 __all__ = ["Arguments", "Sizes", "Slot"]
 
@@ -109,13 +109,10 @@ class Arguments:
 
     @property
     def bound_dims(self) -> set[Dim]:
-        """Those that are more than a number of rows, as other sizes or values follow from them."""
-        bound: list[object] = [*self._derived_from]
-        for slot in self.slots:
-            sizes = sizes_of([slot])
-            bound += slot.dims if slot.has_structure else []
-            bound += [size for size in sizes if isinstance(size, DimExpression)]
-        return set(dims_in(*bound))
+        """Those that are more than a number of rows, as some values follow from them."""
+        structured = (size for slot in self.slots if slot.has_structure for size in slot.dims)
+        totals = (spec.integers for spec in self.specs if isinstance(spec, Offsets))
+        return set(dims_in(*self._derived_from, *structured, *totals))
 
     def possible(self, sizes: Sizes) -> Sizes:
         """These sizes, or the nearest at which every tensor can be drawn as it is declared."""

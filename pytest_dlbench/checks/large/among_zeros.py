@@ -15,6 +15,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, Shape, SupportsLargeTensors, is_out_of_memory, require
 from pytest_dlbench.checks import examples, layouts, tolerance
 from pytest_dlbench.checks.arguments import Sizes, Slot
+from pytest_dlbench.checks.arguments.slots import sizes_of
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.examples import Example
@@ -25,7 +26,7 @@ from pytest_dlbench.checks.large.memory import within_memory
 from pytest_dlbench.checks.large.slicing import wrapping_rows
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import gradient_name, write_name
-from pytest_dlbench.inputs import Dim
+from pytest_dlbench.dims import Dim, DimExpression, dims_in
 
 # The rows of the small example along each dimension that grows, and of the trial.
 _ROWS = 12
@@ -151,7 +152,8 @@ def find_placement(
     """None if zeros are not allowed, or if they change every result."""
     case = checker.case
     arguments = case.arguments
-    if arguments.bound_dims.intersection(growing):
+    expressions = [size for size in sizes_of(arguments.slots) if isinstance(size, DimExpression)]
+    if arguments.bound_dims.union(dims_in(*expressions)).intersection(growing):
         return None
     rows = {dim.name: dim.nearest(_ROWS + at) for at, dim in enumerate(growing)}
     small = arguments.possible({**sizes, **rows})

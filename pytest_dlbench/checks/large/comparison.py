@@ -171,8 +171,8 @@ class SlicedComparison:
 
     def _require_full_lengths(self) -> None:
         for axis in self._slicing.axes:
-            length = axis.length(self._call.shapes)
             for name, tensor in self._got.items():
+                length = axis.length(self._call.shapes) * axis.per_row(name)
                 at = axis.position_in(name)
                 if at is not None and tuple(tensor.shape[at : at + 1]) != (length,):
                     detail = f"got {list(tensor.shape)}, expected {length} along axis {at}"

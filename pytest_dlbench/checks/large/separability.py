@@ -20,7 +20,8 @@ from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.slicing import SeparableAxis, Slice, Slicing
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.dims import dims_in, size_at
+from pytest_dlbench.checks.tensor_names import gradient_name, write_name
+from pytest_dlbench.dims import Dim, DimExpression, Size, dims_in, size_at
 
 # Plain ints of one size may be one axis or several. This many ways to read them are tried.
 _MOST_READINGS = 8
@@ -116,7 +117,7 @@ class AxisFinder:
             axes = [*chosen, candidate]
             smaller = Slicing(axes).slice_elements(shapes, [axis.least for axis in axes])
             if 2 * smaller <= size and (axis := self._verified(candidate, shapes)):
-                chosen.append(axis)
+                chosen.append(axis.at(shapes))
                 size = smaller
         return Slicing(chosen)
 
@@ -129,7 +130,7 @@ class AxisFinder:
         found = [] if only_fixed else list(self._dim_axes())
         if not self._only_dims:
             found += self._fixed_axes()
-        long_enough = [axis for axis in found if axis.length(shapes) >= 2 * axis.least]
+        long_enough = [axis.at(shapes) for axis in found if axis.length(shapes) >= 2 * axis.least]
 
         def order(axis: SeparableAxis) -> tuple[bool, int, int]:
             shared = Slicing([axis]).slice_elements(shapes, [0])
@@ -142,14 +143,33 @@ class AxisFinder:
         arguments = self._case.arguments
         bound = arguments.bound_dims | set(dims_in(*(spec.integers for spec in arguments.specs)))
         for dim in arguments.dims:
-            holders = [slot for slot in self._slots if dim in slot.dims]
-            if holders and dim not in bound and all(s.dims.count(dim) == 1 for s in holders):
-                places = {slot.name: slot.dims.index(dim) for slot in holders}
-                yield SeparableAxis(dim.name, places, least=dim.nearest(1), step=dim.multiple_of)
+            if dim not in bound and (axis := self._dim_axis(dim)):
+                yield axis
+
+    def _dim_axis(self, dim: Dim) -> SeparableAxis | None:
+        """Each argument may have it once, as it is or as a factor. One has to have it as it is."""
+        plain: dict[str, int] = {}
+        grouped: dict[str, int] = {}
+        for slot in self._slots:
+            places = [at for at, size in enumerate(slot.dims) if dim in dims_in(size)]
+            if len(places) > 1 or not all(_is_multiple(slot.dims[at], dim) for at in places):
+                return None
+            for at in places:
+                (plain if slot.dims[at] == dim else grouped)[slot.name] = at
+        if not plain:
+            return None
+        groups = {
+            name: argument
+            for argument in grouped
+            for name in (argument, gradient_name(argument), write_name(argument))
+        }
+        return SeparableAxis(
+            dim.name, plain | grouped, least=dim.nearest(1), step=dim.multiple_of, groups=groups
+        )
 
     def _fixed_axes(self) -> Iterator[SeparableAxis]:
         """For each size, the arguments that have it take one such axis each, or are shared."""
-        sizes = (dim for slot in self._slots for dim in slot.dims if isinstance(dim, int))
+        sizes = (dim for slot in self._slots for dim in slot.dims if not isinstance(dim, Dim))
         for size in dict.fromkeys(sizes):
             options = {
                 slot.name: [*(at for at, dim in enumerate(slot.dims) if dim == size), None]
@@ -175,6 +195,7 @@ class AxisFinder:
         length = min(3 * axis.least, real_length)
         parts = [Slice(((0, axis.least),)), Slice(((axis.least, length),))]
         for shapes in self._trial_shapes():
+            axis = axis.at(shapes)
             given = self._trial_values(axis, _with_length(shapes, axis, length), 0, examples.PLAIN)
             whole = self._evaluate(given)
             first = self._evaluate(Slicing([axis]).cut_example(given, self._request, parts[0])[0])
@@ -234,6 +255,7 @@ class AxisFinder:
     ) -> Iterator[SeparableAxis]:
         """An output whose shape follows the rows has one result for each. The rest are reduced."""
         outputs = {}
+        groups = dict(axis.groups)
         reduced = []
         for name, array in whole.outputs.items():
             other = first.outputs.get(name)
@@ -242,9 +264,13 @@ class AxisFinder:
             differing = [at for at in range(array.ndim) if array.shape[at] != other.shape[at]]
             if differing:
                 outputs[name] = differing[0]
+                per_row = other.shape[differing[0]] // axis.least
+                alike = [one for one, size in axis.group_sizes.items() if size == per_row > 1]
+                if alike:
+                    groups[name] = alike[0]
             else:
                 reduced.append(name)
-        axis = replace(axis, outputs=outputs)
+        axis = replace(axis, outputs=outputs, groups=groups)
         labels = [name for name in axis.arguments if given[name].dtype.kind == "i"]
         for means in islice(product((False, True), repeat=len(reduced)), _MOST_READINGS):
             averaged = frozenset(name for name, mean in zip(reduced, means, strict=True) if mean)
@@ -293,6 +319,14 @@ class _Answer(NamedTuple):
     outputs: Values
     tensors: Values
     request: Request
+
+
+def _is_multiple(size: Size, dim: Dim) -> bool:
+    """Whether it is the `Dim` times something that does not depend on it."""
+    if not isinstance(size, DimExpression) or size.symbol != "*":
+        return size == dim
+    factors = [factor for factor in (size.left, size.right) if dim in dims_in(factor)]
+    return len(factors) == 1 and _is_multiple(factors[0], dim)
 
 
 def _with_length(shapes: Shapes, axis: SeparableAxis, length: int) -> dict[str, Shape]:

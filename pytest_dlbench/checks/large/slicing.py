@@ -30,6 +30,9 @@ class SeparableAxis:
         averaged: The outputs that are a mean.
         labels: The argument whose negative labels the mean leaves out, if it does.
         least, step: The rows that a slice has at least, and what they are a multiple of.
+        groups: The tensors that have a group of elements for each row, as grouped heads do, and
+            the argument whose group is as large. The first argument is not among them.
+        group_sizes: Those groups' sizes by argument, once `at` has been given the shapes.
     """
 
     name: str
@@ -39,6 +42,20 @@ class SeparableAxis:
     labels: str | None = None
     least: int = 1
     step: int = 1
+    groups: Mapping[str, str] = field(default_factory=dict)
+    group_sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def at(self, shapes: Mapping[str, Shape]) -> "SeparableAxis":
+        """For a call with these shapes."""
+        sizes = {
+            name: shapes[name][self.arguments[name]] // self.length(shapes)
+            for name in self.groups.values()
+        }
+        return replace(self, group_sizes=sizes)
+
+    def per_row(self, name: str) -> int:
+        """How many elements a tensor has along this axis for each row."""
+        return self.group_sizes[self.groups[name]] if name in self.groups else 1
 
     def position_in(self, name: str) -> int | None:
         """Where it lies in an argument, an output, a gradient or a write. None for a sum."""
@@ -78,7 +95,7 @@ class Slicing:
         chosen = {}
         for axis, rows in zip(self.axes, part.rows, strict=True):
             if (position := axis.position_in(name)) is not None:
-                chosen[position] = slice(*rows)
+                chosen[position] = slice(*(row * axis.per_row(name) for row in rows))
         return tuple(chosen.get(at, slice(None)) for at in range(max(chosen, default=-1) + 1))
 
     def cut(self, name: str, tensor: Any, part: Slice) -> Any:
@@ -103,7 +120,7 @@ class Slicing:
             cut = list(shape)
             for axis, count in zip(self.axes, rows, strict=True):
                 if (position := axis.position_in(name)) is not None:
-                    cut[position] = count
+                    cut[position] = count * axis.per_row(name)
             found[name] = tuple(cut)
         return found
 
@@ -162,7 +179,7 @@ class Slicing:
         for at, axis in enumerate(self.axes):
             for name, position in axis.arguments.items():
                 for row in wrapping_rows(shapes[name], position):
-                    yield at, row
+                    yield at, row // axis.per_row(name)
 
 
 def with_upstream(request: Request, upstream: Values, weights: Mapping[str, float]) -> Request:

@@ -45,8 +45,8 @@ class Tiling:
 
     @classmethod
     def of(cls, slicing: Slicing, shapes: Shapes) -> "Tiling | None":
-        """None if no axis separates."""
-        if not slicing.axes:
+        """None if no axis separates, or one does only in groups."""
+        if not slicing.axes or any(axis.groups for axis in slicing.axes):
             return None
         first, *others = sorted(slicing.axes, key=lambda axis: -axis.length(shapes))
         rows = {}

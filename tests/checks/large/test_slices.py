@@ -1,12 +1,14 @@
 """The timed shape on the device, against a reference that runs in slices."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from experiments.catalogue.parts import custom, rms_norm, rms_norm_gradients
-from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks
+from pytest_dlbench import CheckFailed, Dim, Input, Offsets, check, frameworks
 from pytest_dlbench.checks.large import comparison, memory
 from pytest_dlbench.checks.large.slicing import SeparableAxis, Slicing
 
@@ -157,6 +159,32 @@ def test_attention_is_sliced_by_head():
 
     passed = check(lambda *x: reference(*x), each, each, each, reference=reference, seed=0)
     assert "4 slices along heads" in passed.compared[0]
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_grouped_heads_over_segments_are_sliced_by_their_shared_head(group):
+    tokens, shared = Dim("tokens", 40), Dim("kv", 4)
+    keys = Input(tokens, shared, 8)
+    inputs = Input(tokens, shared * Dim("group", group), 8), keys, Offsets(3, tokens)
+
+    def reference(q, k, offsets):
+        k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+        return torch.cat([q[a:b] * k[a:b].sum(0) for a, b in pairwise(offsets.tolist())])
+
+    def wrong_in_one_head(q, k, offsets):
+        result = reference(q, k, offsets)
+        return result + (q.shape[:2] == (40, 4 * group)) * (torch.arange(q.shape[1]) == 2)[:, None]
+
+    assert (
+        "4 slices along kv"
+        in check(lambda *x: reference(*x), *inputs, reference=reference).compared[0]
+    )
+    assert failure(wrong_in_one_head, *inputs, reference=reference).worst_index[1] == 2
+
+
+def test_rows_that_are_a_product_of_dims_are_sliced():
+    x = Input(Dim("batch", 4) * Dim("length", 24), 256)
+    assert "slices" in check(torch.sin, x, reference=lambda x: x.sin()).compared[0]
 
 
 def test_a_numpy_reference_is_sliced_too():
