@@ -132,6 +132,8 @@ class Input:
                 )
         self._validate_range()
         self._validate_integers()
+        if self.integers is not None:
+            self._validate_named_integers()
         if self.dtype is not None and self.dtype not in self._possible_dtypes():
             raise unknown("dtype for this Input", self.dtype, self._possible_dtypes())
         if self.layout not in LAYOUTS:
@@ -174,8 +176,8 @@ class Input:
             raise DlbenchError("Input(ignore=...) marks ignored labels, so it needs integers=.")
         if self.distinct and self.integers is None:
             raise DlbenchError("Input(distinct=True) is for indices, so it needs integers=.")
-        if self.integers is None:
-            return
+
+    def _validate_named_integers(self) -> None:
         least, too_large = INTEGER_DTYPES.get(self.dtype or "", INTEGER_DTYPES["int64"])
         for name, value in (("low", self.low), ("ignore", self.ignore)):
             if value is not None and not (is_int(value) and least <= value < too_large):

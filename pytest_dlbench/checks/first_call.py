@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
@@ -60,9 +61,7 @@ class FirstCalls:
         case.arguments.note_overwritten(self.written)
         self.overwritten = changed | case.arguments.overwritten
 
-        dtypes = {name: info.dtype for name, info in self.infos.items()}
-        dtypes |= {write_name(slot.name): slot.dtype or "" for slot in case.arguments.slots}
-        case.stored_in_fp8 = {name: dtype for name, dtype in dtypes.items() if dtype in FP8_DTYPES}
+        case.stored_in_fp8 = self._stored_in_fp8()
 
         for outcome in self.outcomes.values():
             require_true_label(case, outcome, output_dtype)
@@ -110,6 +109,11 @@ class FirstCalls:
         """From now on, no gradient flows back from these outputs."""
         self._constant |= frozenset(names)
         self._repeat_backward()
+
+    def _stored_in_fp8(self) -> dict[str, str]:
+        dtypes = {name: info.dtype for name, info in self.infos.items()}
+        dtypes |= {write_name(slot.name): slot.dtype or "" for slot in self._case.arguments.slots}
+        return {name: dtype for name, dtype in dtypes.items() if dtype in FP8_DTYPES}
 
     def _own_dtypes(self) -> list[str]:
         """The dtypes of the arguments that do not follow the test's precision."""
@@ -194,6 +198,10 @@ class FirstCalls:
         return frozenset(outcome.outputs.keys() & (untracked | renewed))
 
 
+def _is_table(slot: Slot) -> bool:
+    return slot.is_held and not (slot.flagged or slot.is_derived)
+
+
 def _tables_to_keep(case: Case) -> list[frozenset[str]]:
     """Which tensors in objects may be meant to keep their dtypes, the likeliest choice first.
 
@@ -201,13 +209,7 @@ def _tables_to_keep(case: Case) -> list[frozenset[str]]:
     was chosen, and is kept if the call allows.
     """
     floats = [slot for slot in case.arguments.slots if slot.floating or slot.is_kept]
-    tables = [
-        slot
-        for slot in floats
-        if slot.is_held
-        and not (slot.flagged or slot.is_derived)
-        and slot.given_dtype != case.cell.dtype
-    ]
+    tables = [slot for slot in floats if _is_table(slot) and slot.given_dtype != case.cell.dtype]
     if len(tables) == len(floats) and not case.initial:
         return [frozenset()]  # Nothing else would have the test's precision.
     chosen = frozenset(slot.name for slot in tables if slot.given_dtype != "fp32")

@@ -14,7 +14,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, Shape, SupportsLargeTensors, is_out_of_memory, require
 from pytest_dlbench.checks import examples, layouts, tolerance
-from pytest_dlbench.checks.arguments import Sizes, Slot
+from pytest_dlbench.checks.arguments import Arguments, Sizes, Slot
 from pytest_dlbench.checks.arguments.slots import sizes_of
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
@@ -152,8 +152,7 @@ def find_placement(
     """None if zeros are not allowed, or if they change every result."""
     case = checker.case
     arguments = case.arguments
-    expressions = [size for size in sizes_of(arguments.slots) if isinstance(size, DimExpression)]
-    if arguments.bound_dims.union(dims_in(*expressions)).intersection(growing):
+    if not _can_grow_among_zeros(arguments, growing):
         return None
     rows = {dim.name: dim.nearest(_ROWS + at) for at, dim in enumerate(growing)}
     small = arguments.possible({**sizes, **rows})
@@ -163,17 +162,9 @@ def find_placement(
         **sizes,
         **{dim.name: dim.nearest(small[dim.name] * _TRIAL_ROWS // _ROWS) for dim in growing},
     }
-    is_cheap = examples.element_count(case.arguments, trial) <= _MOST_TRIAL_ELEMENTS
-    if not is_cheap or not all(_takes_zeros(slot, growing) for slot in case.arguments.slots):
-        return None
-    axes: dict[str, Axes] = {}
-    for slot in case.arguments.slots:
-        own = tuple(
-            dim.name if dim in growing and isinstance(dim, Dim) else None for dim in slot.dims
-        )
-        axes |= dict.fromkeys((slot.name, gradient_name(slot.name), write_name(slot.name)), own)
-    placement = Placement(case, small, growing, axes)
-    if not placement.reaches(trial, []):
+    placement = Placement(case, small, growing, _axes_of_arguments(arguments, growing))
+    is_cheap = examples.element_count(arguments, trial) <= _MOST_TRIAL_ELEMENTS
+    if not (is_cheap and placement.reaches(trial, [])):
         return None
     try:
         return _Trial(checker, phase, placement, trial).best()
@@ -181,6 +172,23 @@ def find_placement(
         if is_out_of_memory(case.adapter, error):
             raise
         return None  # The oracle refuses these values, or an output grows in some other way.
+
+
+def _can_grow_among_zeros(arguments: Arguments, growing: Sequence[Dim]) -> bool:
+    expressions = [size for size in sizes_of(arguments.slots) if isinstance(size, DimExpression)]
+    if arguments.bound_dims.union(dims_in(*expressions)).intersection(growing):
+        return False
+    return all(_takes_zeros(slot, growing) for slot in arguments.slots)
+
+
+def _axes_of_arguments(arguments: Arguments, growing: Sequence[Dim]) -> dict[str, Axes]:
+    """Their gradients and what is written to them have the same."""
+    names: dict[object, str] = {dim: dim.name for dim in growing}
+    axes: dict[str, Axes] = {}
+    for slot in arguments.slots:
+        own = tuple(map(names.get, slot.dims))
+        axes |= dict.fromkeys((slot.name, gradient_name(slot.name), write_name(slot.name)), own)
+    return axes
 
 
 def _takes_zeros(slot: Slot, growing: Sequence[Dim]) -> bool:

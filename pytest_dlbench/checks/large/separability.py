@@ -253,24 +253,12 @@ class AxisFinder:
     def _readings(
         self, axis: SeparableAxis, given: Values, whole: "_Answer", first: "_Answer"
     ) -> Iterator[SeparableAxis]:
-        """An output whose shape follows the rows has one result for each. The rest are reduced."""
-        outputs = {}
-        groups = dict(axis.groups)
-        reduced = []
-        for name, array in whole.outputs.items():
-            other = first.outputs.get(name)
-            if other is None or other.ndim != array.ndim:
-                return
-            differing = [at for at in range(array.ndim) if array.shape[at] != other.shape[at]]
-            if differing:
-                outputs[name] = differing[0]
-                per_row = other.shape[differing[0]] // axis.least
-                alike = [one for one, size in axis.group_sizes.items() if size == per_row > 1]
-                if alike:
-                    groups[name] = alike[0]
-            else:
-                reduced.append(name)
-        axis = replace(axis, outputs=outputs, groups=groups)
+        """The outputs that have no rows of their own may each be a sum or a mean."""
+        with_rows = _with_outputs(axis, whole.outputs, first.outputs)
+        if with_rows is None:
+            return
+        axis = with_rows
+        reduced = [name for name in whole.outputs if name not in axis.outputs]
         labels = [name for name in axis.arguments if given[name].dtype.kind == "i"]
         for means in islice(product((False, True), repeat=len(reduced)), _MOST_READINGS):
             averaged = frozenset(name for name, mean in zip(reduced, means, strict=True) if mean)
@@ -319,6 +307,24 @@ class _Answer(NamedTuple):
     outputs: Values
     tensors: Values
     request: Request
+
+
+def _with_outputs(axis: SeparableAxis, whole: Values, first: Values) -> SeparableAxis | None:
+    """With the outputs whose shapes follow the rows. `first` has those of the least slice."""
+    outputs = {}
+    groups = dict(axis.groups)
+    for name, array in whole.items():
+        other = first.get(name)
+        if other is None or other.ndim != array.ndim:
+            return None
+        differing = [at for at in range(array.ndim) if array.shape[at] != other.shape[at]]
+        if differing:
+            outputs[name] = differing[0]
+            per_row = other.shape[differing[0]] // axis.least
+            alike = [one for one, size in axis.group_sizes.items() if size == per_row > 1]
+            if alike:
+                groups[name] = alike[0]
+    return replace(axis, outputs=outputs, groups=groups)
 
 
 def _is_multiple(size: Size, dim: Dim) -> bool:

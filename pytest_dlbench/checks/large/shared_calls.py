@@ -63,17 +63,19 @@ class SharedCalls:
         frozen = [example.frozen for example in plan if example.frozen]
         calls = zip_longest(self._regime_groups(plan), _layout_groups(plan))
         for number, (regimes, changed) in enumerate(calls):
-            probe = self.checker.probe
-            first = replace(probe, seed=plan[0].seed + len(plan) + number * len(_GROUPS[0]))
-            blocks = [
-                replace(first, seed=first.seed + at, regime=regime, layouts=changed or {})
-                for at, regime in enumerate(regimes or [examples.PLAIN])
-            ]
+            seed = plan[0].seed + len(plan) + number * len(_GROUPS[0])
+            blocks = self._blocks(regimes or [examples.PLAIN], changed or {}, seed)
             if frozen and not regimes and number and self._pass_frozen_in_turn(blocks[0], frozen):
                 frozen = []
             elif not self._passes(blocks, two_live=number == 0) and regimes:
                 self._passes([replace(block, layouts={}) for block in blocks], two_live=False)
         return [example for example in plan if not self._is_cleared(example)]
+
+    def _blocks(self, regimes: list[str], changed: dict[str, str], seed: int) -> list[Example]:
+        return [
+            replace(self.checker.probe, seed=seed + at, regime=regime, layouts=changed)
+            for at, regime in enumerate(regimes)
+        ]
 
     def _pass_frozen_in_turn(self, block: Example, frozen: list[tuple[str, ...]]) -> bool:
         """Backward passes that have every gradient between them stand in for a block's phases."""
