@@ -92,6 +92,22 @@ def stock_cross_entropy_against_a_wide_one() -> Op:
     return op(stock_losses, losses, MATRIX, Input(ROWS, integers=WIDTH))
 
 
+@correct("confident logits", "bf16")
+def gate_that_only_looks_like_a_label() -> Op:
+    def reference(x, gate):
+        return (wide(x).tanh() * gate).to(x.dtype)
+
+    return op(lambda x, gate: x.tanh() * gate, reference, MATRIX, Input(ROWS, WIDTH, low=0, high=1))
+
+
+@correct("corners", "bf16")
+def running_logsumexp_of_one_element() -> Op:
+    def reference(x):
+        return wide(x).logcumsumexp(-1).to(x.dtype)
+
+    return op(lambda x: x.logcumsumexp(-1), reference, Input(Dim("rows", 32), Dim("width", 64)))
+
+
 def linear_that_skips(wrong: bool):
     class Linear(torch.autograd.Function):
         @staticmethod

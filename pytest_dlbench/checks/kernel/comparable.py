@@ -17,6 +17,8 @@ from pytest_dlbench.checks.tensor_names import is_write, written_path
 # At a row of zeros, a gradient this many times its usual size is set by an epsilon alone, which
 # may differ between dtypes, as that of torch's RMSNorm does. Empirical.
 _SET_BY_EPSILON = 1e4
+# Confident logits make a loss a thousand times smaller. This leaves room for a regularizer in it.
+_SMALL_LOSS = 0.1
 
 
 def select(expected: Expectation, outcome: Outcome) -> Arrays:
@@ -35,11 +37,11 @@ def select(expected: Expectation, outcome: Outcome) -> Arrays:
     for name in got.keys() & truth.keys() & expected.case.stored_in_fp8.keys():
         got[name] = _right_where_out_of_range(expected, name, got[name])
     got = _with_an_answer(expected, got)
-    # Code that works in half precision throughout loses a confident loss, and its gradient with it.
-    is_confident = expected.example.regime == examples.CONFIDENT
-    lost_its_loss = is_confident and not outputs_keep_digits(expected, got)
+    only_finite = expected.example.regime == examples.CONFIDENT and not _is_exact_loss(
+        expected, got
+    )
     for name in got.keys() & expected.gradient_sources.keys():
-        if lost_its_loss or not _gradient_has_digits(expected, name, got[name]):
+        if only_finite or not _gradient_has_digits(expected, name, got[name]):
             got[name] = _right_where_finite(expected, name, got[name])
     if any(np.isnan(expected.truth[name]).any() for name in expected.undefined):
         # A NaN spreads differently through different code. Only outputs beside it are compared.
@@ -47,6 +49,17 @@ def select(expected: Expectation, outcome: Outcome) -> Arrays:
     if expected.example.regime == examples.PLAIN:
         _require_same_infinities(expected, got)
     return got
+
+
+def _is_exact_loss(expected: Expectation, got: Arrays) -> bool:
+    """Whether confident logits have made an output small, and the kernel has kept its digits.
+
+    If none is small, the inputs only looked like logits and labels. Code that works in half
+    precision throughout loses a small loss, and its gradient with it.
+    """
+    outputs = expected.outcome.outputs.keys() & expected.usual.keys()
+    is_loss = any(expected.sizes[n] < _SMALL_LOSS * expected.usual[n].small for n in outputs)
+    return is_loss and outputs_keep_digits(expected, got)
 
 
 def outputs_keep_digits(expected: Expectation, answer: Arrays) -> bool:

@@ -293,6 +293,11 @@ class Expectation:
 
     def acts_elementwise(self, source: str) -> bool:
         """Whether one element of a source reaches only a few outputs, as in an activation."""
+        # Along an axis of one or two elements, a reduction would pass for elementwise.
+        sizes = self.example.sizes
+        shortest = (dim for dim in self.case.arguments.dims if sizes[dim.name] == dim.nearest(1))
+        if any(sizes[dim.name] <= _ELEMENTWISE_REACH < dim.size for dim in shortest):
+            return False
         # It is tried at the usual scale, where nothing saturates.
         scale = examples.SCALES[self.example.regime]
         drawn = {slot.name for slot in self.case.arguments.slots if slot.spec and slot.floating}
