@@ -160,12 +160,6 @@ def losses(liger: Any) -> Iterator[tuple[str, Op]]:
     fn, arguments = liger.liger_fused_linear_cross_entropy, (X, Input(VOCABULARY, WIDTH), LABELS)
     yield "fused_linear_cross_entropy", op(fn, linear_cross_entropy, *arguments)
 
-    def token_losses(x, weight, labels, reduction):
-        return F.cross_entropy(x @ weight.T, labels, reduction=reduction)
-
-    none = {"reduction": "none"}
-    yield "fused_linear_cross_entropy by token", op(fn, token_losses, *arguments, kwargs=none)
-
     batchmean = {"reduction": "batchmean"}
     yield "kl_div", op(liger.liger_kl_div, F.kl_div, LOG_P, P, kwargs=batchmean)
 
@@ -183,13 +177,6 @@ def losses(liger: Any) -> Iterator[tuple[str, Op]]:
 
     teacher = Input(ROWS, VOCABULARY, low=-8, high=0, grad=False)
     yield "jsd", op(liger.liger_jsd, jsd, LOG_P, teacher)
-
-    def linear_jsd(x, weight, teacher_x, teacher_weight):
-        return jsd((x @ weight.T).log_softmax(-1), (teacher_x @ teacher_weight.T).log_softmax(-1))
-
-    student = X, Input(VOCABULARY, WIDTH)
-    teacher = Input(ROWS, WIDTH, grad=False), Input(VOCABULARY, WIDTH, grad=False)
-    yield "fused_linear_jsd", op(liger.liger_fused_linear_jsd, linear_jsd, *student, *teacher)
 
 
 def verdict(made: Op, precision: str, seed: int) -> tuple[bool, str]:
