@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from experiments.catalogue.entry import Op, op
-from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench import CheckFailed, Choice, Dim, Input, check
 from pytest_dlbench.checks import search
 
 EPSILON = 1e-6
@@ -154,14 +154,17 @@ def losses(liger: Any) -> Iterator[tuple[str, Op]]:
     fn = liger.liger_cross_entropy
     yield "cross_entropy", op(fn, F.cross_entropy, LOGITS, LABELS, inplace=[0])
 
-    def linear_cross_entropy(x, weight, labels):
-        return F.cross_entropy(x @ weight.T, labels)
+    def linear_cross_entropy(x, weight, labels, **options):
+        return F.cross_entropy(x @ weight.T, labels, **options)
 
     fn, arguments = liger.liger_fused_linear_cross_entropy, (X, Input(VOCABULARY, WIDTH), LABELS)
-    yield "fused_linear_cross_entropy", op(fn, linear_cross_entropy, *arguments)
+    options = {"reduction": Choice("mean", "sum", "none"), "label_smoothing": Choice(0.0, 0.1)}
+    yield "fused_linear_cross_entropy", op(fn, linear_cross_entropy, *arguments, kwargs=options)
+
+    options = {"reduction": Choice("batchmean", "sum", "none")}
+    yield "kl_div", op(liger.liger_kl_div, F.kl_div, LOG_P, P, kwargs=options)
 
     batchmean = {"reduction": "batchmean"}
-    yield "kl_div", op(liger.liger_kl_div, F.kl_div, LOG_P, P, kwargs=batchmean)
 
     def tvd(p, q, reduction):
         return (p - q).abs().sum() / 2 / len(p)
