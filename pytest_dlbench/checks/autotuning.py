@@ -1,7 +1,7 @@
 """Keeps autotuners from tuning during the check, and has each configuration take a turn."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from pytest_dlbench.adapter import Autotuners, Configuration
@@ -17,12 +17,22 @@ class Autotuning:
         self._autotuners = autotuners
         self._forced: Configuration | None = None
         self._checked: set[Configuration] = set()
+        self._first_examples: dict[int, Example] = {}
 
     def configurations(self) -> list[Configuration]:
         return list(dict.fromkeys(self._autotuners.configurations()))
 
-    def held(self, is_kernel: bool) -> AbstractContextManager[None]:
-        return self._autotuners.held(is_kernel, self._forced if is_kernel else None)
+    @contextmanager
+    def held(self, is_kernel: bool, example: Example) -> Iterator[None]:
+        with self._autotuners.held(is_kernel, self._forced if is_kernel else None):
+            yield
+        for configuration in self._autotuners.launched:
+            self._first_examples.setdefault(configuration.tuner, example)
+
+    def reaching(self, configuration: Configuration) -> list[Example]:
+        """An example that reaches its autotuner, which may be launched for one layout alone."""
+        example = self._first_examples.get(configuration.tuner)
+        return [replace(example, timed_values=False)] if example else []
 
     @contextmanager
     def forcing(self, configuration: Configuration) -> Iterator[None]:
@@ -76,11 +86,11 @@ def examples_for_configurations(
         with_tails = [example for example in shapes if _has_tail(example, dim.name, timed)]
         chosen.append(max(with_tails or shapes, key=lambda example: example.sizes[dim.name]))
     if on_host:
-        drawn = replace(timed, seed=on_host[0].seed, timed_values=False)
+        drawn = replace(on_host[0], sizes=timed.sizes)
         short = {
             dim.name: dim.nearest(timed.sizes[dim.name] - dim.multiple_of) for dim in arguments.dims
         }
-        chosen += [replace(drawn, sizes=short), drawn]
+        chosen += [replace(drawn, sizes=arguments.possible(short)), drawn]
     return list({repr((one.sizes, one.regime)): one for one in chosen}.values())
 
 

@@ -139,7 +139,7 @@ class Implementation:
             if is_small and not is_timed_shape:
                 stack.enter_context(self.adapter.compiling_quickly())
             if self.autotuning:
-                stack.enter_context(self.autotuning.held(self.under_test))
+                stack.enter_context(self.autotuning.held(self.under_test, example))
             yield
 
     def stage(self, values: Values, example: Example) -> StagedTensors:

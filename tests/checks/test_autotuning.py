@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_dlbench import CheckFailed, check
-from pytest_dlbench.checks import search
+from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench.checks import search, thresholds
 
 triton = pytest.importorskip("triton")
 triton_ops = pytest.importorskip("experiments.catalogue.triton_ops")
@@ -45,3 +45,28 @@ def test_a_configuration_that_is_ruled_out_is_no_fault():
     tuner.fn.run = with_little_memory  # And a `static_assert` rules out eight steps.
     notes = run_check(tuner, "step").notes
     assert "checked 1 of 3 configurations of tunable_kernel, and the others were ruled out" in notes
+
+
+def test_an_autotuner_that_only_one_layout_reaches_is_checked_there(monkeypatch):
+    monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
+    made = triton_ops.square_through(triton_ops.autotuned([1, 2]), "step")
+
+    def square(x):
+        return x * x if x.is_contiguous() else made.fn(x.repeat(64))[-len(x) :] * 1
+
+    with pytest.raises(CheckFailed, match="input 0 sliced, tunable_kernel with BLOCK=128"):
+        check(square, Input(Dim("length", 64, min=4, multiple_of=4)), reference=made.reference)
+
+
+@pytest.mark.parametrize("size", [Dim("length", 2048), 2048], ids=["Dim", "int"])
+def test_configurations_are_checked_where_the_timed_shape_is_large(size, monkeypatch):
+    monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
+    for name in ("ON_DEVICE", "IN_BLOCKS", "HOST_EXAMPLE"):
+        monkeypatch.setattr(thresholds, name, 1024)
+    right = triton_ops.square_through(triton_ops.autotuned([1, 2]), "")
+    record = check(right.fn, Input(size), reference=right.reference)
+    assert record.compared
+    assert "checked 2 of 2 configurations of tunable_kernel" in record.notes
+    wrong = triton_ops.square_through(triton_ops.autotuned([1, 2]), "step")
+    with pytest.raises(CheckFailed, match="STEPS=2"):
+        check(wrong.fn, Input(size), reference=wrong.reference)

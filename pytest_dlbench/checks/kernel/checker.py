@@ -263,16 +263,17 @@ class KernelChecker(CallChecker):
         autotuning = self._autotuning
         if autotuning is None or not (configurations := autotuning.configurations()):
             return
-        at_timed_shape = self._drawn_at_timed_shape
+        # Pruning may admit a configuration only at sizes that are too large for the host.
+        too_large = [self._drawn_at_timed_shape] if self.case.timed.on_device else []
         chosen = examples_for_configurations(self.case.arguments, plan, self.case.timed_on_host)
         for index, configuration in enumerate(configurations):
             self._settings.progress(f"checking configuration {index + 1} of {len(configurations)}")
             with autotuning.forcing(configuration):
                 for example in chosen:
                     self._check_drawn(example)
-                # Pruning may admit it only at sizes that are too large for the host.
-                if at_timed_shape.on_device and not autotuning.has_launched(configuration):
-                    self._check_drawn(at_timed_shape)
+                for example in (*autotuning.reaching(configuration), *too_large):
+                    if not autotuning.has_launched(configuration):
+                        self._check_drawn(example)
         self._log.notes += autotuning.notes()
 
     def _with_configurations(self, example: Example) -> str:
