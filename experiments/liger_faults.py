@@ -32,6 +32,18 @@ def transposed_logits(liger: Any) -> None:
         print(f"  it is the logits themselves: {torch.equal(got, logits)}")
 
 
+def frozen_hidden_states(liger: Any) -> None:
+    """Whether the weight gets a gradient is decided by whether the input asks for one."""
+    weight, labels = torch.randn(50, 16), torch.randint(50, (8,))
+    for is_frozen in (False, True):
+        x = torch.randn(8, 16, requires_grad=not is_frozen)
+        leaf = weight.clone().requires_grad_()
+        liger.liger_fused_linear_cross_entropy(x, leaf, labels).backward()
+        truth = gradient(lambda w, x=x: F.cross_entropy(x.double() @ w.T, labels), weight.double())
+        found = "None" if leaf.grad is None else f"off by {error(leaf.grad, truth)}"
+        print(f"fused linear cross entropy, {is_frozen=}: weight's gradient is {found}")
+
+
 def group_norm_in_fp16(liger: Any) -> None:
     """The gradients of the weight and the bias are cast to bf16 for any dtype but fp32."""
     x, upstream = torch.randn(2, 1, 64, 30).half()
@@ -54,3 +66,4 @@ if __name__ == "__main__":
     functions = load_liger()
     transposed_logits(functions)
     group_norm_in_fp16(functions)
+    frozen_hidden_states(functions)

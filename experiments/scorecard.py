@@ -4,7 +4,7 @@
 
 The usual checks are used as torch's own tests use them: `gradcheck` on a small float64 input, and
 `allclose` of outputs and gradients against the reference at the timed shape. They exist for the
-torch entries only.
+torch entries only, and not for those about memory.
 """
 
 import argparse
@@ -133,18 +133,25 @@ def score(index: int, seeds: int) -> dict[str, int]:
     warnings.simplefilter("ignore")
     search.SHRINK_SECONDS = 0  # Shrinking changes the message, never the verdict.
     entry = entries()[index][1]
-    counts = dict.fromkeys(OURS + THEIRS if entry.framework == "torch" else OURS, 0)
+    # With no guard zones, a write out of bounds would corrupt this process's heap.
+    has_usual_checks = entry.framework == "torch" and entry.kind != "memory"
+    counts = dict.fromkeys(OURS + THEIRS if has_usual_checks else OURS, 0)
     for seed in range(seeds):
         torch.manual_seed(seed)
         for column, with_reference in zip(OURS, (True, False), strict=True):
             counts[column] += entry.failure(seed, with_reference) is not None
-        if entry.framework == "torch":
+        if has_usual_checks:
             for column, fast in (("gradcheck", False), ("fast mode", True)):
                 counts[column] += _rejects(
                     lambda f=fast: _gradcheck(entry.make(), entry.precision, f)
                 )
             counts["allclose"] += _rejects(lambda: _allclose(entry.make(), entry.precision))
     return counts
+
+
+def _total(scores: list[dict[str, int]], column: str, least: int) -> str:
+    tried = [counts[column] for counts in scores if column in counts]
+    return f"{sum(count >= least for count in tried)}/{len(tried)}" if tried else ""
 
 
 def main() -> None:
@@ -169,12 +176,7 @@ def main() -> None:
         least = options.seeds if faulty else 1
         for framework in ("torch", "tensorflow"):
             own = [counts for entry, counts in rows if entry.framework == framework]
-            totals = (
-                f"{sum(counts[c] >= least for counts in own)}/{len(own)}"
-                if own and c in own[0]
-                else ""
-                for c in OURS + THEIRS
-            )
+            totals = (_total(own, column, least) for column in OURS + THEIRS)
             table.add_row(f"{framework}, on {'every' if faulty else 'any'} seed", "", *totals)
         console.print(table)
 
