@@ -42,25 +42,28 @@ def plan(checker: ExampleChecker, planned: Sequence[Example]) -> list[Example]:
 
 def _corners(arguments: Arguments, planned: Sequence[Example], is_dear: bool) -> Iterator[Example]:
     """Each dimension at its least and the others large, at the scales that the plan has."""
-    regimes = {example.regime for example in planned}
-    scales = [regime for regime in examples.SCALES if regime in regimes]
     if not any(spec.floating for spec in arguments.specs):
         return
     compiles = arguments.adapter.compiles_each_shape
-    if is_dear or compiles:
-        scales = [regime for regime in scales if regime == _ONE_SCALE]
-    shapes: list[Sizes] = []
-    for dim in arguments.dims:
-        least = dim.nearest(1)
-        if least == dim.size or any(compiles and sizes[dim.name] == least for sizes in shapes):
-            continue
-        if compiles:
-            # A shape that the plan has tried is compiled already.
-            shapes += [one.sizes for one in planned if one.sizes[dim.name] == least][:1]
-        else:
-            shapes.append(_within_budget(arguments, {**arguments.timed_sizes, dim.name: least}))
+    regimes = {example.regime for example in planned}
+    wanted = [_ONE_SCALE] if is_dear or compiles else examples.SCALES
+    least = {dim.name: dim.nearest(1) for dim in arguments.dims if dim.nearest(1) != dim.size}
+    if compiles:
+        shapes = _planned_corners(least, planned)
+    else:
+        timed = arguments.timed_sizes
+        shapes = [_within_budget(arguments, timed | {name: size}) for name, size in least.items()]
     for sizes in shapes:
-        yield from (Example(sizes, 0, regime) for regime in scales)
+        yield from (Example(sizes, 0, regime) for regime in wanted if regime in regimes)
+
+
+def _planned_corners(least: Sizes, planned: Sequence[Example]) -> list[Sizes]:
+    """A few shapes that have every least size between them, and are compiled already."""
+    shapes: list[Sizes] = []
+    for name, size in least.items():
+        if not any(sizes[name] == size for sizes in shapes):
+            shapes += [one.sizes for one in planned if one.sizes[name] == size][:1]
+    return shapes
 
 
 def _within_budget(arguments: Arguments, sizes: Sizes) -> Sizes:

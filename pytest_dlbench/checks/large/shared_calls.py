@@ -60,14 +60,13 @@ class SharedCalls:
     def check(self, plan: Sequence[Example]) -> list[Example]:
         """Returns the examples that are left."""
         plan = [example for example in plan if self._is_worth_a_call(example, plan)]
-        frozen = [example.frozen for example in plan if example.frozen]
         calls = zip_longest(self._regime_groups(plan), _layout_groups(plan))
         for number, (regimes, changed) in enumerate(calls):
             seed = plan[0].seed + len(plan) + number * len(_GROUPS[0])
             blocks = self._blocks(regimes or [examples.PLAIN], changed or {}, seed)
-            if frozen and not regimes and number and self._pass_frozen_in_turn(blocks[0], frozen):
-                frozen = []
-            elif not self._passes(blocks, two_live=number == 0) and regimes:
+            if number and not regimes and self._pass_frozen_in_turn(blocks[0], plan):
+                continue
+            if not self._passes(blocks, two_live=number == 0) and regimes:
                 self._passes([replace(block, layouts={}) for block in blocks], two_live=False)
         return [example for example in plan if not self._is_cleared(example)]
 
@@ -77,8 +76,11 @@ class SharedCalls:
             for at, regime in enumerate(regimes)
         ]
 
-    def _pass_frozen_in_turn(self, block: Example, frozen: list[tuple[str, ...]]) -> bool:
+    def _pass_frozen_in_turn(self, block: Example, plan: Sequence[Example]) -> bool:
         """Backward passes that have every gradient between them stand in for a block's phases."""
+        frozen = [example.frozen for example in plan if example.frozen]
+        if self._frozen.issuperset(frozen):
+            return False
         cleared = set(self._layouts)
         if all(self._passes([replace(block, frozen=names)], two_live=False) for names in frozen):
             self._frozen.update(frozen)
