@@ -321,6 +321,18 @@ def slope_of_two_at_zero() -> Op:
 
 
 @fault("ties", *BOTH)
+def slope_of_two_where_two_inputs_agree() -> Op:
+    def distance(x, y):
+        return (x - y).abs()
+
+    def backward(g, x, y):
+        slope = (x - y).sign() + 2 * (x == y)
+        return g * slope, -g * slope
+
+    return op(custom(distance, backward), distance, MATRIX, MATRIX)
+
+
+@fault("ties", *BOTH)
 def division_by_an_exact_zero() -> Op:
     return op(custom(torch.abs, lambda g, x: g * x / x.abs()), torch.abs, MATRIX)
 

@@ -160,7 +160,9 @@ def _gradients_around_a_kink(of_sum: Expectation) -> list[Arrays]:
     """The true gradients at points close around the example's. There are none if none jumps."""
     names = of_sum.gradient_sources.keys()
     samples: list[Arrays] = []
-    for steps in islice(tie_breaking_steps(of_sum, {}), _DIRECTIONS):
+    # The first step moves equal values equally. It would leave a tie whole, and so give a third
+    # slope: the reference's own choice.
+    for steps in islice(tie_breaking_steps(of_sum, {}), 1, 1 + _DIRECTIONS):
         samples += [dict(side) for side in of_sum.differences(steps).sides if side.keys() >= names]
         jumps = (
             is_jump(of_sum, name, np.abs(sample[name] - of_sum.truth[name])).any()
