@@ -29,6 +29,7 @@ from pytest_dlbench.checks.kernel import (
     combinations,
     overwrites,
     power,
+    random_layouts,
     randomness,
     repeated_indices,
 )
@@ -65,6 +66,7 @@ class KernelChecker(CallChecker):
         self._reporter = FailureReporter(case.cell.precision, settings.seed)
         self._started = time.perf_counter()
         self._log = ExampleLog()
+        self._random_layouts: list[Example] = []
         try:
             self.first = FirstCalls(case, settings.passes, settings.output_dtype)
         except Fault as fault:
@@ -129,6 +131,7 @@ class KernelChecker(CallChecker):
         self._check_two_live_calls()
         self._check_evaluation_mode(plan)
         self._check_distributions()
+        self._check_random_layouts()
         if self._settings.order > 1:
             self._check_second_order(plan)
         self._require_drawn_shapes(plan)
@@ -154,6 +157,12 @@ class KernelChecker(CallChecker):
         )
         if self._examples.random_phases:
             # Random numbers are dealt out in memory order, so another layout is another draw.
+            # Telling that from a fault takes the first example's middling sizes.
+            self._random_layouts = [
+                replace(example, sizes=plan[0].sizes)
+                for example in plan
+                if set(example.layouts) - {UPSTREAM}
+            ]
             plan = [example for example in plan if set(example.layouts) <= {UPSTREAM}]
         if case.cell.dtype == "fp16" and not self._examples.reference:
             # Much correct code overflows fp16 here, and only a reference can show that it need not.
@@ -367,6 +376,20 @@ class KernelChecker(CallChecker):
                 )
             except Fault as fault:
                 self._reporter.fail(fault, timed)
+
+    def _check_random_layouts(self) -> None:
+        for example in self._random_layouts:
+            if not random_layouts.is_affordable(self._examples, example):
+                self._log.notes.append("draws random numbers, so inputs keep their timed layout")
+                return
+            try:
+                self._log.passed.append((example, random_layouts.check(self._examples, example)))
+            except Fault as fault:
+                self._reporter.fail(fault, example)
+            except Refusal as refusal:
+                self._log.refused.append(str(refusal))
+            except Discard as discard:
+                self._log.discards.append(str(discard))
 
     def _check_second_order(self, plan: list[Example]) -> None:
         if not self.first.has_backward:

@@ -78,8 +78,6 @@ class ExampleLog:
         notes += self.notes
         if checker.case.tolerance:
             notes.append(f"tolerance raised to {percent(checker.case.tolerance)}")
-        if checker.random_phases:
-            notes.append("draws random numbers, so inputs keep their timed layout")
         if not has_power:
             why = "every gradient is zero" if first.has_backward else "only outputs were checked"
             notes.append(f"no power: {why}")
