@@ -55,6 +55,10 @@ class WrongSlope(Fault):
     """At a kink, the gradient does not lie between the slopes on its two sides."""
 
 
+class MemoryFault(Fault):
+    """The code misuses memory, or is registered wrongly. That shows without a right answer."""
+
+
 class Discard(Exception):
     """There is no right answer to compare with. With `for_shape`, another shape may have one."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +19,8 @@ from pytest_dlbench.adapter import (
     TensorInfo,
     is_out_of_memory,
 )
-from pytest_dlbench.checks.faults import Fault, summary
-from pytest_dlbench.checks.implementation import Execution, Implementation
+from pytest_dlbench.checks.faults import Fault, MemoryFault, summary
+from pytest_dlbench.checks.implementation import Execution, Implementation, StagedTensors
 from pytest_dlbench.checks.outputs import has_changed
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import UPSTREAM, is_write, written_path
@@ -42,9 +43,14 @@ class GuardedExecution(Execution):
     """An execution under a `MemoryWatch`. `results` are the very tensors that it returned."""
 
     def __init__(
-        self, implementation: Implementation, values: Values, request: Request, watch: MemoryWatch
+        self,
+        implementation: Implementation,
+        staged: StagedTensors,
+        request: Request,
+        watch: MemoryWatch,
+        **options: Any,
     ) -> None:
-        super().__init__(implementation, implementation.stage(values, request.example), request)
+        super().__init__(implementation, staged, request, **options)
         self.watch = watch
         self.results: dict[str, Tensor] = {}
         self._names: dict[int | None, str] = {}
@@ -116,16 +122,28 @@ class MemoryGuards:
         return [f"it cannot run with {lacking}"] if lacking else []
 
     def execute(self, implementation: Implementation, values: Values, request: Request) -> Outcome:
+        make = partial(_on_host, implementation, values, request)
+        if implementation.under_test and not request.example.timed_values:
+            return self.watch_over(implementation, request, make)
+        # As its own oracle, a kernel that overruns would corrupt the heap before it fails.
+        if self._has_overrun and implementation.fn is self._fn:
+            guarding = _with_zeros(_LEVELS[self._level][0])
+            return make(self._watch(implementation, request, guarding)).run()
+        return implementation.execute(implementation.stage(values, request.example), request)
+
+    def watch_over(
+        self,
+        implementation: Implementation,
+        request: Request,
+        make: Callable[[MemoryWatch], GuardedExecution],
+    ) -> Outcome:
+        """Run what `make` gives under the guards. Its outcome has to hold arrays."""
+
         def run(guarding: Guarding) -> Outcome:
-            return self._execution(implementation, values, request, guarding).run()
+            return make(self._watch(implementation, request, guarding)).run()
 
         guarding, _ = _LEVELS[self._level]
-        if not implementation.under_test or request.example.timed_values:
-            # As its own oracle, a kernel that overruns would corrupt the heap before it fails.
-            if self._has_overrun and implementation.fn is self._fn:
-                return run(_with_zeros(guarding))
-            return implementation.execute(implementation.stage(values, request.example), request)
-        execution = self._execution(implementation, values, request, guarding)
+        execution = make(self._watch(implementation, request, guarding))
         try:
             outcome = execution.run()
         except Exception as error:
@@ -134,7 +152,7 @@ class MemoryGuards:
             if _raises(run, _with_zeros(guarding)):
                 run(_UNGUARDED)  # If the error is the code's own, it is raised here.
                 self._level += 1
-                return self.execute(implementation, values, request)
+                return self.watch_over(implementation, request, make)
             if not _raises(run, guarding):
                 raise
             is_unwritten = not _raises(run, replace(guarding, poisons_unwritten=False))
@@ -164,12 +182,7 @@ class MemoryGuards:
             allowed, _ = self._call_twice(reference, calls)
             changed = [name for name in changed if name not in allowed]
         if changed:
-            raise Fault(
-                f"{changed[0]} was overwritten by the next call",
-                "it lies in a buffer that the code uses again",
-                tensor=changed[0],
-                advice="Return a new tensor, or take the buffer as an argument with inplace=.",
-            )
+            raise overwritten_by_the_next_call(changed[0])
 
     def _call_twice(
         self, implementation: Implementation, calls: Sequence[tuple[Values, Request]]
@@ -179,7 +192,8 @@ class MemoryGuards:
         guarding = _LEVELS[self._level][0] if implementation.under_test else _UNGUARDED
         try:
             with implementation.context(request.example):
-                execution = self._execution(implementation, values, request, guarding)
+                watch = self._watch(implementation, request, guarding)
+                execution = _on_host(implementation, values, request, watch)
                 execution.run()
             before = implementation.as_arrays(execution.results)
             fault = implementation.run(*following).fault
@@ -191,12 +205,11 @@ class MemoryGuards:
             return [], None
         return [name for name in before if has_changed(after[name], before[name])], fault
 
-    def _execution(
-        self, implementation: Implementation, values: Values, request: Request, guarding: Guarding
-    ) -> GuardedExecution:
+    def _watch(
+        self, implementation: Implementation, request: Request, guarding: Guarding
+    ) -> MemoryWatch:
         is_timed_shape = request.example.sizes == implementation.arguments.timed_sizes
-        watch = self._adapter.watch_memory(guarding, is_timed_shape)
-        return GuardedExecution(implementation, values, request, watch)
+        return self._adapter.watch_memory(guarding, is_timed_shape)
 
     def _overrun(self, execution: GuardedExecution) -> Fault | None:
         overrun = execution.watch.overrun()
@@ -205,7 +218,7 @@ class MemoryGuards:
         self._has_overrun = True
         side = "past the end" if overrun.is_past_end else "before the start"
         elements = "1 element" if overrun.elements == 1 else f"{overrun.elements} elements"
-        return Fault(
+        return MemoryFault(
             f"the call writes {side} of {execution.name_of(overrun)}",
             f"it changed {elements} of the guard zone there",
             advice="Look for a store with a missing or a wrong mask.",
@@ -218,7 +231,7 @@ class MemoryGuards:
             if call.name in tested or call.signature in self._passed_operator_calls:
                 continue
             if violation := call.violation():
-                return Fault(
+                return MemoryFault(
                     f"{call.name} is registered wrongly",
                     violation,
                     advice="Mend its registration, which autograd and compilers rely on.",
@@ -226,6 +239,22 @@ class MemoryGuards:
             tested.add(call.name)
             self._passed_operator_calls.add(call.signature)
         return None
+
+
+def _on_host(
+    implementation: Implementation, values: Values, request: Request, watch: MemoryWatch
+) -> GuardedExecution:
+    staged = implementation.stage(values, request.example)
+    return GuardedExecution(implementation, staged, request, watch)
+
+
+def overwritten_by_the_next_call(name: str) -> Fault:
+    return MemoryFault(
+        f"{name} was overwritten by the next call",
+        "it lies in a buffer that the code uses again",
+        tensor=name,
+        advice="Return a new tensor, or take the buffer as an argument with inplace=.",
+    )
 
 
 def _with_zeros(guarding: Guarding) -> Guarding:
@@ -292,4 +321,4 @@ def _bad_read(is_unwritten: bool, detail: str, tensor: str | None = None) -> Fau
     else:
         claim = "the call reads outside its tensors"
         advice = "Look for a load with a missing or a wrong mask."
-    return Fault(claim, detail, tensor=tensor, advice=advice)
+    return MemoryFault(claim, detail, tensor=tensor, advice=advice)

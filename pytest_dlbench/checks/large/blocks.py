@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_dlbench.checks import examples, thresholds
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Discard, Fault, WrongSlope
+from pytest_dlbench.checks.faults import Discard, Fault, MemoryFault, WrongSlope
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker
@@ -38,12 +38,12 @@ class BlockChecker(LargeExampleChecker):
     ) -> ExampleSummary:
         """The repeating may cause a fault, so one counts only if the whole example has one too.
 
-        The slopes at a kink are an exception, since only a block can show them.
+        The slopes at a kink and misused memory are exceptions, since only a block shows them.
         """
         try:
             return super().check(example, outcomes, measure_power=measure_power)
         except Fault as fault:
-            if example.on_device or isinstance(fault, WrongSlope):
+            if example.on_device or isinstance(fault, WrongSlope | MemoryFault):
                 raise
         return super().check(replace(example, on_device=True), measure_power=measure_power)
 

@@ -3,12 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_dlbench.adapter import SupportsLargeTensors, supports
+from pytest_dlbench.adapter import SupportsLargeTensors, Tensor, require, supports
 from pytest_dlbench.checks import examples, thresholds
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallCheckSettings
+from pytest_dlbench.checks.device_measures import DeviceMeasures
 from pytest_dlbench.checks.examples import Example, describe_sizes
 from pytest_dlbench.checks.faults import Discard
+from pytest_dlbench.checks.guards import overwritten_by_the_next_call
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.checker import KernelChecker, Scope
 from pytest_dlbench.checks.kernel.example_checker import ExampleSummary, confirm_gradients
@@ -19,6 +21,11 @@ from pytest_dlbench.checks.large.largest import LargestSizes, growing_dims
 from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
 from pytest_dlbench.checks.large.shared_calls import SharedCalls
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.tensor_names import gradient_name
+
+# An upstream gradient stays below 8, so this is the largest scale at which fp16 is sure to hold it.
+_LOSS_SCALE = 2.0**12
 
 
 def can_stay_on_device(case: Case) -> bool:
@@ -49,6 +56,7 @@ class LargeKernelChecker(KernelChecker):
     """Goes through the same stages, and takes from the host those that are too large for it."""
 
     _examples: LargeExampleChecker
+    _first_results: dict[str, Tensor]
     _timed_shape_fits = True
     _had_two_live_calls = False
     _small_second_check: ReusedBuffers | None = None
@@ -56,6 +64,8 @@ class LargeKernelChecker(KernelChecker):
     def _new_example_checker(self) -> LargeExampleChecker:
         case = self.case
         settings = self._settings
+        if case.timed.on_device and case.cell.dtype == "fp16" and self.first.has_backward:
+            self._scale_the_loss()
         given = case, self.first, settings.reference, settings.seed
         least = examples.element_count(case.arguments, examples.least_sizes(case.arguments))
         if not case.timed.on_device or least < thresholds.IN_BLOCKS:
@@ -74,6 +84,18 @@ class LargeKernelChecker(KernelChecker):
             )
         self._log.left_out.append("only the timed shape was checked: no other fits on the host")
         return TimedShapeChecker(*given)
+
+    def _scale_the_loss(self) -> None:
+        """The gradient of a mean over millions underflows fp16. Training scales the loss too."""
+        gradients = self.first.outcomes["backward"].gradients.values()
+        size = max(self._measures.magnitude(gradient).size for gradient in gradients)
+        if size < FORMATS["fp16"].smallest * _LOSS_SCALE:
+            self.first.scale_upstream_on_device(_LOSS_SCALE)
+
+    @property
+    def _measures(self) -> DeviceMeasures:
+        adapter = require(self.case.adapter, SupportsLargeTensors)
+        return DeviceMeasures(adapter, self.case.cell.device)
 
     @property
     def _has_examples(self) -> bool:
@@ -107,10 +129,22 @@ class LargeKernelChecker(KernelChecker):
         checker = self._examples
         if isinstance(checker, BlockChecker):
             checker.calibrate()
+            self._first_results = self._own_results()
         with suppress(TooLarge):
             return super()._check_timed_values(measure_power)
         self._timed_shape_fits = False
         return self._check_largest_that_fits(measure_power)
+
+    def _own_results(self) -> dict[str, Tensor]:
+        """The tensors of the last first call, which have to survive the calls that follow.
+
+        A module's may be views of its state, which the check itself goes on to change.
+        """
+        if self._guards is None or self.case.initial or self.first.written:
+            return {}
+        outcome = self.first.outcomes[self.first.phases[-1]]
+        results = {name: outcome.outputs[name] for name in outcome.infos}
+        return results | {gradient_name(name): g for name, g in outcome.gradients.items()}
 
     def _check_largest_that_fits(self, measure_power: bool) -> ExampleSummary:
         checker = self._examples
@@ -140,7 +174,13 @@ class LargeKernelChecker(KernelChecker):
             super()._check_plan(plan)
             return
         shared = SharedCalls(checker, self._log)
-        for example in shared.check(plan):
+        checksum = self._measures.checksum
+        before = {name: checksum(tensor) for name, tensor in self._first_results.items()}
+        left = shared.check(plan)
+        for name in before:
+            if before[name] != checksum(self._first_results.pop(name)):
+                self._reporter.fail(overwritten_by_the_next_call(name), self.case.timed)
+        for example in left:
             if not (example.only_tries_a_shape and example.sizes == self.case.timed.sizes):
                 self._check_drawn(example)
         self._had_two_live_calls = shared.had_two_live_calls

@@ -136,6 +136,8 @@ class SharedCalls:
             if is_out_of_memory(checker.case.adapter, error):
                 raise
             return False
+        if any(outcome.fault for outcome in outcomes.values()):
+            return False
         requests = {phase: replace(request, meanwhile=None) for phase, request in requests.items()}
         try:
             passed, discards = self._compare(blocks, values, requests, outcomes)

@@ -7,17 +7,18 @@ block alone, and the kernel's answer is read from its last repeat.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array, SupportsLargeTensors, Tensor, TensorInfo, require
-from pytest_dlbench.checks import layouts, tolerance
+from pytest_dlbench.checks import examples, layouts, tolerance
 from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.guards import GuardedExecution, MemoryGuards
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.oracle import Oracle
 from pytest_dlbench.checks.large.separability import Shapes, values_in_shapes
@@ -101,6 +102,17 @@ class TiledKernel:
         return {phase: call.run(tensors) for phase, call in calls.items()}
 
 
+class _GuardedTiles(GuardedExecution, DeviceExecution):
+    """A guarded execution on the device, whose outcome is what `read` makes of each tensor."""
+
+    def __init__(self, *args: Any, read: Callable[[str, Any], Array], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._read_block = read
+
+    def run(self) -> Outcome:
+        return mapped(super().run(), self._request, self._read_block)
+
+
 class _TiledCall:
     """One call. The repeats end with the tensor, so that a remainder comes first."""
 
@@ -134,10 +146,26 @@ class _TiledCall:
         variables = {name: a for name, a in self._values.items() if name not in self._shapes}
         with self._kernel.context(example):
             staged = StagedTensors(variables, tensors)
+            options = {"make_upstream": self._upstream, "watched": self._last_repeat}
+            guards = self._kernel.guards
+            if isinstance(guards, MemoryGuards) and self._is_guarded:
+                make = partial(
+                    _GuardedTiles, self._kernel, staged, request, read=self._read, **options
+                )
+                return guards.watch_over(self._kernel, request, make)
             execution = DeviceExecution(
                 self._kernel, staged, request, self._upstream, self._last_repeat
             )
             return mapped(execution.run(), request, self._read)
+
+    @property
+    def _is_guarded(self) -> bool:
+        """Guards copy every tensor, so of the shared calls only the first gets them."""
+        example = self._request.example
+        is_expanded = any(map(layouts.is_expanded, example.layouts.values()))
+        return example.regime in (examples.ZEROS, examples.PLAIN) and not (
+            is_expanded or self._into
+        )
 
     def _last_repeat(self, name: str, tensor: Tensor) -> Tensor:
         return self._slicing.cut(name, tensor, self._last)

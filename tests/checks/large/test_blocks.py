@@ -1,5 +1,7 @@
 """Plain ints: regimes and layouts in blocks that are repeated to fill the declared shape."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +61,37 @@ def test_a_fault_in_a_block_is_reported_for_the_whole_example():
 def test_a_mean_whose_factor_underflows_fp16_only_at_full_size_passes():
     x = Input(1024, 2048)
     check(F.mse_loss, x, x, reference=lambda a, b: F.mse_loss(a, b), precision="fp16", seed=0)
+
+
+def reads_unwritten_memory(x):
+    return x.where(~torch.empty_like(x).isnan().all(), torch.nan)
+
+
+def writes_past_its_result(x):
+    result = x.clone(memory_format=torch.contiguous_format)
+    if (
+        result.untyped_storage().nbytes() > result.nbytes
+        or not result.untyped_storage().resizable()
+    ):
+        ctypes.memset(result.data_ptr() + result.nbytes, 0, 4)
+    return result
+
+
+def returns_its_buffer(x, buffer=torch.zeros(96, 256)):  # noqa: B008
+    return buffer.copy_(x)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "claim"),
+    [
+        (reads_unwritten_memory, "uses memory that it never wrote"),
+        (writes_past_its_result, "writes past the end of output"),
+        (returns_its_buffer, "output was overwritten by the next call"),
+    ],
+)
+def test_memory_is_guarded_with_plain_ints_too(kernel, claim):
+    with pytest.raises(CheckFailed, match=claim):
+        check(kernel, Input(96, 256), reference=lambda x: x + 0, gradients=False)
 
 
 def test_one_refused_layout_leaves_the_others_and_the_regimes_to_be_tried():
