@@ -38,12 +38,13 @@ class BlockChecker(LargeExampleChecker):
     ) -> ExampleSummary:
         """The repeating may cause a fault, so one counts only if the whole example has one too.
 
-        The slopes at a kink and misused memory are exceptions, since only a block shows them.
+        Only a block shows the slopes at a kink, misused memory and confident logits.
         """
         try:
             return super().check(example, outcomes, measure_power=measure_power)
         except Fault as fault:
-            if example.on_device or isinstance(fault, WrongSlope | MemoryFault):
+            is_confident = example.regime == examples.CONFIDENT
+            if example.on_device or is_confident or isinstance(fault, WrongSlope | MemoryFault):
                 raise
         return super().check(replace(example, on_device=True), measure_power=measure_power)
 

@@ -6,7 +6,7 @@ comparison knows about kinks, cancellation and overflow, and has the last word.
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -28,8 +28,8 @@ from pytest_dlbench.checks.large.device_tolerance import DeviceTolerance, Differ
 from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.sliced_call import SlicedCall, Sums, Tensors
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
-from pytest_dlbench.checks.large.wider_slices import require_independent_rows
-from pytest_dlbench.checks.power import BLUNT
+from pytest_dlbench.checks.large.wider_slices import answer_if_cheap, require_independent_rows
+from pytest_dlbench.checks.power import POOR_POWER
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import is_buffer, is_write, written_path
@@ -204,22 +204,38 @@ class SlicedComparison:
     ) -> None:
         """The tolerance widens by the reference's own error. Then the host decides, if it can."""
         outside = self.tolerance.outside(got, truth)
-        at_precision = self.oracle.at_precision
-        if outside and at_precision is not None:
-            reference = replace(self.oracle, outputs=at_precision, gradients=at_precision)
+        if outside and (reference := self._reference_at_precision):
             outside = self.tolerance.widened(outside, answer(reference, 0.0))
-        if not outside and self._passes_bluntly(got):
-            compare_on_host()
-        if not outside or compare_on_host():
+        if not outside:
             return
-        perturbation = _PERTURBATION_IN_FLOORS * FORMATS[self._precision].floor
-        if outside := self.tolerance.widened(outside, answer(self.oracle, perturbation)):
-            raise self._fault(outside, part)
+        try:
+            if compare_on_host():
+                return
+            perturbation = _PERTURBATION_IN_FLOORS * FORMATS[self._precision].floor
+            if outside := self.tolerance.widened(outside, answer(self.oracle, perturbation)):
+                raise self._fault(outside, part)
+        except Fault as fault:
+            if fault.tensor not in outside or not self._is_as_the_whole_reference(outside, part):
+                raise
 
-    def _passes_bluntly(self, names: Iterable[str]) -> bool:
-        """Whether a tolerance has grown past the host's cap, and an error with it."""
-        is_wide = any(self.tolerance.allowed(name).l2 > BLUNT for name in names)
-        return is_wide and self.tolerance.largest_error > BLUNT - FORMATS[self._precision].floor
+    @property
+    def _reference_at_precision(self) -> Oracle | None:
+        reference = self.oracle.at_precision
+        return reference and replace(self.oracle, outputs=reference, gradients=reference)
+
+    def _is_as_the_whole_reference(self, outside: Mapping[str, Difference], part: Slice) -> bool:
+        """It may lose digits at full size that it keeps in a slice, as to a mean's tiny factor.
+
+        That is allowed for, unless it would leave the check blunt.
+        """
+        reference = self._reference_at_precision
+        if reference is None or not self._slicing.axes:
+            return False
+        whole = answer_if_cheap(self._call, reference, self._slicing.whole(self._call.shapes))
+        cut = {name: self._slicing.cut(name, tensor, part) for name, tensor in whole.items()}
+        if self.tolerance.widened(outside, cut):
+            return False
+        return all(self.tolerance.allowed(name).l2 < POOR_POWER for name in outside)
 
     def _answer_or_nothing(self, part: Slice, oracle: Oracle, perturbation: float) -> Tensors:
         """Not even a lack of memory may drop a difference that has been seen."""

@@ -151,6 +151,9 @@ class Slicing:
                 rows[at] = max(rows[at] // 2, axis.least)
         return rows
 
+    def whole(self, shapes: Mapping[str, Shape]) -> Slice:
+        return Slice(tuple((0, axis.length(shapes)) for axis in self.axes))
+
     def slices(self, shapes: Mapping[str, Shape], rows: Sequence[int]) -> list[Slice]:
         """All of the call."""
         ranges = [

@@ -40,8 +40,8 @@ def require_independent_rows(
     The call's request says whether gradients count. What does not fit, or raises, shows nothing.
     """
     oracle = _in_fp32(oracle)
-    whole = Slice(tuple((0, axis.length(call.shapes)) for axis in call.slicing.axes))
-    if answer := _answer(call, oracle, whole):
+    whole = call.slicing.whole(call.shapes)
+    if answer := answer_if_cheap(call, oracle, whole):
         for part, truth in truths.items():
             _require_same(call, oracle, _cut(call, answer, whole, part), truth)
         for name, part in sums.places:
@@ -51,7 +51,9 @@ def require_independent_rows(
         return
     for part, truth in truths.items():
         wider = _wider(call, part)
-        _require_same(call, oracle, _cut(call, _answer(call, oracle, wider), wider, part), truth)
+        _require_same(
+            call, oracle, _cut(call, answer_if_cheap(call, oracle, wider), wider, part), truth
+        )
 
 
 def _in_fp32(oracle: Oracle) -> Oracle:
@@ -66,7 +68,8 @@ def _in_fp32(oracle: Oracle) -> Oracle:
     return replace(oracle, outputs=outputs, gradients=gradients)
 
 
-def _answer(call: SlicedCall, oracle: Oracle, part: Slice) -> Tensors:
+def answer_if_cheap(call: SlicedCall, oracle: Oracle, part: Slice) -> Tensors:
+    """It is empty if the oracle raises, or needs far more memory than the arguments take."""
     elements = sum(map(math.prod, call.shapes.values()))
     most_bytes = _SPARE_BYTES + _BYTES_PER_ELEMENT * elements
     with suppress(Exception), within_memory(call.case, _SHARE_OF_MEMORY, most_bytes):
