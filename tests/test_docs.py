@@ -26,11 +26,14 @@ def rms_norm(x, w):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(project, name):
+def test_example(project, monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT / "benches/layers")
     # No verdict here may hang on real time.
     source = (
         EXAMPLES[name]
         .replace("4096", "64")
+        .replace('"length", 1024', '"length", 8')
+        .replace('"pages", 128', '"pages", 2')
         .replace("56, 56", "8, 8")
         .replace("min_speedup=1.5", "min_speedup=0.001")
     )

@@ -17,12 +17,12 @@ def dlbench(project, *arguments):
     return project.pytester.run(sys.executable, "-m", "pytest_dlbench", *arguments)
 
 
-@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
-def test_every_layer_passes_its_check(project, framework):
+@pytest.mark.parametrize(("framework", "passed"), [("torch", 84), ("tensorflow", 82), ("jax", 85)])
+def test_every_layer_passes_its_check(project, framework, passed):
     options = f"--dl-framework={framework}", "--dl-check-only", "--dl-seed=0", "-k", "forward"
     result = dlbench(project, "run", "layers", *options)
     assert result.ret == 0
-    assert result.parseoutcomes()["passed"] == 75
+    assert result.parseoutcomes()["passed"] == passed
 
 
 def test_ids_are_the_checkouts_and_name_no_word_of_the_matrix_by_accident(project):
