@@ -8,6 +8,7 @@ torch entries only, and not for those about memory.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import re
@@ -21,9 +22,10 @@ from rich.console import Console
 from rich.table import Table
 
 from experiments.catalogue.entry import Entry, Op
-from pytest_dlbench import Dim, Input, frameworks
+from pytest_dlbench import Choice, Derived, Dim, Input, Offsets, frameworks
 from pytest_dlbench.checks import search
 from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.dims import DimExpression, Size, dims_in, size_at
 
 OURS = ("dlbench", "no reference")
 THEIRS = ("gradcheck", "fast mode", "allclose")
@@ -36,14 +38,15 @@ def entries() -> list[tuple[bool, Entry]]:
         tensorflow_ops,
         torch_combinations,
         torch_correct,
+        torch_declarations,
         torch_faults,
         torch_memory,
     )
 
     faults = [*torch_faults.fault, *tensorflow_ops.fault]
     correct = [*torch_correct.correct, *tensorflow_ops.correct]
-    faults += torch_memory.fault + torch_combinations.fault
-    correct += torch_memory.correct + torch_combinations.correct
+    faults += torch_memory.fault + torch_combinations.fault + torch_declarations.fault
+    correct += torch_memory.correct + torch_combinations.correct + torch_declarations.correct
     if find_spec("triton"):
         from experiments.catalogue import triton_ops
 
@@ -52,25 +55,51 @@ def entries() -> list[tuple[bool, Entry]]:
     return [*((True, entry) for entry in faults), *((False, entry) for entry in correct)]
 
 
+def _needs_its_sizes(spec: Any) -> bool:
+    return isinstance(spec, Input) and spec.has_structure
+
+
+def _whole_numbers(spec: Input, shape: list[int], size: Callable[[Size], int]) -> Any:
+    import torch
+
+    if spec.mask:
+        return torch.rand(shape) < 0.5
+    if isinstance(spec, Offsets):
+        return torch.linspace(0, size(spec.total), shape[0]).int()
+    low, high = int(spec.low or 0), size(spec.integers)
+    if spec.distinct:
+        return low + torch.randperm(high - low)[: math.prod(shape)].view(shape)
+    return torch.randint(low, high, shape, dtype=getattr(torch, spec.dtype or "int64"))
+
+
 def _tensors(made: Op, dtype: Any, small: bool) -> tuple[Any, list[Any]]:
     import torch
 
-    holds_weights = isinstance(made.fn, torch.nn.Module)
+    # Weights fix the plain ints, and so do values that depend on each other.
+    keeps_ints = isinstance(made.fn, torch.nn.Module) or any(map(_needs_its_sizes, made.args))
     floats = []
 
-    def size(dim: Dim | int) -> int:
-        if isinstance(dim, Dim):
-            return dim.nearest(4) if small else dim.size
-        return min(dim, 4) if small and not holds_weights else dim
+    def size(dim: Size) -> int:
+        if isinstance(dim, int):
+            return min(dim, 4) if small and not keeps_ints else dim
+        sizes = {one.name: one.nearest(4) if small else one.size for one in dims_in(dim)}
+        return size_at(dim, sizes)
 
     def fill(_: str, spec: Any) -> Any:
+        """As in a test that is written by hand, a `Choice` has one value and segments are even."""
+        if isinstance(spec, Choice):
+            return tree.replace(spec.values[0], fill)
+        if isinstance(spec, Derived):
+            return spec.fn(*tree.replace(spec.sources, fill))
+        if isinstance(spec, Dim | DimExpression):
+            return size(spec)
         if not isinstance(spec, Input):
             return spec.to(dtype, copy=True) if isinstance(spec, torch.Tensor) else spec
         shape = [size(dim) for dim in spec.dims]
-        if spec.mask:
-            return torch.rand(shape) < 0.5
-        if spec.integers:
-            return torch.randint(size(spec.integers), shape)
+        if not spec.floating:
+            return _whole_numbers(spec, shape, size)
+        if spec.dtype == "fp8_e4m3":
+            return torch.randn(shape).to(torch.float8_e4m3fn)
         values = torch.randn(shape) if spec.low is None else torch.rand(shape) + spec.low
         floats.append(values.to(dtype).requires_grad_())
         return floats[-1]

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pytest_dlbench import CheckFailed, Dim, Input, frameworks
+from pytest_dlbench import CheckFailed, Choice, Derived, Dim, Input, Offsets, frameworks
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.run import run
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.dims import DimExpression
 from pytest_dlbench.settings import PASSES, Cell, TimingSettings
 
 
@@ -23,6 +24,27 @@ class Op:
 
 def op(fn: Any, reference: Any, *args: Any, **options: Any) -> Op:
     return Op(fn, reference, args, options)
+
+
+def _with_plain_ints(declared: Any, done: dict[int, Any]) -> Any:
+    """A declaration that is used twice stays one object, since that ties its values together."""
+
+    def remade(value: Any) -> Any:
+        match value:
+            case Dim() | DimExpression():
+                return value.size
+            case Offsets():
+                return Offsets(remade(value.segments), remade(value.total), value.min_length)
+            case Input():
+                keywords = {name: remade(one) for name, one in vars(value).items()}
+                return Input(*map(remade, keywords.pop("dims")), **keywords)
+            case Choice():
+                return Choice(*_with_plain_ints(value.values, done))
+            case Derived():
+                return Derived(value.fn, *_with_plain_ints(value.sources, done), grad=value.grad)
+        return value
+
+    return tree.replace(declared, lambda _, value: done.setdefault(id(value), remade(value)))
 
 
 @dataclass(frozen=True)
@@ -39,16 +61,9 @@ class Entry:
     def with_plain_ints(self) -> "Entry":
         """With each `Dim` replaced by its timed size."""
 
-        def fixed(_: str, value: Any) -> Any:
-            if not isinstance(value, Input):
-                return value
-            size = {dim: dim.size for dim in (*value.dims, value.integers) if isinstance(dim, Dim)}
-            keywords = {name: size.get(one, one) for name, one in vars(value).items()}
-            return Input(*(size.get(dim, dim) for dim in keywords.pop("dims")), **keywords)
-
         def make() -> Op:
             made = self.make()
-            args, options = tree.replace([made.args, made.options], fixed)
+            args, options = _with_plain_ints([made.args, made.options], {})
             return replace(made, args=args, options=options)
 
         return replace(self, make=make)

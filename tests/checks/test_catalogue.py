@@ -6,13 +6,19 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from experiments.catalogue import torch_combinations, torch_correct, torch_faults, torch_memory
+from experiments.catalogue import (
+    torch_combinations,
+    torch_correct,
+    torch_declarations,
+    torch_faults,
+    torch_memory,
+)
 from experiments.catalogue.parts import custom
 from pytest_dlbench.checks import search
 
 FAULTS, CORRECT = list(torch_faults.fault), list(torch_correct.correct)
-FAULTS += torch_memory.fault + torch_combinations.fault
-CORRECT += torch_memory.correct + torch_combinations.correct
+FAULTS += torch_memory.fault + torch_combinations.fault + torch_declarations.fault
+CORRECT += torch_memory.correct + torch_combinations.correct + torch_declarations.correct
 if find_spec("triton"):
     from experiments.catalogue import triton_ops
 
@@ -56,6 +62,13 @@ def test_correct_code_passes(entry, with_reference):
     if "epsilon_that_depends" in entry.name and not with_reference and _has_a_bf16_epsilon():
         pytest.skip("this torch's RMSNorm is another function in bf16 than in float64")
     assert entry.failure(seed=0, with_reference=with_reference) is None
+
+
+@each(torch_declarations.correct)
+def test_every_kind_of_declaration_has_a_form_with_plain_ints(entry):
+    plain = entry.with_plain_ints()
+    assert "Dim(" not in repr(plain.make().args)
+    assert plain.failure(seed=0) is None
 
 
 def _has_a_bf16_epsilon():
