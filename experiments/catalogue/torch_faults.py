@@ -409,7 +409,7 @@ def cached_by_address() -> Op:
 
     def forward(x):
         # Holding the tensor keeps the address from being given to another.
-        return cache.setdefault(x.data_ptr(), (x, x.sin()))[1].clone()
+        return cache.setdefault((x.data_ptr(), x.shape), (x, x.sin()))[1].clone()
 
     return op(custom(forward, lambda g, x: g * x.cos()), torch.sin, MATRIX)
 

@@ -66,6 +66,10 @@ def test_an_empty_tensor_has_no_gradient_to_get_wrong():
     assert passed.power < 1e-3
 
 
+def test_a_zero_gradient_may_have_no_memory():
+    assert check(torch.sgn, Input(5), seed=0).power is None
+
+
 def test_a_reference_may_return_a_plain_number():
     options = {"reference": lambda x: x.sum().item(), "gradients": False}
     assert check(lambda x: x.sum().item(), Input(5), seed=0, **options).examples

@@ -60,7 +60,8 @@ def fill(tensor: torch.Tensor, bits: int, start: int = 0) -> None:
 
 
 def storage_key(tensor: torch.Tensor) -> int | None:
-    if is_plain(tensor) and tensor.numel():
+    # A gradient that is known to be zero, as that of `sgn` is, may have no memory at all.
+    if is_plain(tensor) and tensor.numel() and not tensor._is_zerotensor():
         return tensor.untyped_storage().data_ptr()
     return None
 
