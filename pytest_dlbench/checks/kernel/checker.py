@@ -428,7 +428,9 @@ class KernelChecker(CallChecker):
                 return
             self._check_drawn(example, measure_power=True)
             source, worst = self._log.worst_power()
-        if worst <= needed:
+        if not power.is_too_blunt(
+            worst, needed, self._log.timed_size(source), self.first.precision
+        ):
             return
         size = f"an error under {percent(worst)}" if np.isfinite(worst) else "any error"
         if self._examples.reference:

@@ -1,5 +1,6 @@
 """What a kernel's check has tried so far, and the record that it comes to."""
 
+import math
 from dataclasses import dataclass, field
 
 from pytest_dlbench.checks import layouts
@@ -8,7 +9,7 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.kernel.example_checker import ExampleChecker, ExampleSummary
-from pytest_dlbench.checks.tensor_names import UPSTREAM
+from pytest_dlbench.checks.tensor_names import UPSTREAM, gradient_name
 from pytest_dlbench.results.records import Check
 
 
@@ -33,6 +34,11 @@ class ExampleLog:
             for name, power in summary.power.items():
                 best[name] = min(power, best.get(name, power))
         return max(best.items(), key=lambda pair: pair[1], default=(None, 0.0))
+
+    def timed_size(self, source: str | None) -> float:
+        """The size of this source's gradient on the timed values, if that is known."""
+        _, timed = self.passed[0]
+        return timed.sizes.get(("backward", gradient_name(source or "")), math.inf)
 
     def record(self, checker: ExampleChecker, order: int, seconds: float) -> Check:
         first = checker.first

@@ -19,6 +19,12 @@ def needed(precision: str, declared: float) -> float:
     return min(max(BLUNT, _FLOORS_OF_DIFFERENCES * floor), 1.0)
 
 
+def is_too_blunt(power: float, needed: float, size: float, precision: str) -> bool:
+    """A gradient of a `size` that underflows has few digits in any code, and needs only some."""
+    underflows = size < tolerance.least_scale(precision)
+    return power >= 1 or (power > needed and not underflows)
+
+
 def by_source(expected: Expectation, by_differences: Mapping[str, float]) -> dict[str, float]:
     """The power of one passed example. Gradients that are known to be zero are left out.
 

@@ -43,7 +43,8 @@ class BlockChecker(LargeExampleChecker):
         try:
             return super().check(example, outcomes, measure_power=measure_power)
         except Fault as fault:
-            is_confident = example.regime == examples.CONFIDENT
+            # In fp16, their small gradient may underflow at full size and not in the block's truth.
+            is_confident = example.regime == examples.CONFIDENT and self.case.cell.dtype != "fp16"
             if example.on_device or is_confident or isinstance(fault, WrongSlope | MemoryFault):
                 raise
         return super().check(replace(example, on_device=True), measure_power=measure_power)
