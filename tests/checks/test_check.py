@@ -258,3 +258,14 @@ class SumsInOrder(torch.autograd.Function):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_long_sum_of_one_repeated_number_may_round_one_way(seed):
     assert check(SumsInOrder.apply, Input(25_088, 2), Input(2), seed=seed).power < 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_dropout_too_rare_for_a_small_example_passes_in_every_layout(seed):
+    passed = check(lambda x: F.dropout(x, 0.003), Input(Dim("r", 64), Dim("w", 256)), seed=seed)
+    assert "input 0 transposed" in passed.layouts
+
+
+def test_noise_that_two_dtypes_draw_alike_but_for_a_tail_passes():
+    passed = check(lambda x: x + torch.randn_like(x), X, precision="bf16", seed=0)
+    assert passed.gradients == ["input 0"]

@@ -27,6 +27,8 @@ from pytest_dlbench.checks.tolerance import UsualSizes
 # A mode is a phase, or one of these. A tensor has other usual sizes in each mode.
 _SECOND_ORDER = "second order"
 _EVALUATION = "evaluation mode"
+# A draw that changes one element in a thousand is sure to show among so many.
+_ELEMENTS_FOR_RARE_DRAWS = 2**15
 
 
 @dataclass
@@ -294,19 +296,43 @@ class ExampleChecker:
 
     def _oracle_for(self, phase: str) -> Oracle:
         """The best oracle that draws the same random numbers as the kernel, if that draws any."""
-        kernel = self.case.kernel
-        values = self.values(self.probe)
-        request = self.first.request(self.probe, phase)
-        if not randomness.follows_seed(self.case, values, request, self.first.precision):
+        if not self._is_random(phase):
             return self._best
         self.random_phases.add(phase)
-        candidates = [self._best, *self._finder.from_kernel(values, request)]
-        values = self.values(self.case.timed_on_host)
-        request = self.first.request(self.case.timed_on_host, phase)
+        # Two dtypes may share a stream for whole vectors and not for a tail, which the probe has.
+        calls = [
+            (self.values(example), self.first.request(example, phase))
+            for example in (self.probe, self.case.timed_on_host)
+        ]
+        candidates = [self._best, *self._finder.from_kernel(*calls[0])]
         for candidate in candidates:
-            if randomness.draw_the_same(kernel, candidate.outputs, values, request):
+            if all(
+                randomness.draw_the_same(self.case.kernel, candidate.outputs, *c) for c in calls
+            ):
                 return candidate
         return candidates[-1]
+
+    def _is_random(self, phase: str) -> bool:
+        """A dropout of a few in a thousand shows only in more elements than the probe has."""
+        case = self.case
+        tried = [self.probe]
+        sizes = examples.halved_to(case.arguments, case.timed.sizes, _ELEMENTS_FOR_RARE_DRAWS)
+        is_cheap = examples.element_count(case.arguments, sizes) <= _ELEMENTS_FOR_RARE_DRAWS
+        would_compile = case.adapter.compiles_each_shape and sizes != case.timed.sizes
+        if is_cheap and sizes != self.probe.sizes and not would_compile:
+            tried.append(replace(self.probe, sizes=sizes))
+        for example in tried:
+            request = self.first.request(example, phase)
+            try:
+                if randomness.follows_seed(
+                    case, self.values(example), request, self.first.precision
+                ):
+                    return True
+            except Exception:
+                if example is self.probe:
+                    raise
+                # What it does at other sizes is for the drawn examples to judge.
+        return False
 
     def _hold_caches_constant(self) -> None:
         """What the kernel alone stores would add a term to its gradients and not to the truth's."""

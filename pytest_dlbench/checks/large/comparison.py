@@ -29,7 +29,7 @@ from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.sliced_call import SlicedCall, Sums, Tensors
 from pytest_dlbench.checks.large.slicing import Slice, Slicing
 from pytest_dlbench.checks.large.wider_slices import answer_if_cheap, require_independent_rows
-from pytest_dlbench.checks.power import POOR_POWER
+from pytest_dlbench.checks.power import BLUNT
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values, mapped
 from pytest_dlbench.checks.tensor_names import is_buffer, is_write, written_path
@@ -221,7 +221,9 @@ class SlicedComparison:
     @property
     def _reference_at_precision(self) -> Oracle | None:
         reference = self.oracle.at_precision
-        return reference and replace(self.oracle, outputs=reference, gradients=reference)
+        if reference is None:
+            return None
+        return replace(self.oracle, outputs=reference, gradients=reference)
 
     def _is_as_the_whole_reference(self, outside: Mapping[str, Difference], part: Slice) -> bool:
         """It may lose digits at full size that it keeps in a slice, as to a mean's tiny factor.
@@ -235,7 +237,7 @@ class SlicedComparison:
         cut = {name: self._slicing.cut(name, tensor, part) for name, tensor in whole.items()}
         if self.tolerance.widened(outside, cut):
             return False
-        return all(self.tolerance.allowed(name).l2 < POOR_POWER for name in outside)
+        return all(self.tolerance.allowed(name).l2 < BLUNT for name in outside)
 
     def _answer_or_nothing(self, part: Slice, oracle: Oracle, perturbation: float) -> Tensors:
         """Not even a lack of memory may drop a difference that has been seen."""
