@@ -14,6 +14,8 @@ pytestmark = pytest.mark.dlbench(
 attention = pytest.mark.usefixtures("needs_attention")
 inference = pytest.mark.dlbench(phases="forward")
 fp8_to_bf16 = pytest.mark.dlbench(precisions="bf16", phases="forward", by_default=["torch"])
+# On the CPU, JAX cannot compile its bf16 attention for one head and one token.
+LEAST_HEADS = 2
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def tokens(dl_size):
 def heads(dl_size):
     """The key heads, the query heads that share each, and the depth of a head."""
     kv_heads, group, depth = dl_size.pick((2, 3, 16), (8, 4, 64))
-    return Dim("kv_heads", kv_heads), Dim("group", group), depth
+    return Dim("kv_heads", kv_heads), Dim("group", group, min=LEAST_HEADS), depth
 
 
 def products(*sizes, backward=2):
@@ -77,7 +79,8 @@ def test_grouped_attention(dlbench, dl_size, ops, heads):
 
 @attention
 def test_varlen_attention(dlbench, dl_size, ops, tokens):
-    sequences, heads = Dim("sequences", dl_size.pick(4, 8)), Dim("heads", dl_size.pick(2, 16))
+    sequences = Dim("sequences", dl_size.pick(4, 8))
+    heads = Dim("heads", dl_size.pick(3, 16), min=LEAST_HEADS)
     x, offsets = Input(tokens, heads, dl_size.pick(16, 64)), Offsets(sequences, tokens)
     longest = Derived(lambda offsets: int(max(offsets[1:] - offsets[:-1])), offsets)
     flops = products(2, *x.dims, tokens // sequences)
