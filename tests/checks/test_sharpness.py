@@ -70,6 +70,14 @@ def test_a_zero_gradient_may_have_no_memory():
     assert check(torch.sgn, Input(5), seed=0).power is None
 
 
+def test_a_minute_gradient_is_compared_unless_it_has_cancelled():
+    x = torch.linspace(0.05, 0.2, 16)
+    assert check(torch.prod, x, seed=0).power < 1e-3
+    wrong = custom(torch.prod, lambda g, x: 1.01 * g * x.prod() / x)
+    assert "is wrong" in failure(wrong, x, reference=torch.prod)
+    assert check(torch.corrcoef, x, seed=0).power is None
+
+
 def test_a_reference_may_return_a_plain_number():
     options = {"reference": lambda x: x.sum().item(), "gradients": False}
     assert check(lambda x: x.sum().item(), Input(5), seed=0, **options).examples

@@ -56,6 +56,11 @@ _FP64_PERTURBATION = 2**-51
 # A larger response to that, against the tensor's scale, is a jump or a real slope. Empirical.
 _MOST_FP64_ROUNDING = 1e-12
 
+# A step of this size redraws every rounding error in float64. A result with digits of its own moves
+# by under `_STEADY` of itself, up to a condition number of a billion.
+_LAST_BITS = 2**-40
+_STEADY = 2**-10
+
 # An operator is elementwise if one element reaches at most this many outputs. Empirical.
 _ELEMENTWISE_REACH = 2
 # The element is set to an ordinary value, at which no activation is flat or has a kink.
@@ -168,6 +173,8 @@ class Expectation:
         if self._is_confident_gradient(name):
             # It is small because a probability cancels against 1, which is what is being tried.
             return max(self.sizes[name], tolerance.least_scale(self.precision))
+        if self._minute_gradients.get(name):
+            return max(self.sizes[name], tolerance.least_scale(self.precision))
         term_size = self.gradient_size if name in self.gradient_sources else 1.0
         return tolerance.scale(
             self.sizes[name], self.truth[name].size, self.precision, self.usual.get(name), term_size
@@ -185,11 +192,35 @@ class Expectation:
             return []
         return confident.pairs(self.case.arguments, self.example.sizes)
 
+    @cached_property
+    def _minute_gradients(self) -> dict[str, bool]:
+        """If all are as small as float64's rounding at the timed shape, whether each has digits.
+
+        A long product has. What is left of terms that cancel changes with their last bits.
+        """
+        example = self.example
+        is_timed = example.regime == examples.PLAIN and example.sizes == self.case.timed.sizes
+        largest = max((self.sizes[name] for name in self.gradient_sources), default=0.0)
+        if not is_timed or example.layouts or not 0 < largest <= tolerance.CANCELLED_IN_FP64:
+            return {}
+        if self.oracle.gradients.dtype != "fp64":
+            return {}
+        steps = (self.perturbation(f"digits {n}", _LAST_BITS) for n in range(self._perturbations))
+        nearby = [self.truth_at(self.moved(step)) for step in steps]
+        return {
+            name: all(
+                tolerance.rms(other[name] - self.truth[name]) < _STEADY * self.sizes[name]
+                for other in nearby
+                if name in other
+            )
+            for name in self.gradient_sources
+        }
+
     def vanishes(self, gradient: str) -> bool:
         """Whether it is as good as zero: beside the largest gradient, or in any timed precision."""
         largest = max(self.sizes[name] for name in self.gradient_sources)
         least = max(tolerance.VANISHING_GRADIENT * largest, tolerance.least_scale("fp32"))
-        return self.sizes[gradient] <= least
+        return self.sizes[gradient] <= least or self._minute_gradients.get(gradient) is False
 
     def element_scales(self, name: str) -> Array:
         """The magnitude that an error in each single element is measured against."""
