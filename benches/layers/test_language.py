@@ -11,7 +11,6 @@ from pytest_dlbench import Choice, Derived, Dim, Input, Offsets
 pytestmark = pytest.mark.dlbench(
     frameworks=["torch", "tensorflow", "jax"], precisions="all", by_default=["torch-fp32"]
 )
-attention = pytest.mark.usefixtures("needs_attention")
 inference = pytest.mark.dlbench(phases="forward")
 fp8_to_bf16 = pytest.mark.dlbench(precisions="bf16", phases="forward", by_default=["torch"])
 # On the CPU, JAX cannot compile its bf16 attention for one head and one token.
@@ -21,12 +20,6 @@ LEAST_HEADS = 2
 @pytest.fixture
 def ops(dl_framework):
     return import_module(f"language_ops.in_{dl_framework}")
-
-
-@pytest.fixture
-def needs_attention(dl_framework, dl_device, dl_precision):
-    if (dl_framework, dl_device, dl_precision) == ("jax", "cpu", "fp16"):
-        pytest.skip("JAX cannot compile its attention for fp16 on the CPU")
 
 
 @pytest.fixture
@@ -67,7 +60,6 @@ def test_swiglu(dlbench, dl_size, dl_precision, ops, tokens):
     dlbench(ops.swiglu, x, x, reference=plain.swiglu, bytes=moved)
 
 
-@attention
 def test_grouped_attention(dlbench, dl_size, ops, heads):
     kv_heads, group, depth = heads
     batch, length = Dim("batch", dl_size.pick(2, 4)), Dim("length", dl_size.pick(32, 1024))
@@ -77,7 +69,6 @@ def test_grouped_attention(dlbench, dl_size, ops, heads):
     dlbench(ops.grouped_attention, *arguments, reference=plain.grouped_attention, flops=flops)
 
 
-@attention
 def test_varlen_attention(dlbench, dl_size, ops, tokens):
     sequences = Dim("sequences", dl_size.pick(4, 8))
     heads = Dim("heads", dl_size.pick(3, 16), min=LEAST_HEADS)
@@ -89,7 +80,6 @@ def test_varlen_attention(dlbench, dl_size, ops, tokens):
 
 
 @inference
-@attention
 def test_paged_attention(dlbench, dl_size, ops, heads):
     kv_heads, group, depth = heads
     batch, pages = Dim("batch", dl_size.pick(4, 32)), Dim("pages", dl_size.pick(4, 128))

@@ -100,6 +100,8 @@ def roofline_of(
     """A result's share of its device's ceilings, or why it has none."""
     if work.on_one_device is None:
         return "it is bound by a link, which has no measured ceiling"
+    if work.in_8_bits and work.flops:
+        return "products in 8 bits have no measured ceiling"
     adapter = settings.adapter
     cell = settings.cell
     threads = timing.conditions.threads

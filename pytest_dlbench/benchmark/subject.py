@@ -40,12 +40,14 @@ class Work:
     Attributes:
         on_one_device: What one device does for each FLOP and byte that is counted. None if a link
             between devices is the limit, which has no measured ceiling.
+        in_8_bits: Whether its products are of 8-bit numbers, for which there is none either.
     """
 
     items: float | None = None
     flops: float | None = None
     bytes: float | None = None
     on_one_device: float | None = 1.0
+    in_8_bits: bool = False
 
 
 @dataclass(frozen=True)

@@ -107,3 +107,15 @@ def test_other_frameworks_have_fp8_too(framework):
     check(kernel, *inputs, reference=lambda x, w: x * w, framework=framework)
     with expecting(True):
         check(kernel, *inputs, reference=lambda x, w: 1.3 * x * w, framework=framework)
+
+
+def test_an_8_bit_product_is_not_held_to_the_ceiling_of_a_wider_one(project):
+    source = """
+    @pytest.mark.dlbench(phases="forward")
+    def test_it(dlbench):
+        x = Input(4, 4, integers=9, dtype="int8")
+        dlbench(lambda a, b: a.int() @ b.int(), x, x, reference=lambda a, b: a.long() @ b.long(), flops=128)
+    """
+    project.run(source).assert_outcomes(passed=1)
+    [saved] = project.results.values()
+    assert saved["missing"]["roofline"] == "products in 8 bits have no measured ceiling"

@@ -23,8 +23,11 @@ from pytest_dlbench.benchmark.subject import (
 )
 from pytest_dlbench.checks import CallChecker
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
+from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
 from pytest_dlbench.zoo import Layer
+
+_8_BITS = ("int8", "uint8", *FP8_DTYPES)
 
 
 class CheckedFunction(CheckedSubject):
@@ -95,7 +98,8 @@ class CheckedFunction(CheckedSubject):
             output_bytes = sum(info.nbytes for info in self.checker.first.infos.values())
             traffic = from_zoo.least_traffic(self.opened.loaded, self.case.cell, output_bytes)
             call = replace(call, bytes=traffic)
-        return call.work(self.settings.cell.phase)
+        narrow = [slot for slot in self.case.arguments.slots if slot.dtype in _8_BITS]
+        return replace(call.work(self.settings.cell.phase), in_8_bits=len(narrow) > 1)
 
     @property
     def reference_for_rivals(self) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The JAX adapter. It uses only what an adapter in another package could."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -42,7 +43,7 @@ from pytest_dlbench.settings import Cell, usable_cores
 _THREADS = "PJRT_NPROC"
 # JAX has no exception class for either of these.
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
-_NO_KERNEL = "Unsupported dtype"
+_NO_KERNEL = re.compile("Unsupported dtype|The precision .* is not supported by")
 
 
 class JaxAdapter(
@@ -134,7 +135,7 @@ class JaxAdapter(
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if isinstance(error, jax.errors.JaxRuntimeError):
             return "memory" if any(text in str(error) for text in _OUT_OF_MEMORY) else None
-        if isinstance(error, NotImplementedError) and _NO_KERNEL in str(error):
+        if isinstance(error, NotImplementedError | ValueError) and _NO_KERNEL.search(str(error)):
             return "dtype"
         return None
 
