@@ -258,8 +258,8 @@ class MemoryWatch(Protocol):
     @property
     def operator_calls(self) -> Sequence[OperatorCall]: ...
 
-    def surround(self, tensor: Tensor) -> None:
-        """Put guard zones around this very tensor, until `close`."""
+    def surround(self, tensor: Tensor, until_closed: bool) -> None:
+        """Put guard zones around this very tensor. That gives it another address."""
 
     def allocating(self) -> AbstractContextManager[None]:
         """Around the user's code. Nothing compiles in it."""

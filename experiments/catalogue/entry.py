@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pytest_dlbench import CheckFailed, Choice, Derived, Dim, Input, Offsets, frameworks
@@ -100,3 +101,18 @@ class Catalogue(list[Entry]):
             return make
 
         return register
+
+
+def with_twin(
+    faults: Catalogue, twins: Catalogue, kind: str, *precisions: str
+) -> Callable[[Callable[[bool], Op]], Callable[[bool], Op]]:
+    """Registers `make(wrong=True)` as a fault, and `make(wrong=False)` as correct."""
+
+    def register(make: Callable[[bool], Op]) -> Callable[[bool], Op]:
+        for catalogue, wrong, suffix in ((faults, True, ""), (twins, False, "_twin")):
+            variant = partial(make, wrong)
+            variant.__name__ = make.__name__ + suffix
+            catalogue(kind, *precisions)(variant)
+        return make
+
+    return register

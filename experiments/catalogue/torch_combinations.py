@@ -1,36 +1,24 @@
 """Faults that need two things at once, or that a blunt comparison misses. Each has a twin."""
 
-from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from experiments.catalogue.entry import Catalogue, Op, op
+from experiments.catalogue.entry import Catalogue, Op, op, with_twin
 from experiments.catalogue.parts import MATRIX, ROWS, WIDTH, custom, wide
 from pytest_dlbench import Dim, Input
 
 fault = Catalogue("torch")
 correct = Catalogue("torch")
-Maker = Callable[[bool], Op]
 EXPERTS = Input(ROWS, Dim("experts", 8, min=2))
 
 
-def with_twin(kind: str, *precisions: str) -> Callable[[Maker], Maker]:
-    """Registers what the function makes when it is told to be wrong, and when it is not."""
-
-    def register(make: Maker) -> Maker:
-        fault(kind, *precisions)(update_wrapper(partial(make, True), make))
-        twin = update_wrapper(partial(make, False), make)
-        twin.__name__ += "_mended"
-        correct(kind, *precisions)(twin)
-        return make
-
-    return register
+pair = partial(with_twin, fault, correct)
 
 
-@with_twin("corners", "fp32", "bf16")
+@pair("corners", "fp32", "bf16")
 def padding_in_the_maximum_of_a_short_row(wrong: bool) -> Op:
     """Zeros pad the row. They win only if it is all far below zero, which a long one never is."""
 
@@ -42,7 +30,7 @@ def padding_in_the_maximum_of_a_short_row(wrong: bool) -> Op:
     return op(logsumexp, lambda x: x.logsumexp(-1), Input(Dim("rows", 32), WIDTH))
 
 
-@with_twin("corners", "fp32", "bf16")
+@pair("corners", "fp32", "bf16")
 def path_for_one_row_without_the_maximum(wrong: bool) -> Op:
     def softmax(x):
         if wrong and len(x) == 1 and x.shape[1] > 40:
@@ -70,12 +58,12 @@ def fused_losses(wrong: bool):
     return custom(losses, backward)
 
 
-@with_twin("confident logits", "bf16", "fp16")
+@pair("confident logits", "bf16", "fp16")
 def probability_rounded_before_the_subtraction(wrong: bool) -> Op:
     return op(fused_losses(wrong), stock_losses, MATRIX, Input(ROWS, integers=WIDTH))
 
 
-@with_twin("confident logits", "bf16")
+@pair("confident logits", "bf16")
 def sigmoid_rounded_before_the_subtraction(wrong: bool) -> Op:
     def loss(x, target):
         return F.binary_cross_entropy_with_logits(wide(x), wide(target))
@@ -129,12 +117,12 @@ def linear_that_skips(wrong: bool):
     return lambda *args: Linear.apply(*args)
 
 
-@with_twin("frozen")
+@pair("frozen")
 def bias_skipped_with_a_frozen_weight(wrong: bool) -> Op:
     return op(linear_that_skips(wrong), F.linear, MATRIX, Input(16, WIDTH), Input(16))
 
 
-@with_twin("frozen")
+@pair("frozen")
 def bias_skipped_with_a_frozen_parameter(wrong: bool) -> Op:
     class Layer(nn.Linear):
         def forward(self, x):
@@ -143,7 +131,7 @@ def bias_skipped_with_a_frozen_parameter(wrong: bool) -> Op:
     return op(Layer(32, 16), nn.Linear(32, 16), Input(ROWS, 32))
 
 
-@with_twin("blunt", "bf16")
+@pair("blunt", "bf16")
 def reference_that_rounds_early_too(wrong: bool) -> Op:
     generator = torch.Generator().manual_seed(0)
     labels = torch.randint(1024, [128], generator=generator)
@@ -151,14 +139,14 @@ def reference_that_rounds_early_too(wrong: bool) -> Op:
     return op(fused_losses(wrong), stock_losses, logits, labels)
 
 
-@with_twin("blunt", "bf16")
+@pair("blunt", "bf16")
 def fifteen_percent_at_large_angles(wrong: bool) -> Op:
     factor = 1.15 if wrong else 1
     sine = custom(torch.sin, lambda g, x: g * x.cos() * factor)
     return op(sine, torch.sin, Input(ROWS, WIDTH, low=40, high=60))
 
 
-@with_twin("blunt", "bf16")
+@pair("blunt", "bf16")
 def wrong_away_from_the_poles(wrong: bool) -> Op:
     def backward(g, x):
         tangent = wide(x).tan()
@@ -172,7 +160,7 @@ def sorted_routing(scores):
     return best[:, :2].softmax(-1), chosen[:, :2]
 
 
-@with_twin("indices", "fp32", "bf16")
+@pair("indices", "fp32", "bf16")
 def second_expert_off_by_one(wrong: bool) -> Op:
     def route(scores):
         weights, chosen = wide(scores).softmax(-1).topk(2)
@@ -183,7 +171,7 @@ def second_expert_off_by_one(wrong: bool) -> Op:
     return op(route, sorted_routing, EXPERTS)
 
 
-@with_twin("indices", "fp32", "bf16")
+@pair("indices", "fp32", "bf16")
 def one_index_twice_at_a_tie(wrong: bool) -> Op:
     def top_two(scores):
         best, chosen = scores.topk(2)

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from experiments.catalogue.entry import Catalogue, Op, op
-from experiments.catalogue.torch_memory import with_twin
+from experiments.catalogue.entry import Catalogue, Op, op, with_twin
 from pytest_dlbench import Choice, Derived, Dim, Input, Offsets
 
 fault = Catalogue("torch")

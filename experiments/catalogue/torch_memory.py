@@ -8,25 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from experiments.catalogue.entry import Catalogue, Op, op
+from experiments.catalogue.entry import Catalogue, Op, op, with_twin
 from experiments.catalogue.parts import MATRIX, custom
 from pytest_dlbench import Input
 
 fault = Catalogue("torch")
 correct = Catalogue("torch")
 _operator_numbers = itertools.count()
-
-
-def with_twin(faults: Catalogue, twins: Catalogue, kind: str) -> Callable[..., None]:
-    """Registers `make(wrong=True)` as a fault, and `make(wrong=False)` as correct."""
-
-    def register(make: Callable[[bool], Op]) -> None:
-        for catalogue, wrong, suffix in ((faults, True, ""), (twins, False, "_twin")):
-            variant = partial(make, wrong)
-            variant.__name__ = make.__name__ + suffix
-            catalogue(kind)(variant)
-
-    return register
 
 
 pair = partial(with_twin, fault, correct)

@@ -13,9 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.interpreter import InterpretedFunction
 
-from experiments.catalogue.entry import Catalogue, Op, op
+from experiments.catalogue.entry import Catalogue, Op, op, with_twin
 from experiments.catalogue.parts import custom
-from experiments.catalogue.torch_memory import with_twin
 from pytest_dlbench import Dim, Input
 
 fault = Catalogue("torch")

@@ -62,7 +62,7 @@ class GuardedExecution(Execution):
             for name, variable in self._implementation.variables:
                 # A write to a buffer has to outlast the call.
                 if variable.trainable:
-                    self._surround(name, variable.tensor)
+                    self.watch.surround(variable.tensor, until_closed=True)
                 self._name(name, variable.tensor)
             return super().run()
 
@@ -71,7 +71,8 @@ class GuardedExecution(Execution):
         return self._names.get(overrun.storage, unnamed)
 
     def _surround(self, name: str, tensor: Tensor) -> None:
-        self.watch.surround(tensor)
+        """It is never moved back, since code may hold a tensor to keep its address unique."""
+        self.watch.surround(tensor, until_closed=False)
         self._name(name, tensor)
 
     def _name(self, name: str, tensor: Tensor) -> bool:

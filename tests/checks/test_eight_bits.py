@@ -114,7 +114,8 @@ def test_an_8_bit_product_is_not_held_to_the_ceiling_of_a_wider_one(project):
     @pytest.mark.dlbench(phases="forward")
     def test_it(dlbench):
         x = Input(4, 4, integers=9, dtype="int8")
-        dlbench(lambda a, b: a.int() @ b.int(), x, x, reference=lambda a, b: a.long() @ b.long(), flops=128)
+        reference = lambda a, b: a.long() @ b.long()
+        dlbench(lambda a, b: a.int() @ b.int(), x, x, reference=reference, flops=128)
     """
     project.run(source).assert_outcomes(passed=1)
     [saved] = project.results.values()

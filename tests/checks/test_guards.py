@@ -197,3 +197,12 @@ def test_an_operator_that_declares_its_write_passes():
 
     record = check(double_, VECTOR, reference=doubles, inplace=[0], gradients=False)
     assert not record.left_out
+
+
+def test_a_cache_that_holds_the_tensor_whose_address_is_its_key_passes():
+    cache = {}
+
+    def kernel(x):
+        return cache.setdefault((x.data_ptr(), x._version), (x, x.sin()))[1].clone()
+
+    check(kernel, Input(Dim("rows", 8), Dim("width", 16)), reference=torch.sin, gradients=False)

@@ -130,3 +130,32 @@ def test_advice_covers_both_passes():
     kernel = custom(forward, lambda g, x, scratch: (g.mul_(2), None))
     message = failure(kernel, Input(4), Input(4, grad=False), reference=lambda x, _: x * 2)
     assert "inplace=[1, 'upstream']." in message
+
+
+def routed(choose):
+    def layer(x, logits, weights):
+        gates = logits.masked_fill(~choose(logits), -torch.inf).softmax(-1)
+        return torch.einsum("te,tw,ewh->th", gates, x, weights)
+
+    return layer
+
+
+def at_indices(logits, indices):
+    return torch.zeros_like(logits, dtype=torch.bool).scatter(1, indices, True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_router_may_take_any_of_the_tied_experts_but_not_all_of_them(seed):
+    tokens, experts = Dim("tokens", 16), Dim("experts", 8, min=2)
+    inputs = Input(tokens, 4), Input(tokens, experts), Input(experts, 4, 3)
+    first = routed(lambda s: at_indices(s, s.argsort(descending=True, stable=True)[:, :2]))
+    last = routed(lambda s: at_indices(s, s.argsort(stable=True)[:, -2:]))
+    assert check(last, *inputs, reference=first, seed=seed).discarded
+    with pytest.raises(CheckFailed, match="output is wrong"):
+        check(routed(lambda s: s >= s.topk(2).values[:, 1:]), *inputs, reference=first, seed=seed)
+
+
+def test_a_comparison_of_two_tied_tensors_still_has_one_answer():
+    x = Input(Dim("rows", 8), Dim("width", 8))
+    with pytest.raises(CheckFailed, match="output is wrong"):
+        check(lambda a, b: a * (a > b), x, x, reference=lambda a, b: a * (a >= b), gradients=False)

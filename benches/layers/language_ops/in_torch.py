@@ -57,8 +57,7 @@ def linear_cross_entropy(x, weight, labels):
 
 
 def routed_experts(x, logits, weights, k):
-    # `topk` may choose any of tied experts, and the reference chooses the first.
-    top, chosen = (part[:, :k] for part in logits.sort(descending=True, stable=True))
+    top, chosen = logits.topk(k)
     experts, order = chosen.flatten().sort()
     every_expert = torch.arange(len(weights), device=x.device)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)

@@ -3,7 +3,14 @@
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, tolerance
 from pytest_dlbench.checks.faults import Discard, Fault
-from pytest_dlbench.checks.kernel import comparable, indices, kinks, overwrites, sharpening
+from pytest_dlbench.checks.kernel import (
+    comparable,
+    indices,
+    kinks,
+    overwrites,
+    sharpening,
+    tied_choices,
+)
 from pytest_dlbench.checks.kernel.expectation import Arrays, Expectation
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.checks.tolerance import is_float
@@ -23,6 +30,7 @@ def compare(expected: Expectation, outcome: Outcome, closely: bool = False) -> f
     overwrites.require_declared([(expected, outcome)])
     got = indices.with_ties_resolved(expected, comparable.select(expected, outcome))
     if outside := _outside_full_tolerance(expected, got):
+        tied_choices.require_one_answer(expected, outside)
         adjusted = kinks.adjust(expected, got, list(outside))
         for name, array in outside.items():
             _require_explained(expected, outcome, name, array, adjusted)

@@ -23,7 +23,7 @@ _LEAST_EPSILON = FORMATS["fp16"].epsilon
 
 
 @dataclass(frozen=True)
-class Pair:
+class LogitsAndLabels:
     """Logits and their labels. With no `axis` of classes, each logit has a label of 0 or 1."""
 
     logits: Slot
@@ -31,15 +31,15 @@ class Pair:
     axis: int | None
 
 
-def pairs(arguments: Arguments, sizes: Sizes) -> list[Pair]:
+def pairs(arguments: Arguments, sizes: Sizes) -> list[LogitsAndLabels]:
     """The drawn tensors whose shapes and ranges fit logits and labels at these sizes."""
     drawn = [slot for slot in arguments.slots if slot.spec and not slot.has_structure]
-    found: dict[str, Pair] = {}
+    found: dict[str, LogitsAndLabels] = {}
     for logits in drawn:
         if logits.floating and logits.flagged and not _is_binary(logits, sizes):
             for labels in drawn:
                 for axis in _axes(logits, labels, sizes):
-                    found.setdefault(logits.name, Pair(logits, labels, axis))
+                    found.setdefault(logits.name, LogitsAndLabels(logits, labels, axis))
     return list(found.values())
 
 

@@ -187,7 +187,7 @@ class Expectation:
         return self.sizes[name] > tolerance.CANCELLED_IN_FP64 * self.gradient_size
 
     @cached_property
-    def _confident_pairs(self) -> list[confident.Pair]:
+    def _confident_pairs(self) -> list[confident.LogitsAndLabels]:
         if self.example.regime != examples.CONFIDENT:
             return []
         return confident.pairs(self.case.arguments, self.example.sizes)

@@ -47,7 +47,7 @@ def is_jump(expected: Expectation, name: str, change: Array) -> Array:
 def tie_breaking_steps(expected: Expectation, errors: Arrays) -> Iterator[Arrays]:
     """Tiny steps without end: all upwards, then towards the kernel's choice, then at random."""
     rng = values.generator(expected.example.seed, "ties")
-    upwards = _upward_steps(expected)
+    upwards = upward_steps(expected)
     yield upwards
     signs = {
         expected.gradient_sources[name]: np.sign(error)
@@ -63,7 +63,7 @@ def tie_breaking_steps(expected: Expectation, errors: Arrays) -> Iterator[Arrays
         yield {name: step * rng.uniform(-1, 1, np.shape(step)) for name, step in upwards.items()}
 
 
-def _upward_steps(expected: Expectation) -> Arrays:
+def upward_steps(expected: Expectation) -> Arrays:
     size = _TIE_STEP_IN_FP64 if expected.oracle.gradients.dtype == "fp64" else _TIE_STEP
     steps = {}
     for name, array in expected.values.items():
@@ -209,7 +209,7 @@ class _SlopeRange:
 
     def _one_sided_slopes(self, index: int) -> list[float]:
         """The slopes on either side when only this element moves, in ascending order."""
-        steps = _upward_steps(self._of_sum)[self._source]
+        steps = upward_steps(self._of_sum)[self._source]
         alone = np.zeros(np.shape(steps))
         alone.flat[index] = np.ravel(steps)[index]
         sides = self._of_sum.differences({self._source: alone}).sides

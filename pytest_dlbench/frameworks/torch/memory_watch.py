@@ -59,14 +59,15 @@ class TorchMemoryWatch:
         self._overrun: Overrun | None = None
         self._moved = ExitStack()
 
-    def surround(self, tensor: torch.Tensor) -> None:
+    def surround(self, tensor: torch.Tensor, until_closed: bool) -> None:
         if not (self._guarding.around_arguments and _can_guard(tensor)):
             return
         if self._may_replay and tensor.is_cuda:
             return
         moved = tensor.data
         self._add_zones(moved, self._next_filler(tensor, is_argument=True))
-        self._moved.callback(setattr, tensor, "data", tensor.data)
+        if until_closed:
+            self._moved.callback(setattr, tensor, "data", tensor.data)
         tensor.data = moved
         _wait_for_stream(tensor)
 
