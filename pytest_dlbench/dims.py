@@ -49,6 +49,9 @@ class _Arithmetic:
     def __truediv__(self, other: Size) -> DimExpression:
         raise DlbenchError("A size is a whole number, so divide a Dim with // and not with /.")
 
+    def __mod__(self, other: Size) -> DimExpression:
+        raise DlbenchError("A Dim takes +, -, * and //. Write a - a // b * b for a % b.")
+
 
 @dataclass(frozen=True)
 class Dim(_Arithmetic):

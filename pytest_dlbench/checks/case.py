@@ -27,7 +27,11 @@ from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request
-from pytest_dlbench.checks.tensor_names import is_buffer, reference_variable_name, variable_name
+from pytest_dlbench.checks.tensor_names import (
+    is_buffer,
+    reference_variable_name,
+    variable_name,
+)
 from pytest_dlbench.settings import Cell
 
 
@@ -148,6 +152,11 @@ class Case:
     def derived_values(self, example: Example) -> dict[str, Array]:
         """What each `Derived` makes for this example. Raises `Discard` if one refuses it."""
         return self._derived.values(example) if self._derived else {}
+
+    @property
+    def derived_when_timed(self) -> dict[str, Any]:
+        """The arguments that a `Derived` made for the timed example, by name."""
+        return self._derived.made_when_timed if self._derived else {}
 
     def tolerance_of(self, name: str) -> float:
         """The relative error that this result is allowed, whatever the precision."""

@@ -48,6 +48,7 @@ class DerivedArguments:
         self._keywords = list(kwargs)
         self._written = {input_name(position): value for position, value in enumerate(args)}
         self._written |= {input_name(keyword): value for keyword, value in kwargs.items()}
+        self.made_when_timed: dict[str, Any] = {}
         self._derived: dict[str, Derived] = {}
         self._direct: dict[int, str] = {}
         # By the identity of each `Input` that some `Derived` is made from.
@@ -87,9 +88,10 @@ class DerivedArguments:
         sizes = {dim.name: dim.size for dim in distinct_dims(self._sizes)}
         timed = Example(sizes, seed=0, timed_values=True)
         try:
-            given = list((self._written | self._make(timed)).values())
+            self.made_when_timed = self._make(timed)
         except Discard as discard:
             raise DlbenchError(f"At the timed sizes, {discard}. Mend it.") from discard.__cause__
+        given = list((self._written | self.made_when_timed).values())
         keywords = dict(zip(self._keywords, given[self._count :], strict=True))
         arguments = Arguments(self._adapter, given[: self._count], keywords, inplace)
         if self._derived:

@@ -89,6 +89,7 @@ class FailureReporter:
 
 
 def _with_errors(failure: Failure, got: Array, expected: Array, place: Place | None) -> Failure:
+    digits = 6 if got.dtype.kind == "f" else 17
     got = np.asarray(got, np.float64)
     expected = np.asarray(expected, np.float64)
     error = _absolute_errors(got, expected)
@@ -102,7 +103,7 @@ def _with_errors(failure: Failure, got: Array, expected: Array, place: Place | N
     message = (
         f"{failure.message}\n"
         f"Worst element {worst_index} of shape {list(place.shape)}: "
-        f"got {got[worst]:.6g}, expected {expected[worst]:.6g}.\n"
+        f"got {got[worst]:.{digits}g}, expected {expected[worst]:.{digits}g}.\n"
         f"Errors{among}: L1 {l1:.3g}, L2 {l2:.3g}, max {largest:.3g}."
     )
     return replace(

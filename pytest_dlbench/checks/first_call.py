@@ -42,7 +42,6 @@ class FirstCalls:
         self.timed_sources: tuple[str, ...] = ()
         self._output_names: tuple[str, ...] = ()
         self._constant: frozenset[str] = frozenset()
-        self._scale_on_device = 1.0
 
         self.outcomes = self._first_outcomes()
         self.seconds = {
@@ -87,9 +86,7 @@ class FirstCalls:
             outputs=self._output_names,
             constant=self._constant,
             seeded=self.seeded,
-            upstream_scale=self._scale_on_device
-            if example.on_device
-            else self._case.upstream_scale,
+            upstream_scale=self._case.upstream_scale,
         )
         if example.evaluation and self.in_evaluation:
             known = self.in_evaluation
@@ -111,12 +108,6 @@ class FirstCalls:
     def hold_constant(self, names: Collection[str]) -> None:
         """From now on, no gradient flows back from these outputs."""
         self._constant |= frozenset(names)
-        self._repeat_backward()
-
-    def scale_upstream_on_device(self, scale: float) -> None:
-        """From now on, the upstream gradients of examples on the device have this scale."""
-        self._scale_on_device = scale
-        self._case.release_timed_values()
         self._repeat_backward()
 
     def _stored_in_fp8(self) -> dict[str, str]:

@@ -204,8 +204,6 @@ class Implementation:
         if request.example.on_device:
             if name not in staged.upstream:
                 drawn = self._device_values(request.example).upstream(name, info.shape, info.dtype)
-                if request.upstream_scale != 1:
-                    drawn = drawn * request.upstream_scale
                 staged.upstream[name] = self.upstream_in_layout(request, drawn)
             return staged.upstream[name]
         array = request.upstream(name, info.shape)

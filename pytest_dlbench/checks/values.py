@@ -12,6 +12,7 @@ from pytest_dlbench.checks.arguments import Slot
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.precision import FORMATS, rounded, scalar_type
 from pytest_dlbench.dims import size_at
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import FP8_DTYPES, Input, Offsets
 
 # Every precision holds these exactly, and no activation has a kink at one of them.
@@ -67,6 +68,11 @@ def bounds(spec: Input, dtype: str) -> tuple[float, float] | None:
         return None
     low = -limit if spec.low is None else _rounded_up(max(spec.low, -limit), dtype)
     high = limit if spec.high is None else -_rounded_up(-min(float(spec.high), limit), dtype)
+    if not low <= high or max(spec.low or 0, -(spec.high or 0)) > limit:
+        raise DlbenchError(
+            f"Input(low={spec.low}, high={spec.high}) has no value that {dtype} can hold. "
+            "Widen the range, or use another dtype."
+        )
     return low, high
 
 

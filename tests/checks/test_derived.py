@@ -132,6 +132,19 @@ def test_it_is_made_off_the_clock_and_one_in_inplace_is_new_for_each_call(projec
     project.run(source).assert_outcomes(passed=1)
 
 
+def test_a_plain_value_is_part_of_the_benchmarks_identity(project):
+    source = """
+    from pytest_dlbench import Derived
+
+    @pytest.mark.dlbench(phases="forward")
+    def test_it(dlbench):
+        dlbench(torch.mul, X, Derived(int, X.dims[0] * 3))
+    """
+    project.run(source).assert_outcomes(passed=1)
+    [saved] = project.results.values()
+    assert saved["identity"]["arguments"]["input 1"] == "24"
+
+
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
 def test_other_frameworks_make_their_own(framework):
     pytest.importorskip(framework)

@@ -40,7 +40,7 @@ def quantised(x, dtype, factor=1.0):
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("reference_rounds", [False, True])
-@pytest.mark.parametrize("factor", [1, 0.8])
+@pytest.mark.parametrize("factor", [1, 0.95])
 def test_an_fp8_output_has_its_formats_tolerance(dtype, precision, reference_rounds, factor):
     def reference(x):
         return quantised(x, dtype if reference_rounds else x.dtype)

@@ -159,3 +159,25 @@ def test_a_comparison_of_two_tied_tensors_still_has_one_answer():
     x = Input(Dim("rows", 8), Dim("width", 8))
     with pytest.raises(CheckFailed, match="output is wrong"):
         check(lambda a, b: a * (a > b), x, x, reference=lambda a, b: a * (a >= b), gradients=False)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [lambda x: x.topk(2, largest=False).indices[:, 1], lambda x: x.clamp(min=200).argmin(-1)],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_wrong_nearest_neighbour_is_not_taken_for_a_weight_that_underflowed(kernel, sign):
+    x = Input(
+        Dim("rows", 64), 16, **({"low": 0, "high": 1000} if sign > 0 else {"low": -1000, "high": 0})
+    )
+    with pytest.raises(CheckFailed, match="output is wrong"):
+        check(lambda x: kernel(sign * x), x, reference=lambda x: (sign * x).argmin(-1), seed=0)
+
+
+def test_code_that_needs_an_inputs_gradient_may_refuse_to_have_it_frozen():
+    def kernel(x, w):
+        if torch.is_grad_enabled():
+            x.register_hook(lambda gradient: gradient)
+        return x * w
+
+    assert check(kernel, Input(4), Input(4), reference=torch.mul).refused == ["input 0 frozen"]

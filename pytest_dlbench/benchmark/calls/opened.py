@@ -49,6 +49,7 @@ class OpenedCall:
             keywords["layer"] = vars(asked.fn)
         described = plain_arguments.describe(loaded.args, keywords)
         case = cleanup.enter_context(open_case(settings, native, native.fn))
+        described |= plain_arguments.describe_named(case.derived_when_timed)
         return cls(choices, asked, loaded, native, described, case)
 
     @property

@@ -19,7 +19,12 @@ _DEPTH = 4
 def describe(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
     """By names such as "input 1", and "input config.window" for an object's attribute."""
     given = {f"input {key}": value for key, value in (*enumerate(args), *kwargs.items())}
-    for name, value in list(given.items()):
+    return describe_named(given)
+
+
+def describe_named(arguments: Mapping[str, Any]) -> dict[str, str]:
+    given = dict(arguments)
+    for name, value in arguments.items():
         if not (callable(value) or isinstance(value, Input | Enum | ModuleType)):
             attributes = getattr(value, "__dict__", {})
             given |= {f"{name}.{k}": v for k, v in attributes.items() if not k.startswith("_")}

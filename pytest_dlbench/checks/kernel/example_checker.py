@@ -237,6 +237,8 @@ class ExampleChecker:
             expected = self.expectation(values, request, phase)
             if unusual_values and not expected.reference_at_precision and request.order == 1:
                 raise Discard(f"the reference raises in {self.case.cell.dtype} too")
+        if example.frozen:
+            raise Refusal(f"{' and '.join(example.frozen)} frozen")
         if example.layouts:
             raise Refusal(", ".join(f"{name} {layout}" for name, layout in example.layouts.items()))
         if unusual_values and not has_reference:

@@ -19,7 +19,7 @@ from pytest_dlbench.checks.faults import Discard, UnknownRange, summary
 from pytest_dlbench.checks.finite_differences import Differences
 from pytest_dlbench.checks.kernel import confident
 from pytest_dlbench.checks.kernel.oracle import Oracle
-from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tolerance import Errors, UsualSizes, is_float
 
@@ -60,6 +60,11 @@ _MOST_FP64_ROUNDING = 1e-12
 # by under `_STEADY` of itself, up to a condition number of a billion.
 _LAST_BITS = 2**-40
 _STEADY = 2**-10
+
+# An error of at most one floor, over so many elements, averages to a sixteenth of one. The limit
+# is four times that, and a third of what truncating costs.
+_ENOUGH_TO_AVERAGE = 256
+_FP8_BIAS_IN_FLOORS = 1 / 4
 
 # An operator is elementwise if one element reaches at most this many outputs. Empirical.
 _ELEMENTWISE_REACH = 2
@@ -242,7 +247,22 @@ class Expectation:
 
     def allowed(self, name: str) -> Errors:
         """The limits on the errors, as far as they have been widened."""
-        return tolerance.allowance(self.floor(name), self._noise[name])
+        limits = tolerance.allowance(self.floor(name), self._noise[name])
+        if name in self._fp8_bias:
+            return replace(limits, bias=math.hypot(self._fp8_bias[name], self._noise[name].bias))
+        return limits
+
+    @cached_property
+    def _fp8_bias(self) -> dict[str, float]:
+        """Rounding to 8 bits averages out. Truncating or a wrong scale does not."""
+        found = {}
+        is_plain = self.example.regime == examples.PLAIN and not self.example.layouts
+        for name, dtype in self.case.stored_in_fp8.items():
+            if is_plain and name in self.truth and self.truth[name].size >= _ENOUGH_TO_AVERAGE:
+                of_rounding = self.errors(name, rounded(self.truth[name], dtype)).bias
+                least = max(self.floor(name) * _FP8_BIAS_IN_FLOORS, self.case.tolerance)
+                found[name] = max(least, tolerance.REFERENCE_MARGIN * of_rounding)
+        return found
 
     def noise(self, name: str) -> Errors:
         """What the tolerance has been widened by so far."""

@@ -22,6 +22,8 @@ _TIE_EPSILONS = 2
 # Scores further apart than this many epsilons of the largest are in their order for any correct
 # code. It is twice as far as the search for kinks moves them, one up and one down.
 _DISTINCT_EPSILONS = 16
+# A weight is a probability, which some routers multiply by up to this much.
+_LARGEST_WEIGHT = 16
 
 
 def with_ties_resolved(expected: Expectation, got: Arrays) -> Arrays:
@@ -57,13 +59,19 @@ def _equally_good(expected: Expectation, name: str, array: Array) -> Array:
             doubtful=True,  # A few indices can look like a ranking by chance.
         )
     ranking = valid[0]
+    is_tied = np.asarray(ranking.scores_at(array) == ranking.scores_at(truth))
     if any(np.array_equal(one, ranking.scores_at(truth)) for one in weights):
         # The scores themselves are returned, so they are what is ranked.
-        return np.asarray(ranking.scores_at(array) == ranking.scores_at(truth))
-    # With nothing to show that weights are ranked, a tie among large scores is an overflow.
+        return is_tied
     narrow = expected.reference_at_precision.get(name, truth)
-    saturates = bool(weights) or not (ranking.is_exact and np.array_equal(narrow, truth))
-    return ranking.ties(array, saturates)
+    if not (ranking.is_exact and np.array_equal(narrow, truth)):
+        return ranking.ties(array, saturates=True)  # The reference ranks weights itself.
+    # Weights are picked from the top. With none returned, a tie among large scores is an overflow,
+    # and standard values have to be in their exact order.
+    returns_weights = any(0 <= one.min() <= one.max() <= _LARGEST_WEIGHT for one in weights)
+    if ranking.sign > 0 and (returns_weights or expected.is_extreme):
+        return ranking.ties(array, saturates=returns_weights)
+    return is_tied
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,10 @@ def require_same_distribution(
 def _reseeded(request: Request, offset: int) -> Request:
     """The same forward pass with other random numbers."""
     example = replace(request.example, seed=request.example.seed + offset, timed_values=False)
-    return replace(request, example=example, sources=request.sources if request.order > 1 else ())
+    if request.order > 1:
+        return replace(request, example=example)
+    # The inputs still ask for gradients, as code may need them to, but none flows back.
+    return replace(request, example=example, constant=frozenset(request.outputs))
 
 
 def _finite_floats(array: Array) -> Array:

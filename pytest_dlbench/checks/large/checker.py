@@ -21,11 +21,7 @@ from pytest_dlbench.checks.large.largest import LargestSizes, growing_dims
 from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
 from pytest_dlbench.checks.large.shared_calls import SharedCalls
-from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.tensor_names import gradient_name
-
-# An upstream gradient stays below 8, so this is the largest scale at which fp16 is sure to hold it.
-_LOSS_SCALE = 2.0**12
 
 
 def can_stay_on_device(case: Case) -> bool:
@@ -64,8 +60,6 @@ class LargeKernelChecker(KernelChecker):
     def _new_example_checker(self) -> LargeExampleChecker:
         case = self.case
         settings = self._settings
-        if case.timed.on_device and case.cell.dtype == "fp16" and self.first.has_backward:
-            self._scale_the_loss()
         given = case, self.first, settings.reference, settings.seed
         least = examples.element_count(case.arguments, examples.least_sizes(case.arguments))
         if not case.timed.on_device or least < thresholds.IN_BLOCKS:
@@ -84,13 +78,6 @@ class LargeKernelChecker(KernelChecker):
             )
         self._log.left_out.append("only the timed shape was checked: no other fits on the host")
         return TimedShapeChecker(*given)
-
-    def _scale_the_loss(self) -> None:
-        """The gradient of a mean over millions underflows fp16. Training scales the loss too."""
-        gradients = self.first.outcomes["backward"].gradients.values()
-        size = max(self._measures.magnitude(gradient).size for gradient in gradients)
-        if size < FORMATS["fp16"].smallest * _LOSS_SCALE:
-            self.first.scale_upstream_on_device(_LOSS_SCALE)
 
     @property
     def _measures(self) -> DeviceMeasures:

@@ -228,13 +228,15 @@ class SlicedComparison:
     def _is_as_the_whole_reference(self, outside: Mapping[str, Difference], part: Slice) -> bool:
         """It may lose digits at full size that it keeps in a slice, as to a mean's tiny factor.
 
-        That is allowed for, unless it would leave the check blunt.
+        The kernel may then be as it is, or as far off, unless that would leave the check blunt.
         """
         reference = self._reference_at_precision
         if reference is None or not self._slicing.axes:
             return False
         whole = answer_if_cheap(self._call, reference, self._slicing.whole(self._call.shapes))
         cut = {name: self._slicing.cut(name, tensor, part) for name, tensor in whole.items()}
+        if self.tolerance.agrees(outside, cut):
+            return True
         if self.tolerance.widened(outside, cut):
             return False
         return all(self.tolerance.allowed(name).l2 < BLUNT for name in outside)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_dlbench.adapter import FLOATS, Tensor
 from pytest_dlbench.checks import examples, tolerance
@@ -78,6 +78,13 @@ class DeviceTolerance:
         for name in outside.keys() & correct.keys():
             self.allow(name, self._errors(correct[name], outside[name]))
         return {name: one for name, one in outside.items() if self.excess(name, one) > 1}
+
+    def agrees(self, outside: Mapping[str, Difference], correct: Tensors) -> bool:
+        """Whether each would be within the tolerance if this correct answer were the truth."""
+        return outside.keys() <= correct.keys() and all(
+            self._errors(one.got, replace(one, truth=correct[name])).excess(self.allowed(name)) <= 1
+            for name, one in outside.items()
+        )
 
     def allow(self, name: str, errors: Errors, margin: float = tolerance.REFERENCE_MARGIN) -> None:
         if math.isfinite(errors.l2):

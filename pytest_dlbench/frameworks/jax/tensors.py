@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytest_dlbench.adapter import Array, TensorInfo
+from pytest_dlbench.errors import DlbenchError
 
 _FLOATS = {
     "fp64": "float64",
@@ -67,6 +68,10 @@ def describe(tensor: Any) -> TensorInfo:
 def create(array: Array, dtype: str, device: str, strides: tuple[int, ...] | None = None) -> Any:
     # The copy keeps it from sharing memory with an array that the check goes on to use.
     copy = np.array(array, jax.dtypes.canonicalize_dtype(native_dtype(dtype)))
+    if copy.dtype.kind in "iu" and copy.itemsize < array.itemsize and (copy != array).any():
+        raise DlbenchError(
+            f"JAX holds integers in {copy.dtype}, which some of these exceed. Use a smaller range."
+        )
     return jax.device_put(copy, native_device(device))
 
 

@@ -10,7 +10,7 @@ from experiments import scorecard
 from experiments.catalogue import torch_combinations
 from experiments.catalogue.parts import rms_norm
 from pytest_dlbench import CheckFailed, Input, check
-from pytest_dlbench.checks import examples
+from pytest_dlbench.checks import examples, thresholds
 
 ENTRIES = [(faulty, entry) for faulty, entry in scorecard.entries() if entry.framework == "torch"]
 KINDS_OF_VALUES = ("strides", "ties", "overflow", "far values", "state", "overwriting")
@@ -58,9 +58,11 @@ def test_a_fault_in_a_block_is_reported_for_the_whole_example():
     assert failed.value.failure.shape == [96, 256]
 
 
-def test_a_mean_whose_factor_underflows_fp16_only_at_full_size_passes():
-    x = Input(1024, 2048)
-    check(F.mse_loss, x, x, reference=lambda a, b: F.mse_loss(a, b), precision="fp16", seed=0)
+@pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss])
+def test_a_mean_whose_factor_underflows_fp16_only_at_full_size_passes(monkeypatch, loss):
+    monkeypatch.setattr(thresholds, "PIECE_ON_CPU", 2**18)
+    x = Input(3000, 1000)
+    check(loss, x, x, reference=lambda a, b: loss(a, b), precision="fp16", seed=0)
 
 
 def reads_unwritten_memory(x):
