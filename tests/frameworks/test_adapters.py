@@ -9,11 +9,13 @@ from pytest_dlbench import Dim, Input, Recipe, check, communication, frameworks,
 from pytest_dlbench.adapter import (
     Adapter,
     SupportsAutograd,
+    SupportsAutotuners,
     SupportsCompiling,
     SupportsFlopCounting,
     SupportsKernelTiming,
     SupportsLargeTensors,
     SupportsMemory,
+    SupportsMemoryGuards,
     SupportsModelFiles,
     SupportsPytrees,
     SupportsStockModels,
@@ -47,7 +49,8 @@ _TRAINS = {
 }
 SHIPPED = {
     "torch": _TRAINS
-    | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers},
+    | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers}
+    | {SupportsAutotuners, SupportsMemoryGuards},
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,
     "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},
