@@ -2,13 +2,12 @@
 
     python -m experiments.check_cost [PART ...]
 
-Each large case runs in a process of its own, whose peak resident memory is the figure.
+Each large case runs in a process of its own, and its memory is the most that it adds to that.
 """
 
 import argparse
 import json
 import multiprocessing
-import resource
 import statistics
 import subprocess
 import sys
@@ -26,6 +25,7 @@ import torch.nn.functional as F
 from experiments import large_kernels
 from experiments.large_kernels import Kernel, plain_int
 from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench.timing import memory_growth
 
 _SIZES = {"Dims": Dim, "ints": plain_int}
 _KERNELS = ("rms_norm", "layer_norm", "swiglu", "cross_entropy")
@@ -108,15 +108,12 @@ def _timed(run: Callable[[Kernel], Any], kernel: Kernel) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def _peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-
-
 def _once(make: Callable[..., Kernel], *arguments: Any) -> str:
     check(torch.sin, Input(2))  # Imports are not the check's cost.
-    before = _peak_gb()
-    seconds, text = _timed(_check, make(*arguments))
-    return f"{seconds:.1f} s, {_peak_gb():.2f} GB ({before:.2f} before). {text}"
+    results: list[tuple[float, str]] = []
+    peak = memory_growth(lambda: results.append(_timed(_check, make(*arguments))))
+    [(seconds, text)] = results
+    return f"{seconds:.1f} s, {peak / 1e9:.2f} GB. {text}"
 
 
 def _side_by_side(name: str, form: str) -> str:

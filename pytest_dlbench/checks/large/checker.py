@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import NoReturn
 
 from pytest_dlbench.adapter import SupportsLargeTensors, Tensor, require, supports
 from pytest_dlbench.checks import examples, thresholds
@@ -9,7 +10,7 @@ from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallCheckSettings
 from pytest_dlbench.checks.device_measures import DeviceMeasures
 from pytest_dlbench.checks.examples import Example, describe_sizes
-from pytest_dlbench.checks.faults import Discard
+from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.guards import overwritten_by_the_next_call
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.checker import KernelChecker, Scope
@@ -18,7 +19,7 @@ from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
 from pytest_dlbench.checks.large.blocks import BlockChecker, NoBlocks, TimedShapeChecker
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker, TooLarge
 from pytest_dlbench.checks.large.largest import LargestSizes, growing_dims
-from pytest_dlbench.checks.large.memory import fits_on_host, within_memory
+from pytest_dlbench.checks.large.memory import fits_on_host, has_room_for_copies, within_memory
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
 from pytest_dlbench.checks.large.shared_calls import SharedCalls
 from pytest_dlbench.checks.tensor_names import gradient_name
@@ -127,6 +128,8 @@ class LargeKernelChecker(KernelChecker):
 
         A module's may be views of its state, which the check itself goes on to change.
         """
+        if not has_room_for_copies(self.case):
+            return {}
         if self._guards is None or self.case.initial or self.first.written:
             return {}
         outcome = self.first.outcomes[self.first.phases[-1]]
@@ -160,6 +163,11 @@ class LargeKernelChecker(KernelChecker):
         if not isinstance(checker, BlockChecker):
             super()._check_plan(plan)
             return
+        if not has_room_for_copies(self.case):
+            self.case.release_timed_values()
+            if self._guards:
+                self.case.kernel = replace(self.case.kernel, guards=None)
+                self._log.left_out.append("its memory was not guarded: the copies would not fit")
         shared = SharedCalls(checker, self._log)
         checksum = self._measures.checksum
         before = {name: checksum(tensor) for name, tensor in self._first_results.items()}
@@ -181,6 +189,11 @@ class LargeKernelChecker(KernelChecker):
         except MemoryError:
             sizes = describe_sizes(example.sizes)
             self._log.left_out.append(f"some examples at {sizes} did not fit in memory")
+
+    def _shrink_and_fail(self, fault: Fault, example: Example, order: int = 1) -> NoReturn:
+        self.first.outcomes.clear()
+        self.case.release_timed_values()
+        super()._shrink_and_fail(fault, example, order)
 
     def _measure_power_on_a_block(self, checker: BlockChecker) -> None:
         probe = checker.probe

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from pytest_dlbench.checks.call_errors import raised
 from pytest_dlbench.checks.device_execution import DeviceExecution
 from pytest_dlbench.checks.device_measures import DeviceMeasures
 from pytest_dlbench.checks.examples import Example
-from pytest_dlbench.checks.faults import Discard
+from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.kernel.example_checker import (
     ExampleChecker,
@@ -74,6 +75,15 @@ class LargeExampleChecker(ExampleChecker):
     ) -> ExampleSummary:
         if not example.on_device:
             return super()._check_once(example, outcomes, order, measure_power)
+        try:
+            return self._check_on_device(example, outcomes, measure_power)
+        except Fault as fault:
+            traceback.clear_frames(fault.__traceback__)  # They hold the large tensors.
+            raise
+
+    def _check_on_device(
+        self, example: Example, outcomes: Mapping[str, Outcome] | None, measure_power: bool
+    ) -> ExampleSummary:
         requests = self.requests(example)
         staged = self._stage(example)
         if not outcomes:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.examples import element_count
 from pytest_dlbench.host_memory import available_memory, failing_beyond
 
 # Each element of an argument is held as values, tensors and gradients on both sides, with an
@@ -15,11 +16,23 @@ HOST_BYTES_PER_ELEMENT = 96
 _SURELY_FITS = 2**20
 # Of what the host has available. The rest is left to other processes.
 _SHARE = 0.75
+# A guarded call on repeated blocks was measured to hold its arguments twelve times over.
+_COPIES = 12
 
 
 def fits_on_host(elements: int) -> bool:
     """Whether an example of so many elements can be checked with NumPy."""
     return elements <= _SURELY_FITS or elements * HOST_BYTES_PER_ELEMENT <= available_memory()
+
+
+def has_room_for_copies(case: Case) -> bool:
+    """Whether the arguments fit several times over, as guards and kept results need.
+
+    On a GPU, the guarded call says for itself if they do not.
+    """
+    elements = element_count(case.arguments, case.timed.sizes)
+    needed = _COPIES * elements * case.cell.element_bytes
+    return case.cell.device != "cpu" or needed <= _SHARE * available_memory()
 
 
 @contextmanager

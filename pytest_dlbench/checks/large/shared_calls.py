@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, is_out_of_memory
+from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import examples, layouts
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault
@@ -132,10 +132,8 @@ class SharedCalls:
             requests["backward"] = replace(requests["backward"], meanwhile={})
         try:
             outcomes = checker.tiled.run_each(values, requests)
-        except Exception as error:
-            if is_out_of_memory(checker.case.adapter, error):
-                raise
-            return False
+        except Exception:
+            return False  # One by one, each example says why it was refused or did not fit.
         if any(outcome.fault for outcome in outcomes.values()):
             return False
         requests = {phase: replace(request, meanwhile=None) for phase, request in requests.items()}

@@ -18,6 +18,7 @@ from pytest_dlbench.checks.large.slicing import Slice
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Evaluator
+from pytest_dlbench.host_memory import available_memory
 
 # The oracle runs in fp32 here, and may take so much for each element of the arguments, and a
 # gigabyte more. That is enough for unfused code, and keeps out the scores of long attention.
@@ -70,8 +71,13 @@ def _in_fp32(oracle: Oracle) -> Oracle:
 
 def answer_if_cheap(call: SlicedCall, oracle: Oracle, part: Slice) -> Tensors:
     """It is empty if the oracle raises, or needs far more memory than the arguments take."""
-    elements = sum(map(math.prod, call.shapes.values()))
-    most_bytes = _SPARE_BYTES + _BYTES_PER_ELEMENT * elements
+    rows = [stop - start for start, stop in part.rows]
+    most_bytes = _SPARE_BYTES + _BYTES_PER_ELEMENT * call.slicing.slice_elements(call.shapes, rows)
+    if (
+        call.case.cell.device == "cpu"
+        and most_bytes > _SPARE_BYTES + _SHARE_OF_MEMORY * available_memory()
+    ):
+        return {}
     with suppress(Exception), within_memory(call.case, _SHARE_OF_MEMORY, most_bytes):
         return call.answer(oracle, part)
     return {}

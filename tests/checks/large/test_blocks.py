@@ -11,6 +11,7 @@ from experiments.catalogue import torch_combinations
 from experiments.catalogue.parts import rms_norm
 from pytest_dlbench import CheckFailed, Input, check
 from pytest_dlbench.checks import examples, thresholds
+from pytest_dlbench.checks.large import memory
 
 ENTRIES = [(faulty, entry) for faulty, entry in scorecard.entries() if entry.framework == "torch"]
 KINDS_OF_VALUES = ("strides", "ties", "overflow", "far values", "state", "overwriting")
@@ -94,6 +95,13 @@ def returns_its_buffer(x, buffer=torch.zeros(96, 256)):  # noqa: B008
 def test_memory_is_guarded_with_plain_ints_too(kernel, claim):
     with pytest.raises(CheckFailed, match=claim):
         check(kernel, Input(96, 256), reference=lambda x: x + 0, gradients=False)
+
+
+def test_without_room_for_the_guards_copies_the_rest_is_checked(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 0)
+    passed = check(torch.sin, Input(96, 256), reference=lambda x: x.sin())
+    assert passed.left_out == ["its memory was not guarded: the copies would not fit"]
+    assert examples.ZEROS in passed.regimes
 
 
 def test_one_refused_layout_leaves_the_others_and_the_regimes_to_be_tried():
