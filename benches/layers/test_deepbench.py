@@ -8,7 +8,7 @@ import pytest
 from pytest_dlbench import Dim, Input, zoo
 
 pytestmark = pytest.mark.dlbench(
-    frameworks="all", precisions="all", by_default=["torch", "tensorflow", "jax"]
+    frameworks="all", precisions="all", by_default=["torch", "tensorflow", "jax-fp32", "jax-cuda"]
 )
 
 _NARROW = "TensorFlow's CPU convolutions sum gradients in half precision, and fail the check"
