@@ -131,7 +131,7 @@ def _side_by_side(name: str, form: str) -> str:
     return f"{min(ours):.2f} s, assert_close {min(theirs):.2f} s ({min(ours) / min(theirs):.2f}×)"
 
 
-def _in_a_process(title: str, run: Callable[..., str], *arguments: Any) -> None:
+def in_a_process(title: str, run: Callable[..., str], *arguments: Any) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         print(f"{title}: {fresh.submit(run, *arguments).result()}", flush=True)
 
@@ -139,30 +139,30 @@ def _in_a_process(title: str, run: Callable[..., str], *arguments: Any) -> None:
 def beside_assert_close() -> None:
     for name in _KERNELS:
         for form in _SIZES:
-            _in_a_process(f"{name}, {form}", _side_by_side, name, form)
+            in_a_process(f"{name}, {form}", _side_by_side, name, form)
 
 
 def growth() -> None:
     for form, size in _SIZES.items():
         for scale in (1, 3, 10):
-            _in_a_process(f"rms_norm ×{scale}, {form}", _once, large_kernels.rms_norm, size, scale)
+            in_a_process(f"rms_norm ×{scale}, {form}", _once, large_kernels.rms_norm, size, scale)
 
 
 def logits() -> None:
     make = large_kernels.cross_entropy
     for form, size in _SIZES.items():
-        _in_a_process(f"8192×128256 logits, {form}", _once, make, size, 64)
-        _in_a_process("  wrong in the last row", _once, make, size, 64, True)
+        in_a_process(f"8192×128256 logits, {form}", _once, make, size, 64)
+        in_a_process("  wrong in the last row", _once, make, size, 64, True)
 
 
 def offsets() -> None:
     for dtype in (torch.int32, torch.int64):
-        _in_a_process(f"{dtype} offsets past 2^31", _once, large_kernels.row_copy, dtype)
+        in_a_process(f"{dtype} offsets past 2^31", _once, large_kernels.row_copy, dtype)
 
 
 def long_attention() -> None:
     """One head's float64 scores take 0.54 GB, and a backward pass holds several such tensors."""
-    _in_a_process("8 heads of length 8192", _once, large_kernels.attention, Dim, 8192)
+    in_a_process("8 heads of length 8192", _once, large_kernels.attention, Dim, 8192)
 
 
 PARTS = (

@@ -100,6 +100,19 @@ def constraint_of(variable: Variable) -> Callable[[Tensor], Tensor] | None:
 
 
 @dataclass(frozen=True, eq=False)
+class WeightValues:
+    """A large weight's values, as they can be made from the user's own tensor.
+
+    They are those of `source`, rounded to the dtype `rounding`, plus the product of the two
+    matrices in `shift`. That product has the weight's elements in their order.
+    """
+
+    source: Tensor
+    rounding: str | None = None
+    shift: tuple[Array, Array] | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Part:
     """A layer or a block of a model. `variables` are the keys of those that it holds itself."""
 
@@ -486,6 +499,31 @@ class SupportsLargeTensors(Adapter, Protocol):
         array = np.zeros(shape, values.dtype)
         array[index] = values
         return self.tensor(array, dtype, device)
+
+
+class SupportsLargeWeights(SupportsLargeTensors, Protocol):
+    """Models that can be checked with no copy of all their weights in NumPy or in float64."""
+
+    def source_of(self, variable: Variable) -> Tensor | None:
+        """A plain weight's own tensor, which stays as it is while the variable is borrowed."""
+
+    def read_weight(self, values: WeightValues) -> Array:
+        """It need not be a copy, and must not be written."""
+
+    def load_weight(
+        self, variable: Variable, values: WeightValues, dtype: str, device: str
+    ) -> None:
+        """As `Variable.load`, but the variable keeps a buffer for one dtype at a time."""
+
+    def widening(
+        self, weights: Sequence[tuple[Variable, WeightValues]], device: str
+    ) -> AbstractContextManager[None]:
+        """In here these are in float64, and take memory only while an operator reads them."""
+
+    def divert_gradients(
+        self, tape: Tape, sinks: Sequence[tuple[Tensor, Callable[[Tensor], None]]]
+    ) -> None:
+        """Each term of these sources' gradients will go to their sink, and not be kept."""
 
 
 class SupportsMemoryGuards(Adapter, Protocol):

@@ -19,6 +19,10 @@ from pytest_dlbench.timing import memory_growth
 _UNCHECKED_BYTES_PER_ELEMENT = 16
 # A weight in float64, its gradient in the framework and in NumPy, and a direction.
 _CHECK_BYTES_PER_PARAMETER = 32
+# A weight that is not copied has only its timed tensor and that one's gradient.
+_TIMED_TENSORS = 2
+# The largest of those is in float64 beside its gradient, or in NumPy twice, while it is used.
+_BYTES_PER_WIDENED_PARAMETER = 16
 # More than any activation and its gradient take.
 _BYTES_PER_ACTIVATION = 16
 # A parameter's gradient in fp32, in the framework and in NumPy.
@@ -53,8 +57,17 @@ def require_for_arguments(arguments: Arguments, checked: bool) -> None:
 
 
 def require_for_parameters(case: Case) -> None:
+    """The check of a training step holds every gradient and update in NumPy."""
     count = case.parameters
-    _require(count * _CHECK_BYTES_PER_PARAMETER, f"checking {count:,} parameters needs")
+    stored = {name: case.initial[name].size for name in case.sketches}
+    if case.cell.phase == "train":
+        stored = {}
+    copied = sum(case.initial[name].size for name in case.trainable if name not in stored)
+    needed = copied * _CHECK_BYTES_PER_PARAMETER
+    needed += max(stored.values(), default=0) * _BYTES_PER_WIDENED_PARAMETER
+    if case.cell.device == "cpu":
+        needed += sum(stored.values()) * _TIMED_TENSORS * case.cell.element_bytes
+    _require(needed, f"checking {count:,} parameters needs")
 
 
 def require_for_optimizer(count: int, checked: bool) -> None:

@@ -6,6 +6,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pytest_dlbench.adapter import (
     Adapter,
     Array,
@@ -27,6 +29,8 @@ from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request
+from pytest_dlbench.checks.sketches import Sketch
+from pytest_dlbench.checks.stored_weights import as_stored, initial_values
 from pytest_dlbench.checks.tensor_names import (
     is_buffer,
     reference_variable_name,
@@ -43,6 +47,7 @@ class Case:
         timed: The example that is timed.
         initial: The values of its variables, named "parameter weight" or "buffer running_mean".
         trainable: The names of the variables that have gradients.
+        sketches: For a large model's large weights, what reduces their gradients.
         varied: The variables that drawn examples give other values.
         tolerance: The relative error that the user allows, whatever the precision.
         upstream_scale: The scale of upstream gradients.
@@ -70,6 +75,7 @@ class Case:
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
         self.initial: dict[str, Array] = {}
         self.trainable: list[str] = []
+        self.sketches: dict[str, Sketch] = {}
         self.varied: set[str] = set()
         self.upstream_scale = 1.0
         self._names_by_native_name: dict[str, str] = {}
@@ -127,15 +133,25 @@ class Case:
         """Count these modules and parameters as the kernel's own."""
         added = self._take_over(found)
         variables = list(self.kernel.variables)
+        arrays = initial_values(self.adapter, _variables_of(added))
         for native_name, variable in _variables_of(added).items():
             name = variable_name(native_name, variable.trainable)
             variables.append((name, variable))
             self._names_by_native_name[native_name] = name
-            self.initial[name] = self.adapter.to_numpy(variable.tensor)
+            self.initial[name] = arrays[native_name]
+            if as_stored(self.initial[name]):
+                self.sketches[name] = Sketch(name, self.initial[name].shape)
             if variable.trainable:
                 self.trainable.append(name)
         modules = [*self.kernel.modules, *added]
         self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
+
+    def copy_weights(self) -> None:
+        """Hold every weight as an array, and sketch no gradient, as a kernel's check needs."""
+        for name in self.sketches:
+            self.initial[name] = np.array(self.initial[name])
+        self.sketches = {}
+        self._rounded.clear()
 
     def values(self, example: Example, seed: int = 0) -> dict[str, Array]:
         """Every tensor's values, rounded to the precision, but for those drawn on the device.
@@ -176,7 +192,9 @@ class Case:
             array = self.initial[name]
             if seed is not None:
                 array = values.varied(array, seed, name)
-            if array.dtype.kind == "f":
+            if stored := as_stored(array):
+                array = stored.rounded(self.cell.dtype)
+            elif array.dtype.kind == "f":
                 array = rounded(array, self.cell.dtype)
             self._rounded[name, seed] = array
         return self._rounded[name, seed]
@@ -237,7 +255,7 @@ class Case:
         ours = {variable.key: name for name, variable in self.kernel.variables}
         shared = {ours[variable.key] for variable in theirs.values() if variable.key in ours}
         own = {name: variable for name, variable in theirs.items() if variable.key not in ours}
-        arrays = {name: self.adapter.to_numpy(variable.tensor) for name, variable in own.items()}
+        arrays = initial_values(self.adapter, own)
         counterparts = self._counterparts(arrays, shared)
         variables = [
             (counterparts.get(name, reference_variable_name(name)), variable)

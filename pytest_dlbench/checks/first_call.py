@@ -87,6 +87,7 @@ class FirstCalls:
             constant=self._constant,
             seeded=self.seeded,
             upstream_scale=self._case.upstream_scale,
+            sketches=self._case.sketches,
         )
         if example.evaluation and self.in_evaluation:
             known = self.in_evaluation

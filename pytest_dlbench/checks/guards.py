@@ -1,6 +1,6 @@
 """Runs a kernel in memory that shows its misuse: NaN where nothing is written, and guard zones."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -100,12 +100,9 @@ class GuardedExecution(Execution):
             if self._adapter.is_tensor(value):
                 self._keep(name, value)
 
-    def _read_gradients(self, gradients: Iterable[tuple[str, Tensor | None]]) -> None:
-        pairs = list(gradients)
-        super()._read_gradients(pairs)
-        for source, gradient in pairs:
-            if gradient is not None:
-                self._keep(self._request.gradient_name(source), gradient)
+    def _add_gradient(self, totals: dict[str, Array], name: str, gradient: Tensor) -> None:
+        super()._add_gradient(totals, name, gradient)
+        self._keep(self._request.gradient_name(name), gradient)
 
 
 class MemoryGuards:

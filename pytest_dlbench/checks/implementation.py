@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,11 +20,13 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsCompiling,
     SupportsLargeTensors,
+    SupportsLargeWeights,
     SupportsTraining,
     Tape,
     Tensor,
     TensorInfo,
     Variable,
+    WeightValues,
     adds_loss,
     require,
     supports,
@@ -38,6 +40,7 @@ from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.outputs import as_array, has_changed, split_outputs
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.stored_weights import as_stored, stored_for
 from pytest_dlbench.checks.tensor_names import (
     ADDED_LOSS,
     UPSTREAM,
@@ -84,6 +87,7 @@ class Implementation:
         under_test: Whether it is the kernel as it is timed, which alone sees unusual layouts.
         takes_mode: Whether `fn` is to be given `training=`.
         mixed: Whether fp32 stands for mixed precision.
+        widens_on_use: Whether a request leaves stored weights out of memory. For float64 alone.
         mode: What to compile it with.
         guards, autotuning: A kernel's check sets them once the first calls are made.
     """
@@ -99,6 +103,7 @@ class Implementation:
     under_test: bool = False
     takes_mode: bool = False
     mixed: bool = False
+    widens_on_use: bool = False
     mode: str | None = None
     guards: Guards | None = None
     autotuning: Autotuning | None = None
@@ -125,7 +130,25 @@ class Implementation:
 
     def execute(self, staged: StagedTensors, request: Request) -> Outcome:
         """Compute what is requested from tensors that are on the device already."""
-        return Execution(self, staged, request).run()
+        stored = self._stored_weights(staged.values) if self.widens_on_use else {}
+        if not stored:
+            return Execution(self, staged, request).run()
+        adapter = require(self.adapter, SupportsLargeWeights)
+        with adapter.widening(list(stored.items()), self.device):
+            rest = [(name, variable) for name, variable in self.variables if variable not in stored]
+            replace(self, variables=rest).load_variables(staged.values)
+            return Execution(self, staged, request, is_loaded=True).run()
+
+    def _stored_weights(self, values: Values) -> dict[Variable, WeightValues]:
+        """The variables that can be loaded from a user's own tensor, with no array between."""
+        found = {}
+        for name, variable in self.variables:
+            if stored := stored_for(variable, self._values_of(name, values)):
+                found[variable] = stored.values
+        return found
+
+    def _values_of(self, variable: str, values: Values) -> Array:
+        return values[variable] if variable in values else self.defaults[variable]
 
     @contextmanager
     def context(self, example: Example) -> Iterator[None]:
@@ -234,10 +257,14 @@ class Implementation:
 
     def load_variables(self, values: Values, only: Collection[str] | None = None) -> None:
         for name, variable in self.variables:
-            if only is None or name in only:
-                array = values[name] if name in values else self.defaults[name]
+            if only is not None and name not in only:
+                continue
+            array = self._values_of(name, values)
+            if stored := stored_for(variable, array):
+                stored.adapter.load_weight(variable, stored.values, self.dtype, self.device)
+            else:
                 dtype = self.dtype if array.dtype.kind == "f" else array.dtype.name
-                variable.load(array, dtype, self.device)
+                variable.load(np.asarray(array), dtype, self.device)
 
     def prepared(self, request: Request) -> Callable[..., Any]:
         """Set the mode and every seed, and leave the variables alone. Returns what to call."""
@@ -380,14 +407,21 @@ class Execution:
     """One request on one implementation: a forward pass, and a backward pass if it has sources."""
 
     def __init__(
-        self, implementation: Implementation, staged: StagedTensors, request: Request
+        self,
+        implementation: Implementation,
+        staged: StagedTensors,
+        request: Request,
+        is_loaded: bool = False,
     ) -> None:
         self._implementation = implementation
         self._adapter = implementation.adapter
         self._staged = staged
         self._request = request
         self._outcome = Outcome()
-        self._fn = implementation.load(staged.values, request)
+        if is_loaded:
+            self._fn = implementation.prepared(request)
+        else:
+            self._fn = implementation.load(staged.values, request)
 
     def run(self) -> Outcome:
         if self._request.record:
@@ -501,26 +535,46 @@ class Execution:
 
     def _backward(self, tape: Tape) -> None:
         implementation, request, outcome = self._implementation, self._request, self._outcome
-        sources = [name for name, _ in implementation.sources(self._staged.tensors, request)]
+        sources = implementation.sources(self._staged.tensors, request)
         upstream = {
             name: self._upstream(name, info)
             for name, info in outcome.infos.items()
             if name in outcome.tracked - request.constant and info.dtype in FLOATS
         }
-        gradients: Sequence[Tensor | None] = []
+        totals: dict[str, Array] = {}
         if upstream and sources:
+            if implementation.widens_on_use:
+                self._sketch_as_they_come(tape, sources, totals)
             gradients = self._timed("backward", partial(tape.gradients, upstream))
-        self._read_gradients(zip(sources, gradients, strict=False))
+            for (name, _), gradient in zip(sources, gradients, strict=True):
+                if gradient is not None:
+                    self._add_gradient(totals, name, gradient)
+        self._note_gradients(totals)
         if implementation.under_test:
             self._note_overwritten_upstream(upstream)
 
-    def _read_gradients(self, gradients: Iterable[tuple[str, Tensor | None]]) -> None:
-        """Those of one name are added up, and a source that has none gets zeros."""
-        totals: dict[str, Array] = {}
-        for name, gradient in gradients:
-            if gradient is not None:
-                array = self._read(gradient)
-                totals[name] = totals[name] + array if name in totals else array
+    def _sketch_as_they_come(
+        self, tape: Tape, sources: Sequence[tuple[str, Tensor]], totals: dict[str, Array]
+    ) -> None:
+        """Together, a large model's gradients in float64 would take twice its memory."""
+        sinks = [
+            (tensor, partial(self._add_gradient, totals, name))
+            for name, tensor in sources
+            if name in self._request.sketches
+        ]
+        if sinks:
+            require(self._adapter, SupportsLargeWeights).divert_gradients(tape, sinks)
+
+    def _add_gradient(self, totals: dict[str, Array], name: str, gradient: Tensor) -> None:
+        """Those of one name are added up."""
+        if sketch := self._request.sketches.get(name):
+            array = sketch.of(require(self._adapter, SupportsLargeTensors), gradient)
+        else:
+            array = self._read(gradient)
+        totals[name] = totals[name] + array if name in totals else array
+
+    def _note_gradients(self, totals: Mapping[str, Array]) -> None:
+        """A source that has none gets zeros."""
         outcome = self._outcome
         for name in self._request.sources:
             if name in totals:
@@ -534,6 +588,8 @@ class Execution:
         return self._implementation.as_array(value)
 
     def _zero_gradient(self, name: str) -> Any:
+        if sketch := self._request.sketches.get(name):
+            return np.zeros(sketch.size)
         tensors = dict(self._tensors_and_variables())
         return np.zeros(self._adapter.describe(tensors[name]).shape, np.float32)
 
@@ -550,6 +606,9 @@ class Execution:
     def _note_overwritten(self) -> None:
         request, values = self._request, self._staged.values
         for name, tensor in self._tensors_and_variables():
+            is_stored = name in values and as_stored(values[name]) is not None
+            if is_stored and (request.state_only or self._implementation.widens_on_use):
+                continue
             if request.state_only and is_parameter(name):
                 continue
             if name in values and (self._implementation.under_test or name not in request.sources):

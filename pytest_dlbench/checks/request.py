@@ -12,6 +12,7 @@ from pytest_dlbench.checks import layouts, values
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.precision import rounded
+from pytest_dlbench.checks.sketches import Sketch
 from pytest_dlbench.checks.tensor_names import UPSTREAM, gradient_name, is_write, write_name
 
 Values = Mapping[str, Array]
@@ -35,6 +36,7 @@ class Request:
         state_only: Look for no changes in parameters, which spares a copy of every weight.
         added_loss: Give what the layers add to the training loss as one more output.
         weight_penalty: Of that loss, give only what the weights' regularizers add.
+        sketches: By source. These gradients are given as their sketches.
         drawn: The upstream gradients so far, by name and shape.
     """
 
@@ -53,6 +55,7 @@ class Request:
     state_only: bool = False
     added_loss: bool = False
     weight_penalty: bool = False
+    sketches: Mapping[str, Sketch] = field(default_factory=dict, compare=False, repr=False)
     drawn: dict[tuple[Any, ...], Array] = field(default_factory=dict, compare=False, repr=False)
 
     def upstream(self, name: str, shape: tuple[int, ...]) -> Array:

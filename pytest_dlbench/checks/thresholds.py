@@ -10,6 +10,10 @@ IN_BLOCKS = 2**20
 AMONG_ZEROS = 2**26
 # An example of this many takes the host about a tenth of a second.
 HOST_EXAMPLE = 2**18
+# Beyond this many in its large weights, a model's are not copied, and their gradients are sketched.
+LARGE_MODEL = 2**24
+# From this many, a weight is large. A square one's sketch is then an eighth of it.
+LARGE_WEIGHT = 2**12
 # A piece's temporaries stay in a CPU's cache. A GPU needs more work than that for each launch.
 PIECE_ON_CPU = 2**18
 PIECE_ON_GPU = 2**24

@@ -14,6 +14,7 @@ from pytest_dlbench.adapter import (
     SupportsFlopCounting,
     SupportsKernelTiming,
     SupportsLargeTensors,
+    SupportsLargeWeights,
     SupportsMemory,
     SupportsMemoryGuards,
     SupportsModelFiles,
@@ -37,6 +38,7 @@ pytestmark = pytest.mark.dlbench(frameworks="all", precisions="all")
 VALUES = np.random.default_rng(0).standard_normal((2, 3, 4, 5)).astype(np.float32)
 
 CAPABILITIES = [kind for kind in Adapter.__subclasses__() if kind.__module__ == Adapter.__module__]
+CAPABILITIES += [SupportsLargeWeights]
 _TRAINS = {
     SupportsLargeTensors,
     SupportsAutograd,
@@ -50,7 +52,7 @@ _TRAINS = {
 SHIPPED = {
     "torch": _TRAINS
     | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers}
-    | {SupportsAutotuners, SupportsMemoryGuards},
+    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights},
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,
     "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},

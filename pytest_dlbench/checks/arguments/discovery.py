@@ -86,7 +86,7 @@ def _pair_by_value(kernel: Mapping[str, Array], reference: Mapping[str, Array]) 
         unpaired = [ours for ours in kernel if ours not in pairs.values()]
         # Several may be equal, as biases of zero are, so the one of the same name is tried first.
         for ours in sorted(unpaired, key=lambda name: name != theirs):
-            if np.array_equal(kernel[ours], array):
+            if kernel[ours].shape == array.shape and np.array_equal(kernel[ours], array):
                 pairs[theirs] = ours
                 break
     return pairs

@@ -43,6 +43,7 @@ def stays_on_device(case: Case) -> bool:
 
 def kernel_checker(case: Case, settings: CallCheckSettings, scope: Scope) -> KernelChecker:
     """The one that suits the kernel's sizes. It has made the first calls."""
+    case.copy_weights()
     case.use_device(stays_on_device(case))
     if case.timed.on_device or growing_dims(case.arguments):
         return LargeKernelChecker(case, settings, scope)

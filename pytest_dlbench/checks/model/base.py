@@ -101,6 +101,9 @@ class BaseModelChecker(CallChecker):
         if not power:
             notes.append("no power: only outputs were checked")
         has_backward = "backward" in self._settings.passes
+        sketched = len(self.case.sketches.keys() & self.case.trainable)
+        if has_backward and sketched:
+            notes.append(f"the gradients of {sketched} large weights were compared as sketches")
         return Check(
             against=", ".join(against),
             seed=self._seed,

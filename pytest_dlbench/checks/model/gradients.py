@@ -21,6 +21,7 @@ from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIG
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.sketches import Sketch
 from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # A large step crosses kinks, and a small one drowns in rounding. A real fault stays at every step.
@@ -57,7 +58,10 @@ _NOISE_PERIOD = 65_537
 class _MovedValues(Mapping[str, Array]):
     """Values a step along a direction, made one at a time: together they may be gigabytes."""
 
-    def __init__(self, start: Values, direction: Values, step: float) -> None:
+    def __init__(
+        self, start: Values, direction: Values, step: float, sketches: Mapping[str, Sketch]
+    ) -> None:
+        self._sketches = sketches
         self._start = start
         self._direction = direction
         self._step = step
@@ -67,6 +71,8 @@ class _MovedValues(Mapping[str, Array]):
             return self._start[name]
         moved = np.array(self._direction[name], np.float64)
         moved *= self._step
+        if sketch := self._sketches.get(name):
+            return sketch.moved(self._start[name], moved * sketch.norm_ratio)
         moved += self._start[name]
         return moved
 
@@ -99,6 +105,9 @@ class ModelGradientCheck:
         self._tracked = [n for n in outcome.outputs if n in outcome.tracked - request.constant]
         self._direction: dict[str, Array] = {}
         self._predicted: dict[str, float] = {}
+        # With the gradient's own norm, a sketch gets a direction that moves the weight as far.
+        for name in request.sketches.keys() & outcome.gradients.keys():
+            outcome.gradients[name] *= request.sketches[name].norm_ratio
         self._share = self._choose_direction(outcome.gradients)
 
     def verify(self) -> dict[str, float]:
@@ -187,7 +196,7 @@ class ModelGradientCheck:
         request = replace(self._request, sources=())
 
         def outputs_at(signed_step: float) -> Values:
-            moved = _MovedValues(self._values, self._direction, signed_step)
+            moved = _MovedValues(self._values, self._direction, signed_step, request.sketches)
             hook = hooks[signed_step] if hooks else None
             return passes.run(passes.in_fp64, moved, request, hook).outputs
 

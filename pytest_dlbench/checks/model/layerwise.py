@@ -18,6 +18,7 @@ from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Handler, Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.stored_weights import as_stored
 from pytest_dlbench.checks.tensor_names import gradient_name, is_buffer, write_name
 from pytest_dlbench.checks.tolerance import Errors
 
@@ -179,7 +180,7 @@ class LayerwiseCheck:
             description = f"the {gradient_name(source)}"
             results[_Location(source, True, owner(source), description)] = gradient
         for name, before in self._values.items():
-            if is_buffer(name) and self._request.training:
+            if is_buffer(name) and self._request.training and not as_stored(before):
                 after = outcome.changed.get(name, before)
                 results[_Location(name, False, owner(name), write_name(name))] = after
         return {location: a for location, a in results.items() if tolerance.is_float(a)}

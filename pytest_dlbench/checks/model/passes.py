@@ -108,7 +108,7 @@ class Passes:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.as_timed = replace(case.kernel, mode=None)
-        self.in_fp64 = replace(self.as_timed, dtype="fp64", under_test=False)
+        self.in_fp64 = replace(self.as_timed, dtype="fp64", under_test=False, widens_on_use=True)
 
     def request(self, example: Example, phase: str) -> Request:
         case = self.case
@@ -121,6 +121,7 @@ class Passes:
             sources=case.differentiated if backward else (),
             upstream_scale=case.upstream_scale,
             state_only=True,
+            sketches=case.sketches,
         )
 
     def run(

@@ -33,7 +33,7 @@ class ModelReference:
             self.followed = set(case.trainable) if numpy.parameters else set()
         else:
             native, self.followed = case.native_reference(fn)
-            self.evaluator = replace(native, dtype="fp64")
+            self.evaluator = replace(native, dtype="fp64", widens_on_use=True)
         self.is_native = isinstance(self.evaluator, Implementation)
 
     @classmethod

@@ -58,6 +58,7 @@ class TrainingStep:
             constant=backward.constant | _outside_the_loss(first, backward.constant),
             state_only=True,
             added_loss=True,
+            sketches={},
         )
         self.labels = _drawn_labels(first, self.request.constant)
         self._shapes = {name: info.shape for name, info in first.infos.items()}

@@ -16,7 +16,7 @@ from pytest_dlbench.adapter import (
     SupportsCompiling,
     SupportsFlopCounting,
     SupportsKernelTiming,
-    SupportsLargeTensors,
+    SupportsLargeWeights,
     SupportsMemory,
     SupportsMemoryGuards,
     SupportsPytrees,
@@ -34,6 +34,7 @@ from pytest_dlbench.frameworks.torch import (
     autotuners,
     cuda,
     large_tensors,
+    large_weights,
     layers,
     memory_watch,
     networks,
@@ -58,7 +59,7 @@ _NO_KERNEL = re.compile(
 class TorchAdapter(
     SupportsAutograd,
     SupportsCompiling,
-    SupportsLargeTensors,
+    SupportsLargeWeights,
     SupportsMemoryGuards,
     SupportsAutotuners,
     SupportsTraining,
@@ -89,6 +90,11 @@ class TorchAdapter(
     assemble = staticmethod(large_tensors.assemble)
     restrided = staticmethod(large_tensors.restrided)
     mostly_zeros = staticmethod(large_tensors.mostly_zeros)
+    source_of = staticmethod(large_weights.source_of)
+    read_weight = staticmethod(large_weights.read)
+    load_weight = staticmethod(large_weights.load)
+    widening = staticmethod(large_weights.widening)
+    divert_gradients = staticmethod(large_weights.divert_gradients)
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
     describe = staticmethod(tensors.describe)

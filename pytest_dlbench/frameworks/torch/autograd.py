@@ -1,6 +1,6 @@
 """Backward passes in torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -38,18 +38,19 @@ class TorchTape:
         )
 
     def leaves(self) -> Sequence[Any]:
+        return [node.variable for node in self.nodes() if type(node).__name__ == "AccumulateGrad"]
+
+    def nodes(self) -> Iterator[Any]:
+        """Each node of the graph, once."""
         pending: list[Any] = [self.outputs[name].grad_fn for name in self.tracked]
         seen = set()
-        found = []
         while pending:
             node = pending.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
-            if type(node).__name__ == "AccumulateGrad":
-                found.append(node.variable)
+            yield node
             pending.extend(following for following, _ in node.next_functions)
-        return found
 
 
 class _Tap(torch.autograd.Function):

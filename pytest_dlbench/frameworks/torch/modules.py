@@ -31,7 +31,7 @@ class TorchVariable:
         self._tensor = tensor
         self._holder = holder
         self._numbers = SavedNumbers(holder[0]) if holder else None
-        self._original = tensor.data
+        self.original = tensor.data
         self._gradient = tensor.grad if tensor.requires_grad else None
         self._storage_by_dtype: dict[str, torch.Tensor] = {}
         self._inference_tensor: torch.Tensor | None = None
@@ -52,14 +52,31 @@ class TorchVariable:
             return
         if self._tensor.is_inference():
             self._inference_tensor = inference.made_ordinary(self._tensor)
+        self._install(self._storage(dtype, device))
+        tensors.refill(self._tensor, array)
+
+    def only_storage(self, dtype: str, device: str) -> torch.Tensor:
+        """Make it a tensor of this dtype, to be filled, and let go of those of other dtypes."""
+        if dtype not in self._storage_by_dtype:
+            self.stand_in(self.original)
+        self._unfreeze()
+        self._install(self._storage(dtype, device))
+        return self._tensor.detach()
+
+    def stand_in(self, data: torch.Tensor) -> None:
+        """Make it this tensor until it is next loaded, and let go of its own."""
+        self._unfreeze()
+        self._install(data)
+        self._storage_by_dtype.clear()
+
+    def _storage(self, dtype: str, device: str) -> torch.Tensor:
         if dtype not in self._storage_by_dtype:
             self._storage_by_dtype[dtype] = torch.empty_like(
-                self._original,
+                self.original,
                 dtype=tensors.native_dtype(dtype),
                 device=tensors.native_device(device),
             )
-        self._install(self._storage_by_dtype[dtype])
-        tensors.refill(self._tensor, array)
+        return self._storage_by_dtype[dtype]
 
     def freeze(self) -> None:
         self._is_frozen |= self._tensor.requires_grad
@@ -75,7 +92,7 @@ class TorchVariable:
         if self._inference_tensor is not None:
             inference.swap(self._tensor, self._inference_tensor)
             self._inference_tensor = None
-        self._install(self._original)
+        self._install(self.original)
         self._tensor.grad = self._gradient
         self._storage_by_dtype.clear()
 
