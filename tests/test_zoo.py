@@ -14,9 +14,10 @@ from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.settings import Cell, TimingSettings
 from pytest_dlbench.zoo import Chain, Conv, Dense, Relu, Residual
+from pytest_dlbench.zoo.models import llama_like, swiglu_mlp
 
-# The parameters as dlbench, torchvision and GPT-2 have them, and torchvision's multiply-adds in
-# billions for one image.
+# The parameters as dlbench, torchvision, GPT-2 and transformers' Llama and Mixtral have them, and
+# torchvision's multiply-adds in billions for one image.
 PUBLISHED = {
     "fcn5": (14_205_962, None),
     "alexnet_cifar": (85_098, None),
@@ -34,6 +35,8 @@ PUBLISHED = {
     "densenet161": (28_681_000, 7.728),
     "wide_resnet": (68_883_240, 11.398),
     "gpt2": (124_439_808, None),
+    "llama": (19_468_800, None),
+    "moe": (17_475_840, None),
     "vit": (86_567_656, 17.564),
 }
 
@@ -82,6 +85,15 @@ NETWORKS = {
         IMAGES,
     ),
     "decoder": (zoo.Tied(zoo.Embedding(11, 8), Chain(attention(True), zoo.Lstm(8, 8))), TOKENS),
+    "mixture": (
+        llama_like(
+            zoo.Embedding(11, 16),
+            1,
+            zoo.Heads(4, causal=True, group=2, rope_base=100.0),
+            {**swiglu_mlp(16, 6), "mixture": zoo.Mixture(zoo.Experts(4, 2, 16, 6, gain=2.0))},
+        ),
+        TOKENS,
+    ),
 }
 
 

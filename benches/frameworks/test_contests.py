@@ -7,7 +7,7 @@ from pytest_dlbench import Input, zoo
 _WHY = "TensorFlow's CPU convolutions sum gradients in half precision, and fail the check"
 _NARROW = {
     f"{model}-tensorflow-cpu-{precision}": _WHY
-    for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2"}
+    for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2", "llama", "moe"}
     for precision in ("fp16", "bf16", "autocast")
 }
 

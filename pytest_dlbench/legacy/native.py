@@ -19,6 +19,8 @@ _SAMPLES = {
     "resnet56": 50_000,
     "lstm": 29_049,
     "gpt2": 907,
+    "llama": 907,
+    "moe": 907,
 }
 _IMAGENET_SAMPLES = 1_281_167
 _USUAL_DATA = {
@@ -27,6 +29,8 @@ _USUAL_DATA = {
     "resnet56": "cifar10",
     "lstm": "ptb",
     "gpt2": "ptb",
+    "llama": "ptb",
+    "moe": "ptb",
 }
 _SCHEMES = {"torch": schemes.Ddp(), "tensorflow": schemes.MultiWorkerMirrored()}
 

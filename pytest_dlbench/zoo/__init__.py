@@ -1,5 +1,6 @@
 """Layers and networks described once. Each framework builds its own, with the same weights."""
 
+from pytest_dlbench.zoo.experts import Experts
 from pytest_dlbench.zoo.images import (
     AdaptiveMeanPool,
     BatchNorm,
@@ -11,7 +12,7 @@ from pytest_dlbench.zoo.images import (
 )
 from pytest_dlbench.zoo.layer import Function, Layer, Weights
 from pytest_dlbench.zoo.models import MODELS
-from pytest_dlbench.zoo.networks import Chain, Concat, Network, Residual, Tied, within
+from pytest_dlbench.zoo.networks import Chain, Concat, Mixture, Network, Residual, Tied, within
 from pytest_dlbench.zoo.operators import (
     Add,
     CrossEntropy,
@@ -27,6 +28,7 @@ from pytest_dlbench.zoo.operators import (
     RmsNorm,
     Sigmoid,
     Softmax,
+    SwiGlu,
 )
 from pytest_dlbench.zoo.sequences import Attention, FirstStep, Heads, Lstm, Positions, Tokens
 
@@ -42,6 +44,7 @@ __all__ = [
     "CrossEntropy",
     "Dense",
     "Embedding",
+    "Experts",
     "FirstStep",
     "FlatDense",
     "Function",
@@ -56,6 +59,7 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "MeanSquaredError",
+    "Mixture",
     "Network",
     "PaddedShortcut",
     "Positions",
@@ -64,6 +68,7 @@ __all__ = [
     "RmsNorm",
     "Sigmoid",
     "Softmax",
+    "SwiGlu",
     "Tied",
     "Tokens",
     "Weights",

@@ -8,10 +8,11 @@ from functools import partial
 from pytest_dlbench.adapter import Shape
 from pytest_dlbench.optimizers import Recipe, Sgd
 from pytest_dlbench.zoo import images, operators, sequences
+from pytest_dlbench.zoo.experts import Experts
 from pytest_dlbench.zoo.images import BatchNorm, GlobalMeanPool, MaxPool, MeanPool
 from pytest_dlbench.zoo.layer import Layer
-from pytest_dlbench.zoo.networks import Chain, Concat, Network, Residual, Tied
-from pytest_dlbench.zoo.operators import Dense, Embedding, FlatDense, LayerNorm, Relu
+from pytest_dlbench.zoo.networks import Chain, Concat, Mixture, Network, Residual, Tied
+from pytest_dlbench.zoo.operators import Dense, Embedding, FlatDense, LayerNorm, Relu, RmsNorm
 
 # Gains that keep activations near 1 at any depth, so that fp16 holds them.
 _BEFORE_RELU = math.sqrt(6)
@@ -189,6 +190,37 @@ def _vit() -> Network:
     )
 
 
+def llama_like(
+    embedding: Embedding, layers: int, heads: sequences.Heads, mlp: dict[str, Layer]
+) -> Network:
+    """A decoder with Llama's attention and norms. `mlp` follows each block's second norm."""
+    width = embedding.width
+    norm = RmsNorm(width, 1e-5)
+    qkv = Dense(width, sum(heads.head_counts) * width // heads.heads, 2.0, bias=False)
+    attention = Chain(norm=norm, qkv=qkv, heads=heads, out=Dense(width, width, bias=False))
+    block = Chain(attention=Residual(attention), mlp=Residual(Chain(norm=norm, **mlp)))
+    return Tied(embedding, Chain(blocks=Chain(*[block] * layers), norm=norm))
+
+
+def swiglu_mlp(width: int, hidden: int) -> dict[str, Layer]:
+    return {
+        "up": Dense(width, 2 * hidden, 2.0, bias=False),
+        "swiglu": operators.SwiGlu(),
+        "down": Dense(hidden, width, bias=False),
+    }
+
+
+def _llama() -> Network:
+    heads = sequences.Heads(8, causal=True, group=4, rope_base=10_000.0)
+    return llama_like(Embedding(16_000, 512, 0.1), 4, heads, swiglu_mlp(512, 1408))
+
+
+def _moe() -> Network:
+    heads = sequences.Heads(4, causal=True, group=2, rope_base=10_000.0)
+    mixture = Mixture(Experts(8, active=2, width=256, hidden=512, gain=2.0))
+    return llama_like(Embedding(16_000, 256, 0.1), 4, heads, {"mixture": mixture})
+
+
 # The number of convolutions in each stage.
 _VGG16 = (2, 2, 3, 3, 3)
 _VGG19 = (2, 2, 4, 4, 4)
@@ -212,5 +244,7 @@ MODELS = {
     "densenet161": ModelSpec(_densenet161),
     "wide_resnet": ModelSpec(partial(_resnet, (3, 4, 6, 3), bottleneck=2)),
     "gpt2": ModelSpec(_gpt2, (4, 1024), (2, 16)),
+    "llama": ModelSpec(_llama, (4, 1024), (2, 16)),
+    "moe": ModelSpec(_moe, (4, 1024), (2, 16)),
     "vit": ModelSpec(_vit),
 }

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.zoo.experts import Experts
 from pytest_dlbench.zoo.layer import Layer, Weights
-from pytest_dlbench.zoo.operators import Embedding
+from pytest_dlbench.zoo.operators import Dense, Embedding
 
 
 def within(weights: Weights, name: str) -> Weights:
@@ -122,6 +123,22 @@ class Concat(Network):
 
     def output_shape(self, shape: Shape) -> Shape:
         return (shape[0], shape[1] + self.body.output_shape(shape)[1], *shape[2:])
+
+
+@dataclass(frozen=True)
+class Mixture(Network):
+    """Experts, with a linear router that scores them for each token."""
+
+    experts: Experts
+
+    @property
+    def parts(self) -> Mapping[str, Layer]:
+        router = Dense(self.experts.width, self.experts.count, bias=False)
+        return {"router": router, "experts": self.experts}
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        scores = self._apply("router", inputs[0], weights, training)
+        return self.experts.reference([inputs[0], scores], within(weights, "experts"), training)
 
 
 @dataclass(frozen=True)

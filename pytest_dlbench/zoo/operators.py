@@ -45,21 +45,22 @@ class Gemm(MatMul):
 
 @dataclass(frozen=True)
 class Dense(Layer):
-    """A linear layer with a bias, on the last axis."""
+    """A linear layer on the last axis."""
 
     inputs: int
     outputs: int
     gain: float = 1.0
+    bias: bool = True
 
     def initial(self, rng: np.random.Generator) -> Weights:
-        shape = (self.outputs, self.inputs)
-        return {
-            "weight": uniform(rng, shape, self.inputs, self.gain),
-            "bias": uniform(rng, shape[:1], self.inputs),
-        }
+        weights = {"weight": uniform(rng, (self.outputs, self.inputs), self.inputs, self.gain)}
+        if self.bias:
+            weights["bias"] = uniform(rng, (self.outputs,), self.inputs)
+        return weights
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
-        return np.asarray(inputs[0] @ weights["weight"].T + weights["bias"])
+        y: Array = inputs[0] @ weights["weight"].T
+        return y + weights["bias"] if self.bias else y
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return math.prod(shapes[0]) * self.outputs
@@ -131,6 +132,18 @@ class Gelu(Layer):
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
         return np.asarray(inputs[0] * special.ndtr(inputs[0]))
+
+
+@dataclass(frozen=True)
+class SwiGlu(Layer):
+    """The SiLU of the first half of the last axis, times the second half."""
+
+    def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
+        gate, value = np.split(inputs[0], 2, axis=-1)
+        return np.asarray(gate * special.expit(gate) * value)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], shape[-1] // 2)
 
 
 @dataclass(frozen=True)

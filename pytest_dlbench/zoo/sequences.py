@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from pytest_dlbench.adapter import Array, Shape
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.zoo.layer import Layer, Weights, uniform
 
 
@@ -67,23 +68,69 @@ class Attention(Layer):
 
 @dataclass(frozen=True)
 class Heads(Layer):
-    """Attention on queries, keys and values that lie side by side: (batch, length, 3 × width)."""
+    """Attention on queries, keys and values that lie side by side in (batch, length, width).
+
+    Attributes:
+        group: How many neighbouring heads share one head of keys and values.
+        rope_base: If given, queries and keys get rotary positions. As in transformers, each
+            element in the first half of a head turns with its counterpart in the second half.
+    """
 
     heads: int
     causal: bool = False
+    group: int = 1
+    rope_base: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.group < 1 or self.heads % self.group:
+            raise DlbenchError(
+                f"{self.heads} heads do not make groups of {self.group}. "
+                f"Give group= a divisor of {self.heads}."
+            )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.group
+
+    @property
+    def head_counts(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        return self.heads, self.kv_heads, self.kv_heads
+
+    def depth(self, width: int) -> int:
+        """The size of one head, in an input of this width."""
+        return width // sum(self.head_counts)
+
+    def rope_tables(self, length: int, depth: int) -> tuple[Array, Array]:
+        """Two of (length, depth): a head becomes `head * cos + head_with_halves_swapped * sin`."""
+        assert self.rope_base is not None
+        angles = np.outer(np.arange(length), self.rope_base ** (-np.arange(0, depth, 2) / depth))
+        cos, sin = np.cos(angles), np.sin(angles)
+        return np.hstack([cos, cos]), np.hstack([-sin, sin])
 
     def reference(self, inputs: Sequence[Array], weights: Weights, training: bool) -> Array:
-        batch, length, _ = inputs[0].shape
-        three = np.moveaxis(inputs[0].reshape(batch, length, 3, self.heads, -1), 2, 0)
-        return (
-            Attention(self.causal).reference(list(three), {}, training).reshape(batch, length, -1)
-        )
+        batch, length, width = inputs[0].shape
+        by_head = inputs[0].reshape(batch, length, -1, self.depth(width))
+        query, key, value = np.split(by_head, [self.heads, self.heads + self.kv_heads], axis=2)
+        if self.rope_base:
+            query, key = _rotated(query, self.rope_base), _rotated(key, self.rope_base)
+        three = query, key.repeat(self.group, axis=2), value.repeat(self.group, axis=2)
+        return Attention(self.causal).reference(three, {}, training).reshape(batch, length, -1)
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return 2 * math.prod(self.output_shape(shapes[0])) * shapes[0][1]
 
     def output_shape(self, shape: Shape) -> Shape:
-        return (*shape[:2], shape[2] // 3)
+        return (*shape[:2], self.heads * self.depth(shape[2]))
+
+
+def _rotated(x: Array, base: float) -> Array:
+    """In complex numbers, so that a mistake in the tables that the frameworks use would show."""
+    real, imaginary = np.split(x, 2, axis=-1)
+    _, length, _, pairs = real.shape
+    angles = np.arange(length)[:, None, None] / base ** (np.arange(pairs) / pairs)
+    turned = (real + 1j * imaginary) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,8 @@ def test_what_is_named_runs_though_it_is_outside_the_default(project, options, e
 
 
 def test_everything_is_one_option_away(project):
-    project.run(ZOO, "--collect-only").stdout.fnmatch_lines(["dlbench: 31 more * --dl-all*"])
-    assert len(project.ids(ZOO, "--dl-all")) == 34
+    project.run(ZOO, "--collect-only").stdout.fnmatch_lines(["dlbench: 35 more * --dl-all*"])
+    assert len(project.ids(ZOO, "--dl-all")) == 38
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_users_own_model_with_its_layers_a_trace_and_percentiles(project):
     """
     options = "--dl-model=nets:build", "--dl-input=3x8x8", "--dl-layers", "--dl-trace=traces"
     outcome = project.run(source, *options)
-    outcome.assert_outcomes(passed=3, deselected=51)
+    outcome.assert_outcomes(passed=3, deselected=57)
     outcome.stdout.fnmatch_lines(["*1,061 parameters", "*latency: p50 *, p90 *, p99 *"])
     convolution, dense = 2 * 4 * 64 * 9, 2 * 4 * 192 * 5
     forward = 8 * convolution + dense

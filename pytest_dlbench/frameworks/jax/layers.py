@@ -38,6 +38,8 @@ def _axes(layer: zoo.Layer, weight: Array) -> tuple[int, ...]:
     """The order in which JAX code has the zoo's axes."""
     if isinstance(layer, zoo.Conv | zoo.Dense | zoo.Lstm) and weight.ndim > 1:
         return (*range(2, weight.ndim), 1, 0)
+    if isinstance(layer, zoo.Experts):
+        return 0, 2, 1
     return tuple(range(weight.ndim))
 
 
@@ -90,6 +92,8 @@ def _run_network(layer: zoo.Network, module: Module, x: Any) -> Any:
             return jax.nn.relu(y) if layer.relu else y
         case zoo.Concat():
             return jnp.concatenate([x, parts["body"](x)], axis=-1)
+        case zoo.Mixture():
+            return parts["experts"](x, parts["router"](x))
         case zoo.Tied():
             y = parts["body"](parts["embedding"](x))
             return jnp.inner(y, parts["embedding"].parameters["weight"].value.astype(y.dtype))

@@ -10,6 +10,8 @@ from jax import lax
 
 from pytest_dlbench import zoo
 from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.frameworks.jax import transformer
+from pytest_dlbench.frameworks.jax.tensors import widened
 from pytest_dlbench.frameworks.jax.training import loss
 
 Weights = Mapping[str, Any]
@@ -20,12 +22,8 @@ LayerFunction = Callable[..., Any]
 _MOMENTUM = 0.9
 
 
-def _wide(x: Any) -> Any:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _plus(x: Any, broadcast: Any) -> Any:
-    return (_wide(x) + _wide(broadcast)).astype(x.dtype)
+    return (widened(x) + widened(broadcast)).astype(x.dtype)
 
 
 @cache
@@ -49,7 +47,7 @@ def _weighted_function(layer: zoo.Layer) -> LayerFunction | None:
         case zoo.LayerNorm(epsilon=epsilon):
             return partial(_layer_norm, epsilon)
         case zoo.RmsNorm(epsilon=epsilon):
-            return lambda w, x: (_unit_rms(_wide(x), epsilon) * w["weight"]).astype(x.dtype)
+            return lambda w, x: (_unit_rms(widened(x), epsilon) * w["weight"]).astype(x.dtype)
     return None
 
 
@@ -81,9 +79,13 @@ def _sequence_function(layer: zoo.Layer) -> LayerFunction | None:
         case zoo.Lstm():
             return _lstm
         case zoo.Attention(causal):
-            return lambda _, query, key, value: _attention(query, key, value, causal)
-        case zoo.Heads(heads, causal):
-            return lambda _, x: _heads(x, heads, causal)
+            return lambda _, query, key, value: transformer.attention(query, key, value, causal)
+        case zoo.Heads():
+            return lambda _, x: transformer.heads(layer, x)
+        case zoo.SwiGlu():
+            return lambda _, x: transformer.swiglu(x)
+        case zoo.Experts():
+            return partial(transformer.experts, layer)
         case zoo.Positions():
             return lambda w, x: _plus(x, w["weight"][: x.shape[1]])
         case zoo.FirstStep():
@@ -116,26 +118,22 @@ def _image_function(layer: zoo.Layer) -> LayerFunction | None:
 
 def _in_fp32(fn: Callable[..., Any]) -> LayerFunction:
     """`fn`, which has no weights, computed in at least fp32 and rounded back."""
-    return lambda _, x, *others: fn(_wide(x), *others).astype(x.dtype)
+    return lambda _, x, *others: fn(widened(x), *others).astype(x.dtype)
 
 
 def _dense(weights: Weights, x: Any) -> Any:
-    return _plus(x @ weights["weight"], weights["bias"])
+    y = x @ weights["weight"]
+    return _plus(y, weights["bias"]) if "bias" in weights else y
 
 
 def _layer_norm(epsilon: float, weights: Weights, x: Any) -> Any:
-    centred = _wide(x) - _wide(x).mean(-1, keepdims=True)
+    centred = widened(x) - widened(x).mean(-1, keepdims=True)
     return (_unit_rms(centred, epsilon) * weights["weight"] + weights["bias"]).astype(x.dtype)
 
 
 def _tokens(weights: Weights, x: Any) -> Any:
     first = jnp.broadcast_to(weights["weight"], (len(x), 1, x.shape[-1]))
     return jnp.concatenate([first, x.reshape(len(x), -1, x.shape[-1])], axis=1)
-
-
-def _heads(x: Any, heads: int, causal: bool) -> Any:
-    query, key, value = jnp.unstack(x.reshape(*x.shape[:2], 3, heads, -1), axis=2)
-    return _attention(query, key, value, causal).reshape(*x.shape[:2], -1)
 
 
 def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
@@ -167,14 +165,14 @@ def batch_norm(
     layer: zoo.BatchNorm, weights: Weights, x: Any, training: bool
 ) -> tuple[Any, Weights]:
     """The output, and the running statistics that it changes."""
-    wide = _wide(x)
+    wide = widened(x)
     state = {}
-    mean, variance = _wide(weights["running_mean"]), _wide(weights["running_var"])
+    mean, variance = widened(weights["running_mean"]), widened(weights["running_var"])
     if training:
         batch = {"running_mean": wide.mean((0, 1, 2)), "running_var": wide.var((0, 1, 2))}
         mean, variance = batch.values()
         for name, new in batch.items():
-            mixed = _MOMENTUM * _wide(weights[name]) + (1 - _MOMENTUM) * lax.stop_gradient(new)
+            mixed = _MOMENTUM * widened(weights[name]) + (1 - _MOMENTUM) * lax.stop_gradient(new)
             state[name] = mixed.astype(weights[name].dtype)
     y = (wide - mean) * (lax.rsqrt(variance + layer.epsilon) * weights["weight"]) + weights["bias"]
     return y.astype(x.dtype), state
@@ -193,15 +191,5 @@ def _lstm(weights: Weights, x: Any) -> Any:
         return (state, cell), state
 
     zeros = jnp.zeros((len(x), len(weights["recurrent"])), x.dtype)
-    projected = _wide(x @ weights["input"]) + weights["bias"]
-    return lax.scan(step, (zeros, _wide(zeros)), projected.swapaxes(0, 1))[1].swapaxes(0, 1)
-
-
-def _attention(query: Any, key: Any, value: Any, causal: bool) -> Any:
-    """`jax.nn.dot_product_attention` takes its softmax in fp32 even when given float64."""
-    wide = _wide(query).dtype
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
-    scores *= query.shape[-1] ** -0.5
-    if causal:
-        scores = jnp.where(jnp.tri(query.shape[1], key.shape[1], dtype=bool), scores, -jnp.inf)
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value)
+    projected = widened(x @ weights["input"]) + weights["bias"]
+    return lax.scan(step, (zeros, widened(zeros)), projected.swapaxes(0, 1))[1].swapaxes(0, 1)

@@ -80,6 +80,11 @@ def refill(tensor: Any, array: Array) -> Any:
     return create(array, info.dtype, info.device)
 
 
+def widened(array: Any) -> Any:
+    """In at least fp32."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def as_real(tensor: Any) -> Any:
     return jnp.stack([tensor.real, tensor.imag], axis=-1) if tensor.dtype.kind == "c" else tensor
 

@@ -53,6 +53,12 @@ class _Graph:
         self.nodes.append(helper.make_node(kind, names, [output], output, **attributes))
         return output
 
+    def outputs(self, count: int, kind: str, *inputs: str | list[int], **attributes: Any) -> Any:
+        """`node`, for an operator that has several outputs."""
+        first = self.node(kind, *inputs, **attributes)
+        self.nodes[-1].output.extend(f"{first}_{index}" for index in range(1, count))
+        return list(self.nodes[-1].output)
+
     def _constant(self, given: Array | list[int]) -> str:
         array = np.asarray(given, np.int64 if isinstance(given, list) else np.float32)
         self.constants.append(numpy_helper.from_array(array, f"constant{len(self.constants)}"))
@@ -73,6 +79,9 @@ class _Graph:
                 return self.node("Relu", y) if layer.relu else y
             case zoo.Concat():
                 return self.node("Concat", x, through("body", x, shape), axis=1)
+            case zoo.Mixture(experts):
+                scores = through("router", x, shape)
+                return self._experts(experts, zoo.within(weights, "experts"), x, scores)
             case zoo.Tied():
                 y = through(
                     "body", through("embedding", x, shape), layer.embedding.output_shape(shape)
@@ -124,16 +133,23 @@ class _Graph:
         node = self.node
         match layer:
             case zoo.FlatDense():
-                flat = node("Flatten", x)
-                return node("Gemm", flat, weights["weight"], weights["bias"], transB=1)
+                bias = [weights["bias"]] if layer.bias else []
+                return node("Gemm", node("Flatten", x), weights["weight"], *bias, transB=1)
             case zoo.Dense():
-                return node("Add", node("MatMul", x, weights["weight"].T), weights["bias"])
+                y = node("MatMul", x, weights["weight"].T)
+                return node("Add", y, weights["bias"]) if layer.bias else y
             case zoo.Embedding():
                 return node("Gather", weights["weight"], x)
             case zoo.LayerNorm(epsilon=epsilon):
                 return node(
                     "LayerNormalization", x, weights["weight"], weights["bias"], epsilon=epsilon
                 )
+            case zoo.RmsNorm(epsilon=epsilon):
+                square = node("ReduceMean", node("Mul", x, x), [-1])
+                rms = node("Sqrt", node("Add", square, np.array(epsilon)))
+                return node("Mul", node("Div", x, rms), weights["weight"])
+            case zoo.SwiGlu():
+                return self._swiglu(x)
             case zoo.Relu() | zoo.Sigmoid() | zoo.Gelu() | zoo.Softmax():
                 return node(type(layer).__name__, x)  # ONNX has the same names.
         return None
@@ -173,18 +189,50 @@ class _Graph:
     def _heads(self, layer: zoo.Heads, x: str, shape: Shape) -> str:
         node = self.node
         length = shape[1]
-        width = shape[2] // 3
-
-        def third(index: int, order: list[int]) -> str:
-            part = node("Slice", x, [index * width], [(index + 1) * width], [2])
-            return node("Transpose", node("Reshape", part, [0, 0, layer.heads, -1]), perm=order)
-
-        scores = node("MatMul", third(0, [0, 2, 1, 3]), third(1, [0, 2, 3, 1]))
-        scores = node("Mul", scores, np.array((width // layer.heads) ** -0.5))
+        depth = layer.depth(shape[2])
+        by_head = node("Transpose", node("Reshape", x, [0, 0, -1, depth]), perm=[0, 2, 1, 3])
+        query, key, value = self.outputs(3, "Split", by_head, list(layer.head_counts), axis=1)
+        if layer.rope_base:
+            tables = layer.rope_tables(length, depth)
+            query, key = self._rotated(query, *tables), self._rotated(key, *tables)
+        # The heads of a group count as more queries, so that no key or value is repeated.
+        query = node("Reshape", query, [0, layer.kv_heads, -1, depth])
+        scores = node("MatMul", query, node("Transpose", key, perm=[0, 1, 3, 2]))
+        scores = node("Mul", scores, np.array(depth**-0.5))
         if layer.causal:
-            scores = node("Add", scores, np.where(np.tri(length, dtype=bool), 0, -np.inf))
-        mixed = node("MatMul", node("Softmax", scores), third(2, [0, 2, 1, 3]))
-        return node("Reshape", node("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
+            mask = np.where(np.tri(length, dtype=bool), 0, -np.inf)
+            scores = node("Add", scores, np.tile(mask, (layer.group, 1)))
+        mixed = node("MatMul", node("Softmax", scores), value)
+        mixed = node("Reshape", mixed, [0, layer.heads, -1, depth])
+        return node("Reshape", node("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+    def _halves(self, x: str) -> Any:
+        return self.outputs(2, "Split", x, axis=-1, num_outputs=2)
+
+    def _rotated(self, x: str, cos: Array, sin: Array) -> str:
+        swapped = self.node("Concat", *reversed(self._halves(x)), axis=-1)
+        return self.node("Add", self.node("Mul", x, cos), self.node("Mul", swapped, sin))
+
+    def _swiglu(self, x: str) -> str:
+        gate, value = self._halves(x)
+        return self.node("Mul", self.node("Mul", gate, self.node("Sigmoid", gate)), value)
+
+    def _experts(self, layer: zoo.Experts, weights: zoo.Weights, x: str, scores: str) -> str:
+        """Each expert gathers its own tokens, as in a graph that was exported from torch."""
+        node = self.node
+        tokens = node("Reshape", x, [-1, layer.width])
+        scores = node("Reshape", scores, [-1, layer.count])
+        best, chosen = self.outputs(2, "TopK", scores, [layer.active])
+        shares = node("Softmax", best)
+        y = node("ConstantOfShape", node("Shape", tokens))
+        for expert, (up, down) in enumerate(zip(weights["up"], weights["down"], strict=True)):
+            choices = node("Transpose", node("NonZero", node("Equal", chosen, [expert])))
+            rows = node("Slice", choices, [0], [1], [1])
+            hidden = self._swiglu(node("MatMul", node("GatherND", tokens, rows), up.T))
+            share = node("Unsqueeze", node("GatherND", shares, choices), [1])
+            output = node("Mul", node("MatMul", hidden, down.T), share)
+            y = node("ScatterND", y, rows, output, reduction="add")
+        return node("Reshape", y, node("Shape", x))
 
 
 def _window(layer: zoo.Conv | zoo.MaxPool | zoo.MeanPool) -> dict[str, Any]:

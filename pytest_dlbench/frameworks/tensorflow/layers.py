@@ -13,6 +13,7 @@ from keras import layers
 from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Built
 from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.frameworks.tensorflow import transformer
 
 # For each Keras variable: the zoo's name, and the order in which it has the zoo's axes.
 Sources = Mapping[str, tuple[str, tuple[int, ...]]]
@@ -65,9 +66,13 @@ def _layer_with_weights(layer: zoo.Layer, rank: int, name: str | None) -> _Unbui
         case zoo.BatchNorm(channels, epsilon):
             norm = layers.BatchNormalization(momentum=_MOMENTUM, epsilon=epsilon, name=name)
             return _Unbuilt(norm, (None, None, None, channels), {**_AFFINE, **_STATISTICS})
-        case zoo.Dense(inputs, outputs) if not layer.takes_images:
-            dense = layers.Dense(outputs, kernel_initializer="zeros", name=name)
-            return _Unbuilt(dense, (None, inputs), {"kernel": ("weight", (1, 0)), **_BIAS})
+        case zoo.Dense(inputs, outputs, bias=bias) if not layer.takes_images:
+            dense = layers.Dense(outputs, use_bias=bias, kernel_initializer="zeros", name=name)
+            sources: Sources = {"kernel": ("weight", (1, 0)), **(_BIAS if bias else {})}
+            return _Unbuilt(dense, (None, inputs), sources)
+        case zoo.Experts(width=width):
+            sources = {weight: (weight, (0, 2, 1)) for weight in ("up", "down")}
+            return _Unbuilt(transformer.ExpertsLayer(layer, name), (*rows, width), sources)
         case zoo.Embedding(vocabulary, width):
             table = layers.Embedding(vocabulary, width, "zeros", name=name)
             return _Unbuilt(table, (None,), {"embeddings": ("weight", (0, 1))})
@@ -120,6 +125,8 @@ def _operator_function(layer: zoo.Layer) -> Any:
             return tf.sigmoid
         case zoo.Gelu():
             return tf.nn.gelu
+        case zoo.SwiGlu():
+            return transformer.swiglu
         case zoo.Softmax():
             return tf.nn.softmax
         case zoo.CrossEntropy():

@@ -12,6 +12,7 @@ from keras import layers
 from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Built, Shape
 from pytest_dlbench.frameworks.tensorflow import layers as single
+from pytest_dlbench.frameworks.tensorflow import transformer
 
 
 def build(network: zoo.Network, shape: Shape) -> Built:
@@ -39,6 +40,10 @@ def _apply(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
             return layers.ReLU(name=path("relu"))(y) if layer.relu else y
         case zoo.Concat():
             return layers.Concatenate(name=path("concat"))([x, through("body", x)])
+        case zoo.Mixture(experts):
+            held = zoo.within(weights, "experts")
+            native = single.build(experts, held, len(x.shape), path("experts")).fn
+            return native(x, through("router", x))
         case zoo.Tied():
             table = _Weighted(
                 _embed_or_project, weights["embedding.weight"], name=path("embedding")
@@ -80,10 +85,10 @@ def _apply_image_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any
 
 def _apply_operator(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
     match layer:
-        case zoo.FlatDense(inputs, outputs):
+        case zoo.FlatDense(inputs, outputs, bias=bias):
             moved = {**weights, "weight": layer.channels_last(weights["weight"])}
             flat = layers.Flatten(name=f"{name}.flatten")(x)
-            return _apply_layer(zoo.Dense(inputs, outputs), moved, name, flat)
+            return _apply_layer(zoo.Dense(inputs, outputs, bias=bias), moved, name, flat)
         case zoo.Relu():
             return layers.ReLU(name=name)(x)
         case zoo.Sigmoid() | zoo.Gelu():
@@ -95,8 +100,8 @@ def _apply_operator(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -
 
 def _apply_sequence_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
     match layer:
-        case zoo.Heads(heads, causal):
-            return layers.Lambda(partial(_heads, heads, causal), name=name)(x)
+        case zoo.Heads():
+            return layers.Lambda(partial(transformer.heads, layer), name=name)(x)
         case zoo.Positions():
             return _Weighted(_add_positions, weights["weight"], name=name)(x)
         case zoo.Tokens():
@@ -139,19 +144,6 @@ def _add_positions(x: Any, table: Any) -> Any:
 def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:
     rows, columns = (tf.constant(layer.matrix(size), x.dtype) for size in x.shape[1:3])
     return tf.einsum("jw,biwc->bijc", columns, tf.einsum("ih,bhwc->biwc", rows, x))
-
-
-def _heads(heads: int, causal: bool, x: Any) -> Any:
-    """`keras.ops.dot_product_attention` takes its softmax in fp32 even when given float64."""
-    _, length, width = x.shape
-    depth = width // 3 // heads
-    query, key, value = tf.unstack(tf.reshape(x, (-1, length, 3, heads, depth)), axis=2)
-    scores = tf.einsum("bqhd,bkhd->bhqk", query, key)
-    scores = tf.cast(scores, tf.float32 if x.dtype.size < 4 else x.dtype) * depth**-0.5
-    if causal:
-        scores = tf.where(tf.range(length)[:, None] >= tf.range(length), scores, scores.dtype.min)
-    mixed = tf.einsum("bhqk,bkhd->bqhd", tf.cast(tf.nn.softmax(scores), x.dtype), value)
-    return tf.reshape(mixed, (-1, length, width // 3))
 
 
 def _tokens(x: Any, first: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Built, Shape
 from pytest_dlbench.errors import CannotRun
+from pytest_dlbench.frameworks.torch import transformer
 
 _LSTM_NAMES = {"input": "weight_ih_l0", "recurrent": "weight_hh_l0", "bias": "bias_ih_l0"}
 
@@ -88,10 +89,10 @@ def _image_module(layer: zoo.Layer) -> nn.Module | None:
 
 def _operator_module(layer: zoo.Layer) -> nn.Module | None:
     match layer:
-        case zoo.FlatDense(inputs, outputs):
-            return _FlatLinear(inputs, outputs)
-        case zoo.Dense(inputs, outputs):
-            return nn.Linear(inputs, outputs)
+        case zoo.FlatDense(inputs, outputs, bias=bias):
+            return _FlatLinear(inputs, outputs, bias)
+        case zoo.Dense(inputs, outputs, bias=bias):
+            return nn.Linear(inputs, outputs, bias)
         case zoo.Embedding(vocabulary, width):
             return nn.Embedding(vocabulary, width, _weight=torch.empty(vocabulary, width))
         case zoo.LayerNorm(width, epsilon):
@@ -109,8 +110,12 @@ def _operator_module(layer: zoo.Layer) -> nn.Module | None:
 
 def _sequence_module(layer: zoo.Layer) -> nn.Module | None:
     match layer:
-        case zoo.Heads(heads, causal):
-            return _Function(partial(_heads, heads=heads, causal=causal))
+        case zoo.Heads():
+            return transformer.HeadsModule(layer)
+        case zoo.SwiGlu():
+            return _Function(transformer.swiglu)
+        case zoo.Experts():
+            return transformer.ExpertsModule(layer)
         case zoo.Positions(length, width):
             return _Function(lambda x, table: x + table[: x.shape[1]], (length, width))
         case zoo.Tokens(width):
@@ -164,11 +169,6 @@ def _mean_of_pixels(x: Tensor) -> Tensor:
 def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
     heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return F.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
-
-
-def _heads(x: Tensor, heads: int, causal: bool) -> Tensor:
-    query, key, value = x.reshape(*x.shape[:2], 3, heads, -1).unbind(2)
-    return _attention(query, key, value, causal).flatten(2)
 
 
 def _tokens(x: Tensor, first: Tensor) -> Tensor:

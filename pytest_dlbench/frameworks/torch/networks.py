@@ -24,6 +24,8 @@ def build(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
             )
         case zoo.Concat():
             return ConcatModule(parts["body"])
+        case zoo.Mixture():
+            return MixtureModule(parts["router"], parts["experts"])
         case zoo.Tied():
             return TiedModule(parts["embedding"], parts["body"])
     for before, module in zip(layer.parts.values(), list(parts.values())[1:], strict=False):
@@ -69,6 +71,21 @@ class ConcatModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.body(x)], 1)
+
+
+class MixtureModule(nn.Module):
+    """Computes a `zoo.Mixture`."""
+
+    zoo_kind = "Mixture"
+
+    def __init__(self, router: nn.Module, experts: nn.Module) -> None:
+        super().__init__()
+        self.router = router
+        self.experts = experts
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.experts(x, self.router(x))
+        return y
 
 
 class TiedModule(nn.Module):
