@@ -653,6 +653,7 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsAutograd: "runs inference only",
     SupportsTraining: "runs inference only",
     SupportsLargeTensors: "cannot check tensors on their device",
+    SupportsLargeWeights: "cannot check a model without copying its weights",
     SupportsMemoryGuards: "cannot guard its memory",
     SupportsAutotuners: "has no autotuners",
     SupportsCompiling: "cannot compile",

@@ -20,6 +20,7 @@ from pytest_dlbench.adapter import Array, Tape, Variable, WeightValues
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.frameworks.torch.autograd import TorchTape
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
+from pytest_dlbench.timing import trim_heap
 
 _SOURCE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Small enough for a piece to stay in cache while it is rounded, widened and shifted.
@@ -87,6 +88,7 @@ def widening(weights: Sequence[tuple[Variable, WeightValues]], device: str) -> I
         placeholder = _placeholder(unused, values.source.shape)
         variable.stand_in(placeholder)
         by_storage[_storage_key(placeholder)] = values
+    trim_heap()  # The timed weights and their gradients have just been freed.
     with _WidenOnUse(by_storage):
         yield
 
