@@ -12,13 +12,27 @@ turns gradients off, as for a forward pass. It then does this:
 What the calls return is compared with the model's ordinary forward pass on each row alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from pytest_dlbench.adapter import Adapter, Array, Tensor
+from pytest_dlbench.errors import DlbenchError
+
+# In a test's `kwargs`, these have the meanings that transformers gives them.
+TOKENS_KEYWORD = "input_ids"
+MASK_KEYWORD = "attention_mask"
+CACHE_KEYWORDS = ("past_key_values", "cache", "cache_params", "state")
+
+
+class NotCausal(DlbenchError):
+    """A model that cannot be decoded. `reason` is a clause, such as "it returns no cache"."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Prefill and decode need a causal language model, and {reason}.")
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -120,6 +134,20 @@ class Decoder(Protocol):
         """The ordinary forward pass, with no cache or padding: (batch, length, vocabulary)."""
 
     def new_cache(self, spec: CacheSpec) -> Cache: ...
+
+
+@runtime_checkable
+class KeywordDecoder(Decoder, Protocol):
+    """A user's model, which is told of padding and all else through its keywords, if at all."""
+
+    @property
+    def takes_mask(self) -> bool: ...
+
+    @property
+    def takes_positions(self) -> bool: ...
+
+    def given(self, keywords: Mapping[str, Any], cache: Any) -> "KeywordDecoder":
+        """With these keywords in every call, and copies of this empty cache unless it is None."""
 
 
 class SupportsDecoding(Adapter, Protocol):

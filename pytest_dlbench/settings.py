@@ -13,7 +13,13 @@ FORMATS = ("fp32", "tf32", "fp16", "bf16")
 PRECISIONS = (*FORMATS, "autocast")
 # The phases that a test has by default.
 PASSES = ("forward", "backward")
-PHASES = (*PASSES, "train")
+# What phases="all" stands for.
+GENERAL_PHASES = (*PASSES, "train")
+# Those of a causal language model. A test has them only if it names them.
+DECODING_PHASES = ("prefill", "decode")
+PHASES = (*GENERAL_PHASES, *DECODING_PHASES)
+# Those that need no gradient.
+INFERENCE_PHASES = ("forward", *DECODING_PHASES)
 CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 # The share of the time budget that a worker spends warming up before it takes turns. It can be

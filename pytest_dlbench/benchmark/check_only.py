@@ -13,7 +13,7 @@ from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.errors import CannotRun, CheckFailed, unknown
 from pytest_dlbench.results.records import Check
-from pytest_dlbench.settings import PASSES, PRECISIONS, Cell
+from pytest_dlbench.settings import DECODING_PHASES, PASSES, PRECISIONS, Cell
 
 # Short enough to type into a replay.
 _SEEDS = 10_000
@@ -34,6 +34,7 @@ def check(
     device: str = "cpu",
     precision: str = "fp32",
     gradients: bool = True,
+    phases: str | Collection[str] | None = None,
     seed: int | None = None,
     **unknown_keywords: Any,
 ) -> Check:
@@ -54,6 +55,8 @@ def check(
         device: "cpu", "cuda0" and so on.
         precision: "fp32", "tf32", "fp16", "bf16" or "autocast".
         gradients: False checks the outputs alone.
+        phases: In the place of `gradients`, any of "forward", "backward", "prefill" and "decode".
+            The last two check a causal language model against its cache.
         seed: Replays a failure. It is otherwise new each time.
         unknown_keywords: Refused, with the nearest name that is known.
 
@@ -85,9 +88,11 @@ def check(
         raise CannotRun(reason)
     if seed is None:
         seed = secrets.randbelow(_SEEDS)
-    cell = Cell(adapter.name, str(device), str(precision), "forward")
-    phases = PASSES if gradients else ["forward"]
-    settings = BenchmarkSettings(adapter, cell, phases, seed, timed=False, shared_checks=None)
+    checked = _checked_phases(phases, gradients)
+    # The check of decode includes that of prefill, and either includes the others that are named.
+    phase = next((name for name in reversed(DECODING_PHASES) if name in checked), "forward")
+    cell = Cell(adapter.name, str(device), str(precision), phase)
+    settings = BenchmarkSettings(adapter, cell, checked, seed, timed=False, shared_checks=None)
     try:
         result = run(CallSubject(call), settings)
     except CheckFailed as failed:
@@ -95,3 +100,14 @@ def check(
         raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
     assert result.check is not None
     return result.check
+
+
+def _checked_phases(phases: str | Collection[str] | None, gradients: bool) -> Collection[str]:
+    if not phases:
+        return PASSES if gradients else ["forward"]
+    named = [phases] if isinstance(phases, str) else list(phases)
+    known = (*PASSES, *DECODING_PHASES)
+    for name in named:
+        if name not in known:
+            raise unknown("phase", name, known)
+    return named

@@ -76,6 +76,7 @@ def _check_and_measure(subject: Subject, settings: BenchmarkSettings, device: st
         trace=measured.trace,
         training=measured.extra.training,
         distributed=measured.extra.distributed,
+        decoding=measured.extra.decoding,
         roofline=measured.roofline,
         offered_threads=settings.offered_threads,
         missing=measured.missing,

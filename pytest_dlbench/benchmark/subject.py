@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.errors import CheckFailed
-from pytest_dlbench.results.records import Check, Distributed, LayerTime, Timing, Training
+from pytest_dlbench.results.records import Check, Decoding, Distributed, LayerTime, Timing, Training
 from pytest_dlbench.timing import Workload
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class ExtraFigures:
 
     training: Training | None = None
     distributed: Distributed | None = None
+    decoding: Decoding | None = None
 
 
 class CheckedSubject(ABC):

@@ -11,6 +11,7 @@ from pytest_dlbench.checks.arguments.tree import leaves
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings, Checker
 from pytest_dlbench.checks.choices import Choices, Combination
+from pytest_dlbench.checks.decoding import DecodingChecker, LanguageModel, require_tokens
 from pytest_dlbench.checks.derived import DerivedArguments
 from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import summary
@@ -62,11 +63,13 @@ __all__ = [
     "Choices",
     "Combination",
     "CompressorChecker",
+    "DecodingChecker",
     "DerivedArguments",
     "Example",
     "FirstCalls",
     "FunctionOnRanks",
     "FunctionOnRanksChecker",
+    "LanguageModel",
     "ModelChecker",
     "NumPyCode",
     "OptimizerChecker",
@@ -97,6 +100,7 @@ __all__ = [
     "leaves",
     "off_the_deadline",
     "own_random_state",
+    "require_tokens",
     "stays_on_device",
     "summary",
     "survey_model",

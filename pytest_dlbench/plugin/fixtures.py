@@ -91,7 +91,7 @@ def dl_precision(
 
 @pytest.fixture
 def dl_phase(request: pytest.FixtureRequest, dl_framework: str) -> str:
-    """The phase that is timed: "forward", "backward" or "train"."""
+    """The phase that is timed: "forward", "backward", "train", "prefill" or "decode"."""
     return str(_parameter(request))
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 import pytest
@@ -12,7 +13,15 @@ import pytest
 from pytest_dlbench import frameworks
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.plugin import id_words
-from pytest_dlbench.settings import CACHES, FORMATS, PASSES, PHASES, PRECISIONS, Cell, fraction
+from pytest_dlbench.settings import (
+    CACHES,
+    FORMATS,
+    GENERAL_PHASES,
+    PASSES,
+    PRECISIONS,
+    Cell,
+    fraction,
+)
 
 # In place of a list: whatever exists on this machine.
 ALL = "all"
@@ -118,8 +127,11 @@ def _parse_axis(key: str, value: Any) -> tuple[str, ...]:
     words = _as_tuple(value)
     if not words:
         raise DlbenchError(f"The dlbench marker's {key}= is empty, so nothing would run. Name one.")
+    if key == "phases":
+        # "all" leaves out prefill and decode, so phases=["all", "decode"] has a meaning.
+        words = tuple(chain(*(GENERAL_PHASES if word == ALL else [word] for word in words)))
     if all(word == ALL for word in words):
-        return PHASES if key == "phases" else (ALL,)
+        return (ALL,)
     for word in words:
         # "all" leaves out autocast, so precisions=["all", "autocast"] has a meaning.
         if not (key == "precisions" and word == ALL):

@@ -13,7 +13,7 @@ _AXIS_EXAMPLES = {
     "framework": "torch, tensorflow, jax, onnxruntime",
     "device": "cpu, cuda0, cuda (every GPU)",
     "precision": "fp32, tf32, fp16, bf16, autocast",
-    "phase": "forward, backward, train",
+    "phase": "forward, backward, train, prefill, decode",
     "mode": "eager, compile, function, xla, jit, graph",
 }
 

@@ -8,6 +8,7 @@ from pytest_dlbench.report import distributed, labels, training, units
 from pytest_dlbench.results.records import (
     ENERGY_NEEDS_FIXTURE,
     ENERGY_NOT_REQUESTED,
+    Decoding,
     Identity,
     Result,
     Rival,
@@ -25,6 +26,8 @@ def about(result: Result, timing: Timing) -> Iterator[str]:
         yield "UNCHECKED"
     else:
         yield from result.check.left_out
+    if result.decoding:
+        yield _on_decoding(result.decoding, timing)
     yield from _on_dtypes(result.identity)
     yield from _on_noise(timing)
     yield from _on_repetition(timing)
@@ -40,6 +43,18 @@ def about(result: Result, timing: Timing) -> Iterator[str]:
         yield f"trace: {result.trace}"
     if timing.rival:
         yield from _on_the_rival(timing.rival)
+
+
+def _on_decoding(decoding: Decoding, timing: Timing) -> str:
+    seconds = units.estimated_seconds(timing.median)
+    if decoding.time_to_first_token:
+        time = f"{seconds} to the first token after {decoding.depth:,}"
+    else:
+        time = f"{seconds} a token at depth {decoding.depth:,}"
+    rate = decoding.tokens / timing.median.value
+    tokens = units.rate(rate, min(units.digits(rate, timing.median.margin), 3))
+    cache = units.size(decoding.cache_bytes)
+    return f"{time}, {tokens} tokens/s at batch {decoding.batch:,}, cache {cache}"
 
 
 def _on_dtypes(identity: Identity) -> Iterator[str]:

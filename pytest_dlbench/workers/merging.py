@@ -40,4 +40,7 @@ def merge(results: Sequence[Result]) -> Result:
         caches_values=any(timing.caches_values for timing in timings) or first.caches_values,
         percentiles=estimates.percentiles(measurements) if first.percentiles else None,
     )
-    return replace(results[0], timing=timing)
+    result = replace(results[0], timing=timing)
+    if result.decoding:
+        return replace(result, decoding=result.decoding.timed(result.identity.phase, median.value))
+    return result

@@ -23,11 +23,12 @@ from pytest_dlbench.checks import (
     survey_model,
 )
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.settings import INFERENCE_PHASES
 
 
 def pass_of(phase: str) -> str:
-    """A training step is checked by way of its backward pass."""
-    return "forward" if phase == "forward" else "backward"
+    """A training step is checked by way of its backward pass, and decoding by its forward pass."""
+    return "forward" if phase in INFERENCE_PHASES else "backward"
 
 
 def is_model(case: Case, call: Call) -> bool:

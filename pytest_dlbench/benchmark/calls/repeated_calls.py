@@ -7,7 +7,7 @@ from functools import partial
 from pytest_dlbench.adapter import FLOATS
 from pytest_dlbench.benchmark.calls import state
 from pytest_dlbench.benchmark.calls.unseen import UnseenArguments
-from pytest_dlbench.benchmark.calls.workloads import TimedPass, TimedStep
+from pytest_dlbench.benchmark.calls.workloads import Timed
 from pytest_dlbench.checks import summary
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.timing import Workload, is_quicker_when_seen, read_and_growing
@@ -23,7 +23,7 @@ class RepeatedCalls:
     `caches_values` is None if that could not be found out, and `reason` then says why.
     """
 
-    def __init__(self, timed: TimedPass | TimedStep, label: str) -> None:
+    def __init__(self, timed: Timed, label: str) -> None:
         self._timed = timed
         self._case = timed.case
         self._label = label

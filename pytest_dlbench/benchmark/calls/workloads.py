@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from pytest_dlbench.adapter import FLOATS, Tensor
 from pytest_dlbench.benchmark import batches
@@ -20,6 +20,22 @@ from pytest_dlbench.timing import Workload
 
 # Steps from the same first weights, which so few cannot take far.
 _MOST_STEPS = 8
+
+
+class Timed(Protocol):
+    """One phase of a callable that has been checked. `staged` has the test's own arguments."""
+
+    case: Case
+    staged: StagedTensors
+    output_bytes: int
+
+    def load(self) -> None:
+        """Last of all before timing, since checking a rival may run this code in other ways."""
+
+    def workload(self, unseen: UnseenArguments | None = None) -> Workload:
+        """On the timed values, unless `unseen` ones are given."""
+
+    def peak_memory(self, workload: Workload) -> int | None: ...
 
 
 class TimedPass:
@@ -48,7 +64,6 @@ class TimedPass:
                 case.kernel.upstream(staged, self._request, name, info)
 
     def load(self) -> None:
-        """Last of all before timing, since checking a rival may run this code in other ways."""
         self._fn = self._kernel.load(self.staged.values, self._request)
         # The backward pass's forward passes, which do any setting up, are off the clock.
         if not self._is_backward:
@@ -57,7 +72,6 @@ class TimedPass:
         self._overwritten = self._first.overwritten_in_use(self._warmed_arguments)
 
     def workload(self, unseen: UnseenArguments | None = None) -> Workload:
-        """On the timed values, unless `unseen` ones are given."""
         calls = self._calls(unseen)
         if self._is_backward or not self._moving_buffers:
             return calls
@@ -145,7 +159,6 @@ class TimedStep:
         self._step.rewind()
 
     def workload(self, unseen: UnseenArguments | None = None) -> Workload:
-        """On the timed values, unless `unseen` ones are given."""
         return Workload(partial(self._steps_on, unseen) if unseen else self._steps, _MOST_STEPS)
 
     def peak_memory(self, workload: Workload) -> int | None:

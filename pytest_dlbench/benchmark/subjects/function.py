@@ -12,7 +12,7 @@ from pytest_dlbench.benchmark.calls.checking import check_call, check_rival, ope
 from pytest_dlbench.benchmark.calls.layer_times import time_layers
 from pytest_dlbench.benchmark.calls.opened import OpenedCall
 from pytest_dlbench.benchmark.calls.repeated_calls import RepeatedCalls
-from pytest_dlbench.benchmark.calls.workloads import TimedPass, TimedStep
+from pytest_dlbench.benchmark.calls.workloads import Timed, TimedPass
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck, SharedChecks
 from pytest_dlbench.benchmark.subject import (
     CheckedSubject,
@@ -121,8 +121,8 @@ class CheckedFunction(CheckedSubject):
 
     def workloads_of(
         self,
-        own: TimedPass | TimedStep,
-        rivals: Sequence[TimedPass | TimedStep],
+        own: Timed,
+        rivals: Sequence[Timed],
         first_call: float,
         work: Work,
         usual_cache: str,
@@ -148,7 +148,7 @@ class CheckedFunction(CheckedSubject):
         return TimedPass(checker.case, checker.first, self._pass, staged)
 
 
-def _timed_code(timed: TimedPass | TimedStep, label: str) -> TimedCode:
+def _timed_code(timed: Timed, label: str) -> TimedCode:
     repeated_calls = RepeatedCalls(timed, label)
     workload = repeated_calls.workload()
     name = callable_name(timed.case.kernel.fn)

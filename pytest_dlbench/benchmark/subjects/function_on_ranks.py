@@ -24,6 +24,7 @@ from pytest_dlbench.benchmark.subject import (
 from pytest_dlbench.checks import Arguments, FunctionOnRanks, FunctionOnRanksChecker
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results.records import Check, Timing
+from pytest_dlbench.settings import DECODING_PHASES
 from pytest_dlbench.timing import Workload
 
 # The keywords of `dlbench(...)` that have no meaning on ranks, with their defaults.
@@ -43,6 +44,8 @@ class FunctionOnRanksSubject(Subject):
                 raise DlbenchError(f"{keyword}= does not apply to a function on ranks.")
         if settings.cell.phase == "train" or not callable(self.call.fn):
             raise DlbenchError("On ranks, dlbench takes a function. Train with dlbench.scheme.")
+        if settings.cell.phase in DECODING_PHASES:
+            raise DlbenchError("Prefill and decode run in one process. Take ranks= off the marker.")
         return for_function_on_ranks(settings, self.ranks)
 
     def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:

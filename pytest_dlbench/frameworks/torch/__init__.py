@@ -28,10 +28,12 @@ from pytest_dlbench.adapter import (
     Timer,
     lacking,
 )
+from pytest_dlbench.decoding import Decoder, SupportsDecoding
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.torch import (
     autograd,
     autotuners,
+    causal_lm,
     cuda,
     large_tensors,
     large_weights,
@@ -71,6 +73,7 @@ class TorchAdapter(
     SupportsStockModels,
     SupportsKernelTiming,
     SupportsTransfers,
+    SupportsDecoding,
 ):
     """PyTorch, on CPUs and CUDA devices."""
 
@@ -182,3 +185,6 @@ class TorchAdapter(
         if isinstance(layer, Network):
             return Built(networks.build(layer, layer.weights()))
         return layers.build(layer, layer.weights())
+
+    def decoder(self, model: Any) -> Decoder | None:
+        return causal_lm.decoder(model)

@@ -5,11 +5,12 @@ from itertools import product
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.adapter import Adapter, SupportsAutograd, supports
+from pytest_dlbench.decoding import SupportsDecoding
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.plugin import id_words
 from pytest_dlbench.plugin.items import Obstacle
 from pytest_dlbench.plugin.marker import ALL, Marker
-from pytest_dlbench.settings import Cell
+from pytest_dlbench.settings import DECODING_PHASES, Cell
 
 # In the order of their tests. A cell that can run has no obstacle.
 Cells = dict[Cell, Obstacle | None]
@@ -48,13 +49,19 @@ def _cells_of_adapter(name: str, adapter: Adapter, marker: Marker) -> Cells:
     cells: Cells = {}
     for device, precision, device_obstacle in _devices_and_precisions(adapter, marker):
         for phase, mode in product(marker.phases, _modes(adapter, marker)):
-            obstacle = device_obstacle
-            if not obstacle and inference_only and phase != "forward":
-                obstacle = Obstacle(f"{name} runs inference only")
+            obstacle = device_obstacle or _phase_obstacle(name, adapter, phase)
             if obstacle and inference_only and marker.frameworks == (ALL,):
                 continue  # What an inference engine lacks is no news, unless the test names it.
             cells[Cell(name, device, precision, phase, mode)] = obstacle
     return cells
+
+
+def _phase_obstacle(name: str, adapter: Adapter, phase: str) -> Obstacle | None:
+    if phase in DECODING_PHASES and not supports(adapter, SupportsDecoding):
+        return Obstacle(f"{name} cannot run a model against a cache")
+    if phase != "forward" and not supports(adapter, SupportsAutograd):
+        return Obstacle(f"{name} runs inference only")
+    return None
 
 
 def _devices_and_precisions(

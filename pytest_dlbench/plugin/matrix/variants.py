@@ -11,7 +11,7 @@ from pytest_dlbench.plugin import options, pytest_internals
 from pytest_dlbench.plugin.items import Obstacle, Variant
 from pytest_dlbench.plugin.marker import Marker, marker_of
 from pytest_dlbench.plugin.matrix.axes import Axes, fixture_values
-from pytest_dlbench.settings import Cell
+from pytest_dlbench.settings import INFERENCE_PHASES, Cell
 
 if TYPE_CHECKING:
     from pytest_dlbench.datasets import Data
@@ -82,7 +82,7 @@ def _matching_cell(cells: Iterable[Cell], params: Mapping[str, Any]) -> Cell | N
 
 
 def _forward_only_obstacle(marker: Marker, cell: Cell, model: str | None) -> Obstacle | None:
-    if cell.phase != "forward" and (reason := marker.why_forward_only(cell, model)):
+    if cell.phase not in INFERENCE_PHASES and (reason := marker.why_forward_only(cell, model)):
         return Obstacle(reason)
     return None
 

@@ -3,6 +3,7 @@
 from pytest_dlbench.results.records.checks import Check
 from pytest_dlbench.results.records.comparisons import Standing, Verdict, VerdictOutcome
 from pytest_dlbench.results.records.conversion import from_json, to_json
+from pytest_dlbench.results.records.decoding import Decoding
 from pytest_dlbench.results.records.distributed import Compression, Distributed, Scaling
 from pytest_dlbench.results.records.results import (
     PLAIN_BENCHMARK,
@@ -45,6 +46,7 @@ __all__ = [
     "Compression",
     "Conditions",
     "Curve",
+    "Decoding",
     "Distributed",
     "Epoch",
     "Estimate",

@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_dlbench.results.records.checks import Check
 from pytest_dlbench.results.records.comparisons import Standing, Verdict
+from pytest_dlbench.results.records.decoding import Decoding
 from pytest_dlbench.results.records.distributed import Distributed
 from pytest_dlbench.results.records.timing import (
     Conditions,
@@ -27,7 +28,7 @@ class Identity:
         framework: Such as "torch". For an external tool, its name.
         device: Such as "cpu" or "cuda0".
         precision: Such as "fp32" or "bf16".
-        phase: Such as "forward", "backward" or "train".
+        phase: Such as "forward", "backward", "train" or "decode".
         inputs: Each tensor's dtype, shape and layout by name, as in "fp32[8, 16] transposed".
         outputs: The same of what it returns. The code under test chooses these, so they describe
             the benchmark and may change without making it another.
@@ -99,6 +100,7 @@ class Result:
         roofline: How near it is to the device's ceilings, where the work is known.
         offered_threads: The thread count that the options and the machine gave, whatever the code
             then set.
+        decoding: What prefill and decode add.
     """
 
     identity: Identity
@@ -117,6 +119,7 @@ class Result:
     roofline: Roofline | None = None
     offered_threads: int | None = None
     missing: dict[str, str] = field(default_factory=dict)
+    decoding: Decoding | None = None
 
     @property
     def conditions(self) -> Conditions | None:

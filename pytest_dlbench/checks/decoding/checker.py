@@ -1,0 +1,243 @@
+"""The check of prefill and decode.
+
+The model's forward pass has been checked already. `equivalence` shows that the eager model gives
+the same with a cache. `agreement` then holds the timed calls, which may be compiled, to that model.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, TensorInfo
+from pytest_dlbench.checks import tolerance, values
+from pytest_dlbench.checks.checker import Checker
+from pytest_dlbench.checks.decoding.agreement import Answers, lasting_fault
+from pytest_dlbench.checks.decoding.equivalence import EquivalenceCheck, amplified_weights
+from pytest_dlbench.checks.decoding.prompts import Prompts, steps_that_fit
+from pytest_dlbench.checks.decoding.running import CachedRun, LanguageModel, StagedCall
+from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.failure_message import FailureReporter
+from pytest_dlbench.checks.faults import Fault
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.decoding import KeywordDecoder
+from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.results.records import Check
+from pytest_dlbench.settings import DECODING_PHASES
+
+# The small example: each row's padding, the prompt's length and the steps. The second row is
+# shorter than the convolution of a state-space model, which has four taps.
+_SMALL_PADDING, _SMALL_DEPTH, _SMALL_STEPS = (0, 6, 2), 9, 4
+# At the timed depth. The second step reads what the first has written.
+_TIMED_STEPS = 2
+# Each of two correct ways to compute a layer may be a floor from the truth.
+_LAYER_FLOORS = 2
+# Two whole models have rounded in every layer. This is the model check's margin for that.
+_MODEL_FLOORS = 4
+_ADVICE = "Change the model or its tokens"
+
+
+class DecodingChecker(Checker):
+    """Creating one makes the first call of the phase.
+
+    Args:
+        precision: The coarsest that the model is meant to involve.
+
+    Attributes:
+        run: Has the cache that is timed.
+        first_call: The seconds that it took.
+        logits: What it returned.
+        cache_bytes: What the cache holds after the prompt.
+    """
+
+    def __init__(self, model: LanguageModel, phase: str, precision: str, seed: int) -> None:
+        self.model = model
+        self.phase = phase
+        self.prompts = Prompts.timed(model.case, model.decoder)
+        self._precision = precision
+        self._seed = seed
+        self._rng = values.generator(seed, "prompts")
+        self._reporter = FailureReporter(model.case.cell.precision, seed)
+        self._notes: list[str] = []
+        self._worst_error = 0.0
+        self._examples = 0
+        self._timed_limit = self._whole_model_limit(precision)
+        self._require_room()
+        model.load()
+        with self._comparing(self.prompts):
+            self.run = CachedRun(model, self.prompts)
+            self.logits, self.first_call, self.cache_bytes = self._make_first_calls()
+
+    def note_answers(self) -> None:
+        """First of all, or code that goes wrong with use would be held to its own wrong answers."""
+        self._other_prompts = self.prompts.redrawn(self._rng)
+        with self._comparing(self.prompts):
+            self._timed_logits = self.run.logits(self.prompts)
+            self._other_logits = self.run.logits(self._other_prompts)
+
+    def check(self) -> Check:
+        """Of the eager model, for both phases."""
+        started = time.perf_counter()
+        prompts = self.prompts
+        steps = steps_that_fit(self.model.decoder, prompts.depth, _TIMED_STEPS)
+        timed = prompts.resized(prompts.padding, prompts.depth, steps)
+        amplified = amplified_weights(self.model.case)
+        # What is wrong in every precision shows far more clearly in fp32.
+        if self._has_fp32:
+            self.model.in_fp32.load(amplified)
+            self._require_equivalence(self.model.in_fp32, self._small, "fp32", "run in fp32")
+        self.model.load(amplified)
+        for like in (self._small, timed):
+            self._require_equivalence(self.model, like, self._precision)
+        if amplified:
+            self.model.load()
+        check = Check.of_values(
+            "cached decoding against the full forward pass",
+            self._seed,
+            self._examples,
+            time.perf_counter() - started,
+        )
+        return replace(check, worst_error=self._worst_error, notes=self._notes)
+
+    def check_timed_calls(self) -> None:
+        """Whether they compute what the eager model does. Run eagerly, they do to the last bit."""
+        model, prompts = self.model, self.prompts
+        with self._comparing(prompts):
+            answers = Answers(self._timed_logits, model.eager_logits(prompts))
+        if answers.are_identical:
+            return
+        if self._has_fp32:
+            self._check_timed_calls_in_fp32(answers.expected)
+        model.load()
+        with self._comparing(prompts, "as it is timed"):
+            self._require_agreement(answers, model, self.run, self._timed_limit)
+
+    def stage_for_timing(self) -> StagedCall:
+        """The phase's call, which `check_again` makes once more."""
+        self.model.load()
+        with self._comparing(self.prompts):
+            put_back = self.run.prepared(self.prompts, self.phase)
+            self._staged = StagedCall(self.run.call_for(self.prompts, self.phase), put_back)
+        return self._staged
+
+    def check_again(self) -> None:
+        """The very call that was timed, and then other prompts through the same cache."""
+        when = "after timing"
+        with self._comparing(self.prompts, when):
+            tried = [self._judged(self._repeat_timed_call), self._judged(self._run_other_prompts)]
+        if all(answers.are_identical for answers, _ in tried):
+            return
+        # Something has changed. If it is the model, its layers show more than its logits do.
+        self.model.load(amplified_weights(self.model.case))
+        for like in (self._small, self.prompts):
+            self._require_equivalence(self.model, like, self._precision, when)
+        self.model.load()
+        with self._comparing(self.prompts, when):
+            for _, fault in tried:
+                if fault:
+                    raise fault
+
+    def _judged(self, answer: Callable[[], Answers]) -> tuple[Answers, Fault | None]:
+        first = answer()
+        return first, lasting_fault(first, answer, self.prompts, self._timed_limit)
+
+    def _repeat_timed_call(self) -> Answers:
+        call = DECODING_PHASES.index(self.phase)
+        with self.model.calling():
+            self._staged.put_back()
+            got = self.model.case.adapter.to_numpy(self._staged.call())
+        return Answers(got[None], self._timed_logits[[call]], call)
+
+    def _run_other_prompts(self) -> Answers:
+        return Answers(self.run.logits(self._other_prompts), self._other_logits)
+
+    def _require_room(self) -> None:
+        decoder, prompts = self.model.decoder, self.prompts
+        if self.phase == "decode" and prompts.slots == prompts.depth:
+            raise DlbenchError(
+                f"The model has {decoder.most_positions} positions, and a prompt of "
+                f"{prompts.depth} tokens leaves none to decode. Give a shorter prompt."
+            )
+        if prompts.padding.any() and not self._takes_mask:
+            raise DlbenchError("The model takes no attention_mask. Give prompts with no padding.")
+
+    def _make_first_calls(self) -> tuple[TensorInfo, float, int]:
+        kernel = self.model.case.kernel
+        with self.model.calling():
+            logits, seconds = kernel.first_call(self.run.call_for(self.prompts, "prefill"))
+            cache_bytes = self.run.cache.nbytes()
+            if self.phase == "decode":
+                logits, seconds = kernel.first_call(self.run.call_for(self.prompts, "decode"))
+        return kernel.adapter.describe(logits), seconds, cache_bytes
+
+    @property
+    def _takes_mask(self) -> bool:
+        decoder = self.model.decoder
+        return decoder.takes_mask if isinstance(decoder, KeywordDecoder) else True
+
+    @cached_property
+    def _small(self) -> Prompts:
+        decoder = self.model.decoder
+        slots = _SMALL_DEPTH + _SMALL_STEPS
+        depth = max(min(slots, decoder.most_positions or slots) - _SMALL_STEPS, 1)
+        padding = np.minimum(_SMALL_PADDING, depth - 1)
+        if not self._takes_mask:
+            self._notes.append("padding was not tried, since the model takes no attention_mask")
+            padding[:] = 0
+        return self.prompts.resized(padding, depth, steps_that_fit(decoder, depth, _SMALL_STEPS))
+
+    @cached_property
+    def _has_fp32(self) -> bool:
+        """Whether it is timed in a narrower precision, and also runs in fp32. This loads it so."""
+        if self.model.case.cell.precision in ("fp32", "tf32"):
+            return False
+        model = self.model.in_fp32
+        try:
+            model.load()
+            model.eager_logits(self._small.resized([0], 1, 1).redrawn(self._rng))
+        except (Fault, CannotRun):
+            self._notes.append("the cache was not checked in fp32, which the model refuses")
+            return False
+        return True
+
+    def _whole_model_limit(self, precision: str) -> float:
+        return max(_MODEL_FLOORS * FORMATS[precision].floor, self.model.case.tolerance)
+
+    def _comparing(self, prompts: Prompts, when: str = "") -> AbstractContextManager[None]:
+        example = Example({"batch": prompts.batch, "depth": prompts.depth}, self._seed)
+        return self._reporter.comparing(example, when, _ADVICE)
+
+    def _require_equivalence(
+        self, model: LanguageModel, like: Prompts, precision: str, when: str = ""
+    ) -> None:
+        limit = max(_LAYER_FLOORS * FORMATS[precision].floor, model.case.tolerance)
+        check = EquivalenceCheck(model, self._rng, limit)
+        with self._comparing(like, when):
+            check.require(like)
+        self._examples += 1
+        self._worst_error = max(self._worst_error, check.worst_error)
+
+    def _check_timed_calls_in_fp32(self, eager: Array) -> None:
+        """A compiler may round as much as the eager model does, and that can hide a fault."""
+        model, prompts = self.model.in_fp32, self.prompts
+        model.load()
+        with self._comparing(prompts, "compiled in fp32"):
+            truth = model.eager_logits(prompts)
+            run = CachedRun(model, prompts)
+            answers = Answers(run.logits(prompts), truth)
+            self._require_agreement(answers, model, run, self._whole_model_limit("fp32"))
+        rounding = float(np.median(Answers(eager, truth).errors))
+        self._timed_limit = max(self._timed_limit, tolerance.REFERENCE_MARGIN * rounding)
+
+    def _require_agreement(
+        self, first: Answers, model: LanguageModel, run: CachedRun, limit: float
+    ) -> None:
+        def on_other_tokens() -> Answers:
+            other = self.prompts.redrawn(self._rng)
+            return Answers(run.logits(other), model.eager_logits(other))
+
+        if fault := lasting_fault(first, on_other_tokens, self.prompts, limit):
+            raise fault

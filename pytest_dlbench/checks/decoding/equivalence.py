@@ -1,0 +1,119 @@
+"""Whether the eager model gives with a cache what it gives without, and if not, why."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array
+from pytest_dlbench.checks import tolerance
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.decoding.layerwise import Mismatch, LayerwiseComparison, token_errors
+from pytest_dlbench.checks.decoding.prompts import Prompts
+from pytest_dlbench.checks.decoding.running import LanguageModel
+from pytest_dlbench.checks.faults import Fault, beyond
+from pytest_dlbench.checks.model.passes import name_of
+from pytest_dlbench.decoding import NotCausal
+
+# A router that holds its own product may round a near tie the other way. That strikes one token in
+# thousands, so never the same one in this many draws. A fault in a cache stays where it is.
+_DRAWS = 3
+# More than this share of a call's tokens is no such accident, whichever tokens they are.
+_WIDESPREAD = 0.25
+# Weights are drawn at 0.02 whatever the width, so only a narrow model's are faint, and a larger one
+# is not searched.
+_MOST_PARAMETERS_WITH_FAINT_WEIGHTS = 2**24
+
+
+def amplified_weights(case: Case) -> dict[str, Array]:
+    """The matrices that shrink what they are given, each scaled up by a power of two.
+
+    With a small random model's own, attention is all but uniform. A wrong key or position then
+    changes its output by less than one rounding in bf16.
+    """
+    weights = case.variable_values(case.timed)
+    if sum(array.size for array in weights.values()) > _MOST_PARAMETERS_WITH_FAINT_WEIGHTS:
+        return {}
+    amplified = {}
+    for name, array in weights.items():
+        if array.ndim > 1 and tolerance.is_float(array):
+            gain = tolerance.rms(np.asarray(array)) * math.sqrt(max(array.shape[-2:]))
+            if 0 < gain < 1 / 2:
+                amplified[name] = np.asarray(array) * np.float32(2 ** round(-math.log2(gain)))
+    return amplified
+
+
+class EquivalenceCheck:
+    """For a model that is loaded. `limit` is on each token's error in each layer."""
+
+    def __init__(self, model: LanguageModel, rng: np.random.Generator, limit: float) -> None:
+        self._model = model
+        self._rng = rng
+        self._limit = limit
+        self.worst_error = 0.0
+
+    def require(self, like: Prompts) -> None:
+        """Raises `Fault` if it differs on drawn prompts of this shape, or `NotCausal`."""
+        if mismatches := self._lasting_mismatches(like):
+            self._require_causal(like)
+            raise self._fault(mismatches[0], like)
+
+    def _mismatches(self, like: Prompts) -> list[Mismatch]:
+        comparison = LayerwiseComparison(self._model, like, self._rng, self._limit)
+        self.worst_error = max(self.worst_error, comparison.worst_error)
+        return comparison.mismatches
+
+    def _lasting_mismatches(self, like: Prompts) -> Sequence[Mismatch]:
+        lasting = [(one, _suspects(one)) for one in self._mismatches(like)]
+        for _ in range(_DRAWS - 1):
+            if not lasting:
+                break
+            again = {(one.site, one.start): _suspects(one) for one in self._mismatches(like)}
+            common = [(one, was & again.get((one.site, one.start), False)) for one, was in lasting]
+            lasting = [(one, tokens) for one, tokens in common if tokens.any()]
+        return [one for one, _ in lasting]
+
+    def _require_causal(self, like: Prompts) -> None:
+        """Two sequences that begin alike have to begin with the same logits."""
+        first, second = (like.redrawn(self._rng).tokens[:1] for _ in range(2))
+        shared = max(like.slots // 2, 1)
+        second[:, :shared] = first[:, :shared]
+        model = self._model
+        with model.eagerly():
+            logits = [model.case.adapter.to_numpy(model.forward(one)) for one in (first, second)]
+        if np.median(token_errors(logits[0][:, :shared], logits[1][:, :shared])) > self._limit:
+            raise NotCausal("in its forward pass, a token's logits depend on later tokens")
+
+    def _fault(self, first: Mismatch, like: Prompts) -> Fault:
+        site = first.site
+        place = name_of(site.computed_by)
+        call = f"decode step {first.start - like.depth + 1}" if first.start else "the prompt"
+        how_wrong = beyond(first.error, self._limit) if math.isfinite(first.error) else "not finite"
+        return Fault(
+            self._cause(first, like),
+            f"the first difference is in {place}, at token {first.token} of row {first.row} "
+            f"({call}). There {site.description} is {how_wrong}",
+            tensor=f"{site.description} in {place}",
+            evidence=lambda: (first.got, first.expected),
+        )
+
+    def _cause(self, first: Mismatch, like: Prompts) -> str:
+        """Runs the row alone, without its padding and then with it."""
+
+        def differs_alone(padding: int) -> bool:
+            alone = like.resized([padding], like.depth, like.slots - like.depth)
+            return any(one.site == first.site for one in self._mismatches(alone))
+
+        padding = int(like.padding[first.row])
+        if differs_alone(0):
+            return "cached decoding differs from the full forward pass"
+        if padding and differs_alone(padding):
+            return "a row depends on its padding"
+        if like.batch > 1:
+            return "a row depends on the other rows of its batch"
+        return "cached decoding differs from the full forward pass"
+
+
+def _suspects(mismatch: Mismatch) -> Array:
+    outside = mismatch.outside
+    return np.ones_like(outside) if outside.mean() > _WIDESPREAD else outside
