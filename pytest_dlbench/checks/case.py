@@ -16,6 +16,7 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsLargeTensors,
     Variable,
+    WeightAccess,
     require,
     supports,
 )
@@ -145,6 +146,13 @@ class Case:
                 self.trainable.append(name)
         modules = [*self.kernel.modules, *added]
         self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
+
+    def set_weight_access(self, access: WeightAccess) -> None:
+        """It holds for the values that are asked for from now on."""
+        for name, array in self.initial.items():
+            if stored := as_stored(array):
+                self.initial[name] = stored.with_access(access)
+                self._rounded.pop((name, None), None)
 
     def copy_weights(self) -> None:
         """Hold every weight as an array, and sketch no gradient, as a kernel's check needs."""

@@ -26,6 +26,7 @@ from pytest_dlbench.adapter import (
     Tensor,
     TensorInfo,
     Variable,
+    WeightAccess,
     WeightValues,
     adds_loss,
     require,
@@ -436,9 +437,13 @@ class Execution:
         self._note_overwritten()
         return self._outcome
 
-    def _timed(self, phase: str, run: Callable[[], T]) -> T:
+    @property
+    def _is_first_call(self) -> bool:
         """Only the kernel's calls on the timed values count as first calls."""
-        if not (self._implementation.under_test and self._request.example.timed_values):
+        return self._implementation.under_test and self._request.example.timed_values
+
+    def _timed(self, phase: str, run: Callable[[], T]) -> T:
+        if not self._is_first_call:
             return run()
         result, self._outcome.seconds[phase] = self._implementation.first_call(run)
         return result
@@ -543,7 +548,7 @@ class Execution:
         }
         totals: dict[str, Array] = {}
         if upstream and sources:
-            if implementation.widens_on_use:
+            if not self._is_first_call:
                 self._sketch_as_they_come(tape, sources, totals)
             gradients = self._timed("backward", partial(tape.gradients, upstream))
             for (name, _), gradient in zip(sources, gradients, strict=True):
@@ -556,7 +561,7 @@ class Execution:
     def _sketch_as_they_come(
         self, tape: Tape, sources: Sequence[tuple[str, Tensor]], totals: dict[str, Array]
     ) -> None:
-        """Together, a large model's gradients in float64 would take twice its memory."""
+        """A large model's gradients are then never in memory together."""
         sinks = [
             (tensor, partial(self._add_gradient, totals, name))
             for name, tensor in sources
@@ -606,9 +611,10 @@ class Execution:
     def _note_overwritten(self) -> None:
         request, values = self._request, self._staged.values
         for name, tensor in self._tensors_and_variables():
-            is_stored = name in values and as_stored(values[name]) is not None
-            if is_stored and (request.state_only or self._implementation.widens_on_use):
-                continue
+            if name in values and (stored := as_stored(values[name])):
+                is_copy = stored.values.access is WeightAccess.COPY
+                if request.state_only or self._implementation.widens_on_use or not is_copy:
+                    continue
             if request.state_only and is_parameter(name):
                 continue
             if name in values and (self._implementation.under_test or name not in request.sources):

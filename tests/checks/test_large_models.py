@@ -109,8 +109,34 @@ def test_a_reference_module_is_given_the_same_weights_and_shows_a_wrong_formula(
 def test_what_a_layer_writes_to_its_weight_lasts_for_the_pass_and_no_longer():
     model = Tied(max_norm=1.0)
     before = model.embedding.weight.clone()
+    assert before.norm(dim=1).min() > 1
     assert check(model, TOKENS, gradients=False, seed=1).worst_error < 1e-5
     assert torch.equal(model.embedding.weight, before)
+
+
+def weights_in_use(model):
+    addresses = set()
+    model.layers[0].register_forward_hook(
+        lambda layer, _, output: addresses.add(id(layer.weight.untyped_storage()))
+    )
+    return addresses
+
+
+def test_a_model_that_only_reads_its_weights_runs_on_the_user_s_own():
+    model = Tied()
+    own = model.layers[0].weight.untyped_storage()
+    used = weights_in_use(model)
+    check(model, TOKENS, seed=1)
+    assert id(own) in used
+
+
+@pytest.mark.dlbench(phases="all", max_time=0.02)
+def test_no_phase_changes_the_user_s_weights(dlbench):
+    model = Tied()
+    before = copy.deepcopy(model.state_dict())
+    result = dlbench(model, TOKENS, rival=lambda tokens: model(tokens) + 0)
+    assert result.timing.rival is not None
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_one_expert_is_widened_at_a_time(monkeypatch):

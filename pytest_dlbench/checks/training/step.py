@@ -16,6 +16,7 @@ from pytest_dlbench.adapter import (
     Stepper,
     SupportsTraining,
     Tensor,
+    WeightAccess,
     constraint_of,
     require,
 )
@@ -50,6 +51,7 @@ class TrainingStep:
         self.recipe = recipe
         self.precision = first.precision
         self.adapter = require(case.adapter, SupportsTraining)
+        case.set_weight_access(WeightAccess.COPY)  # A step writes to them.
         self.first_values = case.values(case.timed)
         backward = first.request(case.timed, "backward")
         self.request = replace(

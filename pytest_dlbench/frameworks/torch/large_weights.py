@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from pytest_dlbench.adapter import Array, Tape, Variable, WeightValues
+from pytest_dlbench.adapter import Array, Tape, Variable, WeightAccess, WeightValues
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.frameworks.torch.autograd import TorchTape
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
@@ -25,6 +25,8 @@ from pytest_dlbench.timing import trim_heap
 _SOURCE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Small enough for a piece to stay in cache while it is rounded, widened and shifted.
 _PIECE = 2**17
+# glibc maps new memory for a tensor of this many, however much smaller ones have left free.
+_MAPPED = 2**22
 
 
 def source_of(variable: Variable) -> torch.Tensor | None:
@@ -47,6 +49,10 @@ def read(values: WeightValues) -> Array:
 
 def load(variable: Variable, values: WeightValues, dtype: str, device: str) -> None:
     assert isinstance(variable, TorchVariable)
+    if _may_share(variable, values, dtype, device):
+        is_shared = values.access is WeightAccess.SHARED
+        variable.stand_in(values.source if is_shared else _read_only(values.source))
+        return
     target = variable.only_storage(dtype, device)
     if values.shift:
         target.copy_(_widened(values, target.device, 0, len(target)))
@@ -54,6 +60,21 @@ def load(variable: Variable, values: WeightValues, dtype: str, device: str) -> N
         target.copy_(values.source)
     else:
         target.copy_(_rounded(values.source, values))
+
+
+def _may_share(variable: TorchVariable, values: WeightValues, dtype: str, device: str) -> bool:
+    if values.access is WeightAccess.COPY or values.shift or values.source is not variable.original:
+        return False
+    info = tensors.describe(values.source)
+    return values.rounding in (None, dtype) and (info.dtype, info.device) == (dtype, device)
+
+
+def _read_only(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own, which gives its address only to be read."""
+    alias = tensor.new_empty(0)
+    alias.set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_throw_on_mutable_data_ptr(alias)
+    return alias
 
 
 def _rounded(tensor: torch.Tensor, values: WeightValues) -> torch.Tensor:
@@ -65,6 +86,8 @@ def _rounded(tensor: torch.Tensor, values: WeightValues) -> torch.Tensor:
 def _widened(values: WeightValues, place: torch.device, start: int, stop: int) -> torch.Tensor:
     """These entries along the first axis, in float64."""
     source = values.source[start:stop]
+    if source.numel() >= _MAPPED:
+        trim_heap()
     wide = torch.empty(source.shape, dtype=torch.float64, device=place)
     step = len(source)
     if place.type == "cpu":
@@ -81,7 +104,7 @@ def _widened(values: WeightValues, place: torch.device, start: int, stop: int) -
 @contextmanager
 def widening(weights: Sequence[tuple[Variable, WeightValues]], device: str) -> Iterator[None]:
     largest = max(values.source.numel() for _, values in weights)
-    unused = _unused_memory(largest * torch.float64.itemsize, device)
+    unused = _unused_memory(largest, device)
     by_storage = {}
     for variable, values in weights:
         assert isinstance(variable, TorchVariable)
@@ -93,19 +116,15 @@ def widening(weights: Sequence[tuple[Variable, WeightValues]], device: str) -> I
         yield
 
 
-def _unused_memory(size: int, device: str) -> torch.Tensor:
+def _unused_memory(count: int, device: str) -> torch.Tensor:
     """All placeholders point here, so that a stray read cannot crash. A mapping takes no pages."""
     if device == "cpu":
-        return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
-    return torch.empty(size, dtype=torch.uint8, device=tensors.native_device(device))
+        return torch.frombuffer(mmap.mmap(-1, count * torch.float64.itemsize), dtype=torch.float64)
+    return torch.empty(count, dtype=torch.float64, device=tensors.native_device(device))
 
 
 def _placeholder(unused: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """A tensor in float64 whose storage is its own, although its memory is not."""
-    storage = unused.untyped_storage()[: shape.numel() * torch.float64.itemsize]
-    tensor = torch.empty(0, dtype=torch.float64, device=unused.device).set_(storage).view(shape)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+    return _read_only(unused[: shape.numel()].view(shape))
 
 
 def _storage_key(tensor: torch.Tensor) -> int:
