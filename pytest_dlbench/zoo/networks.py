@@ -1,6 +1,5 @@
 """How layers combine. A weight's name is its path, as in "stage1.0.body.conv1.weight"."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,10 +37,16 @@ class Network(Layer):
             for key, array in part.initial(rng).items()
         }
 
+    def layers(self, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
+        """Each layer that is no network, in the order in which they run, and its input's shape."""
+        for part in self.parts.values():
+            yield from _layers(part, shape)
+
     def products(self, shape: Shape) -> Iterator[int]:
         """The multiply-adds of each layer that has any, in order."""
-        for part in self.parts.values():
-            yield from _products(part, shape)
+        for layer, given in self.layers(shape):
+            if count := layer.multiply_adds([given]):
+                yield count
 
     def multiply_adds(self, shapes: Sequence[Shape]) -> int:
         return sum(self.products(shapes[0]))
@@ -50,11 +55,11 @@ class Network(Layer):
         return self.parts[name].reference([x], within(weights, name), training)
 
 
-def _products(layer: Layer, shape: Shape) -> Iterator[int]:
+def _layers(layer: Layer, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
     if isinstance(layer, Network):
-        yield from layer.products(shape)
-    elif count := layer.multiply_adds([shape]):
-        yield count
+        yield from layer.layers(shape)
+    else:
+        yield layer, shape
 
 
 class Chain(Network):
@@ -78,9 +83,9 @@ class Chain(Network):
             shape = part.output_shape(shape)
         return shape
 
-    def products(self, shape: Shape) -> Iterator[int]:
+    def layers(self, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
         for part in self.parts.values():
-            yield from _products(part, shape)
+            yield from _layers(part, shape)
             shape = part.output_shape(shape)
 
 
@@ -159,7 +164,8 @@ class Tied(Network):
     def output_shape(self, shape: Shape) -> Shape:
         return (*shape, self.embedding.vocabulary)
 
-    def products(self, shape: Shape) -> Iterator[int]:
+    def layers(self, shape: Shape) -> Iterator[tuple[Layer, Shape]]:
         embedded = self.embedding.output_shape(shape)
-        yield from _products(self.body, embedded)
-        yield math.prod(embedded) * self.embedding.vocabulary
+        yield self.embedding, shape
+        yield from _layers(self.body, embedded)
+        yield Dense(self.embedding.width, self.embedding.vocabulary, bias=False), embedded

@@ -26,6 +26,7 @@ from pytest_dlbench.adapter import (
     Timer,
     lacking,
 )
+from pytest_dlbench.decoding import Decoder, SupportsDecoding
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.jax import (
     autograd,
@@ -36,9 +37,11 @@ from pytest_dlbench.frameworks.jax import (
     pytrees,
     tensors,
     training,
+    zoo_decoding,
 )
 from pytest_dlbench.frameworks.jax.modules import Module
 from pytest_dlbench.settings import Cell, usable_cores
+from pytest_dlbench.zoo import caching
 
 _THREADS = "PJRT_NPROC"
 # JAX has no exception class for either of these.
@@ -55,6 +58,7 @@ class JaxAdapter(
     SupportsTracing,
     SupportsMemory,
     SupportsZoo,
+    SupportsDecoding,
 ):
     """JAX, on CPUs and CUDA devices."""
 
@@ -171,6 +175,11 @@ class JaxAdapter(
 
     def release(self) -> None:
         jax.clear_caches()
+
+    def decoder(self, model: Any) -> Decoder | None:
+        if not caching.is_decoder(model):
+            return None
+        return caching.ZooDecoder(self, model, zoo_decoding.runner)
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         return layers.build(layer, shapes)

@@ -10,10 +10,11 @@ import numpy as np
 
 from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Array, Built, Shape
-from pytest_dlbench.frameworks.jax import operators
+from pytest_dlbench.frameworks.jax import operators, transformer
 from pytest_dlbench.frameworks.jax.modules import RUN_MODE, Module, assign
 from pytest_dlbench.frameworks.jax.tensors import Parameter
 from pytest_dlbench.frameworks.jax.training import to_bf16
+from pytest_dlbench.zoo.caching import CURRENT, CachedCall, cache_layout
 
 _KEPT_IN_FP32 = (zoo.BatchNorm, zoo.LayerNorm, zoo.RmsNorm)
 
@@ -23,6 +24,7 @@ def build(layer: zoo.Layer, shapes: Sequence[Shape]) -> Built:
         return layer.find(jax)
     module = _module(layer, layer.weights(), "")
     if isinstance(layer, zoo.Network):
+        vars(module)["cache_layout"] = cache_layout(layer)
         return Built(module, channels_last=len(shapes[0]) == 4)
 
     if not module.parameters:
@@ -71,9 +73,14 @@ def _pure(layer: zoo.Layer, training: bool, mixed: bool, weights: Any, *inputs: 
 
 
 _fused = jax.jit(_pure, static_argnums=(0, 1, 2))
+_fused_heads_with_cache = jax.jit(transformer.heads_with_cache, static_argnums=(0, 1))
 
 
 def _run_layer(layer: zoo.Layer, module: Module, *inputs: Any) -> Any:
+    if CURRENT.call is not None and isinstance(layer, zoo.Heads):
+        return _run_heads_with_cache(layer, CURRENT.call, inputs[0])
+    if CURRENT.call is not None and isinstance(layer, zoo.Positions):
+        inputs = (*inputs, CURRENT.call.chunk.positions)
     weights = {name: parameter.value for name, parameter in module.parameters.items()}
     # Only batch norm has two modes, so the other layers are compiled once for both.
     training = RUN_MODE.training and isinstance(layer, zoo.BatchNorm)
@@ -81,6 +88,13 @@ def _run_layer(layer: zoo.Layer, module: Module, *inputs: Any) -> Any:
     y, state = compute(layer, training, RUN_MODE.mixed, weights, *inputs)
     for name, value in state.items():
         assign(module.parameters[name], value)
+    return y
+
+
+def _run_heads_with_cache(layer: zoo.Heads, call: CachedCall, x: Any) -> Any:
+    index = call.next_layer()
+    compute = _fused_heads_with_cache if RUN_MODE.fused else transformer.heads_with_cache
+    y, call.buffers[index] = compute(layer, call.is_prompt, call.chunk, call.buffers[index], x)
     return y
 
 
@@ -96,6 +110,8 @@ def _run_network(layer: zoo.Network, module: Module, x: Any) -> Any:
             return parts["experts"](x, parts["router"](x))
         case zoo.Tied():
             y = parts["body"](parts["embedding"](x))
+            if CURRENT.call is not None:
+                y = y[:, -1:]  # Only the last token's logits are wanted.
             return jnp.inner(y, parts["embedding"].parameters["weight"].value.astype(y.dtype))
     for part in parts.values():
         x = part(x)

@@ -87,7 +87,7 @@ def _sequence_function(layer: zoo.Layer) -> LayerFunction | None:
         case zoo.Experts():
             return partial(transformer.experts, layer)
         case zoo.Positions():
-            return lambda w, x: _plus(x, w["weight"][: x.shape[1]])
+            return _add_positions
         case zoo.FirstStep():
             return lambda _, x: x[:, 0]
     return None
@@ -129,6 +129,11 @@ def _dense(weights: Weights, x: Any) -> Any:
 def _layer_norm(epsilon: float, weights: Weights, x: Any) -> Any:
     centred = widened(x) - widened(x).mean(-1, keepdims=True)
     return (_unit_rms(centred, epsilon) * weights["weight"] + weights["bias"]).astype(x.dtype)
+
+
+def _add_positions(weights: Weights, x: Any, positions: Any = None) -> Any:
+    table = weights["weight"]
+    return _plus(x, table[: x.shape[1]] if positions is None else table[positions])
 
 
 def _tokens(weights: Weights, x: Any) -> Any:

@@ -10,15 +10,16 @@ from jax import lax
 
 from pytest_dlbench import zoo
 from pytest_dlbench.frameworks.jax.tensors import widened
+from pytest_dlbench.zoo.caching import ChunkTensors
 
 
 def attention(query: Any, key: Any, value: Any, causal: bool) -> Any:
     """On tensors of (batch, length, heads, depth)."""
     visible = jnp.tri(query.shape[1], key.shape[1], dtype=bool) if causal else None
-    return attend(query, key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
+    return _attend(query, key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
 
 
-def attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
+def _attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
     """Keys and values have their heads first, and may have fewer than the queries.
 
     `visible` is None, or broadcasts to (batch, 1, 1, queries, keys).
@@ -36,20 +37,37 @@ def attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
 
 
 def heads(layer: zoo.Heads, x: Any) -> Any:
-    query, key, value = split_heads(layer, x)
-    if layer.rope_base:
-        tables = layer.rope_tables(x.shape[1], query.shape[-1])
-        query, key = rotated(query, *tables), rotated(key, *tables)
-    return attention(query, key, value, layer.causal).reshape(*x.shape[:2], -1)
+    return attention(*_split_heads(layer, x, None), layer.causal).reshape(*x.shape[:2], -1)
 
 
-def split_heads(layer: zoo.Heads, x: Any) -> list[Any]:
-    """The queries, keys and values, each as (batch, length, heads, depth)."""
-    by_head = x.reshape(*x.shape[:2], -1, layer.depth(x.shape[2]))
-    return jnp.split(by_head, [layer.heads, layer.heads + layer.kv_heads], axis=2)
+def heads_with_cache(
+    layer: zoo.Heads, is_prompt: bool, chunk: ChunkTensors, buffers: Any, x: Any
+) -> tuple[Any, Any]:
+    """The output, and the layer's keys and values with the chunk's among them."""
+    query, key, value = _split_heads(layer, x, chunk)
+    key, value = key.swapaxes(1, 2), value.swapaxes(1, 2)
+    keys = lax.dynamic_update_slice_in_dim(buffers[0], key, chunk.slots[0], axis=2)
+    values = lax.dynamic_update_slice_in_dim(buffers[1], value, chunk.slots[0], axis=2)
+    if chunk.visible is None:
+        visible = jnp.tri(x.shape[1], dtype=bool)
+    else:
+        visible = chunk.visible[:, None, None]
+    y = _attend(query, key, value, visible) if is_prompt else _attend(query, keys, values, visible)
+    return y.reshape(*x.shape[:2], -1), (keys, values)
 
 
-def rotated(x: Any, cos: Any, sin: Any) -> Any:
+def _split_heads(layer: zoo.Heads, x: Any, chunk: ChunkTensors | None) -> tuple[Any, Any, Any]:
+    """The queries, keys and values, each as (batch, length, heads, depth), with any rotation."""
+    depth = layer.depth(x.shape[2])
+    by_head = x.reshape(*x.shape[:2], -1, depth)
+    query, key, value = jnp.split(by_head, [layer.heads, layer.heads + layer.kv_heads], axis=2)
+    if not layer.rope_base:
+        return query, key, value
+    tables = chunk.rope[layer.rope_base, depth] if chunk else layer.rope_tables(x.shape[1], depth)
+    return _rotated(query, *tables), _rotated(key, *tables), value
+
+
+def _rotated(x: Any, cos: Any, sin: Any) -> Any:
     """The tables have no axis for the heads."""
     wide = widened(x)
     first, second = jnp.split(wide, 2, axis=-1)

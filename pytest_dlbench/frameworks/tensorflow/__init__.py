@@ -28,6 +28,7 @@ from pytest_dlbench.adapter import (
     Timer,
     lacking,
 )
+from pytest_dlbench.decoding import Decoder, SupportsDecoding
 from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
@@ -41,10 +42,11 @@ from pytest_dlbench.frameworks.tensorflow import (
     stock,
     tensors,
     training,
+    zoo_decoding,
 )
 from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
 from pytest_dlbench.settings import usable_cores
-from pytest_dlbench.zoo import Network
+from pytest_dlbench.zoo import Network, caching
 
 # TensorFlow has no exception class for a kernel that it lacks.
 _NO_KERNEL = ("Could not find device for node", "not in the list of allowed")
@@ -61,6 +63,7 @@ class TensorFlowAdapter(
     SupportsZoo,
     SupportsFlopCounting,
     SupportsStockModels,
+    SupportsDecoding,
 ):
     """TensorFlow and Keras, on CPUs and CUDA devices."""
 
@@ -174,6 +177,11 @@ class TensorFlowAdapter(
         run()
         tf.test.experimental.sync_devices()
         return int(tf.config.experimental.get_memory_info(name)["peak"] - before)
+
+    def decoder(self, model: Any) -> Decoder | None:
+        if not caching.is_decoder(model):
+            return None
+        return caching.ZooDecoder(self, model, zoo_decoding.runner, zoo_decoding.buffer)
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         if isinstance(layer, Network):

@@ -13,6 +13,7 @@ from pytest_dlbench import zoo
 from pytest_dlbench.adapter import Built, Shape
 from pytest_dlbench.frameworks.tensorflow import layers as single
 from pytest_dlbench.frameworks.tensorflow import transformer
+from pytest_dlbench.zoo.caching import CURRENT, cache_layout
 
 
 def build(network: zoo.Network, shape: Shape) -> Built:
@@ -20,7 +21,11 @@ def build(network: zoo.Network, shape: Shape) -> Built:
     sample = (*shape[2:], shape[1]) if images else shape[1:]
     x = keras.Input(sample, dtype="int64" if network.vocabulary else None)
     y = _apply(network, network.weights(), "", x)
-    return Built(keras.Model(x, y, name="model"), channels_last=images)
+    model = keras.Model(x, y, name="model")
+    model.cache_layout = cache_layout(network)
+    if network.vocabulary:
+        model.input_spec = [keras.InputSpec(ndim=len(shape))]  # It takes any number of tokens.
+    return Built(model, channels_last=images)
 
 
 def _apply(layer: zoo.Layer, weights: zoo.Weights, name: str, x: Any) -> Any:
@@ -103,7 +108,7 @@ def _apply_sequence_layer(layer: zoo.Layer, weights: zoo.Weights, name: str, x: 
         case zoo.Heads():
             return layers.Lambda(partial(transformer.heads, layer), name=name)(x)
         case zoo.Positions():
-            return _Weighted(_add_positions, weights["weight"], name=name)(x)
+            return _Weighted(transformer.add_positions, weights["weight"], name=name)(x)
         case zoo.Tokens():
             return _Weighted(_tokens, weights["weight"], name=name)(x)
         case zoo.FirstStep():
@@ -127,6 +132,8 @@ class _Weighted(keras.Layer):  # type: ignore[misc]
 
 def _embed_or_project(x: Any, table: Any) -> Any:
     if x.dtype.is_floating:
+        if CURRENT.call is not None:
+            x = x[:, -1:]  # Only the last token's logits are wanted.
         return tf.einsum("btw,vw->btv", x, table)
     # A dense gradient, as the other frameworks make. TensorFlow's own is a list of rows.
     dense = tf.custom_gradient(lambda table: (tf.identity(table), tf.convert_to_tensor))
@@ -135,10 +142,6 @@ def _embed_or_project(x: Any, table: Any) -> Any:
 
 def _padded_shortcut(zeros: int, x: Any) -> Any:
     return tf.pad(x[:, ::2, ::2], [[0, 0], [0, 0], [0, 0], [zeros, zeros]])
-
-
-def _add_positions(x: Any, table: Any) -> Any:
-    return x + table[: x.shape[1]]
 
 
 def _pool_adaptively(layer: zoo.AdaptiveMeanPool, x: Any) -> Any:

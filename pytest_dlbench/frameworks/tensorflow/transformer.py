@@ -1,11 +1,13 @@
-"""The zoo's attention heads, SwiGLU and experts in TensorFlow."""
+"""The zoo's attention heads, positions, SwiGLU and experts in TensorFlow."""
 
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from pytest_dlbench import zoo
+from pytest_dlbench.zoo.caching import CURRENT, CachedCall
 
 
 def _wide(x: Any) -> Any:
@@ -14,15 +16,33 @@ def _wide(x: Any) -> Any:
 
 def heads(layer: zoo.Heads, x: Any) -> Any:
     length = x.shape[1]
-    query, key, value = split_heads(layer, x)
+    query, key, value = _split_heads(layer, x)
     if layer.rope_base:
-        tables = rope_tables(layer, length, query)
-        query, key = rotated(query, *tables), rotated(key, *tables)
+        tables = _rope_tables(layer, query)
+        query, key = _rotated(query, *tables), _rotated(key, *tables)
+    call = CURRENT.call
+    if call is not None:
+        key, value = _through_cache(call, key, value)
+        if call.chunk.visible is not None:
+            return _attend(query, key, value, call.chunk.visible[:, None, None])
     visible = tf.range(length)[:, None] >= tf.range(length) if layer.causal else None
-    return attend(query, key, value, visible)
+    return _attend(query, key, value, visible)
 
 
-def split_heads(layer: zoo.Heads, x: Any) -> list[Any]:
+def _through_cache(call: CachedCall, key: Any, value: Any) -> tuple[Any, Any]:
+    """Store these keys and values. Returns all those that the chunk attends to."""
+    keys, values = call.buffers[call.next_layer()]
+    from_slot_zero = np.moveaxis(np.indices(key.shape[:3], np.int64), 0, -1)
+    places = from_slot_zero + tf.pad(call.chunk.slots[:1], [[2, 0]])
+    keys.scatter_nd_update(places, key)
+    values.scatter_nd_update(places, value)
+    if call.is_prompt:
+        return key, value
+    # After a scatter, an ordinary read would copy the whole variable.
+    return keys.read_value_no_copy(), values.read_value_no_copy()
+
+
+def _split_heads(layer: zoo.Heads, x: Any) -> list[Any]:
     """The queries, keys and values, each as (batch, heads, length, depth)."""
     _, length, width = x.shape
     by_head = tf.reshape(x, (-1, length, sum(layer.head_counts), layer.depth(width)))
@@ -30,16 +50,21 @@ def split_heads(layer: zoo.Heads, x: Any) -> list[Any]:
     return parts
 
 
-def rope_tables(layer: zoo.Heads, length: int, like: Any) -> list[Any]:
-    return [tf.constant(table, like.dtype) for table in layer.rope_tables(length, like.shape[-1])]
+def _rope_tables(layer: zoo.Heads, query: Any) -> list[Any]:
+    assert layer.rope_base is not None
+    length, depth = query.shape[2:]
+    if CURRENT.call is None:
+        return [tf.constant(table, query.dtype) for table in layer.rope_tables(length, depth)]
+    tables = CURRENT.call.chunk.rope[layer.rope_base, depth]
+    return [tf.cast(table[:, None], query.dtype) for table in tables]
 
 
-def rotated(x: Any, cos: Any, sin: Any) -> Any:
+def _rotated(x: Any, cos: Any, sin: Any) -> Any:
     first, second = tf.split(x, 2, axis=-1)
     return x * cos + tf.concat([second, first], -1) * sin
 
 
-def attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
+def _attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
     """`visible` is None, or broadcasts to (batch, 1, 1, queries, keys). Returns the heads joined.
 
     `keras.ops.dot_product_attention` takes its softmax in fp32 even when given float64.
@@ -55,6 +80,12 @@ def attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
     shares = tf.nn.softmax(tf.reshape(scores, (-1, kv_heads, group * length, keys)))
     mixed = tf.reshape(tf.matmul(tf.cast(shares, value.dtype), value), (-1, count, length, depth))
     return tf.reshape(tf.transpose(mixed, (0, 2, 1, 3)), (-1, length, count * depth))
+
+
+def add_positions(x: Any, table: Any) -> Any:
+    if CURRENT.call is None:
+        return x + table[: x.shape[1]]
+    return x + tf.gather(table, CURRENT.call.chunk.positions)
 
 
 def swiglu(x: Any) -> Any:

@@ -183,7 +183,7 @@ class TorchAdapter(
 
     def build(self, layer: Any, shapes: Sequence[Shape]) -> Built:
         if isinstance(layer, Network):
-            return Built(networks.build(layer, layer.weights()))
+            return Built(networks.build(layer))
         return layers.build(layer, layer.weights())
 
     def decoder(self, model: Any) -> Decoder | None:

@@ -117,7 +117,7 @@ def _sequence_module(layer: zoo.Layer) -> nn.Module | None:
         case zoo.Experts():
             return transformer.ExpertsModule(layer)
         case zoo.Positions(length, width):
-            return _Function(lambda x, table: x + table[: x.shape[1]], (length, width))
+            return _Function(transformer.add_positions, (length, width))
         case zoo.Tokens(width):
             return _Function(_tokens, (1, 1, width))
         case zoo.FirstStep():

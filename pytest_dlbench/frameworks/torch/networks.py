@@ -8,15 +8,22 @@ from torch import Tensor, nn
 
 from pytest_dlbench import zoo
 from pytest_dlbench.frameworks.torch import layers
+from pytest_dlbench.zoo.caching import CURRENT, cache_layout
 
 # No backward pass needs what these return, so a ReLU may overwrite it.
 _OVERWRITABLE = (zoo.Conv, zoo.BatchNorm, zoo.Dense)
 
 
-def build(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
+def build(network: zoo.Network) -> nn.Module:
+    model = _module(network, network.weights())
+    vars(model)["cache_layout"] = cache_layout(network)
+    return model
+
+
+def _module(layer: zoo.Layer, weights: zoo.Weights) -> nn.Module:
     if not isinstance(layer, zoo.Network):
         return layers.module(layer, weights)
-    parts = {name: build(part, zoo.within(weights, name)) for name, part in layer.parts.items()}
+    parts = {name: _module(part, zoo.within(weights, name)) for name, part in layer.parts.items()}
     match layer:
         case zoo.Residual():
             return ResidualModule(
@@ -99,4 +106,7 @@ class TiedModule(nn.Module):
         self.body = body
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.linear(self.body(self.embedding(tokens)), self.embedding.get_parameter("weight"))
+        y = self.body(self.embedding(tokens))
+        if CURRENT.call is not None:
+            y = y[:, -1:]  # Only the last token's logits are wanted.
+        return F.linear(y, self.embedding.get_parameter("weight"))

@@ -1,10 +1,11 @@
-"""The zoo's attention heads, SwiGLU and experts in torch."""
+"""The zoo's attention heads, positions, SwiGLU and experts in torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pytest_dlbench import zoo
+from pytest_dlbench.zoo.caching import CURRENT, CachedCall
 
 
 class HeadsModule(nn.Module):
@@ -18,35 +19,64 @@ class HeadsModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.layer
-        query, key, value = split_heads(layer, x)
+        query, key, value = _split_heads(layer, x)
         if layer.rope_base:
-            positions = torch.arange(x.shape[1], device=x.device)
-            tables = rope_tables(layer.rope_base, positions, query)
-            query, key = rotated(query, *tables), rotated(key, *tables)
-        y = F.scaled_dot_product_attention(
-            query, key, value, is_causal=layer.causal, enable_gqa=layer.group > 1
-        )
+            tables = _rope_tables(layer.rope_base, query)
+            query, key = _rotated(query, *tables), _rotated(key, *tables)
+        if CURRENT.call is None:
+            y = _attend(query, key, value, None, layer.causal)
+        else:
+            y = _attend_with_cache(CURRENT.call, query, key, value)
         return y.transpose(1, 2).flatten(2)
 
 
-def split_heads(layer: zoo.Heads, x: Tensor) -> list[Tensor]:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, causal: bool
+) -> Tensor:
+    is_grouped = key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, visible, is_causal=causal, enable_gqa=is_grouped
+    )
+
+
+def _attend_with_cache(call: CachedCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    keys, values = call.buffers[call.next_layer()]
+    keys.index_copy_(2, call.chunk.slots, key)
+    values.index_copy_(2, call.chunk.slots, value)
+    visible = None if call.chunk.visible is None else call.chunk.visible[:, None]
+    if call.is_prompt:
+        return _attend(query, key, value, visible, causal=visible is None)
+    # The heads of a group count as more queries, so that the cache is read once and not repeated.
+    grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1])
+    return _attend(grouped, keys, values, visible, causal=False).reshape(query.shape)
+
+
+def _split_heads(layer: zoo.Heads, x: Tensor) -> list[Tensor]:
     """The queries, keys and values, each as (batch, heads, length, depth)."""
     by_head = x.reshape(*x.shape[:2], -1, layer.depth(x.shape[2]))
     return [part.transpose(1, 2) for part in torch.split(by_head, list(layer.head_counts), 2)]
 
 
-def rope_tables(base: float, positions: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+def _rope_tables(base: float, query: Tensor) -> list[Tensor]:
     """As `zoo.Heads.rope_tables`. The angles are in float64: in fp32 a late one is 1e-4 off."""
-    depth = like.shape[-1]
-    steps = torch.arange(0, depth, 2, dtype=torch.float64, device=like.device)
-    angles = positions[..., None] * base ** (steps / -depth)
-    cos, sin = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    length, depth = query.shape[2:]
+    if CURRENT.call is not None:
+        return [table[:, None].to(query.dtype) for table in CURRENT.call.chunk.rope[base, depth]]
+    steps = torch.arange(0, depth, 2, dtype=torch.float64, device=query.device)
+    angles = torch.arange(length, device=query.device)[:, None] * base ** (steps / -depth)
+    cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
+    return [torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([second, first], -1) * sin
+
+
+def add_positions(x: Tensor, table: Tensor) -> Tensor:
+    if CURRENT.call is None:
+        return x + table[: x.shape[1]]
+    return x + table[CURRENT.call.chunk.positions]
 
 
 def swiglu(x: Tensor) -> Tensor:
