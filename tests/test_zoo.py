@@ -3,9 +3,20 @@
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from pytest_dlbench import CheckFailed, Dim, Input, Recipe, check, frameworks, optimizers, zoo
+from pytest_dlbench import (
+    CheckFailed,
+    Dim,
+    DlbenchError,
+    Input,
+    Recipe,
+    check,
+    frameworks,
+    optimizers,
+    zoo,
+)
 from pytest_dlbench.adapter import SupportsAutograd, supports
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.models import Model
@@ -128,6 +139,39 @@ def test_a_training_step_follows_the_recipe(framework, precision, mode):
     )
     assert result.parameters == sum(array.size for array in network.weights().values())
     assert result.flops == 3 * 2 * network.multiply_adds([(2, 5)])
+
+
+@pytest.mark.parametrize(
+    ("framework", "mode"), [("torch", "eager"), ("tensorflow", "xla"), ("jax", "jit")]
+)
+@pytest.mark.parametrize("favourite", [0.0, 9.0], ids=["even", "one expert takes every token"])
+def test_experts_drop_no_token(framework, mode, favourite):
+    layer, adapter = zoo.Experts(4, 2, 8, 3), frameworks.load(framework)
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(13, 8)), rng.normal([0, favourite, 0, -favourite], size=(13, 4))
+    fn = adapter.compiled(adapter.build(layer, [(13, 8), (13, 4)]).fn, mode, ())
+    got = fn(*(adapter.tensor(x, "fp32", "cpu") for x in inputs))
+    expected = layer.reference(inputs, layer.weights(), False)
+    np.testing.assert_allclose(adapter.to_numpy(got), expected, atol=1e-5)
+
+
+def test_a_mixture_does_the_work_that_it_counts():
+    (network, _), adapter = NETWORKS["mixture"], frameworks.load("torch")
+    model, tokens = adapter.build(network, [(2, 5)]).fn, np.arange(10).reshape(2, 5)
+    counted = adapter.products(lambda: model(adapter.tensor(tokens, "int64", "cpu")))
+    assert sum(counted) == 2 * network.multiply_adds([(2, 5)])
+
+
+@pytest.mark.parametrize(
+    ("describe", "message"),
+    [
+        (lambda: zoo.Heads(6, group=4), "divisor of 6"),
+        (lambda: zoo.Experts(2, 3, 8, 8), "from 1 to 2"),
+    ],
+)
+def test_an_impossible_layer_is_refused(describe, message):
+    with pytest.raises(DlbenchError, match=message):
+        describe()
 
 
 @pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])

@@ -60,6 +60,15 @@ class Experts(Layer):
         passed_over = (1 - self.active / self.count) ** math.prod(shapes[0][:-1])
         return round(self.count * passed_over * self._weights_of_one)
 
+    def tiling(self, choices: int) -> tuple[int, int]:
+        """For static shapes, each expert's tokens are padded to whole tiles, and none is dropped.
+
+        Returns the rows of one tile, and the most tiles that so many choices can fill. Together
+        those have fewer than two rows for each choice.
+        """
+        tile = max(choices // self.count, 1)
+        return tile, (choices + self.count * (tile - 1)) // tile
+
     @property
     def _weights_of_one(self) -> int:
         return 3 * self.width * self.hidden

@@ -1,6 +1,5 @@
 """The zoo's attention, SwiGLU and experts in JAX. Half precisions take their sums in fp32."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,8 +31,9 @@ def _attend(query: Any, key: Any, value: Any, visible: Any) -> Any:
     scores *= depth**-0.5
     if visible is not None:
         scores = jnp.where(visible, scores, -jnp.inf)
-    mixed = jnp.einsum("bhgqk,bhkd->bqhgd", jax.nn.softmax(scores).astype(value.dtype), value)
-    return mixed.reshape(batch, length, count, -1)
+    # The heads of a group count as more queries. As an einsum, XLA would transpose the shares.
+    shares = jax.nn.softmax(scores).astype(value.dtype).reshape(*key.shape[:2], -1, key.shape[2])
+    return (shares @ value).reshape(batch, count, length, -1).swapaxes(1, 2)
 
 
 def heads(layer: zoo.Heads, x: Any) -> Any:
@@ -81,13 +81,13 @@ def swiglu(x: Any) -> Any:
 
 
 def experts(layer: zoo.Experts, weights: Mapping[str, Any], x: Any, scores: Any) -> Any:
-    """Shapes have to be static, so each expert's tokens are padded to whole tiles.
+    """Shapes have to be static: see `zoo.Experts.tiling`.
 
     `lax.ragged_dot` would be shorter, but on a CPU it runs every expert on every choice.
     """
     best, chosen = lax.top_k(scores, layer.active)
-    tile = math.ceil(chosen.size / layer.count)
-    rows, owners = _tiles(chosen.ravel(), layer.count, tile)
+    tile, most_tiles = layer.tiling(chosen.size)
+    rows, owners = _placed(chosen.ravel(), layer.count, tile, most_tiles)
     tokens = jnp.repeat(x.reshape(-1, layer.width), layer.active, axis=0)
     padded = jnp.zeros((len(owners) * tile, layer.width), x.dtype).at[rows].set(tokens)
     hidden = swiglu(padded.reshape(-1, tile, layer.width) @ weights["up"][owners])
@@ -96,9 +96,8 @@ def experts(layer: zoo.Experts, weights: Mapping[str, Any], x: Any, scores: Any)
     return (by_choice * jax.nn.softmax(widened(best))[..., None]).sum(-2).astype(x.dtype)
 
 
-def _tiles(chosen: Any, count: int, tile: int) -> tuple[Any, Any]:
-    """Each choice's row among the tiles, and each tile's expert. No choice is ever dropped."""
-    most_tiles = (len(chosen) + count * (tile - 1)) // tile
+def _placed(chosen: Any, count: int, tile: int, most_tiles: int) -> tuple[Any, Any]:
+    """Each choice's row among the tiles, and each tile's expert."""
     so_far = jnp.cumsum(jax.nn.one_hot(chosen, count, dtype=jnp.int32), axis=0)
     tiles = (so_far[-1] + tile - 1) // tile
     ends = jnp.cumsum(tiles)

@@ -1,4 +1,4 @@
-"""Cached calls of the zoo's decoders in JAX. Under `jit` the cache is donated, and so not copied."""
+"""Cached calls of the zoo's decoders in JAX. Under `jit` the cache is donated, not copied."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -135,9 +135,7 @@ def _embed_or_project(x: Any, table: Any) -> Any:
         if CURRENT.call is not None:
             x = x[:, -1:]  # Only the last token's logits are wanted.
         return tf.einsum("btw,vw->btv", x, table)
-    # A dense gradient, as the other frameworks make. TensorFlow's own is a list of rows.
-    dense = tf.custom_gradient(lambda table: (tf.identity(table), tf.convert_to_tensor))
-    return tf.gather(dense(table), x)
+    return transformer.gather_rows(table, x)
 
 
 def _padded_shortcut(zeros: int, x: Any) -> Any:

@@ -14,6 +14,10 @@ def _wide(x: Any) -> Any:
     return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
 
 
+def _is_in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def heads(layer: zoo.Heads, x: Any) -> Any:
     length = x.shape[1]
     query, key, value = _split_heads(layer, x)
@@ -38,8 +42,12 @@ def _through_cache(call: CachedCall, key: Any, value: Any) -> tuple[Any, Any]:
     values.scatter_nd_update(places, value)
     if call.is_prompt:
         return key, value
-    # After a scatter, an ordinary read would copy the whole variable.
-    return keys.read_value_no_copy(), values.read_value_no_copy()
+    return _read(keys), _read(values)
+
+
+def _read(variable: Any) -> Any:
+    """After a scatter, an ordinary read copies the whole variable. In XLA it does not."""
+    return variable.read_value() if _is_in_xla() else variable.read_value_no_copy()
 
 
 def _split_heads(layer: zoo.Heads, x: Any) -> list[Any]:
@@ -93,8 +101,14 @@ def swiglu(x: Any) -> Any:
     return tf.nn.silu(gate) * value
 
 
+def gather_rows(table: Any, indices: Any) -> Any:
+    """With a dense gradient, as the other frameworks make. TensorFlow's own is a list of rows."""
+    dense = tf.custom_gradient(lambda table: (tf.identity(table), tf.convert_to_tensor))
+    return tf.gather(dense(table), indices)
+
+
 class ExpertsLayer(keras.Layer):  # type: ignore[misc]
-    """Computes a `zoo.Experts`: deals the tokens out, and runs each expert on its own."""
+    """Computes a `zoo.Experts`."""
 
     def __init__(self, layer: zoo.Experts, name: str | None) -> None:
         super().__init__(name=name)
@@ -109,16 +123,37 @@ class ExpertsLayer(keras.Layer):  # type: ignore[misc]
         return keras.KerasTensor(x.shape, self.compute_dtype)
 
     def call(self, x: Any, scores: Any) -> Any:
-        count, active, width = self.layer.count, self.layer.active, self.layer.width
-        best, chosen = tf.math.top_k(tf.reshape(scores, (-1, count)), active)
-        experts = tf.reshape(chosen, [-1])
-        choices = tf.dynamic_partition(tf.range(tf.size(experts)), experts, count)
-        tokens = tf.reshape(x, (-1, width))
-        weights = (tf.unstack(tf.convert_to_tensor(w.value)) for w in (self.up, self.down))
-        outputs = [
-            swiglu(tf.gather(tokens, own // active) @ up) @ down
-            for own, up, down in zip(choices, *weights, strict=True)
-        ]
-        by_choice = tf.reshape(tf.dynamic_stitch(choices, outputs), (-1, active, width))
-        y = tf.reduce_sum(_wide(by_choice) * tf.nn.softmax(_wide(best))[..., None], axis=1)
+        layer = self.layer
+        best, chosen = tf.math.top_k(tf.reshape(scores, (-1, layer.count)), layer.active)
+        tokens = tf.reshape(x, (-1, layer.width))
+        up, down = tf.convert_to_tensor(self.up.value), tf.convert_to_tensor(self.down.value)
+        run = _experts_on_tiles if _is_in_xla() else _experts_one_by_one
+        outputs = run(layer, up, down, tokens, tf.reshape(chosen, [-1]))
+        by_choice = _wide(tf.reshape(outputs, (-1, layer.active, layer.width)))
+        y = tf.reduce_sum(by_choice * tf.nn.softmax(_wide(best))[..., None], axis=1)
         return tf.reshape(tf.cast(y, x.dtype), tf.shape(x))
+
+
+def _experts_one_by_one(layer: zoo.Experts, up: Any, down: Any, tokens: Any, chosen: Any) -> Any:
+    """For each choice of each token, what that expert makes of the token."""
+    choices = tf.dynamic_partition(tf.range(tf.size(chosen)), chosen, layer.count)
+    groups = tf.dynamic_partition(tf.repeat(tokens, layer.active, axis=0), chosen, layer.count)
+    outputs = [
+        swiglu(group @ own_up) @ own_down
+        for group, own_up, own_down in zip(groups, tf.unstack(up), tf.unstack(down), strict=True)
+    ]
+    return gather_rows(tf.concat(outputs, 0), tf.math.invert_permutation(tf.concat(choices, 0)))
+
+
+def _experts_on_tiles(layer: zoo.Experts, up: Any, down: Any, tokens: Any, chosen: Any) -> Any:
+    """The same with static shapes, which XLA needs: see `zoo.Experts.tiling`."""
+    tile, most_tiles = layer.tiling(chosen.shape[0])
+    so_far = tf.cumsum(tf.one_hot(chosen, layer.count, dtype=tf.int32))
+    tiles = (so_far[-1] + tile - 1) // tile
+    starts = tf.cumsum(tiles, exclusive=True)
+    rows = tf.gather(starts, chosen) * tile + tf.gather(so_far, chosen, batch_dims=1) - 1
+    owners = tf.reduce_sum(tf.cast(tf.range(most_tiles)[:, None] >= starts[1:], tf.int32), 1)
+    repeated = tf.repeat(tokens, layer.active, axis=0)
+    padded = tf.scatter_nd(rows[:, None], repeated, (most_tiles * tile, layer.width))
+    hidden = swiglu(tf.reshape(padded, (-1, tile, layer.width)) @ gather_rows(up, owners))
+    return gather_rows(tf.reshape(hidden @ gather_rows(down, owners), (-1, layer.width)), rows)

@@ -47,9 +47,10 @@ from pytest_dlbench.frameworks.torch import (
     stock,
     tensors,
     training,
+    zoo_decoding,
 )
 from pytest_dlbench.frameworks.torch.modules import TorchModules
-from pytest_dlbench.zoo import Network
+from pytest_dlbench.zoo import Network, caching
 
 # torch has no exception class for either of these.
 _OUT_OF_HOST_MEMORY = re.compile("can't allocate memory|bad_alloc")
@@ -187,4 +188,6 @@ class TorchAdapter(
         return layers.build(layer, layer.weights())
 
     def decoder(self, model: Any) -> Decoder | None:
+        if caching.is_decoder(model):
+            return caching.ZooDecoder(self, model, zoo_decoding.runner)
         return causal_lm.decoder(model)
