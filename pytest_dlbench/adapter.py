@@ -235,6 +235,20 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
+class Architecture:
+    """A library's model that has yet to be built.
+
+    Attributes:
+        build: Given whether the size is the quick one, and perhaps the shape of one sample, returns
+            the model with random weights and then its arguments.
+        parameters: Their number, if it is known beforehand.
+    """
+
+    build: Callable[[bool, Shape | None], tuple[Any, ...]]
+    parameters: int | None
+
+
+@dataclass(frozen=True)
 class Guarding:
     """What is done to the memory of one call. Where it is not poisoned, it holds zeros.
 
@@ -650,6 +664,13 @@ class SupportsStockModels(Adapter, Protocol):
         """One of `stock_models` with random weights, and the shape of a sample that it takes."""
 
 
+class SupportsModelLibraries(Adapter, Protocol):
+    """Libraries of models that are built on the framework."""
+
+    def architecture(self, library: str, name: str, folder: Path) -> Architecture:
+        """As in `--dl-model library:name`. A name that is a path starts at `folder`."""
+
+
 class SupportsModelFiles(Adapter, Protocol):
     """Runs a model that was saved as a file."""
 
@@ -675,6 +696,7 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsTransfers: "cannot copy into a buffer that is given",
     SupportsZoo: "cannot build the zoo's layers",
     SupportsStockModels: "has no collection of models",
+    SupportsModelLibraries: "has no libraries of models",
     SupportsModelFiles: "cannot open a model's file",
 }
 

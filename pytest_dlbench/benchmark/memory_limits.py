@@ -33,11 +33,11 @@ _MEASURED_SHARE = 0.25
 _FP64_FACTOR = 4
 
 
-def _require(needed: float, what: str) -> None:
+def _require(needed: float, what: str, advice: str = "Use smaller sizes.") -> None:
     if needed > (available := available_memory()):
         raise OutOfMemory(
             f"Would run out of memory: {what} about {size(needed)} on the host, "
-            f"and {size(available)} is available.\nUse smaller sizes."
+            f"and {size(available)} is available.\n{advice}"
         )
 
 
@@ -68,6 +68,11 @@ def require_for_parameters(case: Case) -> None:
     if case.cell.device == "cpu":
         needed += sum(stored.values()) * _TIMED_TENSORS * case.cell.element_bytes
     _require(needed, f"checking {count:,} parameters needs")
+
+
+def require_to_build(count: int) -> None:
+    """A model is built in fp32 on the host, and the values that are timed are a copy."""
+    _require(count * 2 * 4, f"a model of {count:,} parameters needs", "Choose a smaller model.")
 
 
 def require_for_optimizer(count: int, checked: bool) -> None:

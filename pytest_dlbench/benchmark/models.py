@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dlbench import frameworks, zoo
-from pytest_dlbench.adapter import Adapter, Shape, SupportsModelFiles, SupportsStockModels, require
+from pytest_dlbench.adapter import (
+    Adapter,
+    Architecture,
+    Shape,
+    SupportsModelFiles,
+    SupportsModelLibraries,
+    SupportsStockModels,
+    require,
+)
+from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.calls import from_zoo, ownership
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.checks import summary
@@ -18,6 +27,7 @@ from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
 
 _COLLECTIONS = {"torchvision": "torch", "keras": "tensorflow"}
+_LIBRARIES = {"hf": "torch", "timm": "torch"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Model:
     name: str
     load: Callable[[Adapter, bool], Call]
     framework: str | None = None
-    is_users: bool = False
+    takes_dl_input: bool = False
     quick: bool = True
     batch: int | None = None
 
@@ -82,10 +92,17 @@ def find(name: str, folder: Path, sample: Shape | None) -> Model:
     """`folder` is where the user's own files are looked for, and `sample` overrides their input."""
     if name in zoo.MODELS:
         return Model(name, partial(_from_zoo, name))
+    library, colon, within = name.partition(":")
+    if colon and library in _LIBRARIES:
+        adapter = require(frameworks.load(_LIBRARIES[library]), SupportsModelLibraries)
+        load = partial(_from_library, adapter.architecture(library, within, folder), sample)
+        return Model(name, load, adapter.name, takes_dl_input=True)
     if name.lower().endswith(".onnx"):
         if not (path := folder / name).is_file():
             raise DlbenchError(f"There is no file {path}.")
-        return Model(path.name, partial(_from_file, path, sample), "onnxruntime", is_users=True)
+        return Model(
+            path.name, partial(_from_file, path, sample), "onnxruntime", takes_dl_input=True
+        )
     prefix, colon, attribute = name.rpartition(":")
     if colon and prefix not in _COLLECTIONS:
         return _users_model(name, folder, sample)
@@ -109,8 +126,8 @@ def _find_stock(name: str, only_collection: str, wanted: str) -> Model:
                 return Model(name, partial(_stock, stock), framework)
     raise DlbenchError(
         f"Unknown model {wanted!r}.{suggestion(wanted, known)}{not_searched} The zoo has "
-        f"{', '.join(zoo.MODELS)}. Or give a name from torchvision or Keras Applications, an "
-        "import path such as nets:build, or an .onnx file."
+        f"{', '.join(zoo.MODELS)}. Or give a name from torchvision or Keras Applications, "
+        "hf:NAME, timm:NAME, an import path such as nets:build, or an .onnx file."
     )
 
 
@@ -129,6 +146,14 @@ def _from_zoo(name: str, adapter: Adapter, quick: bool) -> Call:
 def _stock(name: str, adapter: Adapter, quick: bool) -> Call:
     model, shape = require(adapter, SupportsStockModels).stock_model(name, quick)
     return Call(model, [_samples(shape, quick)], model=True)
+
+
+def _from_library(
+    architecture: Architecture, sample: Shape | None, adapter: Adapter, quick: bool
+) -> Call:
+    memory_limits.require_to_build(architecture.parameters or 0)
+    model, *args = architecture.build(quick, sample)
+    return Call(model, args, model=True)
 
 
 def _from_file(path: Path, sample: Shape | None, adapter: Adapter, quick: bool) -> Call:
@@ -161,7 +186,7 @@ def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:
             call = replace(call, args=[_samples(shape, quick)])
         return call
 
-    return Model(f"{module}:{attribute}", load, framework, is_users=True)
+    return Model(f"{module}:{attribute}", load, framework, takes_dl_input=True)
 
 
 def _call_of(factory: Any) -> Call:

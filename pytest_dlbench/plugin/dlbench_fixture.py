@@ -125,7 +125,7 @@ class Dlbench:
 
             return FunctionOnRanksSubject(call, self._ranks)
 
-        return self._runner.run(subject, is_users_model=isinstance(fn, Model) and fn.is_users)
+        return self._runner.run(subject, takes_dl_input=isinstance(fn, Model) and fn.takes_dl_input)
 
     def fit(
         self,

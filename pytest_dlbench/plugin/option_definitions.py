@@ -86,10 +86,13 @@ def _add_models(parser: pytest.Parser) -> None:
         default=[],
         metavar="NAME[,NAME]",
         help="Run only this model: one of the zoo, of torchvision or of Keras Applications, "
-        "an import path such as nets:build, or an .onnx file.",
+        "hf:NAME_OR_FOLDER, timm:NAME, an import path such as nets:build, or an .onnx file.",
     )
     option(
-        "--dl-input", type=_parse_shape, metavar="3x224x224", help="One sample for your own model."
+        "--dl-input",
+        type=_parse_shape,
+        metavar="3x224x224",
+        help="One sample for your own model, or for one of hf: or timm:.",
     )
     option(
         "--dl-data",

@@ -46,7 +46,7 @@ class BenchmarkRunner:
         self._report = ReportData(benchmark, self._variant.group(self._item.nodeid))
         self._item.stash[REPORT_DATA] = self._report
 
-    def run(self, make_subject: Callable[[], Subject], is_users_model: bool = False) -> Result:
+    def run(self, make_subject: Callable[[], Subject], takes_dl_input: bool = False) -> Result:
         """Making the subject may raise a `DlbenchError` too."""
         __tracebackhide__ = True
         if not pytest_benchmark_internals.claim(self._benchmark):
@@ -55,7 +55,7 @@ class BenchmarkRunner:
         try:
             result = run(make_subject(), self.settings(progress))
         except CheckFailed as failed:
-            message = self._explain_failed_check(failed, is_users_model)
+            message = self._explain_failed_check(failed, takes_dl_input)
         except CannotRun as reason:
             message = self._skip_unless_named(reason)
         except DlbenchError as error:
@@ -126,7 +126,8 @@ class BenchmarkRunner:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DlbenchError(f"--dl-trace needs a folder that can be written: {error}.") from None
-        return folder / re.sub(r"[^\w.-]+", "_", self._item.nodeid.rpartition("/")[2]).strip("_")
+        file, _, test = self._item.nodeid.partition("::")
+        return folder / re.sub(r"[^\w.-]+", "_", f"{Path(file).name}::{test}").strip("_")
 
     def _shared_checks(self) -> SharedChecks:
         """A test that can see its phase may do something else in each, and shares nothing."""
@@ -138,13 +139,13 @@ class BenchmarkRunner:
         key = f"{self._report.group} {cell.framework} {cell.device} {cell.precision} {cell.mode}"
         return self._config.stash.setdefault(_SHARED_CHECKS, {}).setdefault(key, {})
 
-    def _explain_failed_check(self, failed: CheckFailed, is_users_model: bool) -> str:
+    def _explain_failed_check(self, failed: CheckFailed, takes_dl_input: bool) -> str:
         self._report.failure = to_json(failed.failure)
         self._task.details.note_error(failed)
         message = f"{failed.failure.message}\nNot timed. Replay: {self._replay_command()}"
         if failed.__cause__:
             message += f"\n\n{_users_traceback(failed.__cause__)}"
-            if is_users_model:
+            if takes_dl_input:
                 message += "\n\nIf it takes another input, give one sample's shape with --dl-input."
         return message
 

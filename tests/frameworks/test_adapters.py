@@ -18,6 +18,7 @@ from pytest_dlbench.adapter import (
     SupportsMemory,
     SupportsMemoryGuards,
     SupportsModelFiles,
+    SupportsModelLibraries,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -52,7 +53,7 @@ _TRAINS = {
 SHIPPED = {
     "torch": _TRAINS
     | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers}
-    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights},
+    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights, SupportsModelLibraries},
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,
     "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},

@@ -19,6 +19,7 @@ from pytest_dlbench.adapter import (
     SupportsLargeWeights,
     SupportsMemory,
     SupportsMemoryGuards,
+    SupportsModelLibraries,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -38,6 +39,7 @@ from pytest_dlbench.frameworks.torch import (
     large_tensors,
     large_weights,
     layers,
+    libraries,
     memory_watch,
     networks,
     optimizers,
@@ -72,6 +74,7 @@ class TorchAdapter(
     SupportsZoo,
     SupportsFlopCounting,
     SupportsStockModels,
+    SupportsModelLibraries,
     SupportsKernelTiming,
     SupportsTransfers,
     SupportsDecoding,
@@ -130,6 +133,7 @@ class TorchAdapter(
     trace = staticmethod(profiling.trace)
     stock_models = staticmethod(stock.names)
     stock_model = staticmethod(stock.build)
+    architecture = staticmethod(libraries.architecture)
 
     def versions(self) -> dict[str, str]:
         versions = {"torch": str(torch.__version__)}

@@ -1,6 +1,6 @@
-"""torchvision's classifiers, with random weights."""
+"""torchvision's classifiers, and what all stock models need to run with random weights."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_dlbench.adapter import Shape
-from pytest_dlbench.errors import NotInstalled
-from pytest_dlbench.zoo.models import QUICK_IMAGENET
+from pytest_dlbench.adapter import Architecture, Shape
+from pytest_dlbench.errors import DlbenchError, NotInstalled
+from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
 
 # Left unsaid, these two warn and spend seconds in SciPy.
 _OPTIONS = {"googlenet": {"init_weights": False}, "inception_v3": {"init_weights": False}}
@@ -37,25 +38,86 @@ def build(name: str, quick: bool) -> tuple[nn.Module, Shape]:
     model = _models().get_model(name, weights=None, **_OPTIONS.get(name, {}))
     recipe = _models().get_model_weights(name).DEFAULT.transforms
     side = getattr(model, "image_size", None) or recipe.keywords["crop_size"]
-    if quick:
-        # A few take their full size only.
+    return model, _prepare_for_images(model, (3, side, side), quick)
+
+
+def imported(package: str) -> Any:
+    try:
+        return import_module(package)
+    except (ImportError, RuntimeError) as error:
+        raise NotInstalled(
+            f"{package} cannot be imported ({brief(error)}): pip install {package}"
+        ) from error
+
+
+def brief(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line.rstrip('.')}"
+
+
+def architecture(
+    name: str, create: Callable[[], Any], inputs: Callable[[Any, bool, Shape | None], list[Any]]
+) -> Architecture:
+    """`inputs` gets the model, whether the size is the quick one, and `--dl-input`."""
+
+    def build(quick: bool, sample: Shape | None) -> tuple[Any, ...]:
+        torch.default_generator.manual_seed(0)
+        try:
+            model = create()
+        except Exception as error:
+            raise DlbenchError(
+                f"{name} cannot be built: {brief(error)}. Build it in a function of your own, "
+                "and name that, as in nets:build."
+            ) from error
+        return model, *inputs(model, quick, sample)
+
+    return Architecture(build, _count_parameters(create))
+
+
+def _count_parameters(create: Callable[[], nn.Module]) -> int | None:
+    """With no memory for them. A few models cannot be made so."""
+    try:
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in create().parameters())
+    except Exception:
+        return None
+
+
+def images(model: nn.Module, usual: Shape, quick: bool, sample: Shape | None) -> Input:
+    """The input of an image model, which is also made ready for it."""
+    try:
+        shape = _prepare_for_images(model, sample or usual, quick and not sample)
+    except Exception as error:
+        raise DlbenchError(
+            f"The model does not take images of {'x'.join(map(str, sample or usual))}: "
+            f"{brief(error)}. Give --dl-input a shape that it takes."
+        ) from error
+    return Input(Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0]), *shape, grad=False)
+
+
+def _prepare_for_images(model: nn.Module, shape: Shape, shrink: bool) -> Shape:
+    """Returns the shape of a sample. Some models take their full size only."""
+    if shrink:
+        smaller = (shape[0], *map(min, shape[1:], QUICK_IMAGENET[2:]))
         with suppress(RuntimeError, AssertionError, ValueError):
-            return _with_real_statistics(model, QUICK_IMAGENET[1:])
-    return _with_real_statistics(model, (3, side, side))
+            _give_real_statistics(model, smaller)
+            return smaller
+    _give_real_statistics(model, shape)
+    return shape
 
 
-def _with_real_statistics(model: nn.Module, shape: Shape) -> tuple[nn.Module, Shape]:
+def _give_real_statistics(model: nn.Module, shape: Shape) -> None:
     """Give the batch norms the statistics of one random batch.
 
     With those that they start with, deep networks overflow fp16, or fade to zero.
     """
-    norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.BatchNorm2d)}
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d)
+    norms = {m: m.momentum for m in model.modules() if isinstance(m, kinds)}
     try:
         for norm in norms:
             norm.momentum = 1.0
         with torch.no_grad():
-            model.train()(torch.randn(_STATISTICS_BATCH, *shape))
+            model.train()(torch.randn(_STATISTICS_BATCH if norms else 1, *shape))
     finally:
         for norm, momentum in norms.items():
             norm.momentum = momentum
-    return model, shape

@@ -23,9 +23,11 @@ def refuse_before_collection(axes: Axes) -> None:
     data_names = [data.name for data in axes.named_data]
     if len(set(data_names)) < len(data_names):
         raise DlbenchError("--dl-data names one data set twice. Run them one at a time.")
-    users_models = [model for model in axes.named_models if model.is_users]
-    if axes.config.getoption("dl_input") and not users_models:
-        raise DlbenchError("--dl-input is for your own model. Name it with --dl-model.")
+    takers = [model for model in axes.named_models if model.takes_dl_input]
+    if axes.config.getoption("dl_input") and not takers:
+        raise DlbenchError(
+            "--dl-input is for your own model, hf:NAME or timm:NAME. Name one with --dl-model."
+        )
     _require_named_gpus(axes)
 
 
