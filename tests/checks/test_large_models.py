@@ -141,14 +141,13 @@ def test_no_phase_changes_the_user_s_weights(dlbench):
 
 def test_one_expert_is_widened_at_a_time(monkeypatch):
     made = []
-    widened = large_weights._widened
+    fill = large_weights.fill
 
-    def recorded(values, *where):
-        wide = widened(values, *where)
-        made.append((values.source.ndim, len(wide)))
-        return wide
+    def recorded(target, values, start):
+        made.append((target.ndim, len(target)))
+        return fill(target, values, start)
 
-    monkeypatch.setattr(large_weights, "_widened", recorded)
+    monkeypatch.setattr(large_weights, "fill", recorded)
     check(Tied(Experts()), TOKENS, seed=1)
     assert {entries for ndim, entries in made if ndim == 3} == {1}
 

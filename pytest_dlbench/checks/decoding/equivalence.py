@@ -8,7 +8,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.decoding.layerwise import Mismatch, LayerwiseComparison, token_errors
+from pytest_dlbench.checks.decoding.layerwise import LayerwiseComparison, Mismatch, token_errors
 from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.decoding.running import LanguageModel
 from pytest_dlbench.checks.faults import Fault, beyond

@@ -49,6 +49,7 @@ from pytest_dlbench.frameworks.torch import (
     stock,
     tensors,
     training,
+    widening,
     zoo_decoding,
 )
 from pytest_dlbench.frameworks.torch.modules import TorchModules
@@ -100,7 +101,7 @@ class TorchAdapter(
     source_of = staticmethod(large_weights.source_of)
     read_weight = staticmethod(large_weights.read)
     load_weight = staticmethod(large_weights.load)
-    widening = staticmethod(large_weights.widening)
+    widening = staticmethod(widening.widening)
     divert_gradients = staticmethod(large_weights.divert_gradients)
     native_device = staticmethod(tensors.native_device)
     native_dtype = staticmethod(tensors.native_dtype)
