@@ -269,3 +269,16 @@ def test_a_dropout_too_rare_for_a_small_example_passes_in_every_layout(seed):
 def test_noise_that_two_dtypes_draw_alike_but_for_a_tail_passes():
     passed = check(lambda x: x + torch.randn_like(x), X, precision="bf16", seed=0)
     assert passed.gradients == ["input 0"]
+
+
+@pytest.mark.parametrize("reference", [None, lambda x, mask: np.tanh(x) + mask])
+def test_an_additive_mask_of_infinities_passes_unless_the_gradient_is_wrong(reference):
+    arguments = Input(Dim("batch", 2), 8, 8), torch.full((8, 8), -torch.inf).triu(1)
+    passed = check(lambda x, mask: x.tanh() + mask, *arguments, reference=reference, seed=1)
+    assert passed.power < 0.01
+
+    def wrong(x, mask):
+        return (1.05 * x.tanh() - 0.05 * x.tanh().detach()) + mask
+
+    with pytest.raises(CheckFailed, match="finite differences"):
+        check(wrong, *arguments, reference=reference, seed=1)

@@ -14,7 +14,7 @@ from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIG
 from pytest_dlbench.checks.kernel.comparison import missing_gradient
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.precision import FORMATS, coarsest, rounded
-from pytest_dlbench.checks.request import Values
+from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.tensor_names import gradient_name
 
 Direction = Mapping[str, Array]
@@ -114,11 +114,13 @@ class KernelGradientCheck:
             for name, source in expected.gradient_sources.items()
             if name in expected.undefined
         }
+        request = _without_infinite_outputs(expected)
         may_tie_by_accident = expected.case.cell.dtype != "fp32" and not self._has_ties
         if may_tie_by_accident and oracle.gradients.dtype == "fp64":
             dither = expected.perturbation("dither", _OFF_THE_TIES)
             self._point = expected.moved(self._without_poles(dither))
-            self._gradients = oracle.gradients.run(self._point, expected.request).gradients
+        if self._point is not expected.values or request is not expected.request:
+            self._gradients = oracle.gradients.run(self._point, request).gradients
         self._gradients = self._without_poles(self._gradients)
         self._centre = self._outputs(self._point)
 
@@ -367,6 +369,18 @@ class KernelGradientCheck:
         slopes = [self._slope({source: axis}, step, with_uncertainty=False) for axis in axes]
         measured = [slope.measured if slope else math.nan for slope in slopes]
         return gradient, np.reshape(measured, gradient.shape)
+
+
+def _without_infinite_outputs(expected: Expectation) -> Request:
+    """A masked score has no slope, though an additive mask passes its gradient on."""
+    request = expected.request
+    masked = {name: a for name, a in expected.outcome.outputs.items() if name in expected.undefined}
+    if not masked:
+        return request
+    drawn = dict(request.drawn)
+    for name, array in masked.items():
+        drawn[name, array.shape] = expected.where_defined(name, request.upstream(name, array.shape))
+    return replace(request, drawn=drawn)
 
 
 def _floor(expected: Expectation) -> float:
