@@ -1,7 +1,7 @@
 """The call under test, and the references that it can be compared with."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -147,10 +147,10 @@ class Case:
         modules = [*self.kernel.modules, *added]
         self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
 
-    def set_weight_access(self, access: WeightAccess) -> None:
+    def set_weight_access(self, access: WeightAccess, names: Iterable[str]) -> None:
         """It holds for the values that are asked for from now on."""
-        for name, array in self.initial.items():
-            if stored := as_stored(array):
+        for name in names:
+            if stored := as_stored(self.initial[name]):
                 self.initial[name] = stored.with_access(access)
                 self._rounded.pop((name, None), None)
 

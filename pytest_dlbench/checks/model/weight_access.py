@@ -15,14 +15,14 @@ def share_weights_if_only_read(case: Case, example: Example, phases: Iterable[st
     if not any(_is_as_timed(case, name) for name in case.sketches):
         return
     passes = Passes(case)
-    case.set_weight_access(WeightAccess.READ_ONLY)
+    case.set_weight_access(WeightAccess.READ_ONLY, case.sketches)
     try:
         for phase in phases:
             passes.run(passes.as_timed, case.values(example), passes.request(example, phase))
     except Fault:
-        case.set_weight_access(WeightAccess.COPY)
+        case.set_weight_access(WeightAccess.COPY, case.sketches)
     else:
-        case.set_weight_access(WeightAccess.SHARED)
+        case.set_weight_access(WeightAccess.SHARED, case.sketches)
 
 
 def _is_as_timed(case: Case, name: str) -> bool:

@@ -51,7 +51,7 @@ class TrainingStep:
         self.recipe = recipe
         self.precision = first.precision
         self.adapter = require(case.adapter, SupportsTraining)
-        case.set_weight_access(WeightAccess.COPY)  # A step writes to them.
+        case.set_weight_access(WeightAccess.COPY, case.trainable)  # A step writes to them.
         self.first_values = case.values(case.timed)
         backward = first.request(case.timed, "backward")
         self.request = replace(
