@@ -242,10 +242,12 @@ class Architecture:
         build: Given whether the size is the quick one, and perhaps the shape of one sample, returns
             the model with random weights and then its arguments.
         parameters: Their number, if it is known beforehand.
+        may_decode: False if it is known to be no causal language model.
     """
 
     build: Callable[[bool, Shape | None], tuple[Any, ...]]
     parameters: int | None
+    may_decode: bool = False
 
 
 @dataclass(frozen=True)

@@ -38,3 +38,16 @@ def test_modes(dlbench, dl_model):
 def test_deepbench(dlbench, dl_model):
     """deepbench's table, with each framework in its usual mode."""
     dlbench(dl_model)
+
+
+@pytest.mark.dlbench(
+    models="decoders",
+    phases=["prefill", "decode"],
+    precisions=["all", "autocast"],
+    by_default=["llama-fp32-decode", "moe-fp32-decode"],
+)
+@pytest.mark.parametrize("depth", range(3), ids=["short", "medium", "long"])
+def test_generation(dlbench, dl_model, dl_size, depth):
+    """One prompt, and the token after it, with each framework in its usual mode."""
+    length = dl_size.pick((16, 64, 256), (128, 512, 4096))[depth]
+    dlbench(dl_model.with_batch(1).with_prompt(length))

@@ -28,6 +28,8 @@ pytestmark = pytest.mark.dlbench(
         "resnet18-tensorflow-fp32",
         "resnet50-torch-fp32",
         "vit-torch-fp32",
+        "llama-torch-fp32",
+        "moe-torch-fp32",
         "alexnet_cifar-torch-fp16",
         "resnet56-torch-bf16",
         "alexnet_cifar-torch-autocast",
@@ -49,6 +51,19 @@ def test_latency(dlbench, dl_model):
 def test_batch_sweep(dlbench, dl_model, dl_size, step):
     """From 2 to 32 at the quick size, and from 4 to 1024 at the full one."""
     dlbench(dl_model.with_batch(dl_size.pick(2, 4) ** (step + 1)))
+
+
+@pytest.mark.dlbench(
+    models="decoders",
+    phases=["prefill", "decode"],
+    by_default=["llama-torch-fp32", "moe-torch-fp32"],
+    may_run_out_of_memory=True,
+)
+@pytest.mark.parametrize("depth", range(3), ids=["short", "medium", "long"])
+def test_generation(dlbench, dl_model, dl_size, depth):
+    """One prompt, and the token after it."""
+    length = dl_size.pick((16, 64, 256), (128, 512, 4096))[depth]
+    dlbench(dl_model.with_batch(1).with_prompt(length))
 
 
 @pytest.mark.dlbench(

@@ -17,13 +17,16 @@ from pytest_dlbench.adapter import (
     SupportsModelLibraries,
     SupportsStockModels,
     require,
+    supports,
 )
 from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.calls import from_zoo, ownership
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.checks import summary
+from pytest_dlbench.decoding import Decoder, SupportsDecoding
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, suggestion
 from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.zoo.caching import CacheLayout, cache_layout
 from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
 
 _COLLECTIONS = {"torchvision": "torch", "keras": "tensorflow"}
@@ -35,12 +38,14 @@ class Model:
     """What `dl_model` gives. Nothing is built before it is needed.
 
     `framework` is the one that it runs in. A model of the zoo has none until a test is given it.
+    `may_decode` is False if it is known to be no causal language model.
     """
 
     name: str
     load: Callable[[Adapter, bool], Call]
     framework: str | None = None
     takes_dl_input: bool = False
+    may_decode: bool = False
     quick: bool = True
     batch: int | None = None
 
@@ -50,6 +55,27 @@ class Model:
     def with_batch(self, batch: int) -> "Model":
         """The same model, on batches of this size."""
         return replace(self, batch=batch)
+
+    def with_prompt(self, length: int) -> "Model":
+        """A causal language model on prompts of this many tokens, with room to decode one more."""
+        if isinstance(length, bool) or not isinstance(length, int) or length < 1:
+            raise DlbenchError(
+                f"with_prompt takes a number of tokens, such as 128, not {length!r}."
+            )
+
+        def load(adapter: Adapter, quick: bool) -> Call:
+            call = self.load(adapter, quick)
+            decoder = _decoder_of(adapter, call.fn)
+            tokens = next(iter(call.args), None)
+            if decoder is None:
+                raise CannotRun(f"{self.name} is not a causal language model")
+            if not isinstance(tokens, Input) or tokens.floating or len(tokens.dims) != 2:
+                raise CannotRun(f"{self.name} is not given Input(batch, length, integers=...)")
+            if decoder.most_positions is not None and length >= decoder.most_positions:
+                raise CannotRun(f"{self.name} has only {decoder.most_positions} positions")
+            return replace(call, args=[tokens.with_dims(tokens.dims[0], length), *call.args[1:]])
+
+        return replace(self, load=load)
 
     def with_classes(self, classes: int) -> "Model":
         """A classifier of the zoo with this many outputs."""
@@ -84,6 +110,13 @@ class Model:
         return replace(call, args=resized)
 
 
+def _decoder_of(adapter: Adapter, model: Any) -> CacheLayout | Decoder | None:
+    """For a network of the zoo, which is not built yet, the layout stands in."""
+    if isinstance(model, zoo.Network):
+        return cache_layout(model)
+    return adapter.decoder(model) if supports(adapter, SupportsDecoding) else None
+
+
 def _is_batch(dim: object) -> bool:
     return isinstance(dim, Dim) and dim.name == "batch"
 
@@ -91,12 +124,14 @@ def _is_batch(dim: object) -> bool:
 def find(name: str, folder: Path, sample: Shape | None) -> Model:
     """`folder` is where the user's own files are looked for, and `sample` overrides their input."""
     if name in zoo.MODELS:
-        return Model(name, partial(_from_zoo, name))
+        may_decode = cache_layout(zoo.MODELS[name].describe()) is not None
+        return Model(name, partial(_from_zoo, name), may_decode=may_decode)
     library, colon, within = name.partition(":")
     if colon and library in _LIBRARIES:
         adapter = require(frameworks.load(_LIBRARIES[library]), SupportsModelLibraries)
-        load = partial(_from_library, adapter.architecture(library, within, folder), sample)
-        return Model(name, load, adapter.name, takes_dl_input=True)
+        found = adapter.architecture(library, within, folder)
+        load = partial(_from_library, found, sample)
+        return Model(name, load, adapter.name, takes_dl_input=True, may_decode=found.may_decode)
     if name.lower().endswith(".onnx"):
         if not (path := folder / name).is_file():
             raise DlbenchError(f"There is no file {path}.")
@@ -170,7 +205,8 @@ def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:
         sys.path.append(str(folder))
     try:
         factory = pkgutil.resolve_name(f"{module}:{attribute}")
-        framework = ownership.adapter_for(_call_of(factory)).name
+        made = _call_of(factory)
+        owner = ownership.adapter_for(made)
     except Exception as error:
         raise DlbenchError(
             f"The model {name} cannot be made: {summary(error)}. Name a model, or a class or "
@@ -186,7 +222,10 @@ def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:
             call = replace(call, args=[_samples(shape, quick)])
         return call
 
-    return Model(f"{module}:{attribute}", load, framework, takes_dl_input=True)
+    may_decode = _decoder_of(owner, made.fn) is not None
+    return Model(
+        f"{module}:{attribute}", load, owner.name, takes_dl_input=True, may_decode=may_decode
+    )
 
 
 def _call_of(factory: Any) -> Call:

@@ -27,6 +27,8 @@ from pytest_dlbench.settings import (
 ALL = "all"
 # In data=: any data set that --dl-data names.
 NAMED = "named"
+# As models=: the causal language models, of the zoo or named by --dl-model.
+DECODERS = "decoders"
 
 # The words of one entry of by_default= or forward_only=, such as {"cpu", "fp16"}.
 Words = frozenset[str]
@@ -68,7 +70,9 @@ class Marker:
     def takes_device(self, device: str) -> bool:
         return self.devices == (ALL,) or id_words.is_among(device, self.devices)
 
-    def takes_model(self, name: str) -> bool:
+    def takes_model(self, name: str, may_decode: bool = True) -> bool:
+        if self.models == (DECODERS,):
+            return may_decode
         return self.models in ((), (ALL,)) or name in self.models
 
     def why_forward_only(self, cell: Cell, model: str | None) -> str | None:
@@ -137,6 +141,10 @@ def _parse_axis(key: str, value: Any) -> tuple[str, ...]:
         if not (key == "precisions" and word == ALL):
             id_words.require_known(key.removesuffix("s"), word)
     return tuple(dict.fromkeys(words))
+
+
+def _parse_models(key: str, value: Any) -> tuple[str, ...]:
+    return (DECODERS,) if _as_tuple(value) == (DECODERS,) else _parse_axis(key, value)
 
 
 def _parse_data(key: str, value: Any) -> tuple[str, ...]:
@@ -218,7 +226,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "precisions": _parse_axis,
     "phases": _parse_axis,
     "modes": _parse_axis,
-    "models": _parse_axis,
+    "models": _parse_models,
     "data": _parse_data,
     "by_default": _parse_by_default,
     "contest": _parse_bool,

@@ -10,6 +10,7 @@ from torch import nn
 
 from pytest_dlbench.adapter import Architecture, Shape
 from pytest_dlbench.errors import DlbenchError, NotInstalled
+from pytest_dlbench.frameworks.torch import causal_lm
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.zoo.models import IMAGENET, QUICK_IMAGENET
 
@@ -71,14 +72,20 @@ def architecture(
             ) from error
         return model, *inputs(model, quick, sample)
 
-    return Architecture(build, _count_parameters(create))
+    outline = _without_weights(create)
+    if outline is None:
+        return Architecture(build, parameters=None, may_decode=True)
+    parameters = sum(weight.numel() for weight in outline.parameters())
+    # An encoder such as BERT takes a cache too, and never uses it.
+    can_generate = getattr(outline, "can_generate", lambda: False)()
+    return Architecture(build, parameters, can_generate and causal_lm.decoder(outline) is not None)
 
 
-def _count_parameters(create: Callable[[], nn.Module]) -> int | None:
-    """With no memory for them. A few models cannot be made so."""
+def _without_weights(create: Callable[[], nn.Module]) -> nn.Module | None:
+    """The model, with no memory for its weights. A few cannot be made so."""
     try:
         with torch.device("meta"):
-            return sum(weight.numel() for weight in create().parameters())
+            return create()
     except Exception:
         return None
 

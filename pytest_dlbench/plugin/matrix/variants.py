@@ -48,7 +48,9 @@ def _takes_model_and_data(marker: Marker, params: Mapping[str, Any], axes: Axes)
     model = params.get("dl_model")
     if not model:
         return True
-    if not marker.takes_model(model.name) or model.framework not in (None, params["dl_framework"]):
+    if not marker.takes_model(model.name, model.may_decode):
+        return False
+    if model.framework not in (None, params["dl_framework"]):
         return False
     return "dl_data" not in params or _can_train_on(model.name, params["dl_data"])
 
