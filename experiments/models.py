@@ -1,9 +1,10 @@
 """Whether the zoo's models are the usual ones, and whether their check finds a fault deep inside.
 
-    python -m experiments.models torchvision keras fault
+    python -m experiments.models torchvision keras decoders fault
 
 `torchvision` and `keras` give the zoo's model another's weights, compare their outputs, and time
-the two in alternation. Run nothing else on the machine meanwhile.
+the two in alternation. Run nothing else on the machine meanwhile. `decoders` compares the logits of
+`llama` and `moe` with those of transformers, and fetches one pretrained model.
 """
 
 import argparse
@@ -88,6 +89,12 @@ def keras() -> None:
         race("resnet18", ours, theirs, Cell("tensorflow", "cpu", "fp32", phase, "function"), shape)
 
 
+def decoders() -> None:
+    from experiments import zoo_decoders
+
+    zoo_decoders.compare()
+
+
 def fault() -> None:
     """The gradient that one convolution hands back is 5% too large: always, or in one dtype."""
     import torch
@@ -112,7 +119,7 @@ def _louder(x: Any, dtypes: tuple[Any, ...]) -> Any:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (torchvision, keras, fault)}
+    parts = {part.__name__: part for part in (torchvision, keras, decoders, fault)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:
