@@ -1,9 +1,15 @@
 """`dl_model` and the options around it, as a user meets them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+from pytest_dlbench import frameworks
+from pytest_dlbench.benchmark import models
+from pytest_dlbench.dims import timed_size
+from pytest_dlbench.errors import CannotRun, DlbenchError
 
 ZOO = """
     @pytest.mark.dlbench(
@@ -165,3 +171,29 @@ def test_jax_takes_the_thread_count(project):
     """
     assert project.run(source, "--dl-threads=3", subprocess=True).ret == 0
     assert [r["timing"]["conditions"]["threads"] for r in project.results.values()] == [3]
+
+
+DECODERS = """
+    @pytest.mark.dlbench(models="decoders", phases="decode")
+    def test_it(dlbench, dl_model):
+        dlbench(dl_model.with_prompt(4))
+"""
+
+
+def test_a_test_for_decoders_is_offered_no_other_model(project):
+    assert short(project.ids(DECODERS)) == {f"{m}-fp32-decode" for m in ("gpt2", "llama", "moe")}
+    project.pytester.makepyfile(nets=NETS)
+    result = project.run(DECODERS, "--dl-model=nets:build")
+    result.stderr.fnmatch_lines(["*nets:build cannot run: no selected test takes it*"])
+
+
+def test_a_prompt_has_to_leave_a_position_to_decode():
+    adapter, gpt2 = frameworks.load("torch"), models.find("gpt2", Path(), None)
+    (tokens,) = gpt2.with_batch(3).with_prompt(1023).call(adapter).args
+    assert [timed_size(dim) for dim in tokens.dims] == [3, 1023]
+    with pytest.raises(CannotRun, match="gpt2 has only 1024 positions"):
+        gpt2.with_prompt(1024).call(adapter)
+    with pytest.raises(CannotRun, match="lstm is not a causal language model"):
+        models.find("lstm", Path(), None).with_prompt(4).call(adapter)
+    with pytest.raises(DlbenchError, match="takes a number of tokens"):
+        gpt2.with_prompt(0)
