@@ -477,6 +477,25 @@ class SupportsAutograd(Adapter, Protocol):
         """What `on_value` makes of `tensor`. Its gradient goes back through `on_gradient`."""
 
 
+class SupportsNarrowParts(Adapter, Protocol):
+    """A part's own code can run in a narrower dtype, while the model around it is in float64."""
+
+    def converted(self, tensor: Tensor, dtype: str) -> Tensor:
+        """A differentiable cast."""
+
+    def narrowed(
+        self, modules: Modules, part: Part, dtype: str, on_read: Callable[[int], None]
+    ) -> AbstractContextManager[None]:
+        """Around that code, which then reads its variables `converted`. `on_read` gets their keys.
+
+        A part that is not among the modules' stands for the code that calls them.
+        """
+
+    def with_narrow_parts(self) -> AbstractContextManager[None]:
+        """Around such a model's forward and backward pass."""
+        return nullcontext()
+
+
 class SupportsLargeTensors(Adapter, Protocol):
     """Tensors that the check can draw, widen and compare where they are, and never copy to NumPy.
 
@@ -687,6 +706,7 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsTraining: "runs inference only",
     SupportsLargeTensors: "cannot check tensors on their device",
     SupportsLargeWeights: "cannot check a model without copying its weights",
+    SupportsNarrowParts: "cannot run a part in another dtype than its model",
     SupportsMemoryGuards: "cannot guard its memory",
     SupportsAutotuners: "has no autotuners",
     SupportsCompiling: "cannot compile",

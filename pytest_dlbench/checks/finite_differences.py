@@ -5,6 +5,7 @@ the upstream gradient. One direction costs two calls whatever the size, while `g
 for each element. Each check chooses its own directions, steps and tolerance.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,6 +24,12 @@ ALONG_GRADIENT = 3
 # A direction is weighted so that every tensor adds as much to the slope as the others. No tensor's
 # step changes by more than this factor, beyond which it meets curvature or rounding. Empirical.
 MOST_REWEIGHTING = 64
+# In an aligned direction the random part is this many times smaller, so the part along the
+# gradient lifts the slope above coarse rounding. Empirical.
+_ALIGNED_NOISE = 4
+# No element of the part along the gradient is larger, so that an outlier meets no more curvature
+# than the random part does. Empirical.
+_MOST_ALONG = 3
 # The step scale of a tensor of tiny values or of zeros, which has to move too. Empirical.
 _LEAST_STEP_SCALE = 2**-6
 
@@ -34,6 +41,21 @@ def direction_generator(seed: int) -> np.random.Generator:
 def step_scale(point: Array) -> float:
     """How far a unit step moves a tensor: by its size, up to the 1 on which activations bend."""
     return min(max(tolerance.rms(point), _LEAST_STEP_SCALE), 1.0)
+
+
+def random_step(gradient: Array, rng: np.random.Generator, aligned: bool) -> Array:
+    """Noise plus a part along the gradient. If `aligned`, that part dominates."""
+    noise = rng.standard_normal(gradient.shape)
+    size = tolerance.rms(gradient)
+    if not size:
+        return noise
+    # The part along the gradient takes the side that the noise leans to, so they cannot cancel.
+    along = np.sign(tolerance.dot(noise, gradient)) or 1.0
+    if aligned:
+        noise = noise / _ALIGNED_NOISE
+    else:
+        along *= min(1.0, ALONG_GRADIENT / math.sqrt(gradient.size))
+    return np.asarray(noise + np.clip(gradient * (along / size), -_MOST_ALONG, _MOST_ALONG))
 
 
 def either_side(evaluate: Callable[[float], T], step: float) -> tuple[T, T]:

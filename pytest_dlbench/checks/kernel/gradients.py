@@ -10,7 +10,7 @@ import numpy as np
 from pytest_dlbench.adapter import Array, is_out_of_memory
 from pytest_dlbench.checks import examples, finite_differences, tolerance, values
 from pytest_dlbench.checks.faults import Fault, beyond
-from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIGHTING, Differences
+from pytest_dlbench.checks.finite_differences import MOST_REWEIGHTING, Differences
 from pytest_dlbench.checks.kernel.comparison import missing_gradient
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.precision import FORMATS, coarsest, rounded
@@ -59,12 +59,6 @@ _DOUBTFUL_ONE_IN = 100
 _OFF_THE_TIES = 2**-12
 # If a random direction cannot show an error this small, an aligned one is tried too. Empirical.
 _GOOD_POWER = 0.01
-# In an aligned direction the random part is this many times smaller, so the part along the
-# gradient lifts the slope above coarse rounding. Empirical.
-_ALIGNED_NOISE = 4
-# No element of the part along the gradient is larger, so that an outlier meets no more curvature
-# than the random part does. Empirical.
-_MOST_ALONG = 3
 # A direction that keeps ties is a sine of the values. A frequency in this range makes the steps of
 # unequal values as good as unrelated.
 _FREQUENCIES = (50, 500)
@@ -209,23 +203,9 @@ class KernelGradientCheck:
         direction = {}
         for source in sources:
             weight = max(weakest / self._gradient_norm(source), scales[source] / MOST_REWEIGHTING)
-            direction[source] = np.asarray(self._random_step(source, aligned) * weight)
+            step = finite_differences.random_step(self._gradients[source], self._rng, aligned)
+            direction[source] = np.asarray(step * weight)
         return direction
-
-    def _random_step(self, source: str, aligned: bool) -> Array:
-        """Noise plus a part along the gradient. If `aligned`, that part dominates."""
-        gradient = self._gradients[source]
-        noise = self._rng.standard_normal(gradient.shape)
-        size = tolerance.rms(gradient)
-        if not size:
-            return noise
-        # The part along the gradient takes the side that the noise leans to, so they cannot cancel.
-        along = np.sign(tolerance.dot(noise, gradient)) or 1.0
-        if aligned:
-            noise = noise / _ALIGNED_NOISE
-        else:
-            along *= min(1.0, ALONG_GRADIENT / math.sqrt(gradient.size))
-        return np.asarray(noise + np.clip(gradient * (along / size), -_MOST_ALONG, _MOST_ALONG))
 
     def _direction_that_keeps_ties(self, sources: Sequence[str]) -> Direction:
         """Equal values move equally and zeros stay, so the function is smooth along it."""

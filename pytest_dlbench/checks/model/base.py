@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -15,6 +16,8 @@ from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
+from pytest_dlbench.checks.model.narrow import OUTSIDE
+from pytest_dlbench.checks.model.passes import name_of
 from pytest_dlbench.checks.model.reference import ModelReference
 from pytest_dlbench.checks.model.survey import Survey
 from pytest_dlbench.checks.request import Request, Values
@@ -85,6 +88,21 @@ class BaseModelChecker(CallChecker):
         if self._settings.order > 1:
             self._reporter.give_up("a model is checked to first order", "Pass model=False")
 
+    def _notes_on_narrow_parts(self) -> list[str]:
+        names: dict[str, list[str]] = defaultdict(list)
+        own = {OUTSIDE, *self.case.parts}
+        for part, dtype in self.case.narrow_parts.items():
+            if part in own:
+                names[dtype].append(name_of(part))
+        notes = [
+            f"checked as kernels in {dtype}, since they refuse float64: {', '.join(parts)}"
+            for dtype, parts in names.items()
+        ]
+        has_other_evidence = self._reference or "backward" in self._settings.passes
+        if self.case.cell.precision in names and not has_other_evidence:
+            notes.append("with no reference and no gradient, nothing vouches for those parts")
+        return notes
+
     def _record(
         self,
         against: list[str],
@@ -96,6 +114,7 @@ class BaseModelChecker(CallChecker):
         if self._reference:
             against = [self._reference.description, *against]
         notes = list(dict.fromkeys(self._notes))
+        notes += self._notes_on_narrow_parts()
         if self.case.tolerance:
             notes.append(f"tolerance raised to {percent(self.case.tolerance)}")
         if not power:

@@ -11,16 +11,16 @@ from pytest_dlbench.checks import evaluation_mode, retries, tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.checker import CallCheckSettings
-from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers, scales_of
+from pytest_dlbench.checks.closeness import Tensors, require_close, scales_of
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
-from pytest_dlbench.checks.model.gradients import ModelGradientCheck
 from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
-from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.model.narrow_gradients import gradient_check
+from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
 from pytest_dlbench.checks.model.weight_access import share_weights_if_only_read
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
@@ -124,7 +124,7 @@ class ModelChecker(BaseModelChecker):
         """Returns the smallest error in each gradient that would have shown."""
         self._example_count += 1
         if request.sources and not self._reference_has_gradients:
-            gradients = ModelGradientCheck(self._passes, given, request)
+            gradients = gradient_check(self._passes, given, request)
             self._compare_with_reference(gradients.outputs, given, replace(request, sources=()))
             self._changed_by_training |= gradients.changed
             return gradients.verify().values()
@@ -136,7 +136,7 @@ class ModelChecker(BaseModelChecker):
             self._compare_with_reference(request.tensors(outcome), given, named, with_state=True)
         except Fault:
             if request.sources:  # Finite differences can name the layer.
-                ModelGradientCheck(self._passes, given, request).verify()
+                gradient_check(self._passes, given, request).verify()
             raise
         self._changed_by_training |= set(outcome.changed)
         return [FORMATS["fp64"].floor]
@@ -149,14 +149,12 @@ class ModelChecker(BaseModelChecker):
         truth = self._reference.truth_for(got, given, request)
         if with_state:
             got = {**got, **unwritten(self.case, given, dict(got), truth)}
-        when = "against the reference in float64, "
-        require_close(got, truth, max(FORMATS["fp64"].floor, self.case.tolerance), when)
-        require_same_integers(got, truth, when)
+        self._reference.require_agreement(got, truth, given, request)
 
     def _check_layers(self, phase: str) -> None:
         with self._comparing(self._layers_example):
             first_request = self._passes.request(self._layers_example, phase)
-            layers, given, request = self._sound_layers(first_request)
+            layers, given, request = again_if_narrowed(partial(self._sound_layers, first_request))
             self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
             got = request.tensors(layers.outcome)
             del layers  # Its recorded activations are large.
@@ -201,7 +199,7 @@ class ModelChecker(BaseModelChecker):
         run_model = partial(self._passes.run, self._passes.as_timed, given)
         request = evaluation_mode.with_available_gradients(case.adapter, run_model, asked)
         if request.sources and self._reference and self._reference.is_native:
-            run_reference = partial(self._reference.evaluator.run, given)
+            run_reference = partial(self._reference.run, given)
             request = evaluation_mode.with_available_gradients(case.adapter, run_reference, request)
         self._notes += evaluation_mode.notes(asked, request)
         if not request.sources:

@@ -16,6 +16,7 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
 from pytest_dlbench.checks import finite_differences, tolerance
+from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIGHTING, Differences
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
@@ -55,7 +56,13 @@ _CANCELS_TO_ONE_IN = 1000
 _NOISE_PERIOD = 65_537
 
 
-class _MovedValues(Mapping[str, Array]):
+def slope_floor(case: Case) -> float:
+    """The relative error in a slope that is always allowed."""
+    approximation = FORMATS[case.cell.precision].floor * _APPROXIMATION
+    return max(tolerance.LEAST_SLOPE_TOLERANCE, approximation, case.tolerance)
+
+
+class MovedValues(Mapping[str, Array]):
     """Values a step along a direction, made one at a time: together they may be gigabytes."""
 
     def __init__(
@@ -151,13 +158,7 @@ class ModelGradientCheck:
 
     def _require_agreement(self) -> float:
         """Return the error in the slope that would have gone unseen, or raise `Fault`."""
-        case = self._passes.case
-        floor = max(
-            tolerance.LEAST_SLOPE_TOLERANCE,
-            FORMATS[case.cell.precision].floor * _APPROXIMATION,
-            case.tolerance,
-        )
-        allowed = floor * self._share
+        allowed = slope_floor(self._passes.case) * self._share
         residuals = {}
         for step in _STEPS:
             residuals[step] = self._residual(step)
@@ -196,7 +197,7 @@ class ModelGradientCheck:
         request = replace(self._request, sources=())
 
         def outputs_at(signed_step: float) -> Values:
-            moved = _MovedValues(self._values, self._direction, signed_step, request.sketches)
+            moved = MovedValues(self._values, self._direction, signed_step, request.sketches)
             hook = hooks[signed_step] if hooks else None
             return passes.run(passes.in_fp64, moved, request, hook).outputs
 

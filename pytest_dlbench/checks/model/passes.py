@@ -1,18 +1,30 @@
 """Runs a model part by part, and shows what flows between the parts."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from pytest_dlbench.adapter import FLOATS, Part, PartHook, SupportsAutograd, Tensor, require
-from pytest_dlbench.checks.arguments import tree
+from pytest_dlbench.adapter import (
+    Part,
+    PartHook,
+    SupportsAutograd,
+    SupportsNarrowParts,
+    Tensor,
+    require,
+    supports,
+)
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example
+from pytest_dlbench.checks.faults import Fault
 from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model.narrow import OUTSIDE, Narrowing, find_narrow_parts, map_floats
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.errors import CannotRun
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,7 @@ class BoundaryHook:
         self._adapter = require(case.adapter, SupportsAutograd)
         self._on_value = on_value
         self._on_gradient = on_gradient
-        self._is_given_state = bool(case.arguments.changed or case.arguments.copied)
+        self._case = case
         self._callers: list[Part | None] = [None]
         self._count = 0
 
@@ -61,25 +73,11 @@ class BoundaryHook:
         else:
             self._callers.pop()
             parent = self._callers[-1]
-        tapped: dict[int, Tensor] = {}
 
-        def tap(path: str, leaf: Any) -> Any:
-            if not self._is_float_tensor(leaf):
-                return leaf
-            # A tensor that is passed twice stays one tensor.
-            if id(leaf) not in tapped:
-                tapped[id(leaf)] = self._tap(leaf, Boundary(self._count, part, parent, entering))
-            return tapped[id(leaf)]
+        def tap(tensor: Tensor) -> Tensor:
+            return self._tap(tensor, Boundary(self._count, part, parent, entering))
 
-        if not self._is_given_state:
-            return tree.replace(held, tap)
-        # A layer has to write into the very cache that the model was given, and not into a copy. So
-        # only tuples and the dict of keyword arguments are rebuilt.
-        keywords = held[-1] if entering and held and type(held[-1]) is dict else None
-        return tree.replace(held, tap, lambda node: isinstance(node, tuple) or node is keywords)
-
-    def _is_float_tensor(self, leaf: Any) -> bool:
-        return self._adapter.is_tensor(leaf) and self._adapter.describe(leaf).dtype in FLOATS
+        return map_floats(self._case, held, entering, tap)
 
     def _tap(self, tensor: Tensor, boundary: Boundary) -> Tensor:
         self._count += 1
@@ -90,11 +88,22 @@ class BoundaryHook:
 
 def name_of(part: Part | None) -> str:
     """A part as a message names it."""
-    if part is None:
+    if part is None or part is OUTSIDE:
         return "the code around the layers"
     if not part.name:
         return f"the model's own code ({part.kind})"
     return f"layer {part.name} ({part.kind})"
+
+
+class FoundNarrowParts(Fault):
+    """A pass in float64 raised, and will not if it is made again."""
+
+
+def again_if_narrowed(attempt: Callable[[], T]) -> T:
+    """For what watches a pass in float64, and starts afresh each time."""
+    while True:
+        with suppress(FoundNarrowParts):
+            return attempt()
 
 
 class Passes:
@@ -126,6 +135,60 @@ class Passes:
 
     def run(
         self, model: Implementation, values: Values, request: Request, hook: PartHook | None = None
+    ) -> Outcome:
+        """In float64, parts that refuse it are found, and then run in a narrower dtype.
+
+        A `hook` has seen half a pass by then, so its caller gets `FoundNarrowParts`.
+        """
+        case = self.case
+        if model.dtype != "fp64" or not (
+            model.modules and supports(case.adapter, SupportsNarrowParts)
+        ):
+            return self._run(model, values, request, hook)
+        try:
+            if not case.narrow_parts:
+                return self._run(model, values, request, hook)
+            return self.run_narrowed(
+                model, values, request, Narrowing(case, case.narrow_parts, hook)
+            )
+        except Fault as fault:
+            has_raised = fault.__cause__ is not None
+            if not (has_raised and self._find_narrow_parts(model, values, request)):
+                raise
+            if hook:
+                raise FoundNarrowParts(fault.claim, fault.detail) from fault.__cause__
+        return self.run_narrowed(model, values, request, Narrowing(case, case.narrow_parts))
+
+    def run_narrowed(
+        self, model: Implementation, values: Values, request: Request, narrowing: Narrowing
+    ) -> Outcome:
+        with narrowing.applied(model, request) as narrowed:
+            return self._run(narrowed, values, request, narrowing)
+
+    def _find_narrow_parts(self, model: Implementation, values: Values, request: Request) -> bool:
+        """After an error in float64. Returns whether narrower dtypes in more parts cure it."""
+
+        def succeeds(run: Callable[[], object]) -> bool:
+            try:
+                run()
+            except (Fault, CannotRun):
+                return False
+            return True
+
+        def runs(narrowing: Narrowing) -> bool:
+            return succeeds(partial(self.run_narrowed, model, values, request, narrowing))
+
+        as_timed = replace(model, dtype=self.case.cell.dtype, widens_on_use=False)
+        if not succeeds(partial(self._run, as_timed, values, request, None)):
+            return False
+        found = find_narrow_parts(self.case, model, runs)
+        if found is None or found == self.case.narrow_parts:
+            return False
+        self.case.narrow_parts = found
+        return True
+
+    def _run(
+        self, model: Implementation, values: Values, request: Request, hook: PartHook | None
     ) -> Outcome:
         phase = "backward" if request.sources else "forward"
         with explaining(self.case, phase), model.context(request.example), ExitStack() as stack:

@@ -1,17 +1,21 @@
 """A model's reference, and the comparison of what the model computes with it."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from pytest_dlbench.adapter import SupportsAutograd, is_out_of_memory, supports
+from pytest_dlbench.adapter import Array, Part, SupportsAutograd, Tensor, is_out_of_memory, supports
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.closeness import Tensors
+from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers
 from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
 from pytest_dlbench.checks.numpy_reference import NumPyCode
-from pytest_dlbench.checks.request import Evaluator, Request, Values
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import is_output
+from pytest_dlbench.checks.tolerance import finite_part
 
 
 class ModelReference:
@@ -25,6 +29,8 @@ class ModelReference:
 
     def __init__(self, case: Case, fn: Callable[..., Any]) -> None:
         self._adapter = case.adapter
+        self._passes = Passes(case)
+        self._refuses_fp64 = False
         self.is_zoo = isinstance(fn, NumPyCode)
         numpy = case.numpy_reference(fn)
         self.evaluator: Evaluator
@@ -47,12 +53,83 @@ class ModelReference:
     def description(self) -> str:
         return "reference in fp64" if self.is_native else "NumPy reference in fp64"
 
+    def run(self, given: Values, request: Request) -> Outcome:
+        """If it refuses float64, it is run part by part, as the model is."""
+        try:
+            if not self._refuses_fp64:
+                return self.evaluator.run(given, request)
+        except Exception as error:
+            if is_out_of_memory(self._adapter, error) or not self.is_native:
+                raise
+        assert isinstance(self.evaluator, Implementation)
+        try:
+            outcome = self._passes.run(self.evaluator, given, request)
+        except Fault as fault:
+            raise fault.__cause__ or fault from None
+        self._refuses_fp64 = True
+        return outcome
+
+    def require_agreement(
+        self, got: Tensors, truth: Tensors, given: Values, request: Request
+    ) -> None:
+        """Raise `Fault` unless the model's tensors in float64 are the reference's."""
+        case = self._passes.case
+        floors = (FORMATS[dtype].floor for dtype in ("fp64", *case.narrow_parts.values()))
+        floor = max(case.tolerance, *floors)
+        when = "against the reference in float64, "
+        try:
+            require_close(got, truth, floor, when)
+        except Fault as fault:
+            if is_output(fault.tensor or "") and (
+                part := self._first_different_part(given, request, floor)
+            ):
+                fault.advice = f"The first to differ from its namesake there is {name_of(part)}."
+            raise
+        require_same_integers(got, truth, when)
+
+    def _first_different_part(self, given: Values, request: Request, floor: float) -> Part | None:
+        """The first that makes another result of the same inputs than the reference's namesake."""
+        if not isinstance(self.evaluator, Implementation):
+            return None
+        request = replace(request, sources=())
+        try:
+            theirs = {
+                key: array for key, _, array in self._at_boundaries(self.evaluator, given, request)
+            }
+            ours = self._at_boundaries(self._passes.in_fp64, given, request)
+        except Fault:
+            return None
+        for key, boundary, array in ours:
+            if key in theirs and theirs[key].shape == array.shape:
+                try:
+                    require_close({"": finite_part(array)}, {"": finite_part(theirs[key])}, floor)
+                except Fault:
+                    return boundary.computed_by
+        return None
+
+    def _at_boundaries(
+        self, model: Implementation, given: Values, request: Request
+    ) -> list[tuple[Hashable, Boundary, Array]]:
+        """Each tensor that enters or leaves a part, with a key that goes by the part's name."""
+        found: list[tuple[Hashable, Boundary, Array]] = []
+        counts: Counter[Hashable] = Counter()
+
+        def keep(boundary: Boundary, tensor: Tensor) -> Tensor:
+            place = boundary.part.name, boundary.entering
+            counts[place] += 1
+            found.append(((place, counts[place]), boundary, self._adapter.to_numpy(tensor)))
+            return self._adapter.copy(tensor)
+
+        hook = BoundaryHook(self._passes.case, keep, lambda _, gradient: gradient)
+        self._passes.run(model, given, request, hook)
+        return found
+
     def truth_for(self, got: Tensors, given: Values, request: Request) -> Tensors:
         """What `got` should be. Raises `Discard` or `Fault` if the two cannot be compared."""
         returned = tuple(name for name in got if is_output(name))
         request = replace(request, outputs=request.outputs or returned)
         try:
-            truth = request.tensors(self.evaluator.run(given, request))
+            truth = request.tensors(self.run(given, request))
         except Exception as error:
             if is_out_of_memory(self._adapter, error):
                 raise

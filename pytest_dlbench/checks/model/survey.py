@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pytest_dlbench.adapter import Part, SupportsAutograd, supports
@@ -10,7 +11,7 @@ from pytest_dlbench.checks.arguments import Arguments, Sizes, tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.inputs import Dim
 
 # Rounding grows with depth, until a correct network's gradients are far from float64's and only a
@@ -47,12 +48,12 @@ def with_smaller_batch(arguments: Arguments, most_elements: float) -> Sizes:
 
 
 def survey_model(case: Case, seed: int) -> Survey | None:
-    """None if it does not run in float64."""
+    """None if it does not run in float64, even with its narrow parts in other dtypes."""
     for example in _candidates(case.arguments, seed):
         if not supports(case.adapter, SupportsAutograd):
             return Survey(example, activations=0.0)
         try:
-            activations = _count_activations(case, example)
+            activations = again_if_narrowed(partial(_count_activations, case, example))
         except Fault:
             continue
         return Survey(example, activations / element_count(case.arguments, example.sizes))

@@ -17,7 +17,7 @@ from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.agreement import AgreementCheck
-from pytest_dlbench.checks.model.gradients import ModelGradientCheck
+from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS, rounded
 from pytest_dlbench.checks.request import Request
@@ -120,7 +120,7 @@ class StepChecker(Checker):
             given[name] = values.varied(given[name], self._seed, name)
         alone = replace(request, constant=frozenset(outputs) - {ADDED_LOSS}, drawn={})
         try:
-            gradients = ModelGradientCheck(self._passes, given, alone)
+            gradients = gradient_check(self._passes, given, alone)
         except Fault:
             return  # It refuses float64, so its own check did without finite differences too.
         try:

@@ -19,6 +19,7 @@ from pytest_dlbench.adapter import (
     SupportsCompiling,
     SupportsLargeTensors,
     SupportsMemory,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsTracing,
     SupportsTraining,
@@ -33,6 +34,7 @@ from pytest_dlbench.frameworks.jax import (
     compiling,
     layers,
     modules,
+    narrowing,
     optimizers,
     pytrees,
     tensors,
@@ -54,6 +56,7 @@ class JaxAdapter(
     SupportsCompiling,
     SupportsLargeTensors,
     SupportsTraining,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsTracing,
     SupportsMemory,
@@ -83,6 +86,8 @@ class JaxAdapter(
     open_pytree = staticmethod(pytrees.open_pytree)
     record = staticmethod(autograd.JaxTape)
     tap = staticmethod(autograd.tap)
+    converted = staticmethod(narrowing.converted)
+    narrowed = staticmethod(narrowing.narrowed)
     compiling_quickly = staticmethod(compiling.quickly)
     autocast = staticmethod(training.autocast)
     compiled = staticmethod(training.compiled)

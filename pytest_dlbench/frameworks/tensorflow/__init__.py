@@ -20,6 +20,7 @@ from pytest_dlbench.adapter import (
     SupportsFlopCounting,
     SupportsLargeTensors,
     SupportsMemory,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -34,6 +35,7 @@ from pytest_dlbench.frameworks.tensorflow import (
     autograd,
     compiling,
     layers,
+    narrowing,
     networks,
     optimizers,
     profiling,
@@ -57,6 +59,7 @@ class TensorFlowAdapter(
     SupportsCompiling,
     SupportsLargeTensors,
     SupportsTraining,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsTracing,
     SupportsMemory,
@@ -92,6 +95,8 @@ class TensorFlowAdapter(
     seed = staticmethod(state.seed)
     record = staticmethod(autograd.TensorFlowTape)
     tap = staticmethod(autograd.tap)
+    converted = staticmethod(narrowing.converted)
+    narrowed = staticmethod(narrowing.narrowed)
     compiled = staticmethod(compiling.compiled)
     release = staticmethod(state.release)
     loss = staticmethod(training.loss)

@@ -74,6 +74,20 @@ class KerasVariable:
             self._stand_ins[dtype, device] = tf.Variable(value, trainable=self._own.trainable)
         self._install(self._stand_ins[dtype, device])
 
+    @contextmanager
+    def converted(self, dtype: str) -> Iterator[None]:
+        """In here it has another dtype. Its gradient, or what is assigned to it, comes back."""
+        wide = self.tensor
+        cast = tf.cast(wide, tensors.native_dtype(dtype))
+        narrow = cast if self.trainable else tf.Variable(cast, trainable=False)
+        self._install(narrow)
+        try:
+            yield
+        finally:
+            self._install(wide)
+            if not (self.trainable or tf.reduce_all(narrow == cast)):
+                wide.assign(tf.cast(narrow, wide.dtype))
+
     def restore(self) -> None:
         self._own.assign(self._original)
         self._install(self._own)
@@ -157,6 +171,13 @@ class KerasModules:
         if namesakes:
             name = f"{name}#{namesakes + 1}"
         self._named.setdefault(variable.key, (name, variable))
+
+    def layers_of(self, part: Part) -> list[Any]:
+        """The part's layer, and those inside it that are no parts of their own."""
+        found = [layer for layer, known in self._parts if known is part]
+        if found and isinstance(found[0], keras.layers.RNN):
+            return list(found[0]._flatten_layers())
+        return found
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for index, state in enumerate(self._random_states):

@@ -20,6 +20,7 @@ from pytest_dlbench.adapter import (
     SupportsMemory,
     SupportsMemoryGuards,
     SupportsModelLibraries,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -41,6 +42,7 @@ from pytest_dlbench.frameworks.torch import (
     layers,
     libraries,
     memory_watch,
+    narrowing,
     networks,
     optimizers,
     profiling,
@@ -69,6 +71,7 @@ class TorchAdapter(
     SupportsMemoryGuards,
     SupportsAutotuners,
     SupportsTraining,
+    SupportsNarrowParts,
     SupportsPytrees,
     SupportsTracing,
     SupportsMemory,
@@ -122,6 +125,9 @@ class TorchAdapter(
     autotuners = staticmethod(autotuners.TritonAutotuners)
     record = staticmethod(autograd.TorchTape)
     tap = staticmethod(autograd.tap)
+    converted = staticmethod(narrowing.converted)
+    narrowed = staticmethod(narrowing.narrowed)
+    with_narrow_parts = staticmethod(state.KeepFloat64.only_from_float64)
     autocast = staticmethod(training.autocast)
     compiled = staticmethod(training.compiled)
     release = staticmethod(training.release)

@@ -5,7 +5,7 @@ that also reaches closures, bound methods and compiled wrappers which hold the p
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -134,6 +134,11 @@ class TorchModules:
             self._named.setdefault(id(weight), (stem + name, TorchVariable(weight, None)))
         for name, tensor in module.named_buffers(recurse=False):
             self._named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, (module, name))))
+
+    def inside(self, part: Part) -> Iterable[torch.nn.Module]:
+        """The part's module and all that it holds. For any other part, every module."""
+        own = next((module for module, known in self._parts.items() if known is part), None)
+        return self._parts if own is None else own.modules()
 
     def prepare(self, dtype: str, training: bool, seed: int) -> None:
         for root in self._roots:

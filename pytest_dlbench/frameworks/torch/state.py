@@ -138,13 +138,26 @@ class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
     Many models cast to fp32 for a norm or a softmax, and mean "wider than the rest".
     """
 
+    _spares_narrower = False
+
+    @classmethod
+    @contextmanager
+    def only_from_float64(cls) -> Iterator[None]:
+        """In here some code runs in a narrower dtype, and its casts are left alone."""
+        before, cls._spares_narrower = cls._spares_narrower, True
+        try:
+            yield
+        finally:
+            cls._spares_narrower = before
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if kwargs.get("dtype") is torch.float32 and func is torch.ops.aten._to_copy.default:
+        narrows = kwargs.get("dtype") is torch.float32 and func is torch.ops.aten._to_copy.default
+        if narrows and (args[0].dtype == torch.float64 or not self._spares_narrower):
             kwargs = kwargs | {"dtype": torch.float64}
         return func(*args, **kwargs)
 

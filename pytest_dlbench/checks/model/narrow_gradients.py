@@ -1,0 +1,465 @@
+"""The gradient of a model that has narrow parts, against finite differences.
+
+A narrow part rounds, so it would drown the tiny steps that check the whole model. There it gives
+way to a linear stand-in with the gradient that the part claims. That claim is then checked as a
+kernel's is: in the part's own dtype, on the activations and gradients that it really receives.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from pytest_dlbench.adapter import Array, Part, PartHook, SupportsAutograd, Tensor, require
+from pytest_dlbench.checks import finite_differences, tolerance
+from pytest_dlbench.checks.faults import Discard, Fault, percent
+from pytest_dlbench.checks.finite_differences import MOST_REWEIGHTING
+from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model.gradients import ModelGradientCheck, MovedValues, slope_floor
+from pytest_dlbench.checks.model.narrow import Crossing, CrossingHandler, Narrowing
+from pytest_dlbench.checks.model.passes import Passes, name_of
+from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.tolerance import dot_in_fp64
+
+# Steps are relative to each tensor's size. At this one, fp32's rounding (epsilon over the step) is
+# about 1e-4 of the slope and curvature (the step's square) less, so a smooth part needs no other.
+_QUICK_STEP = 2.0**-9
+# A large step crosses kinks and changes a router's choice, and a small one drowns in rounding.
+_STEPS = {
+    "fp32": [2.0**-k for k in range(5, 18, 2)],
+    "fp16": [2.0**-k for k in range(3, 10)],
+    "bf16": [2.0**-k for k in range(2, 8)],
+}
+# The slope is read where this many steps in a row agree best, and may be off by this many times
+# their range. Both are empirical.
+_STEPS_IN_A_ROW = 3
+_RANGE_MARGIN = 2
+# Steps can agree by chance on a wrong slope, so a fault has to show along this many directions.
+_DIRECTIONS_FOR_A_FAULT = 3
+# If a random direction cannot show an error this small, an aligned one is tried too.
+_GOOD_POWER = 0.01
+# A tensor whose slope is this small beside a part's largest has a gradient of zero, up to fp32's
+# rounding. Empirical.
+_ZERO_SLOPE = 1e-5
+
+# A tensor that enters a narrow part, or the name of a weight that it reads.
+_Source = Crossing | str
+
+
+@dataclass
+class _Record:
+    """The tensors that crossed in one backward pass, and the gradients of those that had any."""
+
+    request: Request
+    values: dict[Crossing, Array] = field(default_factory=dict)
+    gradients: dict[Crossing, Array] = field(default_factory=dict)
+    weights: dict[Part, list[str]] = field(default_factory=dict)
+    outcome: Outcome = field(default_factory=Outcome)
+
+    @classmethod
+    def of(
+        cls,
+        passes: Passes,
+        dtypes: Mapping[Part, str],
+        given: Values,
+        request: Request,
+        hook: PartHook | None = None,
+    ) -> "_Record":
+        record = cls(request)
+        adapter = require(passes.case.adapter, SupportsAutograd)
+
+        def keep(kept: dict[Crossing, Array], crossing: Crossing, tensor: Tensor) -> Tensor:
+            kept[crossing] = adapter.to_numpy(tensor)
+            return adapter.copy(tensor)
+
+        def tap(crossing: Crossing, tensor: Tensor) -> Tensor:
+            on_value = partial(keep, record.values, crossing)
+            return adapter.tap(tensor, on_value, partial(keep, record.gradients, crossing))
+
+        narrowing = Narrowing(passes.case, dtypes, hook, tap)
+        record.outcome = passes.run_narrowed(passes.in_fp64, given, request, narrowing)
+        names = {v.key: name for name, v in passes.in_fp64.variables if name in request.sources}
+        for part, keys in narrowing.weights.items():
+            record.weights[part] = [name for key, name in names.items() if key in keys]
+        return record
+
+    def value_at(self, crossing: Crossing, array: Array) -> Array:
+        """What crossed in the place of `array`. Raises `Discard` if this pass went another way."""
+        recorded = self.values.get(crossing)
+        if recorded is None or recorded.shape != array.shape:
+            raise Discard(f"{name_of(crossing.part)} takes another path after a small step")
+        return recorded
+
+    def rise(self, crossing: Crossing, array: Array) -> float:
+        """What the loss gains, to first order, if `array` crosses in the place of the record."""
+        change = tolerance.finite_part(array - self.value_at(crossing, array))
+        return dot_in_fp64(self.gradients[crossing], change) if crossing in self.gradients else 0.0
+
+
+def _replacing(passes: Passes, change: Callable[[Crossing, Array], Array]) -> CrossingHandler:
+    """Gives each tensor that crosses the values that `change` makes of its own."""
+    adapter = require(passes.case.adapter, SupportsAutograd)
+
+    def refilled(crossing: Crossing, tensor: Tensor) -> Tensor:
+        return adapter.refill(adapter.copy(tensor), change(crossing, adapter.to_numpy(tensor)))
+
+    def tap(crossing: Crossing, tensor: Tensor) -> Tensor:
+        return adapter.tap(tensor, partial(refilled, crossing), lambda gradient: gradient)
+
+    return tap
+
+
+def _may_move(activations: Array) -> Array:
+    """Zeros stay, since they may be at a kink or tied, unless there is nothing else."""
+    return np.asarray((activations != 0) | (not activations.any()))
+
+
+class _WithStandIns(Passes):
+    """Passes in which some parts are linear, with the gradient that they had in one record.
+
+    What such a part passes on is a source in its own right, and its weights are none. What the
+    change in its inputs would add to the loss, it adds to its result, along that result's gradient.
+
+    Attributes:
+        sources: The values of those new sources.
+        moved: The inputs of those parts that were seen to depend on the sources.
+    """
+
+    def __init__(self, passes: Passes, dtypes: Mapping[Part, str], record: _Record) -> None:
+        super().__init__(passes.case)
+        self._dtypes = dtypes
+        self._record = record
+        self._passed_on = {_name(c): c for c in record.gradients if not c.inward}
+        self.sources = {name: record.values[c] for name, c in self._passed_on.items()}
+        self.moved: set[Crossing] = set()
+
+    def owner(self, source: str) -> Part | None:
+        return self._passed_on[source].part if source in self._passed_on else super().owner(source)
+
+    def run(
+        self, model: Implementation, values: Values, request: Request, hook: PartHook | None = None
+    ) -> Outcome:
+        if not request.sources:
+            tap = _replacing(self, partial(self._stand_in, values, defaultdict(float)))
+            return self.run_narrowed(
+                model, values, request, Narrowing(self.case, self._dtypes, hook, tap)
+            )
+        record = self._record
+        if hook or request != record.request:
+            record = _Record.of(self, self._dtypes, values, request, hook)
+        theirs = {name for names in record.weights.values() for name in names}
+        gradients = {
+            name: g.copy() for name, g in record.outcome.gradients.items() if name not in theirs
+        }
+        for name, crossing in self._passed_on.items():
+            gradients[name] = self._record.gradients[crossing] * self._may_move(crossing)
+        return replace(record.outcome, gradients=gradients)
+
+    def _may_move(self, crossing: Crossing) -> Array:
+        return _may_move(self._record.values[crossing])
+
+    def _stand_in(
+        self, values: Values, owed: dict[Part, float], crossing: Crossing, array: Array
+    ) -> Array:
+        recorded = self._record.value_at(crossing, array)
+        if crossing.inward and not np.array_equal(array, recorded):
+            self.moved.add(crossing)
+            owed[crossing.part] += self._record.rise(crossing, array)
+        if _name(crossing) not in self._passed_on:
+            return recorded
+        may_move = self._may_move(crossing)
+        onward = np.where(may_move, values[_name(crossing)], recorded)
+        gradient = self._record.gradients[crossing] * may_move
+        if crossing.is_result and gradient.any():
+            onward += gradient * (owed.pop(crossing.part, 0.0) / dot_in_fp64(gradient, gradient))
+        return onward
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """A step for each of one part's sources, and the slopes that its gradients predict."""
+
+    steps: dict[_Source, Array]
+    slopes: dict[_Source, float]
+
+    @property
+    def predicted(self) -> float:
+        return sum(self.slopes.values())
+
+    @property
+    def real_slopes(self) -> dict[_Source, float]:
+        zero = _ZERO_SLOPE * max(self.slopes.values())
+        return {source: slope for source, slope in self.slopes.items() if slope > zero}
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """The slope along a direction, less the predicted one, and how large that may be."""
+
+    direction: _Direction
+    residual: float
+    allowed: float
+
+    @property
+    def agrees(self) -> bool:
+        return abs(self.residual) <= self.allowed
+
+    @property
+    def powers(self) -> dict[_Source, float]:
+        unseen = self.allowed + abs(self.residual)
+        return {source: unseen / slope for source, slope in self.direction.real_slopes.items()}
+
+
+class _PartsCheck:
+    """Holds each narrow part's gradients against finite differences of its own code."""
+
+    def __init__(
+        self,
+        passes: Passes,
+        dtypes: Mapping[Part, str],
+        given: Values,
+        record: _Record,
+    ) -> None:
+        self._passes = passes
+        self._dtypes = dtypes
+        self._values = given
+        self._request = record.request
+        self._rng = finite_differences.direction_generator(record.request.example.seed)
+        self._record = record
+
+    def verify(self, parts: Collection[Part], moved: Collection[Crossing]) -> dict[str, float]:
+        """Return, by source, the smallest error that would have shown, or raise `Fault`.
+
+        `moved` are inputs that depend on the sources, and so should have a gradient.
+        """
+        record = self._record
+        sources: dict[Part, list[_Source]] = {
+            part: list(record.weights.get(part, ())) for part in parts
+        }
+        for crossing, array in record.values.items():
+            is_source = crossing.inward and (crossing in record.gradients or crossing in moved)
+            if is_source and crossing.part in sources and array.size:
+                sources[crossing.part].append(crossing)
+        reached = {c.part for c, g in record.gradients.items() if not c.inward and g.any()}
+        sources = {part: own for part, own in sources.items() if own and part in reached}
+        settled = self._quick_verdicts(sources)
+        powers = {}
+        for part, own in sources.items():
+            found = settled[part].powers if part in settled else self._verify_alone(part, own)
+            powers |= {_name(source): power for source, power in found.items()}
+        return powers
+
+    def _quick_verdicts(self, sources: Mapping[Part, Sequence[_Source]]) -> dict[Part, _Verdict]:
+        """Two passes settle every smooth part at once, as each goes on from the record."""
+        directions = {
+            part: self._direction(own, aligned=False)
+            for part, own in sources.items()
+            if self._dtypes[part] == "fp32"
+        }
+        if not directions:
+            return {}
+        slopes = self._slopes(directions.values(), _QUICK_STEP, together=True)
+        verdicts = {
+            part: _Verdict(one, slopes[part] - one.predicted, self._least_allowed(part, one))
+            for part, one in directions.items()
+        }
+        return {part: verdict for part, verdict in verdicts.items() if verdict.agrees}
+
+    def _verify_alone(self, part: Part, sources: Sequence[_Source]) -> dict[_Source, float]:
+        powers: dict[_Source, float] = {}
+        if self._dtypes[part] == "fp32":
+            powers = self._confirmed(part, sources, aligned=False).powers
+            if max(powers.values(), default=0.0) <= _GOOD_POWER:
+                return powers
+        aligned = self._confirmed(part, sources, aligned=True).powers
+        return {
+            source: min(power, powers.get(source, math.inf)) for source, power in aligned.items()
+        }
+
+    def _confirmed(self, part: Part, sources: Sequence[_Source], aligned: bool) -> _Verdict:
+        for _ in range(_DIRECTIONS_FOR_A_FAULT):
+            verdict = self._verdict(part, self._direction(sources, aligned))
+            if verdict.agrees:
+                return verdict
+        measured = verdict.direction.predicted + verdict.residual
+        error = abs(verdict.residual) / (abs(measured) or verdict.direction.predicted)
+        raise Fault(
+            f"the backward pass of {name_of(part)} is wrong",
+            f"it refuses float64, and in {self._dtypes[part]} it is {percent(error)} off finite "
+            "differences",
+            tensor=name_of(part),
+            advice="If it is not meant to be the derivative, pass a model that is as reference=.",
+        )
+
+    def _verdict(self, part: Part, direction: _Direction) -> _Verdict:
+        least = self._least_allowed(part, direction)
+        residuals: list[float] = []
+        best = _Verdict(direction, 0.0, math.inf)
+        for step in _STEPS[self._dtypes[part]]:
+            slopes = self._slopes([direction], step, together=False)
+            residuals.append(sum(slopes.values()) - direction.predicted)
+            latest = residuals[-_STEPS_IN_A_ROW:]
+            if len(latest) < _STEPS_IN_A_ROW or not all(map(math.isfinite, latest)):
+                continue
+            noise = _RANGE_MARGIN * float(np.ptp(latest)) + self._rounding(part) / step
+            if least + noise < best.allowed:
+                best = _Verdict(direction, statistics.median(latest), least + noise)
+            if noise <= least:
+                break
+        return best
+
+    def _least_allowed(self, part: Part, direction: _Direction) -> float:
+        floor = slope_floor(self._passes.case)
+        return floor * min(direction.real_slopes.values(), default=0.0)
+
+    def _rounding(self, part: Part) -> float:
+        """What one rounding of each tensor that the part computes does to the loss."""
+        record = self._record
+        terms = [
+            tolerance.norm(tolerance.finite_part(record.values[crossing]) * gradient)
+            for crossing, gradient in record.gradients.items()
+            if crossing.part is part and not crossing.inward
+        ]
+        return FORMATS[self._dtypes[part]].epsilon * math.hypot(*terms)
+
+    def _direction(self, sources: Sequence[_Source], aligned: bool) -> _Direction:
+        """Each source adds as much to the slope as the others, as far as sane steps allow."""
+        steps = {}
+        slopes = {}
+        for source in sources:
+            point, gradient = self._point_and_gradient(source)
+            step = finite_differences.random_step(gradient, self._rng, aligned)
+            if isinstance(source, Crossing):
+                step = step * _may_move(point)
+            size = tolerance.rms(point)
+            steps[source] = step * (size if 0 < size < math.inf else 1.0)
+            slopes[source] = dot_in_fp64(steps[source], gradient)
+            if not math.isfinite(slopes[source]):
+                raise Discard(f"the gradient of {_name(source)} is not finite")
+        uphill = _Direction(steps, {source: abs(slope) for source, slope in slopes.items()})
+        weakest = min(uphill.real_slopes.values(), default=0.0)
+        for source, slope in uphill.real_slopes.items():
+            weight = math.copysign(max(weakest / slope, 1 / MOST_REWEIGHTING), slopes[source])
+            steps[source] = steps[source] * weight
+            slopes[source] *= weight
+        return _Direction(steps, slopes)
+
+    def _point_and_gradient(self, source: _Source) -> tuple[Array, Array]:
+        if isinstance(source, str):
+            gradient = self._record.outcome.gradients[source]
+            if sketch := self._request.sketches.get(source):
+                gradient = gradient * sketch.norm_ratio
+            return self._values[source], gradient
+        point = self._record.values[source]
+        # Masked scores hold the lowest number, which is not to set the size of a step.
+        point = np.where(np.abs(point) < FORMATS["bf16"].largest, point, 0.0)
+        return point, self._record.gradients.get(source, np.zeros(point.shape))
+
+    def _slopes(
+        self, directions: Iterable[_Direction], step: float, together: bool
+    ) -> dict[Part | None, float]:
+        """The slope of what each part passes on. That of the model's outputs goes by None."""
+        steps = {source: array for one in directions for source, array in one.steps.items()}
+        try:
+            above, below = finite_differences.either_side(
+                partial(self._rises, steps, together), step
+            )
+        except Discard:
+            return defaultdict(lambda: math.nan, {None: math.nan})
+        slopes = {key: finite_differences.slope(above[key] - below[key], step) for key in above}
+        return defaultdict(float, slopes)
+
+    def _rises(
+        self, steps: Mapping[_Source, Array], together: bool, step: float
+    ) -> dict[Part | None, float]:
+        """A part may reach the outputs by no boundary, as a stored loss or a tied weight does.
+
+        `together` keeps the parts apart, and so misses that.
+        """
+        passes, record = self._passes, self._record
+        rises: dict[Part | None, float] = defaultdict(float)
+
+        def move(crossing: Crossing, array: Array) -> Array:
+            onward = record.value_at(crossing, array)
+            if not crossing.inward:
+                rises[crossing.part] += record.rise(crossing, array)
+            elif not together:
+                onward = array
+            if crossing in steps:
+                onward = onward + step * steps[crossing]
+            return onward
+
+        request = replace(self._request, sources=())
+        of_weights = {name: array for name, array in steps.items() if isinstance(name, str)}
+        moved = MovedValues(self._values, of_weights, step, request.sketches)
+        narrowing = Narrowing(passes.case, self._dtypes, on_crossing=_replacing(passes, move))
+        outputs = passes.run_narrowed(passes.in_fp64, moved, request, narrowing).outputs
+        for name in record.outcome.tracked - request.constant:
+            before = record.outcome.outputs[name]
+            if outputs[name].shape != before.shape:
+                raise Discard(f"{name} has another shape after a small step")
+            change = tolerance.finite_part(outputs[name] - before)
+            rises[None] += dot_in_fp64(request.upstream(name, before.shape), change)
+        return rises
+
+
+def _name(source: _Source) -> str:
+    if isinstance(source, str):
+        return source
+    direction = "enters" if source.inward else "leaves"
+    return f"tensor {source.index} that {direction} {name_of(source.part)}"
+
+
+class SplitGradientCheck:
+    """As `ModelGradientCheck`, with the narrow parts checked on their own.
+
+    Args:
+        trusted: Parts whose gradients a reference vouches for, and need not be the derivative.
+    """
+
+    def __init__(
+        self, passes: Passes, given: Values, request: Request, trusted: Collection[Part] = ()
+    ) -> None:
+        self._passes = passes
+        self._values = given
+        self._request = request
+        narrow = passes.case.narrow_parts
+        self._checked = [part for part in narrow if part not in trusted]
+        self._dtypes = dict.fromkeys(trusted, "fp64") | narrow
+        self._record = _Record.of(passes, self._dtypes, given, request)
+        self.outputs = self._record.outcome.outputs
+        self.changed = set(self._record.outcome.changed)
+
+    def verify(self) -> dict[str, float]:
+        """Return, by source, the smallest error that would have shown, or raise `Fault`."""
+        linear = _WithStandIns(self._passes, self._dtypes, self._record)
+        given = {**self._values, **linear.sources}
+        powers = ModelGradientCheck(linear, given, self._request).verify()
+        if self._checked:
+            powers |= self._parts_check().verify(self._checked, linear.moved)
+        return powers
+
+    def _parts_check(self) -> _PartsCheck:
+        """A part that fills a cache would need passes of its own, so the cache gets no gradient."""
+        request, outcome = self._request, self._record.outcome
+        tracked = outcome.tracked - request.constant
+        if tracked & outcome.in_objects and tracked - outcome.in_objects:
+            request = replace(request, constant=request.constant | outcome.in_objects)
+            self._record = _Record.of(self._passes, self._dtypes, self._values, request)
+        return _PartsCheck(self._passes, self._dtypes, self._values, self._record)
+
+
+def gradient_check(
+    passes: Passes, given: Values, request: Request, trusted: Collection[Part] = ()
+) -> ModelGradientCheck | SplitGradientCheck:
+    """The check that suits the model. Its first backward pass may yet find narrow parts."""
+    if not (passes.case.narrow_parts or trusted):
+        whole = ModelGradientCheck(passes, given, request)
+        if not passes.case.narrow_parts:
+            return whole
+    return SplitGradientCheck(passes, given, request, trusted)
