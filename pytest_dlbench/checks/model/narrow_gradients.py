@@ -248,7 +248,7 @@ class _PartsCheck:
         reached = {c.part for c, g in record.gradients.items() if not c.inward and g.any()}
         sources = {part: own for part, own in sources.items() if own and part in reached}
         settled = self._quick_verdicts(sources)
-        powers = {}
+        powers: dict[str, float] = {}
         for part, own in sources.items():
             found = settled[part].powers if part in settled else self._verify_alone(part, own)
             powers |= {_name(source): power for source, power in found.items()}
