@@ -149,15 +149,11 @@ class _WithStandIns(Passes):
             return self.run_narrowed(
                 model, values, request, Narrowing(self.case, self._dtypes, hook, tap)
             )
-        record = self._record
-        if hook or request != record.request:
-            record = _Record.of(self, self._dtypes, values, request, hook)
+        record = _Record.of(self, self._dtypes, values, request, hook)
         theirs = {name for names in record.weights.values() for name in names}
-        gradients = {
-            name: g.copy() for name, g in record.outcome.gradients.items() if name not in theirs
-        }
+        gradients = {name: g for name, g in record.outcome.gradients.items() if name not in theirs}
         for name, crossing in self._passed_on.items():
-            gradients[name] = self._record.gradients[crossing] * self._may_move(crossing)
+            gradients[name] = record.gradients.get(crossing, 0.0) * self._may_move(crossing)
         return replace(record.outcome, gradients=gradients)
 
     def _may_move(self, crossing: Crossing) -> Array:
