@@ -153,7 +153,7 @@ def answer(trial: Trial) -> tuple[bool, str]:
         return is_named, f"planted in {planted}: {claim}"
     if planted:
         return False, f"planted in {planted}: missed"
-    return True, "; ".join([f"power {passed.power}", *passed.notes])
+    return True, "; ".join([f"power {passed.power}", *passed.notes, *passed.rounding])
 
 
 def in_child(trial: Trial) -> Answer:
@@ -214,7 +214,9 @@ def trials(name: str, options: argparse.Namespace, answers: Answers) -> Iterator
 def show(results: dict[Trial, Answer]) -> None:
     for kind in (CORRECT, ALWAYS, ALONE):
         for precision in DTYPES:
-            goods = [a.good for t, a in results.items() if (t.kind, t.precision) == (kind, precision)]
+            goods = [
+                a.good for t, a in results.items() if (t.kind, t.precision) == (kind, precision)
+            ]
             if goods:
                 share = sum(goods) / len(goods)
                 print(f"{precision}, {kind}: {sum(goods)} of {len(goods)} ({share:.1%})")

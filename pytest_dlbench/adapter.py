@@ -333,6 +333,18 @@ class Autotuners(Protocol):
         """In here no autotuner tunes or remembers. `forced` is used unless it is ruled out."""
 
 
+class StoppedGradients(Protocol):
+    """The values of one pass through which stock code sends no gradient, on purpose."""
+
+    @property
+    def found(self) -> bool: ...
+
+    def recording(self) -> AbstractContextManager[None]: ...
+
+    def holding(self) -> AbstractContextManager[None]:
+        """In here, one pass gets the recorded values in the place of those that it computes."""
+
+
 def lacking(device: str, precision: str, capability: Callable[[], float]) -> str | None:
     """`Adapter.lacks`, for a CPU or an NVIDIA card of that compute capability."""
     if device == "cpu":
@@ -577,6 +589,18 @@ class SupportsMemoryGuards(Adapter, Protocol):
     def watch_memory(self, guarding: Guarding, is_timed_shape: bool) -> MemoryWatch: ...
 
 
+class SupportsOperatorControl(Adapter, Protocol):
+    """The framework's own operators can be told from a user's code, and made to run differently."""
+
+    def stopped_gradients(self) -> StoppedGradients: ...
+
+    def exact_operators(self) -> AbstractContextManager[Any]:
+        """In here each computes in float64, and rounds once to the dtype that it returns."""
+
+    def rounded_operators(self, dtype: str) -> AbstractContextManager[Any]:
+        """In here the float64 results of each are rounded to `dtype`."""
+
+
 class SupportsAutotuners(Adapter, Protocol):
     """Kernels may choose among configurations by timing them."""
 
@@ -708,6 +732,7 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsLargeWeights: "cannot check a model without copying its weights",
     SupportsNarrowParts: "cannot run a part in another dtype than its model",
     SupportsMemoryGuards: "cannot guard its memory",
+    SupportsOperatorControl: "does not show its operators",
     SupportsAutotuners: "has no autotuners",
     SupportsCompiling: "cannot compile",
     SupportsPytrees: "has no containers of its own",

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from pytest_dlbench.adapter import FLOATS, Shape, TensorInfo
+from pytest_dlbench.adapter import FLOATS, Part, Shape, TensorInfo
+from pytest_dlbench.checks.arguments import tree
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome
 from pytest_dlbench.errors import DlbenchError
@@ -18,7 +21,37 @@ def require_true_label(case: Case, outcome: Outcome, output_dtype: str | None) -
     if output_dtype is None and case.kernel.mixed:
         output_dtype = "bf16"
     _require_device(case.cell.device, outcome)
-    require_dtype(case.cell.dtype, output_dtype, _float_outputs(outcome), _cast_shapes(case))
+    outputs = _float_outputs(outcome)
+    try:
+        require_dtype(case.cell.dtype, output_dtype, outputs, _cast_shapes(case))
+    except DlbenchError:
+        # A model often widens its logits for the loss, after all its work is done.
+        narrow = [info for info in outputs if not _is_wider(info.dtype, case.cell.dtype)]
+        if len(narrow) == len(outputs) or not _layers_keep_the_dtype(case):
+            raise
+        require_dtype(case.cell.dtype, output_dtype, narrow, _cast_shapes(case))
+
+
+def _layers_keep_the_dtype(case: Case) -> bool:
+    """Whether most of the layers that hold weights return the test's dtype."""
+    keeps: dict[Part, bool] = {}
+
+    def watch(part: Part, entering: bool, held: Any) -> Any:
+        if part.variables and not entering:
+            found = [leaf.value for leaf in tree.leaves(case.adapter, held)]
+            dtypes = {case.adapter.describe(t).dtype for t in found if case.adapter.is_tensor(t)}
+            keeps[part] = case.cell.dtype in dtypes
+        return held
+
+    if case.parts:
+        passes = Passes(case)
+        example = case.timed_on_host
+        passes.run(passes.as_timed, case.values(example), passes.request(example, "forward"), watch)
+    return sum(keeps.values()) > len(keeps) / 2
+
+
+def _is_wider(dtype: str, other: str) -> bool:
+    return FORMATS[dtype].epsilon < FORMATS[other].epsilon
 
 
 def returned_dtype(output_dtype: str | None, outputs: Iterable[TensorInfo]) -> str:
@@ -62,7 +95,7 @@ def require_dtype(
     some_match = len(others) < len(outputs)
     for info in others:
         # A loss or a statistic is often returned in a wider type than it was computed from.
-        is_wider = FORMATS[info.dtype].epsilon < FORMATS[dtype].epsilon
+        is_wider = _is_wider(info.dtype, dtype)
         if not (is_wider and (some_match or _is_reduction(info.shape, cast_shapes))):
             raise DlbenchError(
                 f"The test is labelled {dtype}, but the call returned {info.dtype}. Remove "

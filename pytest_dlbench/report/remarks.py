@@ -26,6 +26,7 @@ def about(result: Result, timing: Timing) -> Iterator[str]:
         yield "UNCHECKED"
     else:
         yield from result.check.left_out
+        yield from result.check.rounding
     if result.decoding:
         yield _on_decoding(result.decoding, timing)
     yield from _on_dtypes(result.identity)

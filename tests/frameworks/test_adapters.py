@@ -20,6 +20,7 @@ from pytest_dlbench.adapter import (
     SupportsModelFiles,
     SupportsModelLibraries,
     SupportsNarrowParts,
+    SupportsOperatorControl,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -55,7 +56,8 @@ _TRAINS = {
 SHIPPED = {
     "torch": _TRAINS
     | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers}
-    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights, SupportsModelLibraries},
+    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights, SupportsModelLibraries}
+    | {SupportsOperatorControl},
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,
     "onnxruntime": {SupportsTracing, SupportsZoo, SupportsModelFiles},

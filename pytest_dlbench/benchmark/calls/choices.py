@@ -85,6 +85,7 @@ def _joined(record: Check, other: Check, values: str) -> Check:
         choices=[*record.choices, values],
         examples=record.examples + other.examples,
         discarded=record.discarded + other.discarded,
+        rounding=list(dict.fromkeys([*record.rounding, *other.rounding])),
         refused=list(dict.fromkeys([*record.refused, *other.refused])),
         worst_error=max(record.worst_error, other.worst_error),
         power=max(powers, default=None),

@@ -15,6 +15,7 @@ from pytest_dlbench.checks.kernel.comparison import missing_gradient
 from pytest_dlbench.checks.kernel.expectation import Expectation
 from pytest_dlbench.checks.precision import FORMATS, coarsest, rounded
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.stopped_gradients import HeldValues
 from pytest_dlbench.checks.tensor_names import gradient_name
 
 Direction = Mapping[str, Array]
@@ -116,6 +117,7 @@ class KernelGradientCheck:
         if self._point is not expected.values or request is not expected.request:
             self._gradients = oracle.gradients.run(self._point, request).gradients
         self._gradients = self._without_poles(self._gradients)
+        self._held = HeldValues(expected.case.adapter)
         self._centre = self._outputs(self._point)
 
     def _without_poles(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -131,6 +133,17 @@ class KernelGradientCheck:
 
     def verify(self) -> dict[str, float]:
         """Return, by source, the smallest error that would have shown, or raise `Fault`."""
+        try:
+            return self._verify_all()
+        except Fault:
+            # Few kernels stop a gradient, so only one that has failed is watched for that.
+            with self._held.recording():
+                self._function.run(self._point, self._request)
+            if not self._held.found:
+                raise
+        return self._verify_all()
+
+    def _verify_all(self) -> dict[str, float]:
         sources = [name for name, gradient in self._gradients.items() if gradient.size]
         if not sources:
             return {}
@@ -301,7 +314,8 @@ class KernelGradientCheck:
         outputs = known
         if point is not expected.values or self._function is not expected.oracle.outputs:
             try:
-                outputs = self._function.run(point, self._request).outputs
+                with self._held.holding():
+                    outputs = self._function.run(point, self._request).outputs
             except Exception as error:
                 if is_out_of_memory(expected.case.adapter, error):
                     raise

@@ -18,7 +18,7 @@ from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
-from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
+from pytest_dlbench.checks.model.layerwise import LayerwiseCheck, Rounding
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
@@ -50,6 +50,7 @@ class ModelChecker(BaseModelChecker):
         self._passes = Passes(case)
         self._powers: list[float] = []
         self._worst_error = 0.0
+        self._rounding: list[Rounding] = []
         self._changed_by_training: set[str] = set()
         self._followed = self._reference.followed if self._reference else set(case.initial)
         # Initial ones and zeros hide a missing factor, or stop every gradient.
@@ -103,7 +104,10 @@ class ModelChecker(BaseModelChecker):
             against.insert(0, "finite differences")
         regimes = [self._survey.example.regime, self._layers_example.regime]
         power = max(self._powers, default=None) if has_backward else None
-        return self._record(against, regimes, self._worst_error, power)
+        # Only the worst tensor of each kind of layer is shown.
+        worst = {r.kind: r.text for r in sorted(self._rounding, key=lambda r: r.excess)}
+        record = self._record(against, regimes, self._worst_error, power)
+        return replace(record, rounding=list(worst.values()))
 
     def _unrounded(self, example: Example, varied: Collection[str]) -> Values:
         """Rounding to the precision would make ties."""
@@ -177,6 +181,7 @@ class ModelChecker(BaseModelChecker):
         )
         self._example_count += 1
         self._worst_error = max(self._worst_error, layers.error)
+        self._rounding += layers.rounding
         return layers, given, request
 
     def _note_power(self, powers: Collection[float], where: str) -> None:

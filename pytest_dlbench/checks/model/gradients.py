@@ -1,28 +1,28 @@
 """The whole model's gradient in float64, against finite differences along one joint direction.
 
-If they disagree, the same passes show where. Along a direction, the slope that flows out of a
-correct part equals the slope that flows in through its inputs and its weights. So the part at which
-they differ is the wrong one.
+If they disagree, `blame` finds the part that is wrong.
 """
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
+from pytest_dlbench.adapter import Array, PartHook
 from pytest_dlbench.checks import finite_differences, tolerance
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.finite_differences import ALONG_GRADIENT, MOST_REWEIGHTING, Differences
-from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
+from pytest_dlbench.checks.model.blame import Movement, PartFinder
+from pytest_dlbench.checks.model.passes import Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.sketches import Sketch
+from pytest_dlbench.checks.stopped_gradients import HeldValues
 from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # A large step crosses kinks, and a small one drowns in rounding. A real fault stays at every step.
@@ -50,8 +50,6 @@ _RANGE_MARGIN = 2
 # that is this small beside its intended share is left out of the power. Both are empirical.
 _ZERO_SLOPE = 1e-9
 _NO_SHARE = 1e-6
-# Two parts' imbalances are the same one, seen from both sides, if they cancel to one part in this.
-_CANCELS_TO_ONE_IN = 1000
 # Noise repeats with this prime period, since drawing 100 million numbers takes longer than a pass.
 _NOISE_PERIOD = 65_537
 
@@ -106,15 +104,15 @@ class ModelGradientCheck:
         self._passes = passes
         self._values = given
         self._request = request
-        outcome = passes.run(passes.in_fp64, given, request)
+        self._held = HeldValues(passes.case.adapter)
+        with self._held.recording():
+            outcome = passes.run(passes.in_fp64, given, request)
         self.outputs = outcome.outputs
         self.changed = set(outcome.changed)
         self._tracked = [n for n in outcome.outputs if n in outcome.tracked - request.constant]
         self._direction: dict[str, Array] = {}
         self._predicted: dict[str, float] = {}
-        # With the gradient's own norm, a sketch gets a direction that moves the weight as far.
-        for name in request.sketches.keys() & outcome.gradients.keys():
-            outcome.gradients[name] *= request.sketches[name].norm_ratio
+        self._rescale_sketches(outcome.gradients)
         self._share = self._choose_direction(outcome.gradients)
 
     def verify(self) -> dict[str, float]:
@@ -125,6 +123,11 @@ class ModelGradientCheck:
             for source, slope in self._predicted.items()
             if slope > _NO_SHARE * self._share
         }
+
+    def _rescale_sketches(self, gradients: dict[str, Array]) -> None:
+        """With the gradient's own norm, a sketch gets a direction that moves the weight as far."""
+        for name in self._request.sketches.keys() & gradients.keys():
+            gradients[name] *= self._request.sketches[name].norm_ratio
 
     def _choose_direction(self, gradients: dict[str, Array]) -> float:
         """Give each tensor an equal share of the slope, so that none can hide. Returns the share.
@@ -199,7 +202,8 @@ class ModelGradientCheck:
         def outputs_at(signed_step: float) -> Values:
             moved = MovedValues(self._values, self._direction, signed_step, request.sketches)
             hook = hooks[signed_step] if hooks else None
-            return passes.run(passes.in_fp64, moved, request, hook).outputs
+            with self._held.holding():
+                return passes.run(passes.in_fp64, moved, request, hook).outputs
 
         differences = Differences.of(outputs_at, step)
         shapes = {name: self.outputs[name].shape for name in self._tracked}
@@ -211,83 +215,18 @@ class ModelGradientCheck:
         )
         return finite_differences.slope(rise, step)
 
-    # Finding the part that is wrong
-
     def _fault(self, step: float) -> Fault:
-        outflows, imbalances = self._balance_by_part(step)
-        # Where one part uses another's weights, both seem to be off by the same amount.
-        unmatched = {
-            part: abs(amount)
-            for part, amount in imbalances.items()
-            if not any(
-                abs(amount + other) < abs(amount) / _CANCELS_TO_ONE_IN
-                for other in imbalances.values()
-            )
-        }
-        part = max(unmatched, key=unmatched.__getitem__, default=None)
-        error = abs(imbalances[part]) / (abs(outflows[part]) or self._share)
+        movement = Movement(step, partial(self._slope, step), self._predict, self._predicted)
+        wrong = PartFinder(self._passes, self._values, self._request, movement).wrong_part()
+        error = abs(wrong.imbalance) / (abs(wrong.outflow) or self._share)
         return Fault(
-            f"the backward pass of {name_of(part)} is wrong",
+            f"the backward pass of {name_of(wrong.part)} is wrong",
             f"in float64 it is {percent(error)} off finite differences",
-            tensor=name_of(part),
+            tensor=name_of(wrong.part),
             advice="If it is not meant to be the derivative, pass a model that is as reference=.",
         )
 
-    def _balance_by_part(
-        self, step: float
-    ) -> tuple[dict[Part | None, float], dict[Part | None, float]]:
-        """For each part, the slope that flows out of it, and that less the slope that flows in."""
-        total, slopes = self._slopes_at_boundaries(step)
-        outflows: dict[Part | None, float] = defaultdict(float, {None: total})
-        imbalances: dict[Part | None, float] = defaultdict(float, {None: total})
-        for boundary, slope in slopes.items():
-            if not boundary.entering:
-                outflows[boundary.part] += slope
-            imbalances[boundary.computed_by] += slope
-            imbalances[boundary.used_by] -= slope
-        called = {boundary.part.name: boundary.part for boundary in slopes}
-        for source, slope in self._predicted.items():
-            imbalances[self._part_that_uses(source, called)] -= slope
-        return outflows, imbalances
-
-    def _part_that_uses(self, source: str, called: Mapping[str, Part]) -> Part | None:
-        """A part that is never called, such as an attention's projection, is its parent's work."""
-        owner = self._passes.owner(source)
-        if owner is None:
-            return None
-        name = owner.name
-        while name and name not in called:
-            name = name.rpartition(".")[0]
-        return called.get(name)
-
-    def _slopes_at_boundaries(self, step: float) -> tuple[float, dict[Boundary, float]]:
-        """The loss's slope, and at each boundary its gradient times its tensor's own slope."""
-        case = self._passes.case
-        gradients = self._gradients_at_boundaries()
-        slopes: dict[Boundary, float] = defaultdict(float)
-
-        def hook(sign: int) -> PartHook:
-            def add(boundary: Boundary, tensor: Tensor) -> Tensor:
-                array = tolerance.finite_part(case.adapter.to_numpy(tensor))
-                if boundary in gradients and gradients[boundary].shape == array.shape:
-                    rise = sign * dot_in_fp64(gradients[boundary], array)
-                    slopes[boundary] += finite_differences.slope(rise, step)
-                return case.adapter.copy(tensor)
-
-            return BoundaryHook(case, on_value=add, on_gradient=lambda _, gradient: gradient)
-
-        total = self._slope(step, {step: hook(1), -step: hook(-1)})
-        return total, slopes
-
-    def _gradients_at_boundaries(self) -> dict[Boundary, Array]:
-        passes = self._passes
-        adapter = passes.case.adapter
-        gradients = {}
-
-        def keep(boundary: Boundary, gradient: Tensor) -> Tensor:
-            gradients[boundary] = adapter.to_numpy(gradient)
-            return gradient
-
-        hook = BoundaryHook(passes.case, lambda _, tensor: adapter.copy(tensor), on_gradient=keep)
-        passes.run(passes.in_fp64, self._values, self._request, hook)
-        return gradients
+    def _predict(self, gradients: dict[str, Array]) -> dict[str, float]:
+        """The slopes that other gradients of the same sources predict along the direction."""
+        self._rescale_sketches(gradients)
+        return {name: dot_in_fp64(self._direction[name], g) for name, g in gradients.items()}

@@ -4,18 +4,26 @@ One pass at that precision records each tensor that enters or leaves a part, and
 pass in float64 then compares what it computes at each such boundary with the record, and goes on
 from the record. So no error travels further than the next boundary, and the code between a block's
 layers is checked as the layers are.
+
+A tensor that is too far off may be so by the framework's own rounding. Two more passes can show
+that, and neither hides what a user's code does in the timed dtype alone. One runs the float64 code
+and rounds after each stock operator, which is what that dtype costs the formula. The other runs the
+timed code with each stock operator computed in float64, which takes away only their own error.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, Part, Tensor
+from pytest_dlbench.adapter import Array, Part, SupportsOperatorControl, Tensor, supports
 from pytest_dlbench.checks import tolerance, values
-from pytest_dlbench.checks.faults import Discard, Fault
+from pytest_dlbench.checks.faults import Discard, Fault, percent
+from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Handler, Passes, name_of
+from pytest_dlbench.checks.power import BLUNT
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.stored_weights import as_stored
@@ -33,6 +41,12 @@ _PERTURBED_PASSES = 3
 _STEP_SCALE_OF_ZEROS = 1 / 64
 # An L2 error within this many times the tolerance has to show again with other values. Empirical.
 _DOUBTFUL_EXCESS = 8
+# The error may be this many times that of the float64 code with rounded operators. A large tensor's
+# two errors are about equal. Those of a few elements vary, and get `tolerance.REFERENCE_MARGIN`.
+_ROUNDED_MARGIN = 2
+# A sum that has stopped growing loses its whole size at most. A larger error is no operator's
+# rounding, unless the truth has cancelled, and then it is no measure of that rounding.
+_WHOLE_SIZE = 1.0
 # This stands in for a size of zero, and makes that gradient's power as good as infinite.
 _NO_SIZE = 1e-100
 
@@ -74,6 +88,23 @@ class _Comparison:
     def excess(self) -> float:
         return self.errors.excess(self.allowed)
 
+    def errors_of(self, other: Array) -> Errors:
+        return _errors(other, self.truth, self.scale)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A tensor that the framework's own rounding puts beyond the tolerance.
+
+    Attributes:
+        kind: That of the part which computed it.
+        excess: Its error over the tolerance.
+    """
+
+    kind: str
+    excess: float
+    text: str
+
 
 class LayerwiseCheck:
     """Records one pass at the timed precision, and compares each of its steps with float64.
@@ -82,11 +113,13 @@ class LayerwiseCheck:
         outcome: The outcome of the pass at the timed precision.
         power: For each gradient, the smallest relative error in its scale that would have shown.
         error: The largest relative L2 error among the tensors that passed at once.
+        rounding: The tensors that only the framework's own rounding excuses.
     """
 
     def __init__(self, passes: Passes, given: Values, request: Request, precision: str) -> None:
         self.power: dict[_Location, float] = {}
         self.error = 0.0
+        self.rounding: list[Rounding] = []
         self._passes = passes
         self._adapter = passes.case.adapter
         self._values = given
@@ -108,7 +141,7 @@ class LayerwiseCheck:
         With `record`, the truth is computed as in training, to expose a wrong no-grad path.
         """
         request = replace(self._request, record=record)
-        self._replay_in_fp64(request, self._compare)
+        self._replay(self._passes.in_fp64, request, self._compare)
         for offset in range(_PERTURBED_PASSES):
             if not self._still_outside():
                 break
@@ -116,11 +149,87 @@ class LayerwiseCheck:
             # draw the same one, and finite differences have checked its gradient.
             example = replace(request.example, seed=request.example.seed + offset)
             rng = values.generator(example.seed, "nudges")
-            self._replay_in_fp64(replace(request, example=example), self._widen_tolerance, rng)
+            reseeded = replace(request, example=example)
+            self._replay(self._passes.in_fp64, reseeded, self._widen_tolerance, rng)
+        if self._still_outside() and supports(self._adapter, SupportsOperatorControl):
+            self._excuse_rounding(self._adapter, request)
         for location, comparison in self._outside.items():
             self._note_power(location, comparison)
         wrong = sorted(self._still_outside(), key=lambda location: -self._outside[location].excess)
-        return [_fault(location, self._outside[location]) for location in wrong]
+        # The gradient of a weight that layers share does not tell which of them is wrong.
+        unshared = [location for location in wrong if not self._is_shared_weight(location)]
+        return [_fault(location, self._outside[location]) for location in unshared or wrong]
+
+    def _is_shared_weight(self, location: _Location) -> bool:
+        return isinstance(location.key, str) and len(self._passes.owners(location.key)) > 1
+
+    def _excuse_rounding(self, adapter: SupportsOperatorControl, request: Request) -> None:
+        """Clear the tensors that are off by the framework's own rounding, and note their errors."""
+        before = {location: replace(self._outside[location]) for location in self._still_outside()}
+        self._allow_for_rounded_results(adapter, request)
+        if self._still_outside():
+            self._discount_operators(adapter)
+        for location, compared in before.items():
+            if self._outside[location].excess <= 1 and compared.errors.l2 < _WHOLE_SIZE:
+                self.rounding.append(_rounding(location, compared, self._precision))
+
+    def _allow_for_rounded_results(
+        self, adapter: SupportsOperatorControl, request: Request
+    ) -> None:
+        """Add to the tolerance what the float64 code loses if each operator's result is rounded."""
+        dtype = "bf16" if self._precision == "autocast" else self._precision.replace("tf32", "fp32")
+
+        def widen(location: _Location, rounded: Array) -> None:
+            if location in self._outside and self._outside[location].excess > 1:
+                is_small = rounded.size < tolerance.FEW_ELEMENTS
+                margin = tolerance.REFERENCE_MARGIN if is_small else _ROUNDED_MARGIN
+                # The framework derives the backward pass, but the author chose the formula.
+                if location.backward or self._outside[location].errors.l2 <= BLUNT:
+                    self._widen_tolerance(location, rounded, margin)
+
+        for attempt in range(_PERTURBED_PASSES):
+            # Other values round differently.
+            rng = values.generator(request.example.seed + attempt, "roundings") if attempt else None
+            # Rounding may send the pass down another path, which then excuses nothing more.
+            with adapter.rounded_operators(dtype), suppress(Discard):
+                self._replay(self._passes.in_fp64, request, widen, rng)
+            if not self._still_outside():
+                break
+
+    def _discount_operators(self, adapter: SupportsOperatorControl) -> None:
+        """Judge a tensor by what the timed code gives when its stock operators are exact."""
+        with adapter.exact_operators():
+            exact = self._errors_when_repeated()
+        cured = [
+            location
+            for location, errors in exact.items()
+            if errors.excess(self._outside[location].allowed) <= 1
+            and self._outside[location].errors.l2 <= self._most_operator_error(location)
+        ]
+        # A fault that comes and goes is gone in any second pass, whatever its operators.
+        plain = self._errors_when_repeated() if cured else {}
+        for location in cured:
+            comparison = self._outside[location]
+            if location in plain and plain[location].excess(comparison.allowed) > 1:
+                comparison.errors = exact[location]
+
+    def _most_operator_error(self, location: _Location) -> float:
+        """Each term of a sum adds one rounding at most."""
+        longest_sum = FORMATS[self._precision].epsilon * self._most_elements
+        return min(longest_sum, _WHOLE_SIZE if location.backward else BLUNT)
+
+    def _errors_when_repeated(self) -> dict[_Location, Errors]:
+        """Of the tensors still outside, when the timed code goes on from the recorded values."""
+        outside = set(self._still_outside())
+        errors = {}
+
+        def measure(location: _Location, got: Array) -> None:
+            if location in outside:
+                errors[location] = self._outside[location].errors_of(got)
+
+        with suppress(Discard):
+            self._replay(self._passes.as_timed, self._request, measure)
+        return errors
 
     def _still_outside(self) -> list[_Location]:
         return [location for location, compared in self._outside.items() if compared.excess > 1]
@@ -140,13 +249,14 @@ class LayerwiseCheck:
 
         return record
 
-    def _replay_in_fp64(
+    def _replay(
         self,
+        model: Implementation,
         request: Request,
         on_truth: Callable[[_Location, Array], None],
         rng: np.random.Generator | None = None,
     ) -> None:
-        """Run in float64, going on from the recorded values. With `rng`, they are perturbed."""
+        """Run the model, going on from the recorded values. With `rng`, they are perturbed."""
 
         def handler(backward: bool) -> Handler:
             def replay(boundary: Boundary, tensor: Tensor) -> Tensor:
@@ -163,7 +273,7 @@ class LayerwiseCheck:
             return replay
 
         hook = BoundaryHook(self._passes.case, handler(backward=False), handler(backward=True))
-        outcome = self._passes.run(self._passes.in_fp64, self._values, request, hook)
+        outcome = self._passes.run(model, self._values, request, hook)
         for location, truth in self._results(outcome).items():
             on_truth(location, truth)
 
@@ -214,11 +324,12 @@ class LayerwiseCheck:
         limit = tolerance.overflow_limit(self._precision)
         return not tolerance.all_finite(got) and tolerance.abs_max(truth) > limit
 
-    def _widen_tolerance(self, location: _Location, perturbed: Array) -> None:
+    def _widen_tolerance(
+        self, location: _Location, perturbed: Array, margin: float = tolerance.PERTURBATION_MARGIN
+    ) -> None:
         if comparison := self._outside.get(location):
             finite = np.where(np.isfinite(perturbed), perturbed, comparison.truth)
-            shift = _errors(finite, comparison.truth, comparison.scale)
-            comparison.noise = comparison.noise.at_least(shift, tolerance.PERTURBATION_MARGIN)
+            comparison.noise = comparison.noise.at_least(comparison.errors_of(finite), margin)
 
     def _note_power(self, location: _Location, comparison: _Comparison) -> None:
         if location.backward:
@@ -241,6 +352,16 @@ def _location(boundary: Boundary, backward: bool) -> _Location:
 
 def _errors(got: Array, truth: Array, scale: float) -> Errors:
     return tolerance.measure(got, truth, scale, tolerance.density(truth))
+
+
+def _rounding(location: _Location, comparison: _Comparison, precision: str) -> Rounding:
+    error, _ = comparison.errors.to_report(comparison.allowed)
+    where = " in its worst element" if error == comparison.errors.worst else ""
+    text = (
+        f"the framework's own rounding in {precision}: in {name_of(location.part)}, "
+        f"{location.description} is off by {percent(error)}{where}"
+    )
+    return Rounding(location.part.kind if location.part else "", comparison.excess, text)
 
 
 def _fault(location: _Location, comparison: _Comparison) -> Fault:

@@ -198,8 +198,12 @@ class Passes:
 
     def owner(self, source: str) -> Part | None:
         """The part that holds a variable, or None if the source is not a part's variable."""
+        return next(iter(self.owners(source)), None)
+
+    def owners(self, source: str) -> list[Part]:
+        """Every part that holds it. A tied weight has several."""
         key = next((v.key for name, v in self.as_timed.variables if name == source), None)
-        return next((part for part in self.case.parts if key in part.variables), None)
+        return [part for part in self.case.parts if key in part.variables]
 
 
 def _unwatched(part: Part, entering: bool, held: Any) -> Any:

@@ -21,6 +21,7 @@ from pytest_dlbench.adapter import (
     SupportsMemoryGuards,
     SupportsModelLibraries,
     SupportsNarrowParts,
+    SupportsOperatorControl,
     SupportsPytrees,
     SupportsStockModels,
     SupportsTracing,
@@ -47,8 +48,10 @@ from pytest_dlbench.frameworks.torch import (
     optimizers,
     profiling,
     pytrees,
+    rounding,
     state,
     stock,
+    stopped_gradients,
     tensors,
     training,
     widening,
@@ -69,6 +72,7 @@ class TorchAdapter(
     SupportsCompiling,
     SupportsLargeWeights,
     SupportsMemoryGuards,
+    SupportsOperatorControl,
     SupportsAutotuners,
     SupportsTraining,
     SupportsNarrowParts,
@@ -123,6 +127,9 @@ class TorchAdapter(
     device_memory = staticmethod(cuda.peak_memory)
     watch_memory = staticmethod(memory_watch.TorchMemoryWatch)
     autotuners = staticmethod(autotuners.TritonAutotuners)
+    stopped_gradients = staticmethod(stopped_gradients.TorchStoppedGradients)
+    exact_operators = staticmethod(rounding.ExactOperators)
+    rounded_operators = staticmethod(rounding.RoundedOperators)
     record = staticmethod(autograd.TorchTape)
     tap = staticmethod(autograd.tap)
     converted = staticmethod(narrowing.converted)

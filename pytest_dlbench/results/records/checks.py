@@ -26,6 +26,7 @@ class Check:
             for a small kernel, of which every element is compared.
         left_out: What memory or time did not allow at large sizes, in words.
         choices: The values that each `Choice` had, for each combination that was checked.
+        rounding: Where the framework's own rounding is beyond the tolerance, and by how much.
     """
 
     against: str
@@ -44,6 +45,7 @@ class Check:
     compared: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
+    rounding: list[str] = field(default_factory=list)
 
     @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":

@@ -1,0 +1,114 @@
+"""Runs torch's own operators with the least rounding that their dtypes allow, or with more."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pytest_dlbench.frameworks.torch import tensors
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class _OnStockOperators(TorchDispatchMode):
+    """Changes the operators that are torch's own, and that compute new values from their arguments.
+
+    One that a user has registered, or given a kernel, is left as it is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        registered = (key.split("/") for key in getattr(torch.library, "_impls", ()))
+        self._replaced = {
+            name.partition(".")[0]
+            for namespace, name, *_, backend in registered
+            if namespace == "aten" and backend in ("CPU", "CUDA")
+        }
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing compiles in here, and the guard takes seconds to import.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_stock = func.namespace == "aten" and func._opname not in self._replaced
+        if not is_stock or types or func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class ExactOperators(_OnStockOperators):
+    """Each operator computes in float64, and rounds its results once."""
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        results = func(*args, **kwargs)
+        is_narrow = any(tensor.dtype in _NARROW for tensor in _floats((args, kwargs)))
+        # A pointwise operator has no sum whose rounding could add up.
+        if not is_narrow or torch.Tag.pointwise in func.tags or _draws(func, args, kwargs):
+            return results
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
+        with suppress(RuntimeError, ValueError):  # Not every operator has float64.
+            exact = _floats(func(*wide_args, **wide_kwargs))
+            for result, wide in list(zip(_floats(results), exact, strict=True)):
+                if result.shape == wide.shape and _is_new(result, args):
+                    result.copy_(wide)
+        return results
+
+
+class RoundedOperators(_OnStockOperators):
+    """Each operator's results in float64 are rounded to `dtype`, as if that had stored them.
+
+    An `autograd.Function` is a kernel of the user's own, and gets no such allowance.
+    """
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self._dtype = tensors.native_dtype(dtype)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        results = func(*args, **kwargs)
+        if _is_in_autograd_function():
+            return results
+        for result in _floats(results):
+            if result.dtype == torch.float64 and _is_new(result, args):
+                rounded = result.to(self._dtype)
+                # A mask of the lowest float64 stays finite, as that of the lowest bf16 does.
+                torch.where(rounded.isfinite(), rounded, result, out=result)
+        return results
+
+
+def _is_in_autograd_function() -> bool:
+    """Its forward pass is the one place where torch switches forward-mode gradients off."""
+    node = torch._C._current_autograd_node()
+    is_in_backward = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_in_backward or not torch._C._is_fwd_grad_enabled()
+
+
+def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+    """Attention is tagged as random, but draws nothing without dropout."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    formals = func._schema.arguments
+    given = {formal.name: formal.default_value for formal in formals}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    return bool(given.get("dropout_p", 1.0))
+
+
+def _floats(tree: Any) -> list[torch.Tensor]:
+    found = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [t for t in found if t.is_floating_point() and t.layout == torch.strided]
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.dtype in _NARROW else tensor
+
+
+def _is_new(result: torch.Tensor, args: Any) -> bool:
+    """Whether it can be written. A few operators return a view without declaring it."""
+    is_expanded = 0 in result.stride()
+    return not is_expanded and not any(torch._C._is_alias_of(result, t) for t in _floats(args))

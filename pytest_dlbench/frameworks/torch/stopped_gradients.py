@@ -1,0 +1,105 @@
+"""Finds the values through which stock code sends no gradient on purpose, and holds them still.
+
+Those are an embedding's padding row, and what an installed model library detaches. Held still, they
+add no slope to a finite difference, just as they add none to the gradient.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# A detach anywhere else may be an accident. A user's own package may be installed too, so that
+# alone says nothing.
+_MODEL_LIBRARIES = frozenset({"diffusers", "peft", "timm", "torchvision", "transformers"})
+_FOLDERS_OF_INSTALLED_CODE = frozenset({"site-packages", "dist-packages"})
+_EMBEDDINGS = (torch.nn.functional.embedding, torch.embedding)
+_DETACHES = (torch.Tensor.detach, torch.detach)
+
+# Given a result and which of its elements are stopped, returns the result to go on with.
+_OnStop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class TorchStoppedGradients:
+    """The stopped values of one pass, in the order in which it met them."""
+
+    def __init__(self) -> None:
+        self._values: list[torch.Tensor] = []
+
+    @property
+    def found(self) -> bool:
+        return bool(self._values)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def record(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
+            self._values.append(result.detach().clone())
+            return result
+
+        with _watching(record):
+            yield
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        remaining = iter(self._values)
+
+        def hold(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
+            recorded = next(remaining, None)
+            if recorded is None or recorded.shape != result.shape:
+                return result  # The pass took another path.
+            return torch.where(is_stopped, recorded, result)
+
+        with _watching(hold):
+            yield
+
+
+@contextmanager
+def _watching(on_stop: _OnStop) -> Iterator[None]:
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_WatchStops(on_stop))
+        yield
+
+
+class _WatchStops(TorchFunctionMode):
+    def __init__(self, on_stop: _OnStop) -> None:
+        super().__init__()
+        self._on_stop = on_stop
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in _EMBEDDINGS and (is_padding := _padding(func, args, kwargs)) is not None:
+            return self._on_stop(result, is_padding.unsqueeze(-1))
+        # Inside an `autograd.Function` gradients are off, and a detach stops nothing.
+        stops = func in _DETACHES and torch.is_grad_enabled() and result.is_floating_point()
+        if stops and _is_in_a_model_library(sys._getframe()):
+            return self._on_stop(result, result.new_ones((), dtype=torch.bool))
+        return result
+
+
+def _padding(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """Which of an embedding's indices name its padding row, or None if it has none."""
+    is_operator = func is torch.embedding
+    names = ("weight", "indices") if is_operator else ("input", "weight")
+    given = dict(zip((*names, "padding_idx"), args, strict=False)) | kwargs
+    row = given.get("padding_idx")
+    if row is None or (is_operator and row < 0):
+        return None
+    indices: torch.Tensor = given["indices" if is_operator else "input"]
+    return indices == row % len(given["weight"])
+
+
+def _is_in_a_model_library(frame: FrameType) -> bool:
+    """Whether the call that reached this frame, through any other modes, was made by one."""
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    folders = PurePath(frame.f_code.co_filename).parts
+    return package in _MODEL_LIBRARIES and not _FOLDERS_OF_INSTALLED_CODE.isdisjoint(folders)

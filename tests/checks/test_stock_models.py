@@ -1,0 +1,270 @@
+"""What correct stock models do passes with defaults, and a fault planted beside it still fails."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench.checks import thresholds
+from pytest_dlbench.errors import DlbenchError
+from tests.checks.test_model_check import WORDS, Scaled
+
+TOKENS = Input(Dim("batch", 2), 6, integers=4)
+BF16 = (torch.bfloat16,)
+
+
+def stack(*layers):
+    """These layers, in a model that is deep enough for the model's check."""
+    torch.manual_seed(0)
+    return nn.Sequential(*layers, *(nn.Linear(16, 16) for _ in range(7)))
+
+
+def plant(layer, dtypes=()):
+    forward = layer.forward
+    layer.forward = lambda *args: Scaled.apply(forward(*args), dtypes)
+
+
+@dataclass
+class Cache:
+    keys: list
+
+
+class Attention(nn.Module):
+    """Its keys' bias has no gradient, by symmetry. Its keys leave in a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
+        self.key_bias = nn.Parameter(torch.randn(16))
+        self.glue = lambda scores: scores
+
+    def forward(self, x, cache):
+        keys = self.key(x)
+        cache.keys.append(keys * 2)
+        scores = self.glue(self.query(x) @ (keys + self.key_bias).mT / 4)
+        return x + scores.softmax(-1) @ x
+
+
+class Decoder(nn.Module):
+    """It has a padding row, a tied head, a block that is used twice, and returns a cache."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words = nn.Embedding(4, 16, padding_idx=0)
+        self.blocks = nn.ModuleList([Attention(), Attention()])
+        self.head = nn.Linear(16, 4, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, tokens):
+        x, cache = self.words(tokens) / 2, Cache([])
+        for block in (*self.blocks, self.blocks[0]):
+            x = block(x, cache)
+        return self.head(x), cache
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_decoder_with_padding_tied_weights_and_a_vanishing_gradient_passes(
+    monkeypatch, precision, is_large
+):
+    if is_large:
+        monkeypatch.setattr(thresholds, "LARGE_MODEL", 0)
+        monkeypatch.setattr(thresholds, "LARGE_WEIGHT", 0)
+    found = check(Decoder(), TOKENS, precision=precision, seed=0)
+    assert "each layer" in found.against
+    assert not any("key_bias" in text for text in found.rounding)
+
+
+@pytest.mark.parametrize("where", ["words", "head", "blocks.0.key", "blocks.1.query"])
+def test_a_fault_beside_tied_weights_and_a_cache_is_named(where):
+    model = Decoder()
+    plant(model.get_submodule(where))
+    with pytest.raises(CheckFailed, match=rf"backward pass of layer {where} \("):
+        check(model, TOKENS, seed=0)
+
+
+def test_a_fault_in_every_block_that_writes_a_cache_is_named():
+    model = Decoder()
+    for block in model.blocks:
+        block.glue = lambda scores: Scaled.apply(scores, ())
+    with pytest.raises(CheckFailed, match=r"backward pass of layer blocks\.\d \(Attention"):
+        check(model, TOKENS, seed=0)
+
+
+def test_a_tied_head_that_is_wrong_in_one_dtype_is_named():
+    model = Decoder()
+    plant(model.head, BF16)
+    with pytest.raises(CheckFailed, match="backward pass of layer head"):
+        check(model, TOKENS, precision="bf16", seed=0)
+
+
+def test_a_gradient_that_should_vanish_and_does_not_is_caught():
+    model = Decoder()
+    model.blocks[1].key_bias.register_hook(lambda g: g + 0.01 * (g.dtype == torch.float32))
+    with pytest.raises(CheckFailed, match="key_bias"):
+        check(model, TOKENS, seed=0)
+
+
+@pytest.mark.parametrize("row", [0, -1])
+def test_a_bare_embedding_with_a_padding_row_passes_unless_it_is_wrong(row):
+    layer = nn.Embedding(4, 8, padding_idx=row)
+    assert check(layer, TOKENS, seed=0).power < 0.01
+    plant(layer)
+    with pytest.raises(CheckFailed, match="gradient of parameter weight is wrong"):
+        check(layer, TOKENS, seed=0)
+
+
+def test_a_row_that_loses_its_gradient_without_being_padding_is_caught():
+    model = Decoder()
+    lookup = model.words.forward
+    model.words.forward = lambda t: torch.where(t[..., None] == 1, lookup(t).detach(), lookup(t))
+    with pytest.raises(CheckFailed, match="backward pass of layer words"):
+        check(model, TOKENS, seed=0)
+
+
+def detaching_layer(module, file):
+    """A layer whose code seems to lie in this module and file."""
+    names = {"__name__": module}
+    exec(compile("def forward(x): return x + x.detach().sin()", file, "exec"), names)
+    layer = nn.Identity()
+    layer.forward = names["forward"]
+    return layer
+
+
+def test_an_installed_model_library_may_detach():
+    model = stack(detaching_layer("timm.layers", "/lib/site-packages/timm/layers.py"))
+    assert check(model, WORDS, seed=0).power < 0.01
+    plant(model[0])
+    with pytest.raises(CheckFailed, match="backward pass of layer 0"):
+        check(model, WORDS, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("module", "file"),
+    [("mine.layers", "/lib/site-packages/mine/layers.py"), ("timm.layers", "/fork/timm/layers.py")],
+)
+def test_a_detach_in_other_code_is_a_fault(module, file):
+    with pytest.raises(CheckFailed, match="backward pass of layer 0"):
+        check(stack(detaching_layer(module, file)), WORDS, seed=0)
+
+
+def test_a_model_may_widen_its_logits_but_not_all_its_work():
+    model = stack()
+    check(lambda x: model(x).float(), WORDS, precision="bf16", seed=0)
+    for layer in model:
+        layer.forward = lambda x, f=layer: F.linear(x.float(), f.weight.float(), f.bias.float())
+    with pytest.raises(DlbenchError, match="labelled bf16, but the call returned fp32"):
+        check(model, WORDS, precision="bf16", seed=0)
+
+
+# torch's kernel for CPUs sums the gradient of a layer norm's bias in bf16.
+MANY_ROWS = Input(2, 1024, 16)
+
+
+@pytest.fixture
+def one_thread():
+    """More threads would each have a shorter sum."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+class Gelu(nn.Module):
+    """In bf16, 1 + tanh cancels for negative values."""
+
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+class Shift(nn.Module):
+    def forward(self, x):
+        return x / 4 - 2.5
+
+
+ROUNDING_LAYERS = {
+    "LayerNorm": lambda: (stack(Shift(), nn.LayerNorm(16)), MANY_ROWS),
+    "Gelu": lambda: (stack(Shift(), Gelu()), WORDS),
+}
+
+
+def by_hook(layer):
+    def louder(module, inputs, output):
+        if output.requires_grad and output.dtype in BF16:
+            output.register_hook(lambda gradient: gradient * 1.05)
+
+    layer.register_forward_hook(louder)
+
+
+def by_subclass(layer):
+    class Louder(type(layer)):
+        def forward(self, x):
+            return Scaled.apply(super().forward(x), BF16)
+
+    layer.__class__ = Louder
+
+
+def by_stock_operators(layer):
+    forward = layer.forward
+
+    def louder(x):
+        y = forward(x)
+        return y + 0.05 * (y - y.detach()) if y.dtype in BF16 else y
+
+    layer.forward = louder
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("kind", ROUNDING_LAYERS)
+def test_the_frameworks_own_rounding_is_shown_and_passes(kind):
+    [text] = check(*ROUNDING_LAYERS[kind](), precision="bf16", seed=0).rounding
+    assert f"own rounding in bf16: in layer 1 ({kind})" in text
+    assert "% " in f"{text} "
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("kind", ROUNDING_LAYERS)
+@pytest.mark.parametrize("planting", [by_hook, by_subclass, by_stock_operators])
+def test_a_fault_in_a_layer_that_rounds_badly_still_fails(kind, planting):
+    model, data = ROUNDING_LAYERS[kind]()
+    planting(model[1])
+    with pytest.raises(CheckFailed, match="backward pass of layer 1 "):
+        check(model, data, precision="bf16", seed=0)
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_a_fault_in_the_very_gradient_that_the_framework_rounds_badly_still_fails():
+    model, data = ROUNDING_LAYERS["LayerNorm"]()
+    norm = model[1]
+    norm.forward = lambda x: F.layer_norm(x, [16], norm.weight, Scaled.apply(norm.bias, BF16))
+    with pytest.raises(CheckFailed, match=r"gradient of parameter 1\.bias"):
+        check(model, data, precision="bf16", seed=0)
+
+
+class AddWithNarrowSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream, sum(upstream.reshape(-1, 16))
+
+
+def test_a_users_own_narrow_sum_is_not_the_frameworks_rounding():
+    model = stack()
+    layer = model[3]
+    layer.forward = lambda x: AddWithNarrowSum.apply(x @ layer.weight, layer.bias)
+    with pytest.raises(CheckFailed, match=r"gradient of parameter 3\.bias"):
+        check(model, Input(2, 256, 16), precision="bf16", seed=0)
+
+
+def test_a_formula_that_loses_most_of_its_digits_is_not_the_frameworks_rounding():
+    model = stack(nn.Identity())
+    model[0].forward = lambda x: (x + 200) - 200
+    with pytest.raises(CheckFailed, match="forward pass of layer 0"):
+        check(model, WORDS, precision="bf16", seed=0)
