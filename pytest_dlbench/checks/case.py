@@ -54,6 +54,7 @@ class Case:
         upstream_scale: The scale of upstream gradients.
         is_rival: Whether it is a rival with nothing but the kernel for a reference.
         stored_in_fp8: The dtype of each result that the kernel stores in 8 bits, by its name.
+        fills_containers: Whether a model's part changes a list or the like that it is handed.
         narrow_parts: The parts of a model that refuse float64, with the dtype that each takes.
     """
 
@@ -73,6 +74,7 @@ class Case:
         self.tolerance = tolerance
         self.is_rival = is_rival
         self.stored_in_fp8: dict[str, str] = {}
+        self.fills_containers = False
         self.narrow_parts: dict[Part, str] = {}
         self._derived = derived
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)

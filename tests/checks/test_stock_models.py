@@ -105,7 +105,7 @@ def test_a_tied_head_that_is_wrong_in_one_dtype_is_named():
 def test_a_gradient_that_should_vanish_and_does_not_is_caught():
     model = Decoder()
     model.blocks[1].key_bias.register_hook(lambda g: g + 0.01 * (g.dtype == torch.float32))
-    with pytest.raises(CheckFailed, match="key_bias"):
+    with pytest.raises(CheckFailed, match=r"key_bias is of size 0\.01 where it should vanish"):
         check(model, TOKENS, seed=0)
 
 
@@ -260,7 +260,7 @@ def test_a_users_own_narrow_sum_is_not_the_frameworks_rounding():
     layer = model[3]
     layer.forward = lambda x: AddWithNarrowSum.apply(x @ layer.weight, layer.bias)
     with pytest.raises(CheckFailed, match=r"gradient of parameter 3\.bias"):
-        check(model, Input(2, 256, 16), precision="bf16", seed=0)
+        check(model, Input(2, 1024, 16), precision="bf16", seed=0)
 
 
 def test_a_formula_that_loses_most_of_its_digits_is_not_the_frameworks_rounding():

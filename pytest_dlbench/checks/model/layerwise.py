@@ -41,8 +41,8 @@ _PERTURBED_PASSES = 3
 _STEP_SCALE_OF_ZEROS = 1 / 64
 # An L2 error within this many times the tolerance has to show again with other values. Empirical.
 _DOUBTFUL_EXCESS = 8
-# The error may be this many times that of the float64 code with rounded operators. A large tensor's
-# two errors are about equal. Those of a few elements vary, and get `tolerance.REFERENCE_MARGIN`.
+# A large tensor's error may be this many times that of the float64 code with rounded operators. The
+# two are about equal, since they are the same roundings.
 _ROUNDED_MARGIN = 2
 # A sum that has stopped growing loses its whole size at most. A larger error is no operator's
 # rounding, unless the truth has cancelled, and then it is no measure of that rounding.
@@ -180,12 +180,11 @@ class LayerwiseCheck:
         dtype = "bf16" if self._precision == "autocast" else self._precision.replace("tf32", "fp32")
 
         def widen(location: _Location, rounded: Array) -> None:
-            if location in self._outside and self._outside[location].excess > 1:
-                is_small = rounded.size < tolerance.FEW_ELEMENTS
-                margin = tolerance.REFERENCE_MARGIN if is_small else _ROUNDED_MARGIN
-                # The framework derives the backward pass, but the author chose the formula.
-                if location.backward or self._outside[location].errors.l2 <= BLUNT:
-                    self._widen_tolerance(location, rounded, margin)
+            comparison = self._outside.get(location)
+            # The framework derives the backward pass, but the author chose the formula.
+            is_excusable = comparison and (location.backward or comparison.errors.l2 <= BLUNT)
+            if comparison and is_excusable and comparison.excess > 1:
+                self._widen_tolerance(location, rounded, _rounded_margin(comparison, rounded))
 
         for attempt in range(_PERTURBED_PASSES):
             # Other values round differently.
@@ -214,9 +213,10 @@ class LayerwiseCheck:
                 comparison.errors = exact[location]
 
     def _most_operator_error(self, location: _Location) -> float:
-        """Each term of a sum adds one rounding at most."""
+        """Each term of a sum adds one rounding at most, which a cancellation may magnify."""
         longest_sum = FORMATS[self._precision].epsilon * self._most_elements
-        return min(longest_sum, _WHOLE_SIZE if location.backward else BLUNT)
+        most = min(longest_sum, _WHOLE_SIZE if location.backward else BLUNT)
+        return max(most, tolerance.REFERENCE_MARGIN * self._outside[location].noise.l2)
 
     def _errors_when_repeated(self) -> dict[_Location, Errors]:
         """Of the tensors still outside, when the timed code goes on from the recorded values."""
@@ -354,6 +354,14 @@ def _errors(got: Array, truth: Array, scale: float) -> Errors:
     return tolerance.measure(got, truth, scale, tolerance.density(truth))
 
 
+def _rounded_margin(comparison: _Comparison, rounded: Array) -> float:
+    """The errors of a few elements vary more. A tensor that has cancelled has no power to lose."""
+    if comparison.errors_of(rounded).l2 > _WHOLE_SIZE:
+        return tolerance.PERTURBATION_MARGIN
+    is_small = rounded.size < tolerance.FEW_ELEMENTS
+    return tolerance.REFERENCE_MARGIN if is_small else _ROUNDED_MARGIN
+
+
 def _rounding(location: _Location, comparison: _Comparison, precision: str) -> Rounding:
     error, _ = comparison.errors.to_report(comparison.allowed)
     where = " in its worst element" if error == comparison.errors.worst else ""
@@ -368,6 +376,9 @@ def _fault(location: _Location, comparison: _Comparison) -> Fault:
     errors = comparison.errors
     allowed = comparison.allowed
     how_wrong = errors.describe(allowed) if math.isfinite(errors.l2) else "not finite"
+    if allowed.l2 > _WHOLE_SIZE and allowed.l2 < errors.l2 < math.inf:
+        size, noise = errors.l2 * comparison.scale, allowed.l2 * comparison.scale
+        how_wrong = f"of size {size:.2g} where it should vanish, and rounding explains {noise:.2g}"
     direction = "backward" if location.backward else "forward"
     return Fault(
         f"the {direction} pass of {name_of(location.part)} is wrong",

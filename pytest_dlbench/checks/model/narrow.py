@@ -42,7 +42,7 @@ def map_floats(case: Case, held: Any, entering: bool, change: Callable[[Tensor],
             changed[id(leaf)] = change(leaf)
         return changed[id(leaf)]
 
-    if not (case.arguments.changed or case.arguments.copied):
+    if not (case.arguments.changed or case.arguments.copied or case.fills_containers):
         return tree.replace(held, visit)
     # A layer has to write into the very cache that the model was given, and not into a copy. So
     # only tuples and the dict of keyword arguments are rebuilt.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pytest_dlbench.adapter import Part, SupportsAutograd, supports
+from pytest_dlbench.adapter import Part, SupportsAutograd, Tensor, supports
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.arguments import Arguments, Sizes, tree
 from pytest_dlbench.checks.case import Case
@@ -87,18 +87,35 @@ def _candidates(arguments: Arguments, seed: int) -> list[Example]:
 
 
 def _count_activations(case: Case, example: Example) -> int:
+    """The same pass shows whether a part fills a container that it is handed."""
     total = 0
-
-    def add(_: str, leaf: Any) -> Any:
-        nonlocal total
-        if case.adapter.is_tensor(leaf):
-            total += math.prod(case.adapter.describe(leaf).shape)
-        return leaf
+    calls: list[tuple[Any, list[Tensor]]] = []
 
     def count_results(part: Part, entering: bool, held: Any) -> Any:
-        return held if entering else tree.replace(held, add)
+        nonlocal total
+        if entering:
+            calls.append((held, _tensors_in(case, held)))
+            return held
+        arguments, before = calls.pop()
+        if list(map(id, _tensors_in(case, arguments))) != list(map(id, before)):
+            case.fills_containers = True
+        total += sum(math.prod(case.adapter.describe(t).shape) for t in _tensors_in(case, held))
+        return held
 
     passes = Passes(case)
     request = passes.request(example, "forward")
     passes.run(passes.in_fp64, case.values(example, example.seed), request, count_results)
     return total
+
+
+def _tensors_in(case: Case, held: Any) -> list[Tensor]:
+    """Those in containers, which are the ones that a boundary sees."""
+    found = []
+
+    def keep(_: str, leaf: Any) -> Any:
+        if case.adapter.is_tensor(leaf):
+            found.append(leaf)
+        return leaf
+
+    tree.replace(held, keep)
+    return found

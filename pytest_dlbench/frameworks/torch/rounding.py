@@ -42,7 +42,7 @@ class _OnStockOperators(TorchDispatchMode):
         raise NotImplementedError
 
 
-class ExactOperators(_OnStockOperators):
+class ExactOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
     """Each operator computes in float64, and rounds its results once."""
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ class ExactOperators(_OnStockOperators):
         return results
 
 
-class RoundedOperators(_OnStockOperators):
+class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
     """Each operator's results in float64 are rounded to `dtype`, as if that had stored them.
 
     An `autograd.Function` is a kernel of the user's own, and gets no such allowance.
@@ -110,5 +110,6 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_new(result: torch.Tensor, args: Any) -> bool:
     """Whether it can be written. A few operators return a view without declaring it."""
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     is_expanded = 0 in result.stride()
-    return not is_expanded and not any(torch._C._is_alias_of(result, t) for t in _floats(args))
+    return not is_expanded and not any(is_alias(result, tensor) for tensor in _floats(args))

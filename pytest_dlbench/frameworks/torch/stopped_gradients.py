@@ -93,7 +93,7 @@ def _padding(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
     if row is None or (is_operator and row < 0):
         return None
     indices: torch.Tensor = given["indices" if is_operator else "input"]
-    return indices == row % len(given["weight"])
+    return indices.eq(row % len(given["weight"]))
 
 
 def _is_in_a_model_library(frame: FrameType) -> bool:
