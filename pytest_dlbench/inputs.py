@@ -184,6 +184,12 @@ class Input:
                 raise DlbenchError(
                     f"Input({name}={value!r}): give an int that {self.dtype or 'int64'} can hold."
                 )
+        end = self.integers
+        if isinstance(end, Dim) and end.size <= too_large < end.largest:
+            raise DlbenchError(
+                f"{self.dtype or 'int64'} cannot hold all integers below {end.largest}, "
+                f"the max of {end.name}. Use a wider dtype, or a smaller max."
+            )
 
     def _possible_dtypes(self) -> tuple[str, ...]:
         if self.mask:

@@ -134,6 +134,7 @@ def test_a_failure_is_shrunk_to_the_simplest_segments(seed):
         (lambda: Input(KV - 4), "its size kv - 4 is 0"),
         (lambda: Input(SLOTS, integers=TOKENS, distinct=True), "64 distinct integers.*only 50"),
         (lambda: Input(3, integers=5, low=5), "no integer from 5 up is below 5"),
+        (lambda: Input(3, integers=Dim("v", 9, max=300), dtype="int8"), "below 300, the max of v"),
         (lambda: Input(3, integers=200, dtype="int8"), "int8 cannot hold all integers below 200"),
         (lambda: Input(3, integers=9, low=-1, dtype="uint8"), "an int that uint8 can hold"),
         (lambda: Input(3, integers=9, low=0.5), "give an int"),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from experiments.catalogue.parts import custom
-from pytest_dlbench import CheckFailed, Dim, Input, check
+from pytest_dlbench import CheckFailed, Derived, Dim, Input, check
 from pytest_dlbench.checks import search
 
 ROWS = Dim("rows", 32)
@@ -181,3 +181,45 @@ def test_code_that_needs_an_inputs_gradient_may_refuse_to_have_it_frozen():
         return x * w
 
     assert check(kernel, Input(4), Input(4), reference=torch.mul).refused == ["input 0 frozen"]
+
+
+def test_a_path_for_frozen_inputs_is_tried_beyond_its_first_block():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, upstream):
+            x, weight = ctx.saved_tensors
+            of_weight = (upstream * x).sum(0)
+            if not ctx.needs_input_grad[0]:
+                of_weight[128:] = 0
+            return upstream * weight, of_weight
+
+    width = Dim("width", 1024)
+    assert "frozen" in failure(Product.apply, Input(ROWS, width), Input(width), reference=torch.mul)
+
+
+def test_one_index_that_no_tie_explains_fails_in_fp32_without_recurring():
+    def kernel(x):
+        indices = x.argmax(-1)
+        if x.shape == (32, 40) and not seen:
+            seen.append(x)
+            indices[0] = x[0].argmin()
+        return indices
+
+    seen = []
+    options = {"reference": lambda x: x.argmax(-1), "gradients": False}
+    assert "no way of breaking ties" in failure(kernel, Input(ROWS, Dim("width", 40)), **options)
+
+
+def test_a_derived_dtype_is_passed_on_as_it_is():
+    widened = check(
+        lambda x, dtype: x.to(dtype).sin().to(x.dtype),
+        Input(ROWS),
+        Derived(lambda: torch.float64),
+        reference=lambda x, dtype: x.sin(),
+    )
+    assert widened.worst_error < 1e-6

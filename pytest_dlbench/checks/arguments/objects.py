@@ -38,6 +38,9 @@ _COPYABLE_BASES: tuple[type, ...] = (
     deque,
 )
 
+# Python's flag for a class in C that has no constructor, such as `torch.dtype`.
+_CANNOT_BE_INSTANTIATED = 1 << 7
+
 T = TypeVar("T")
 
 
@@ -76,6 +79,7 @@ def _native_base(kind: type) -> type:
         base
         for base in kind.__mro__
         if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        or base.__flags__ & _CANNOT_BE_INSTANTIATED
     )
 
 

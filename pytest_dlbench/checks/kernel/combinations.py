@@ -19,6 +19,8 @@ _CORNER_ELEMENTS = 2**13
 _ONE_SCALE = examples.LARGE_30
 # A module may have dozens of parameters. Beyond this many sources, they are frozen in groups.
 _MOST_FROZEN_IN_TURN = 6
+# An example with frozen inputs has up to this many elements, which takes some milliseconds.
+_FROZEN_ELEMENTS = 2**15
 
 
 def plan(checker: ExampleChecker, planned: Sequence[Example]) -> list[Example]:
@@ -91,6 +93,16 @@ def _frozen(checker: ExampleChecker, is_dear: bool) -> Iterator[Example]:
     count = min(len(sources), 2 if is_dear else _MOST_FROZEN_IN_TURN)
     groups = [sources[start::count] for start in range(count)]
     others = [tuple(name for name in sources if name not in group) for group in groups]
+    example = checker.probe
+    if not is_dear and example.sizes != checker.case.timed.sizes:
+        example = replace(example, sizes=_with_tails(checker.case.arguments))
     for frozen in dict.fromkeys([*groups, *others]):
         if 0 < len(frozen) < len(sources):
-            yield replace(checker.probe, frozen=frozen)
+            yield replace(example, frozen=frozen)
+
+
+def _with_tails(arguments: Arguments) -> Sizes:
+    """Sizes that span several of a kernel's blocks, and end one short of the last."""
+    sizes = examples.halved_to(arguments, arguments.timed_sizes, _FROZEN_ELEMENTS)
+    shorter = {dim.name: dim.nearest(sizes[dim.name] - dim.multiple_of) for dim in arguments.dims}
+    return arguments.possible(shorter)

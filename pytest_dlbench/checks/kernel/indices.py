@@ -24,6 +24,8 @@ _TIE_EPSILONS = 2
 _DISTINCT_EPSILONS = 16
 # A weight is a probability, which some routers multiply by up to this much.
 _LARGEST_WEIGHT = 16
+# So many indices rank an input by chance at most once in 65,536 times.
+_NO_CHANCE = 16
 
 
 def with_ties_resolved(expected: Expectation, got: Arrays) -> Arrays:
@@ -56,7 +58,7 @@ def _equally_good(expected: Expectation, name: str, array: Array) -> Array:
             "and no way of breaking ties gives them",
             tensor=name,
             evidence=lambda: (array, truth),
-            doubtful=True,  # A few indices can look like a ranking by chance.
+            doubtful=not _is_surely_a_ranking(expected, rankings[0]),
         )
     ranking = valid[0]
     is_tied = np.asarray(ranking.scores_at(array) == ranking.scores_at(truth))
@@ -72,6 +74,12 @@ def _equally_good(expected: Expectation, name: str, array: Array) -> Array:
     if ranking.sign > 0 and (returns_weights or expected.is_extreme):
         return ranking.ties(array, saturates=returns_weights)
     return is_tied
+
+
+def _is_surely_a_ranking(expected: Expectation, ranking: "_Ranking") -> bool:
+    """A few indices can look like one by chance, and half precision ties what only nearly is."""
+    is_sharp = expected.precision == "fp32" and not expected.case.tolerance
+    return is_sharp and ranking.is_exact and ranking.truth.size >= _NO_CHANCE
 
 
 @dataclass(frozen=True)
