@@ -268,3 +268,26 @@ def test_a_formula_that_loses_most_of_its_digits_is_not_the_frameworks_rounding(
     model[0].forward = lambda x: (x + 200) - 200
     with pytest.raises(CheckFailed, match="forward pass of layer 0"):
         check(model, WORDS, precision="bf16", seed=0)
+
+
+class MaskedAttention(nn.Module):
+    """Its mask is its dtype's lowest number, and is handed to a layer."""
+
+    def __init__(self, mask):
+        super().__init__()
+        self.query, self.softmax = nn.Linear(16, 16), nn.Softmax(-1)
+        self.register_buffer("mask", mask)
+
+    def forward(self, x):
+        scores = self.query(x) @ x.mT / 4
+        lowest = torch.zeros_like(scores).masked_fill(self.mask, torch.finfo(x.dtype).min)
+        return self.softmax(scores + lowest) @ x
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_mask_of_the_lowest_number_passes_and_hides_no_fault(precision):
+    model = stack(MaskedAttention(torch.ones(5, 5).triu(1).bool()))
+    check(model, WORDS, precision=precision, seed=0)
+    plant(model[0].softmax, (torch.float32, torch.bfloat16))
+    with pytest.raises(CheckFailed, match=r"backward pass of layer 0\.softmax"):
+        check(model, WORDS, precision=precision, seed=0)

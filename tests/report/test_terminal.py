@@ -50,6 +50,13 @@ def test_the_summary_fits_and_puts_frameworks_side_by_side():
     ]
 
 
+def test_the_frameworks_own_rounding_is_shown_under_the_row():
+    text = "the framework's own rounding in bf16: in layer 1 (Gelu), its output is off by 3%"
+    check = replace(records.Check.of_values("itself", 0, 1, 0.1), rounding=[text])
+    row = replace(result("torch", "bf16", "forward"), check=check)
+    assert text in "\n".join(terminal.summary([("test_a.py::test_a", row)], 0, {}, None))
+
+
 def test_long_work_shows_progress(project, monkeypatch):
     from pytest_dlbench.plugin import progress
 

@@ -20,6 +20,8 @@ from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # A part whose imbalance is under this share of the whole model's is no suspect. Empirical.
 _LEAST_SHARE = 1e-3
+# A value below this is a mask. It does not move, and would swamp the other terms of a sum.
+_MASKED = -1e30
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class PartFinder:
             def add(boundary: Boundary, tensor: Tensor) -> Tensor:
                 if boundary in gradients:
                     array = tolerance.finite_part(self._adapter.to_numpy(tensor))
+                    array = np.where(array < _MASKED, 0, array)
                     if gradients[boundary].shape == array.shape:
                         rise = sign * dot_in_fp64(gradients[boundary], array)
                         slopes[boundary] += finite_differences.slope(rise, step)

@@ -18,9 +18,10 @@ from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
-from pytest_dlbench.checks.model.layerwise import LayerwiseCheck, Rounding
+from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
+from pytest_dlbench.checks.model.rounding import Rounding
 from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
 from pytest_dlbench.checks.model.weight_access import share_weights_if_only_read
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers

@@ -15,7 +15,8 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 class _OnStockOperators(TorchDispatchMode):
     """Changes the operators that are torch's own, and that compute new values from their arguments.
 
-    One that a user has registered, or given a kernel, is left as it is.
+    One that a user has registered, or given a kernel, is left as it is. So are those in an
+    `autograd.Function`, which is a kernel whose author answers for its rounding.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,8 @@ class _OnStockOperators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_stock = func.namespace == "aten" and func._opname not in self._replaced
-        if not is_stock or types or func.is_view or func._schema.is_mutable:
+        computes = not (func.is_view or func._schema.is_mutable)
+        if not (is_stock and computes) or types or _is_in_autograd_function():
             return func(*args, **kwargs)
         return self._run(func, args, kwargs)
 
@@ -61,10 +63,7 @@ class ExactOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
 
 
 class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
-    """Each operator's results in float64 are rounded to `dtype`, as if that had stored them.
-
-    An `autograd.Function` is a kernel of the user's own, and gets no such allowance.
-    """
+    """Each operator's results in float64 are rounded to `dtype`, as if that had stored them."""
 
     def __init__(self, dtype: str) -> None:
         super().__init__()
@@ -72,8 +71,6 @@ class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         results = func(*args, **kwargs)
-        if _is_in_autograd_function():
-            return results
         for result in _floats(results):
             if result.dtype == torch.float64 and _is_new(result, args):
                 rounded = result.to(self._dtype)
