@@ -291,3 +291,25 @@ def test_a_mask_of_the_lowest_number_passes_and_hides_no_fault(precision):
     plant(model[0].softmax, (torch.float32, torch.bfloat16))
     with pytest.raises(CheckFailed, match=r"backward pass of layer 0\.softmax"):
         check(model, WORDS, precision=precision, seed=0)
+
+
+class ScaledBranch(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.branch, self.scale = nn.Linear(16, 16), scale
+
+    def forward(self, x):
+        return x + self.scale * self.branch(x)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [nn.Parameter(torch.full([16], 1e-9)), nn.Parameter(torch.zeros(())), 1e-5],
+    ids=["tiny layer scale", "closed gate", "tiny constant"],
+)
+def test_a_fault_in_a_branch_with_a_faint_gradient_is_named(scale):
+    model = stack(ScaledBranch(scale))
+    assert check(model, WORDS, precision="bf16", seed=0).power < 0.05
+    plant(model[0].branch)
+    with pytest.raises(CheckFailed, match=r"backward pass of layer 0\.branch"):
+        check(model, WORDS, precision="bf16", seed=0)

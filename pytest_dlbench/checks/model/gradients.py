@@ -50,6 +50,12 @@ _RANGE_MARGIN = 2
 # that is this small beside its intended share is left out of the power. Both are empirical.
 _ZERO_SLOPE = 1e-9
 _NO_SHARE = 1e-6
+# A tensor that could not be given its share gets a second direction, if it could be further off than
+# this unseen. Its slope is nearer to float64's rounding, so the steps are larger. A fault has to be
+# the same at all of them, to within this share. All are empirical.
+_GOOD_POWER = 0.01
+_FAINT_STEPS = (1e-7, 1e-6, 1e-5)
+_STEADY_RESIDUAL = 0.1
 # Noise repeats with this prime period, since drawing 100 million numbers takes longer than a pass.
 _NOISE_PERIOD = 65_537
 
@@ -118,11 +124,34 @@ class ModelGradientCheck:
     def verify(self) -> dict[str, float]:
         """Return, by source, the smallest error that would have shown, or raise `Fault`."""
         allowed = self._require_agreement()
-        return {
-            source: allowed / slope
-            for source, slope in self._predicted.items()
-            if slope > _NO_SHARE * self._share
+        slopes = {n: s for n, s in self._predicted.items() if s > _NO_SHARE * self._share}
+        powers = {source: allowed / slope for source, slope in slopes.items()}
+        faint = {
+            source: slope
+            for source, slope in slopes.items()
+            if slope < self._share and powers[source] > _GOOD_POWER
         }
+        # Code that rounds inside has left noise, in which a faint slope would drown.
+        if faint and allowed == slope_floor(self._passes.case) * self._share:
+            powers |= self._verify_faint(faint)
+        return powers
+
+    def _verify_faint(self, slopes: Mapping[str, float]) -> dict[str, float]:
+        """Move only the sources that could not be given their share, so that none is drowned."""
+        self._share = max(min(slopes.values()), max(slopes.values()) / MOST_REWEIGHTING)
+        factors = {source: min(self._share / slope, 1.0) for source, slope in slopes.items()}
+        self._direction = {name: self._direction[name] * factors[name] for name in slopes}
+        self._predicted = {name: slopes[name] * factors[name] for name in slopes}
+        allowed = slope_floor(self._passes.case) * self._share
+        residuals = []
+        for step in _FAINT_STEPS:
+            residuals.append(self._residual(step))
+            if abs(residuals[-1]) <= allowed:
+                return {source: allowed / slope for source, slope in self._predicted.items()}
+        # Rounding, kinks and curvature change with the step. They only leave the power as it was.
+        if np.ptp(residuals) < abs(residuals[0]) * _STEADY_RESIDUAL:
+            raise self._fault(_FAINT_STEPS[0])
+        return {}
 
     def _rescale_sketches(self, gradients: dict[str, Array]) -> None:
         """With the gradient's own norm, a sketch gets a direction that moves the weight as far."""
@@ -229,4 +258,5 @@ class ModelGradientCheck:
     def _predict(self, gradients: dict[str, Array]) -> dict[str, float]:
         """The slopes that other gradients of the same sources predict along the direction."""
         self._rescale_sketches(gradients)
-        return {name: dot_in_fp64(self._direction[name], g) for name, g in gradients.items()}
+        moved = self._direction.keys() & gradients.keys()
+        return {name: dot_in_fp64(self._direction[name], gradients[name]) for name in moved}
