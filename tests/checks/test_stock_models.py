@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from pytest_dlbench import CheckFailed, Dim, Input, check
 from pytest_dlbench.checks import thresholds
@@ -279,16 +280,18 @@ class MaskedAttention(nn.Module):
         self.register_buffer("mask", mask)
 
     def forward(self, x):
-        scores = self.query(x) @ x.mT / 4
-        lowest = torch.zeros_like(scores).masked_fill(self.mask, torch.finfo(x.dtype).min)
-        return self.softmax(scores + lowest) @ x
+        lowest = x.new_zeros(5, 5).masked_fill(self.mask, torch.finfo(x.dtype).min)
+        heads = self.query(x)[:, None]
+        fused = F.scaled_dot_product_attention(heads, heads, heads, lowest)[:, 0]
+        return fused + self.softmax(heads[:, 0] @ x.mT / 4 + lowest) @ x
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_mask_of_the_lowest_number_passes_and_hides_no_fault(precision):
-    model = stack(MaskedAttention(torch.ones(5, 5).triu(1).bool()))
+@pytest.mark.parametrize("diagonal", [1, 0], ids=["causal", "a row with no keys"])
+def test_a_mask_of_the_lowest_number_passes_and_hides_no_fault(precision, diagonal):
+    model = stack(MaskedAttention(torch.ones(5, 5).triu(diagonal).bool()))
     check(model, WORDS, precision=precision, seed=0)
-    plant(model[0].softmax, (torch.float32, torch.bfloat16))
+    plant(model[0].softmax, BF16 if precision == "bf16" else ())
     with pytest.raises(CheckFailed, match=r"backward pass of layer 0\.softmax"):
         check(model, WORDS, precision=precision, seed=0)
 
@@ -313,3 +316,19 @@ def test_a_fault_in_a_branch_with_a_faint_gradient_is_named(scale):
     plant(model[0].branch)
     with pytest.raises(CheckFailed, match=r"backward pass of layer 0\.branch"):
         check(model, WORDS, precision="bf16", seed=0)
+
+
+def test_a_padding_row_passes_beside_a_part_that_refuses_float64():
+    class Narrow(nn.Linear):
+        def forward(self, x):
+            if x.dtype == torch.float64:
+                raise TypeError("no float64")
+            return super().forward(x)
+
+    model = stack(nn.Embedding(4, 16, padding_idx=0), Narrow(16, 16))
+    assert "each layer" in check(model, TOKENS, seed=0).against
+
+
+def test_a_padding_row_passes_inside_a_checkpoint():
+    model = stack(nn.Embedding(4, 16, padding_idx=0))
+    check(lambda tokens: checkpoint(model, tokens, use_reentrant=False), TOKENS, seed=0)

@@ -16,6 +16,7 @@ from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
 from pytest_dlbench.checks import finite_differences, tolerance
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.stopped_gradients import HeldValues
 from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # A part whose imbalance is under this share of the whole model's is no suspect. Empirical.
@@ -32,12 +33,14 @@ class Movement:
         measure: The loss's finite difference. Hooks watch its two passes, by their signed step.
         predict: The slope that each source's gradient predicts. It may rescale them.
         predicted: That, for the model's own gradients.
+        held: What stays still in every pass.
     """
 
     step: float
     measure: Callable[[Mapping[float, PartHook]], float]
     predict: Callable[[dict[str, Array]], dict[str, float]]
     predicted: Mapping[str, float]
+    held: HeldValues
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,8 @@ class PartFinder:
             return onward(boundary, gradient)
 
         hook = BoundaryHook(passes.case, lambda _, tensor: self._adapter.copy(tensor), keep)
-        return reached, passes.run(passes.in_fp64, self._values, request, hook).gradients
+        with self._movement.held.holding():
+            return reached, passes.run(passes.in_fp64, self._values, request, hook).gradients
 
     def _slopes(self, gradients: Mapping[Boundary, Array]) -> tuple[float, dict[Boundary, float]]:
         """The loss's slope, and at each boundary its gradient times its tensor's own slope."""

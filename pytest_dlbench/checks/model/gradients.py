@@ -50,9 +50,9 @@ _RANGE_MARGIN = 2
 # that is this small beside its intended share is left out of the power. Both are empirical.
 _ZERO_SLOPE = 1e-9
 _NO_SHARE = 1e-6
-# A tensor that could not be given its share gets a second direction, if it could be further off than
-# this unseen. Its slope is nearer to float64's rounding, so the steps are larger. A fault has to be
-# the same at all of them, to within this share. All are empirical.
+# A tensor that could not be given its share gets a second direction, if it could be further off
+# than this unseen. Its slope is nearer to float64's rounding, so the steps are larger. A fault has
+# to be the same at all of them, to within this share. All are empirical.
 _GOOD_POWER = 0.01
 _FAINT_STEPS = (1e-7, 1e-6, 1e-5)
 _STEADY_RESIDUAL = 0.1
@@ -105,12 +105,14 @@ class ModelGradientCheck:
         changed: The names of the state that it changed.
     """
 
-    def __init__(self, passes: Passes, given: Values, request: Request) -> None:
-        """Raises `Discard` if a gradient is not finite."""
+    def __init__(
+        self, passes: Passes, given: Values, request: Request, held: HeldValues | None = None
+    ) -> None:
+        """Raises `Discard` if a gradient is not finite. `held` is for a pass made earlier."""
         self._passes = passes
         self._values = given
         self._request = request
-        self._held = HeldValues(passes.case.adapter)
+        self._held = held or HeldValues(passes.case.adapter)
         with self._held.recording():
             outcome = passes.run(passes.in_fp64, given, request)
         self.outputs = outcome.outputs
@@ -245,7 +247,9 @@ class ModelGradientCheck:
         return finite_differences.slope(rise, step)
 
     def _fault(self, step: float) -> Fault:
-        movement = Movement(step, partial(self._slope, step), self._predict, self._predicted)
+        movement = Movement(
+            step, partial(self._slope, step), self._predict, self._predicted, self._held
+        )
         wrong = PartFinder(self._passes, self._values, self._request, movement).wrong_part()
         error = abs(wrong.imbalance) / (abs(wrong.outflow) or self._share)
         return Fault(

@@ -24,6 +24,7 @@ from pytest_dlbench.checks.model.narrow import Crossing, CrossingHandler, Narrow
 from pytest_dlbench.checks.model.passes import Passes, name_of
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Outcome, Request, Values
+from pytest_dlbench.checks.stopped_gradients import HeldValues
 from pytest_dlbench.checks.tolerance import dot_in_fp64
 
 # Steps are relative to each tensor's size. At this one, fp32's rounding (epsilon over the step) is
@@ -427,7 +428,9 @@ class SplitGradientCheck:
         narrow = passes.case.narrow_parts
         self._checked = [part for part in narrow if part not in trusted]
         self._dtypes = dict.fromkeys(trusted, "fp64") | narrow
-        self._record = _Record.of(passes, self._dtypes, given, request)
+        self._held = HeldValues(passes.case.adapter)
+        with self._held.recording():
+            self._record = _Record.of(passes, self._dtypes, given, request)
         self.outputs = self._record.outcome.outputs
         self.changed = set(self._record.outcome.changed)
 
@@ -435,7 +438,7 @@ class SplitGradientCheck:
         """Return, by source, the smallest error that would have shown, or raise `Fault`."""
         linear = _WithStandIns(self._passes, self._dtypes, self._record)
         given = {**self._values, **linear.sources}
-        powers = ModelGradientCheck(linear, given, self._request).verify()
+        powers = ModelGradientCheck(linear, given, self._request, self._held).verify()
         if self._checked:
             powers |= self._parts_check().verify(self._checked, linear.moved)
         return powers
@@ -446,7 +449,8 @@ class SplitGradientCheck:
         tracked = outcome.tracked - request.constant
         if tracked & outcome.in_objects and tracked - outcome.in_objects:
             request = replace(request, constant=request.constant | outcome.in_objects)
-            self._record = _Record.of(self._passes, self._dtypes, self._values, request)
+            with self._held.holding():
+                self._record = _Record.of(self._passes, self._dtypes, self._values, request)
         return _PartsCheck(self._passes, self._dtypes, self._values, self._record)
 
 

@@ -2,6 +2,9 @@
 
 Those are an embedding's padding row, and what an installed model library detaches. Held still, they
 add no slope to a finite difference, just as they add none to the gradient.
+
+An attention row whose keys are all masked by the lowest number is held too, and loses its gradient.
+The mask swallows the scores, so what torch gives there is not a derivative.
 """
 
 import sys
@@ -20,6 +23,10 @@ _MODEL_LIBRARIES = frozenset({"diffusers", "peft", "timm", "torchvision", "trans
 _FOLDERS_OF_INSTALLED_CODE = frozenset({"site-packages", "dist-packages"})
 _EMBEDDINGS = (torch.nn.functional.embedding, torch.embedding)
 _DETACHES = (torch.Tensor.detach, torch.detach)
+_SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+# Added to a number below this, even float64 keeps nothing of a score.
+_SWALLOWS_SCORES = -1e30
 
 # Given a result and which of its elements are stopped, returns the result to go on with.
 _OnStop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -39,7 +46,7 @@ class TorchStoppedGradients:
     def recording(self) -> Iterator[None]:
         def record(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
             self._values.append(result.detach().clone())
-            return result
+            return _stopped(result, is_stopped)
 
         with _watching(record):
             yield
@@ -52,10 +59,20 @@ class TorchStoppedGradients:
             recorded = next(remaining, None)
             if recorded is None or recorded.shape != result.shape:
                 return result  # The pass took another path.
-            return torch.where(is_stopped, recorded, result)
+            # What is detached shares its memory with a tensor that has to go on moving.
+            held = result if result.requires_grad else result.clone()
+            held.data.copy_(torch.where(is_stopped, recorded, result.detach()))
+            return _stopped(held, is_stopped)
 
         with _watching(hold):
             yield
+
+
+def _stopped(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
+    """It adds nothing to the graph, which a checkpoint would fail to compute again."""
+    if result.requires_grad:
+        result.register_hook(lambda gradient: gradient.masked_fill(is_stopped, 0))
+    return result
 
 
 @contextmanager
@@ -77,6 +94,8 @@ class _WatchStops(TorchFunctionMode):
         result = func(*args, **kwargs)
         if func in _EMBEDDINGS and (is_padding := _padding(func, args, kwargs)) is not None:
             return self._on_stop(result, is_padding.unsqueeze(-1))
+        if (is_masked := _masked_rows(func, args, kwargs)) is not None and is_masked.any():
+            return self._on_stop(result, is_masked)
         # Inside an `autograd.Function` gradients are off, and a detach stops nothing.
         stops = func in _DETACHES and torch.is_grad_enabled() and result.is_floating_point()
         if stops and _is_in_a_model_library(sys._getframe()):
@@ -94,6 +113,23 @@ def _padding(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
         return None
     indices: torch.Tensor = given["indices" if is_operator else "input"]
     return indices.eq(row % len(given["weight"]))
+
+
+def _masked_rows(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """The rows of a softmax or an attention that are wholly masked. None for any other call."""
+    if func in _SOFTMAXES:
+        given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
+        scores, axis = given["input"], given.get("dim")
+    elif func is _ATTENTION:
+        given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+        scores, axis = given.get("attn_mask"), -1
+    else:
+        return None
+    if type(scores) is not torch.Tensor or not scores.is_floating_point() or axis is None:
+        return None
+    # torch itself deals with a row of infinities.
+    is_masked = (scores < _SWALLOWS_SCORES).all(axis, keepdim=True)
+    return is_masked & scores.isfinite().any(axis, keepdim=True)
 
 
 def _is_in_a_model_library(frame: FrameType) -> bool:
