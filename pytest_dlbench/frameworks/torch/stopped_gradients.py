@@ -71,7 +71,9 @@ class TorchStoppedGradients:
 def _stopped(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
     """It adds nothing to the graph, which a checkpoint would fail to compute again."""
     if result.requires_grad:
-        result.register_hook(lambda gradient: gradient.masked_fill(is_stopped, 0))
+        result.register_hook(  # type: ignore[no-untyped-call]
+            lambda gradient: gradient.masked_fill(is_stopped, 0)
+        )
     return result
 
 
