@@ -160,7 +160,7 @@ class Implementation:
             if not (self.under_test and is_timed_shape) or is_varied:
                 stack.enter_context(self.adapter.exploring(self.dtype))
             is_small = element_count(self.arguments, example.sizes) < thresholds.HOST_EXAMPLE
-            if is_small and not is_timed_shape:
+            if is_small and not (self.under_test and is_timed_shape):
                 stack.enter_context(self.adapter.compiling_quickly())
             if self.autotuning:
                 stack.enter_context(self.autotuning.held(self.under_test, example))

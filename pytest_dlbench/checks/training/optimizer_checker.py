@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from pytest_dlbench.adapter import (
     is_out_of_memory,
     require,
 )
-from pytest_dlbench.checks import values
+from pytest_dlbench.checks import thresholds, values
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
@@ -186,7 +187,9 @@ class OptimizerChecker(Checker):
             steps = _LONG_RUN if is_long else _ALL_ZERO_STEP + 1 + next(draws) // 2
             elements = sum(map(math.prod, self._shapes(example)))
             affordable = max(_STEPS_AT_TIMED_SHAPE, _MOST_ELEMENTS // elements)
-            self._follow(self._new_optimizer(example), example, min(steps, affordable))
+            is_small = elements < thresholds.HOST_EXAMPLE
+            with self._adapter.compiling_quickly() if is_small else nullcontext():
+                self._follow(self._new_optimizer(example), example, min(steps, affordable))
 
     @property
     def timed_shapes(self) -> list[Shape]:

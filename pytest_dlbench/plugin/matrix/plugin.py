@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING
 
 import pytest
@@ -93,6 +94,16 @@ class MatrixPlugin:
         if deselected:
             self._config.hook.pytest_deselected(items=deselected)
             items[:] = kept
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Garbage is collected around each model, and most of that time went on the frameworks."""
+        has_models = any(
+            item.stash[VARIANT].model for item in session.items if VARIANT in item.stash
+        )
+        if has_models and not self._config.option.collectonly:
+            gc.collect()
+            gc.freeze()
+            self._config.add_cleanup(gc.unfreeze)
 
     def pytest_report_collectionfinish(self) -> list[str]:
         count = self._outside_default
