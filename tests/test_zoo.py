@@ -166,6 +166,7 @@ def test_a_mixture_does_the_work_that_it_counts():
     ("describe", "message"),
     [
         (lambda: zoo.Heads(6, group=4), "divisor of 6"),
+        (lambda: zoo.Heads(2, rope_base=10.0).output_shape((1, 1, 18)), "multiple of 12"),
         (lambda: zoo.Experts(2, 3, 8, 8), "from 1 to 2"),
     ],
 )

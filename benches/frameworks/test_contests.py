@@ -10,6 +10,7 @@ _NARROW = {
     for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2", "llama", "moe"}
     for precision in ("fp16", "bf16", "autocast")
 }
+_WITH_MOE = pytest.mark.dlbench(by_default=["llama-fp32-decode", "moe-fp32-decode"])
 
 pytestmark = pytest.mark.dlbench(
     frameworks="all",
@@ -44,10 +45,12 @@ def test_deepbench(dlbench, dl_model):
     models="decoders",
     phases=["prefill", "decode"],
     precisions=["all", "autocast"],
-    by_default=["llama-fp32-decode", "moe-fp32-decode"],
+    by_default=["llama-fp32-decode"],
 )
-@pytest.mark.parametrize("depth", range(3), ids=["short", "medium", "long"])
+@pytest.mark.parametrize(
+    "depth", [0, 1, pytest.param(2, marks=_WITH_MOE)], ids=["short", "medium", "long"]
+)
 def test_generation(dlbench, dl_model, dl_size, depth):
     """One prompt, and the token after it, with each framework in its usual mode."""
-    length = dl_size.pick((16, 64, 256), (128, 512, 4096))[depth]
+    length = dl_size.pick((8, 32, 128), (128, 512, 4096))[depth]
     dlbench(dl_model.with_batch(1).with_prompt(length))

@@ -10,6 +10,7 @@ _NARROW = {
     for model in zoo.MODELS.keys() - {"fcn5", "lstm", "gpt2", "llama", "moe"}
     for precision in ("fp16", "bf16", "autocast")
 }
+_WITH_MOE = pytest.mark.dlbench(by_default=["llama-torch-fp32", "moe-torch-fp32"])
 
 pytestmark = pytest.mark.dlbench(
     frameworks="all",
@@ -56,13 +57,15 @@ def test_batch_sweep(dlbench, dl_model, dl_size, step):
 @pytest.mark.dlbench(
     models="decoders",
     phases=["prefill", "decode"],
-    by_default=["llama-torch-fp32", "moe-torch-fp32"],
+    by_default=["llama-torch-fp32"],
     may_run_out_of_memory=True,
 )
-@pytest.mark.parametrize("depth", range(3), ids=["short", "medium", "long"])
+@pytest.mark.parametrize(
+    "depth", [0, 1, pytest.param(2, marks=_WITH_MOE)], ids=["short", "medium", "long"]
+)
 def test_generation(dlbench, dl_model, dl_size, depth):
     """One prompt, and the token after it."""
-    length = dl_size.pick((16, 64, 256), (128, 512, 4096))[depth]
+    length = dl_size.pick((8, 32, 128), (128, 512, 4096))[depth]
     dlbench(dl_model.with_batch(1).with_prompt(length))
 
 

@@ -33,6 +33,9 @@ DECODERS = "decoders"
 # The words of one entry of by_default= or forward_only=, such as {"cpu", "fp16"}.
 Words = frozenset[str]
 
+# Thousands of tests may share a mark, which cannot be hashed. Holding it keeps its id its own.
+_PARSED: dict[int, tuple[pytest.Mark, dict[str, Any]]] = {}
+
 
 @dataclass(frozen=True)
 class Marker:
@@ -105,12 +108,20 @@ def _parse_keywords(marks: Iterable[pytest.Mark]) -> dict[str, Any]:
         if mark.name != "dlbench":
             _refuse_misspelling(mark)
             continue
-        if mark.args:
-            raise DlbenchError("The dlbench marker takes keywords only, as in precisions=['bf16'].")
-        for key, value in mark.kwargs.items():
-            if key not in _PARSERS:
-                raise unknown("dlbench marker keyword", key, _PARSERS)
-            keywords[key] = _PARSERS[key](key, value)
+        if id(mark) not in _PARSED:
+            _PARSED[id(mark)] = mark, _parse_mark(mark)
+        keywords |= _PARSED[id(mark)][1]
+    return keywords
+
+
+def _parse_mark(mark: pytest.Mark) -> dict[str, Any]:
+    if mark.args:
+        raise DlbenchError("The dlbench marker takes keywords only, as in precisions=['bf16'].")
+    keywords = {}
+    for key, value in mark.kwargs.items():
+        if key not in _PARSERS:
+            raise unknown("dlbench marker keyword", key, _PARSERS)
+        keywords[key] = _PARSERS[key](key, value)
     return keywords
 
 

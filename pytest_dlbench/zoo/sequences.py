@@ -99,7 +99,13 @@ class Heads(Layer):
 
     def depth(self, width: int) -> int:
         """The size of one head, in an input of this width."""
-        return width // sum(self.head_counts)
+        depth, rest = divmod(width, sum(self.head_counts))
+        if rest or (self.rope_base and depth % 2):
+            multiple = sum(self.head_counts) * (2 if self.rope_base else 1)
+            raise DlbenchError(
+                f"{self!r} cannot split a width of {width}. Give it a multiple of {multiple}."
+            )
+        return depth
 
     def rope_tables(self, length: int, depth: int) -> tuple[Array, Array]:
         """Two of (length, depth): a head becomes `head * cos + head_with_halves_swapped * sin`."""

@@ -100,7 +100,8 @@ class MatrixPlugin:
         has_models = any(
             item.stash[VARIANT].model for item in session.items if VARIANT in item.stash
         )
-        if has_models and not self._config.option.collectonly:
+        is_worker = WORKER_TASK in self._config.stash  # It freezes them itself.
+        if has_models and not (is_worker or self._config.option.collectonly):
             gc.collect()
             gc.freeze()
             self._config.add_cleanup(gc.unfreeze)
