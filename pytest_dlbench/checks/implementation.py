@@ -90,6 +90,7 @@ class Implementation:
         mixed: Whether fp32 stands for mixed precision.
         widens_on_use: Whether a request leaves stored weights out of memory. For float64 alone.
         mode: What to compile it with.
+        jitter: In a model's eager passes, it replaces the output of each layer that has weights.
         guards, autotuning: A kernel's check sets them once the first calls are made.
     """
 
@@ -106,6 +107,7 @@ class Implementation:
     mixed: bool = False
     widens_on_use: bool = False
     mode: str | None = None
+    jitter: Callable[[int, Tensor], Tensor] | None = None
     guards: Guards | None = None
     autotuning: Autotuning | None = None
     compiled: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, repr=False)

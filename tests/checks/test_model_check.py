@@ -1,6 +1,7 @@
 """The check of deep networks: planted faults are caught and named, and correct models pass."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -315,3 +316,31 @@ def test_a_model_s_integer_outputs_are_compared_with_the_reference():
     check(lambda x: body(x).max(-1).indices, Input(Dim("batch", 8), 6), **options)
     with pytest.raises(CheckFailed, match=r"output is wrong .* elements differ"):
         check(lambda x: body(x).argmin(-1), Input(Dim("batch", 8), 6), **options)
+
+
+class NearTie(nn.Module):
+    """Doubles a row whose score reaches 1. Every score is `bias`."""
+
+    def __init__(self, bias):
+        super().__init__()
+        self.score = nn.Linear(1, 1)
+        self.score.requires_grad_(False).weight.zero_()
+        self.score.bias.fill_(bias)
+
+    def forward(self, x):
+        return x * (1 + (self.score(x[:, :1]) >= 1))
+
+
+@pytest.mark.parametrize("bias", [1 - 2**-8, 0.5], ids=["near tie", "no tie"])
+def test_a_compiler_may_tip_a_near_tie_and_nothing_else(monkeypatch, bias):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(7)), NearTie(bias))
+
+    def compiled(x):
+        return model(x) * (2 if x.dtype == torch.bfloat16 else 1)
+
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: compiled)
+    cell, timing = Cell("torch", "cpu", "bf16", "forward", "compile"), TimingSettings(max_time=0.01)
+    settings = BenchmarkSettings(frameworks.load("torch"), cell, ["forward"], 0, timing)
+    with pytest.raises(CheckFailed, match="output is wrong") if bias == 0.5 else nullcontext():
+        run_benchmark(CallSubject(Call(model, [Input(4, 8)])), settings)

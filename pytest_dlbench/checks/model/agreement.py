@@ -7,12 +7,13 @@ that is too wide to prove anything, the model is compiled in float64 as well.
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from pytest_dlbench.checks import closeness, tolerance
 from pytest_dlbench.checks.closeness import Tensors
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model.jitter import jittered
 from pytest_dlbench.checks.model.passes import Passes
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.tensor_names import is_gradient_or_update, is_output_or_loss
@@ -112,13 +113,7 @@ class AgreementCheck:
         def distance(tensors: Tensors, name: str) -> float:
             return tolerance.measure(tensors[name], truth[name], scales[name]).l2
 
-        def allowed(name: str, scale: float, count: int) -> Errors:
-            least = _L2_FLOORS * self._floor if is_output_or_loss(name) else _FLIPPED_RELU
-            limit = max(tolerance.REFERENCE_MARGIN * distance(self._eager, name), least)
-            return Errors(worst=math.inf, l2=limit, bias=limit)
-
-        if fault := closeness.first_fault(got, truth, allowed, scales):
-            raise fault
+        self._require_near_truth(got, truth, scales)
         close_enough = max(_CLOSE_ENOUGH, _L2_FLOORS * self._floor)
         negligible = closeness.negligible_size(truth)
         names = [name for name in scales if name in got and tolerance.rms(truth[name]) > negligible]
@@ -126,6 +121,31 @@ class AgreementCheck:
             self._eager = {}  # This frees memory for the pass in float64.
             floor = FORMATS["fp64"].floor
             closeness.require_close(self._timed_in_fp64(), truth, floor, "in float64 ")
+
+    def _require_near_truth(self, got: Tensors, truth: Tensors, scales: dict[str, float]) -> None:
+        """Where other rounding errors make the eager model fail too, they count as its noise."""
+        limits = {
+            name: _L2_FLOORS * self._floor if is_output_or_loss(name) else _FLIPPED_RELU
+            for name in scales
+        }
+
+        def distances(eager: Tensors) -> Iterator[tuple[str, float]]:
+            for name in scales.keys() & eager.keys():
+                yield name, tolerance.measure(eager[name], truth[name], scales[name]).l2
+
+        def allowed(name: str, scale: float, count: int) -> Errors:
+            return Errors(worst=math.inf, l2=limits[name], bias=limits[name])
+
+        for name, distance in distances(self._eager):
+            limits[name] = max(limits[name], tolerance.REFERENCE_MARGIN * distance)
+        others = jittered(self._passes.as_timed, self._precision)
+        while fault := closeness.first_fault(got, truth, allowed, scales):
+            other = next(others, None)
+            if other is None:
+                raise fault
+            for name, distance in distances(self._expected(other, 0)):
+                if limits[name] < distance < math.inf:
+                    limits[name] = tolerance.REFERENCE_MARGIN * distance
 
     def _scales(self, tensors: Tensors) -> dict[str, float]:
         """The magnitude that each floating-point tensor's errors are measured against."""

@@ -191,10 +191,18 @@ class Passes:
         self, model: Implementation, values: Values, request: Request, hook: PartHook | None
     ) -> Outcome:
         phase = "backward" if request.sources else "forward"
+        if model.jitter and not hook:
+            hook = BoundaryHook(self.case, partial(self._jittered, model), lambda _, same: same)
         with explaining(self.case, phase), model.context(request.example), ExitStack() as stack:
             for modules in model.modules:
                 stack.enter_context(modules.watched(hook or _unwatched, model.dtype))
             return model.execute(model.stage(values, request.example), request)
+
+    def _jittered(self, model: Implementation, boundary: Boundary, tensor: Tensor) -> Tensor:
+        copy = self.case.adapter.copy(tensor)
+        if model.jitter and boundary.part.variables and not boundary.entering:
+            return model.jitter(boundary.index, copy)
+        return copy
 
     def owner(self, source: str) -> Part | None:
         """The part that holds a variable, or None if the source is not a part's variable."""
