@@ -154,7 +154,7 @@ class SupportsDecoding(Adapter, Protocol):
     """Runs causal language models against a cache, for the phases prefill and decode."""
 
     def decoder(self, model: Any) -> Decoder | None:
-        """None unless it knows how to give this model a cache.
+        """None unless it knows how to give this model a cache. `NotCausal` may say why not.
 
         `model` is what a test handed over, or the `fn` that `SupportsZoo.build` made of it.
         """

@@ -1,6 +1,6 @@
 """A small decoder that is called as transformers' are, and that can be given one fault.
 
-It has no import from `tests`, so its source can be pasted into a project.
+It has no import from `tests`, so it can be copied into a project.
 """
 
 from types import SimpleNamespace

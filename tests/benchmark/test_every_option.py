@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -12,8 +13,10 @@ import pytest
 
 from pytest_dlbench import Dlbench
 from pytest_dlbench.plugin.marker import Marker
+from tests import causal_model
 
 SUITE = """
+from causal_model import VOCABULARY, CausalModel
 import torch.distributed as dist
 from pytest_dlbench import Recipe, compressors, datasets, optimizers, schemes, zoo
 
@@ -37,6 +40,11 @@ def layers():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
 
+def language_model():
+    model = CausalModel()
+    model.head.forward = cast(model.head.forward)
+    return model
+
 def total(x):
     x = x.clone()
     dist.all_reduce(x)
@@ -54,6 +62,11 @@ def test_model(dlbench):
 def test_step(dlbench):
     network = layers()
     dlbench(cast(network), SAMPLES, reference=network, **keywords(layers()))
+
+@mark("decode")
+def test_decoding(dlbench):
+    tokens = Input(Dim("batch", 2), Dim("seq", 5), integers=VOCABULARY)
+    dlbench(language_model(), tokens, **keywords(language_model()))
 
 @mark("train")
 def test_fit(dlbench):
@@ -88,6 +101,7 @@ KINDS = {
     "function": Dlbench.__call__,
     "model": Dlbench.__call__,
     "step": Dlbench.__call__,
+    "decoding": Dlbench.__call__,
     "fit": Dlbench.fit,
     "optimizer": Dlbench.optimizer,
     "transfer": Dlbench.transfer,
@@ -199,7 +213,8 @@ RUNS = [
             "inplace": lambda result: result["check"],
         },
         keywords="""dict(
-            items=4, flops=dict(forward=1000, train=1000), bytes=dict(forward=64, train=64),
+            items=4, flops=dict(forward=1000, train=1000, decode=1000),
+            bytes=dict(forward=64, train=64, decode=64),
             parameters=7, output_dtype="bf16", inplace=["upstream"],
         )""",
     ),
@@ -219,6 +234,7 @@ RUNS = [
         refused={
             "function": "order=2 needs a backward pass",
             "model": "checked to first order",
+            "decoding": "checked to first order",
             "function_on_ranks": "order= does not apply",
         },
     ),
@@ -249,6 +265,12 @@ OUTSIDE_THE_LIFECYCLE = """
 """.split()  # noqa: SIM905
 
 
+@pytest.fixture
+def project(project):
+    shutil.copy(causal_model.__file__, project.path)
+    return project
+
+
 def keywords_of(method):
     parameters = inspect.signature(method).parameters.values()
     return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
@@ -257,7 +279,11 @@ def keywords_of(method):
 def run_kinds(project, kinds, *flags, marker=None, keywords="{}"):
     """Returns why each kind was skipped or failed, which is empty for one that passed."""
     project.write(SUITE.format(marker=marker or {}, keywords=keywords))
-    for command in ("init -q", "add test_it.py", "-c user.name=a -c user.email=a@b commit -qm a"):
+    for command in (
+        "init -q",
+        "add test_it.py causal_model.py",
+        "-c user.name=a -c user.email=a@b commit -qm a",
+    ):
         subprocess.run(["git", *command.split()], cwd=project.path, check=True)
     tests = [f"test_it.py::test_{kind}" for kind in kinds]
     # In a process of its own, since an earlier test may have pinned this one's allocator.

@@ -170,7 +170,7 @@ def _refusing_other_models(fn: Any) -> Iterator[None]:
         yield
     except NotCausal as error:
         name = fn.name if isinstance(fn, Model) else callable_name(fn)
-        why = f"{name} is not a causal language model: {error.reason}"
+        why = f"{name} cannot be decoded as a causal language model: {error.reason}"
         if isinstance(fn, Model):
             raise CannotRun(why) from None
         raise DlbenchError(

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, TensorInfo
+from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.decoding.agreement import Answers, lasting_fault
@@ -67,15 +67,16 @@ class DecodingChecker(Checker):
         self._timed_limit = self._whole_model_limit(precision)
         self._require_room()
         model.load()
-        with self._comparing(self.prompts):
+        with self._comparing(self.prompts), model.calling():
             self.run = CachedRun(model, self.prompts)
-            self.logits, self.first_call, self.cache_bytes = self._make_first_calls()
+            self._make_first_calls()
 
     def note_answers(self) -> None:
         """First of all, or code that goes wrong with use would be held to its own wrong answers."""
         self._other_prompts = self.prompts.redrawn(self._rng)
         with self._comparing(self.prompts):
-            self._timed_logits = self.run.logits(self.prompts)
+            rest = self.run.logits_after(self.prompts.chunks[len(self._first_logits) :])
+            self._timed_logits = np.stack([*self._first_logits, *rest])
             self._other_logits = self.run.logits(self._other_prompts)
 
     def check(self) -> Check:
@@ -88,7 +89,8 @@ class DecodingChecker(Checker):
         # What is wrong in every precision shows far more clearly in fp32.
         if self._has_fp32:
             self.model.in_fp32.load(amplified)
-            self._require_equivalence(self.model.in_fp32, self._small, "fp32", "run in fp32")
+            for like in (self._small, timed):
+                self._require_equivalence(self.model.in_fp32, like, "fp32", "run in fp32")
         self.model.load(amplified)
         for like in (self._small, timed):
             self._require_equivalence(self.model, like, self._precision)
@@ -164,14 +166,16 @@ class DecodingChecker(Checker):
         if prompts.padding.any() and not self._takes_mask:
             raise DlbenchError("The model takes no attention_mask. Give prompts with no padding.")
 
-    def _make_first_calls(self) -> tuple[TensorInfo, float, int]:
-        kernel = self.model.case.kernel
-        with self.model.calling():
-            logits, seconds = kernel.first_call(self.run.call_for(self.prompts, "prefill"))
-            cache_bytes = self.run.cache.nbytes()
-            if self.phase == "decode":
-                logits, seconds = kernel.first_call(self.run.call_for(self.prompts, "decode"))
-        return kernel.adapter.describe(logits), seconds, cache_bytes
+    def _make_first_calls(self) -> None:
+        """Up to the phase's own."""
+        kernel, cache = self.model.case.kernel, self.run.cache
+        self._first_logits = []
+        for chunk in self.prompts.chunks[: 1 + DECODING_PHASES.index(self.phase)]:
+            logits, self.first_call = kernel.first_call(cache.call_for(chunk))
+            self.logits = kernel.adapter.describe(logits)
+            self._first_logits.append(kernel.adapter.to_numpy(logits))
+            if chunk.start == 0:
+                self.cache_bytes = cache.nbytes()
 
     @property
     def _takes_mask(self) -> bool:

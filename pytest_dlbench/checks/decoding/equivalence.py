@@ -1,19 +1,25 @@
 """Whether the eager model gives with a cache what it gives without, and if not, why."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 
 import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.decoding.layerwise import LayerwiseComparison, Mismatch, token_errors
+from pytest_dlbench.checks.decoding.layerwise import (
+    LayerwiseComparison,
+    Mismatch,
+    Site,
+    token_errors,
+)
 from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.decoding.running import LanguageModel
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.model.passes import name_of
-from pytest_dlbench.decoding import NotCausal
+from pytest_dlbench.checks.tensor_names import is_parameter
+from pytest_dlbench.decoding import KeywordDecoder, NotCausal
 
 # A router that holds its own product may round a near tie the other way. That strikes one token in
 # thousands, so never the same one in this many draws. A fault in a cache stays where it is.
@@ -23,6 +29,11 @@ _WIDESPREAD = 0.25
 # Weights are drawn at 0.02 whatever the width, so only a narrow model's are faint, and a larger one
 # is not searched.
 _MOST_PARAMETERS_WITH_FAINT_WEIGHTS = 2**24
+
+# The causes that a failure tells apart.
+_CACHE = "cached decoding differs from the full forward pass"
+_PADDING = "a row depends on its padding"
+_OTHER_ROWS = "a row depends on the other rows of its batch"
 
 
 def amplified_weights(case: Case) -> dict[str, Array]:
@@ -36,7 +47,9 @@ def amplified_weights(case: Case) -> dict[str, Array]:
         return {}
     amplified = {}
     for name, array in weights.items():
-        if array.ndim > 1 and tolerance.is_float(array):
+        # A frozen weight counts as a buffer. Other buffers may have to agree with each other.
+        is_weight = is_parameter(name) or name.endswith(".weight")
+        if is_weight and array.ndim > 1 and tolerance.is_float(array):
             gain = tolerance.rms(np.asarray(array)) * math.sqrt(max(array.shape[-2:]))
             if 0 < gain < 1 / 2:
                 amplified[name] = np.asarray(array) * np.float32(2 ** round(-math.log2(gain)))
@@ -54,12 +67,13 @@ class EquivalenceCheck:
 
     def require(self, like: Prompts) -> None:
         """Raises `Fault` if it differs on drawn prompts of this shape, or `NotCausal`."""
-        if mismatches := self._lasting_mismatches(like):
+        mismatches = self._lasting_mismatches(like)
+        if mismatches and self._have_an_effect({one.site for one in mismatches}, like):
             self._require_causal(like)
             raise self._fault(mismatches[0], like)
 
     def _mismatches(self, like: Prompts) -> list[Mismatch]:
-        comparison = LayerwiseComparison(self._model, like, self._rng, self._limit)
+        comparison = LayerwiseComparison(self._model, like.redrawn(self._rng), self._limit)
         self.worst_error = max(self.worst_error, comparison.worst_error)
         return comparison.mismatches
 
@@ -72,6 +86,18 @@ class EquivalenceCheck:
             common = [(one, was & again.get((one.site, one.start), False)) for one, was in lasting]
             lasting = [(one, tokens) for one, tokens in common if tokens.any()]
         return [one for one, _ in lasting]
+
+    def _have_an_effect(self, sites: Set[Site], like: Prompts) -> bool:
+        """Whether anything else depends on how these differ. Scores may be masked afterwards."""
+        if Site() in sites:
+            return True
+        drawn = like.redrawn(self._rng)
+
+        def other_errors(left_alone: Collection[Site]) -> dict[Site, float]:
+            errors = LayerwiseComparison(self._model, drawn, self._limit, left_alone).total_errors
+            return {site: error for site, error in errors.items() if site not in sites}
+
+        return other_errors(()) != other_errors(sites)
 
     def _require_causal(self, like: Prompts) -> None:
         """Two sequences that begin alike have to begin with the same logits."""
@@ -89,12 +115,22 @@ class EquivalenceCheck:
         place = name_of(site.computed_by)
         call = f"decode step {first.start - like.depth + 1}" if first.start else "the prompt"
         how_wrong = beyond(first.error, self._limit) if math.isfinite(first.error) else "not finite"
+        cause = self._cause(first, like)
+        decoder = self._model.decoder
+        advice = ""
+        if (
+            cause is _PADDING
+            and isinstance(decoder, KeywordDecoder)
+            and not decoder.takes_positions
+        ):
+            advice = "It takes no position_ids, so it has to count positions by attention_mask."
         return Fault(
-            self._cause(first, like),
+            cause,
             f"the first difference is in {place}, at token {first.token} of row {first.row} "
             f"({call}). There {site.description} is {how_wrong}",
             tensor=f"{site.description} in {place}",
             evidence=lambda: (first.got, first.expected),
+            advice=advice,
         )
 
     def _cause(self, first: Mismatch, like: Prompts) -> str:
@@ -102,16 +138,14 @@ class EquivalenceCheck:
 
         def differs_alone(padding: int) -> bool:
             alone = like.resized([padding], like.depth, like.slots - like.depth)
-            return any(one.site == first.site for one in self._mismatches(alone))
+            return bool(self._mismatches(alone))
 
         padding = int(like.padding[first.row])
         if differs_alone(0):
-            return "cached decoding differs from the full forward pass"
+            return _CACHE
         if padding and differs_alone(padding):
-            return "a row depends on its padding"
-        if like.batch > 1:
-            return "a row depends on the other rows of its batch"
-        return "cached decoding differs from the full forward pass"
+            return _PADDING
+        return _OTHER_ROWS if like.batch > 1 else _CACHE
 
 
 def _suspects(mismatch: Mismatch) -> Array:

@@ -6,8 +6,8 @@ with the record, and they go on from the record. So no rounding travels further 
 boundary, and a router is not led to other experts by the layers before it.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -126,23 +126,29 @@ class _SiteHook:
 
 
 class LayerwiseComparison:
-    """Draws tokens in the shape of `like`, and compares. The model has to be loaded.
+    """Compares on these tokens, or on those of the first rows. The model has to be loaded.
+
+    Args:
+        left_alone: The sites at which the cached calls go on from their own values.
 
     Attributes:
         mismatches: In the order in which they arose.
+        total_errors: The sum over each site's tokens, where it is not zero.
         worst_error: The largest error that was within `limit`.
     """
 
     def __init__(
-        self, model: LanguageModel, like: Prompts, rng: np.random.Generator, limit: float
+        self, model: LanguageModel, drawn: Prompts, limit: float, left_alone: Collection[Site] = ()
     ) -> None:
         self._model = model
         self._adapter = model.case.adapter
         self._limit = limit
+        self._left_alone = left_alone
         self._records: list[dict[Site, Array]] = []
         self.mismatches: list[Mismatch] = []
+        self.total_errors: dict[Site, float] = defaultdict(float)
         self.worst_error = 0.0
-        prompts = self._record_sequences(like.redrawn(rng))
+        prompts = self._record_sequences(drawn)
         with model.eagerly():
             cache = model.eager_run(prompts).cache
         for chunk in prompts.chunks:
@@ -203,7 +209,7 @@ class LayerwiseComparison:
         if expected is None:
             return tensor
         got = self._adapter.to_numpy(tensor)
-        if not self._judge(chunk, site, got, expected):
+        if not self._judge(chunk, site, got, expected) or site in self._left_alone:
             return tensor
         return self._adapter.refill(self._adapter.copy(tensor), expected)
 
@@ -223,6 +229,7 @@ class LayerwiseComparison:
             return False
         errors = token_errors(got, expected)
         errors[is_padding] = 0
+        self.total_errors[site] += float(errors.sum())
         outside = errors > self._limit
         self.worst_error = max(self.worst_error, float(errors.max(where=~outside, initial=0)))
         if outside.any():

@@ -1,6 +1,6 @@
 """Runs a language model: as it is timed, or eagerly and part by part."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.decoding import CacheSpec, Decoder
+from pytest_dlbench.decoding import CacheSpec, Chunk, Decoder
 from pytest_dlbench.settings import DECODING_PHASES
 
 
@@ -92,10 +92,14 @@ class CachedRun:
 
     def logits(self, prompts: Prompts) -> Array:
         """After the prompt and after each step, as (1 + steps, batch, vocabulary)."""
+        self.empty()
+        return np.stack(self.logits_after(prompts.chunks))
+
+    def logits_after(self, chunks: Sequence[Chunk]) -> list[Array]:
+        """After each of these, which follow what the cache holds."""
         to_numpy = self._model.case.adapter.to_numpy
         with self._model.calling():
-            self.empty()
-            return np.stack([to_numpy(self.cache.call_for(chunk)()) for chunk in prompts.chunks])
+            return [to_numpy(self.cache.call_for(chunk)()) for chunk in chunks]
 
     def prepared(self, prompts: Prompts, phase: str) -> Callable[[], None]:
         """Bring the cache to where the phase starts. Returns what brings it back there."""

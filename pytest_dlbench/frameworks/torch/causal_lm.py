@@ -10,7 +10,6 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +45,7 @@ def decoder(model: Any) -> "CausalLm | None":
     if convention is None:
         return None
     if getattr(getattr(convention.core, "config", None), "is_encoder_decoder", False):
-        return None
+        raise NotCausal("it has an encoder")
     return CausalLm(model, convention)
 
 
@@ -230,11 +229,9 @@ def _own_cache_keyword(core: Any) -> str:
 
 
 def _fixed_size(cache: Any) -> int | None:
-    """The slots of a static cache, unless it is all sliding windows."""
-    with suppress(AttributeError, TypeError, ValueError):
-        if cache.is_compileable and not all(cache.is_sliding):
-            return int(cache.max_cache_len)
-    return None
+    """The slots of a static cache. A sliding window takes any number of tokens."""
+    layers = [one for one in getattr(cache, "layers", ()) if not getattr(one, "is_sliding", False)]
+    return min(filter(None, (getattr(one, "max_cache_len", None) for one in layers)), default=None)
 
 
 def _field(output: Any, name: str) -> Any:
