@@ -4,7 +4,8 @@
     python -m experiments.decoding architectures [--count 60] [--skip N] [MODEL_TYPE ...]
     python -m experiments.decoding time
 
-It needs transformers. An architecture counts if `generate` can run it at a small size. Where the
+It needs transformers, and for the architectures timm.
+An architecture counts if `generate` can run it at a small size. Where the
 check fails one, `generate` is compared with the model's forward pass, with no part of dlbench.
 """
 
@@ -30,7 +31,6 @@ from rich.console import Console
 from rich.table import Table
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from experiments import small_models
 from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks, zoo
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.run import run
@@ -43,6 +43,8 @@ from pytest_dlbench.settings import Cell, TimingSettings
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 DEPTH = 128
 ROUNDS = 9
+# A small model's special tokens are moved above these.
+ORDINARY_TOKENS = 90
 # `generate` in fp32 is this close to the forward pass, or the model is wrong.
 SAME_LOGITS = 1e-4
 SMOL_LM2 = {
@@ -60,10 +62,10 @@ def tokens(vocabulary: int, depth: int = DEPTH) -> Input:
     return Input(Dim("batch", 2), Dim("seq", depth), integers=vocabulary)
 
 
-def verdict(model: Any, spec: Input, precision: str, seed: int, phases: str = "decode") -> str:
+def verdict(model: Any, spec: Input, precision: str, seed: int, **options: Any) -> str:
     """Empty if the check passes, and else the first line of what it says."""
     try:
-        check(model, spec, phases=phases, precision=precision, seed=seed, model=True)
+        check(model, spec, precision=precision, seed=seed, **{"phases": "decode"} | options)
     except (CheckFailed, DlbenchError) as error:
         return str(error).splitlines()[0]
     return ""
@@ -150,6 +152,9 @@ def planted(fault: Callable[..., None], condition: str, precision: str, layer: i
 
 
 def faults(options: argparse.Namespace) -> None:
+    # The timed prompts have padding, or a fault in its handling at their depth would not count.
+    mask = torch.ones(2, DEPTH, dtype=torch.int64)
+    mask[1, : DEPTH // 4] = 0
     table = Table("fault", "present", *(f"caught and named in {name}" for name in DTYPES))
     for fault, condition in product(FAULTS, CONDITIONS):
         cells = []
@@ -159,29 +164,19 @@ def faults(options: argparse.Namespace) -> None:
                 torch.manual_seed(seed)
                 layer = seed % 3
                 model = planted(fault, condition, precision, layer)
-                said = planted_verdict(model, precision, seed)
+                said = verdict(model, tokens(256), precision, seed, kwargs={"attention_mask": mask})
                 named += f"first difference is in layer model.layers.{layer}.self_attn (" in said
             cells.append(f"{named} of {options.seeds}")
         table.add_row(fault.__name__.replace("_", " "), condition, *cells)
     Console(width=120).print(table)
 
 
-def planted_verdict(model: Any, precision: str, seed: int) -> str:
-    """The timed prompts have padding, or a fault in its handling at their depth would not count."""
-    mask = torch.ones(2, DEPTH, dtype=torch.int64)
-    mask[1, : DEPTH // 4] = 0
-    options = {"phases": "decode", "precision": precision, "seed": seed}
-    try:
-        check(model, tokens(256), kwargs={"attention_mask": mask}, **options)
-    except CheckFailed as error:
-        return str(error)
-    return ""
-
-
 # Stock architectures.
 
 
 def small_model(model_type: str) -> Any:
+    from experiments import small_models  # It needs timm, which the other parts do not.
+
     cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
     config = small_models.small_config(cls.config_class())
     for name, value in (("is_decoder", True), ("is_encoder_decoder", False)):
@@ -192,7 +187,7 @@ def small_model(model_type: str) -> Any:
 
 def generate_error(model: Any, padding: int) -> float:
     """How far the logits of `generate` are from those of the forward pass on each row alone."""
-    prompts = torch.randint(3, small_models.VOCABULARY - 1, (2, 12))
+    prompts = torch.randint(3, ORDINARY_TOKENS, (2, 12))
     mask = torch.ones_like(prompts)
     mask[1, :padding] = 0
     settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "use_cache": True}
@@ -225,11 +220,13 @@ def outcome(model: Any, precision: str, seed: int) -> tuple[str, str]:
         generate_error(copy.deepcopy(model).to(DTYPES[precision]), 0)
     except Exception as error:
         return "does not run without the check", summary(error)
-    spec = tokens(small_models.VOCABULARY - 1, 24)
+    spec = tokens(ORDINARY_TOKENS, 24)
     said = verdict(model, spec, precision, seed)
     if not said:
         return "passes", ""
-    if verdict(model, spec, precision, seed, "forward"):
+    if "takes no cache" in said or "returns no cache" in said:
+        return "has no cache", said
+    if verdict(model, spec, precision, seed, phases="forward"):
         return "fails its forward check", said
     try:
         errors = [generate_error(model, padding) for padding in (0, 5)]

@@ -91,7 +91,7 @@ def preload(name: str) -> None:
             _hf_class(architecture)
 
 
-def _built_if_small(build: Any) -> torch.nn.Module:
+def built_if_small(build: Any) -> torch.nn.Module:
     count = 0
 
     def add(module: Any, name: str, parameter: torch.Tensor) -> None:
@@ -118,8 +118,8 @@ def _hf_class(model_type: str) -> Any:
 
 def _hf_candidates(model_type: str) -> Iterator[Model]:
     cls = _hf_class(model_type)
-    config = _small_config(cls.config_class())
-    module = _built_if_small(lambda: cls(config))
+    config = small_config(cls.config_class())
+    module = built_if_small(lambda: cls(config))
     accepted = inspect.signature(module.forward).parameters
     text = {"input_ids": Input(BATCH, TOKENS, integers=VOCABULARY)}
     masked = text | {"attention_mask": Input(BATCH, TOKENS, mask=True)}
@@ -134,7 +134,7 @@ def _hf_candidates(model_type: str) -> Iterator[Model]:
             yield Model(module, kwargs=inputs)
 
 
-def _small_config(config: Any) -> Any:
+def small_config(config: Any) -> Any:
     """Made afresh from the small sizes, so that what is derived from them follows."""
     changes = {}
     given = vars(config)
@@ -142,7 +142,7 @@ def _small_config(config: Any) -> Any:
     for name, value in given.items():
         limit = next((most for key, most in HF_LIMITS.items() if re.fullmatch(key, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            changes[name] = _small_config(value).to_dict()
+            changes[name] = small_config(value).to_dict()
         elif limit is not None:
             changes[name] = _each_number(value, lambda number, most=limit: min(number, most))
         elif isinstance(value, list) and len(value) == layers and "layer" in name:
@@ -164,7 +164,7 @@ def _timm_candidates(name: str) -> Iterator[Model]:
     errors = []
     for divisor, side in ((8, 64), (4, 64), (2, 64), (1, 64), (8, 224)):
         try:
-            module = _built_if_small(lambda d=divisor, s=side: _small_timm_model(name, d, s))
+            module = built_if_small(lambda d=divisor, s=side: _small_timm_model(name, d, s))
         except Exception as error:
             errors.append(error)
         else:

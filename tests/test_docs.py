@@ -13,7 +13,8 @@ EXAMPLES = {
     f"{page.stem}-{name[1]}": source
     for page in PAGES
     for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    if (name := re.search(r"^def test_(\w+)", source, re.MULTILINE))
+    if "from_pretrained" not in source  # That needs transformers and a download.
+    and (name := re.search(r"^def test_(\w+)", source, re.MULTILINE))
 }
 # For time. Other tests cover these.
 LEFT_OUT = "tensorflow or jax or onnx or ranks4 or compile or (resnet and not forward)"

@@ -188,6 +188,15 @@ def replace(
     return visit(tree, "", ())
 
 
+def replace_around_part(held: Any, entering: bool, change: Callable[[str, Any], Any]) -> Any:
+    """`replace` in a part's arguments or result, which rebuilds only tuples and the keywords.
+
+    A layer has to write into the very cache that the model has, and not into a copy.
+    """
+    keywords = held[-1] if entering and held and type(held[-1]) is dict else None
+    return replace(held, change, lambda node: isinstance(node, tuple) or node is keywords)
+
+
 def is_array(value: object) -> bool:
     """Whether it is a NumPy array or scalar of numbers or booleans."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc"

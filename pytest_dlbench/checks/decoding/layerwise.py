@@ -120,9 +120,7 @@ class _SiteHook:
                 return leaf
             return self._visit(replace(site, path=path), leaf)
 
-        # A layer has to write into the model's own cache, so no list or other dict is rebuilt.
-        keywords = held[-1] if entering and held and type(held[-1]) is dict else None
-        return tree.replace(held, change, lambda node: isinstance(node, tuple) or node is keywords)
+        return tree.replace_around_part(held, entering, change)
 
 
 class LayerwiseComparison:

@@ -44,10 +44,7 @@ def map_floats(case: Case, held: Any, entering: bool, change: Callable[[Tensor],
 
     if not (case.arguments.changed or case.arguments.copied or case.fills_containers):
         return tree.replace(held, visit)
-    # A layer has to write into the very cache that the model was given, and not into a copy. So
-    # only tuples and the dict of keyword arguments are rebuilt.
-    keywords = held[-1] if entering and held and type(held[-1]) is dict else None
-    return tree.replace(held, visit, lambda node: isinstance(node, tuple) or node is keywords)
+    return tree.replace_around_part(held, entering, visit)
 
 
 @dataclass(frozen=True)
