@@ -14,11 +14,11 @@ IN_SECOND_ATTENTION = r"first difference is in layer blocks\.1\.attention \(Atte
 DIFFERS = "cached decoding differs from the full forward pass"
 # For each fault, the cause and the first token that the failure should name.
 FAULTS = {
-    "position": (DIFFERS, r"token 9 of row 0 \(decode step 1\)"),
-    "stale": (DIFFERS, r"token 9 of row 0 \(decode step 1\)"),
+    "position": (DIFFERS, r"token 7 of row 0 \(decode step 1\)"),
+    "stale": (DIFFERS, r"token 7 of row 0 \(decode step 1\)"),
     "keys": (DIFFERS, r"token 1 of row 0 \(the prompt\)"),
     "padding": ("a row depends on its padding", r"token 0 of row 2 \(the prompt\)"),
-    "rows": ("a row depends on the other rows", r"token 3 of row 1 \(decode step 1\)"),
+    "rows": ("a row depends on the other rows", r"token 2 of row 1 \(decode step 1\)"),
 }
 
 

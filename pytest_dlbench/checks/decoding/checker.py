@@ -29,8 +29,9 @@ from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import DECODING_PHASES
 
 # The small example: each row's padding, the prompt's length and the steps. The second row is
-# shorter than the convolution of a state-space model, which has four taps.
-_SMALL_PADDING, _SMALL_DEPTH, _SMALL_STEPS = (0, 6, 2), 9, 4
+# shorter than the convolution of a state-space model, which has four taps. The steps pass 8 and 16
+# slots, where a small page or window is full.
+_SMALL_PADDING, _SMALL_DEPTH, _SMALL_STEPS = (0, 5, 2), 7, 11
 # At the timed depth. The second step reads what the first has written.
 _TIMED_STEPS = 2
 # Each of two correct ways to compute a layer may be a floor from the truth.
@@ -185,8 +186,9 @@ class DecodingChecker(Checker):
     @cached_property
     def _small(self) -> Prompts:
         decoder = self.model.decoder
-        slots = _SMALL_DEPTH + _SMALL_STEPS
-        depth = max(min(slots, decoder.most_positions or slots) - _SMALL_STEPS, 1)
+        depth = _SMALL_DEPTH
+        if decoder.most_positions:
+            depth = min(depth, max(decoder.most_positions // 2, 1))
         padding = np.minimum(_SMALL_PADDING, depth - 1)
         if not self._takes_mask:
             self._notes.append("padding was not tried, since the model takes no attention_mask")
