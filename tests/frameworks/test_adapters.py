@@ -182,6 +182,14 @@ def test_the_flops_of_a_product_are_counted(on_cpu):
     assert on_cpu.products(lambda: a @ b) == [2 * 2 * 3 * 4]
 
 
+def test_the_flops_of_a_mixtures_grouped_product_are_counted():
+    torch = pytest.importorskip("torch", minversion="2.9")
+    rows, experts = torch.ones(6, 8), torch.ones(3, 8, 16)
+    ends = torch.tensor([1, 4, 6], dtype=torch.int32)
+    counted = loaded("torch").products(lambda: torch._grouped_mm(rows, experts, ends))
+    assert counted == [2 * 6 * 8 * 16]
+
+
 def test_a_copier_fills_its_second_buffer(on_cpu):
     skip_without(on_cpu, SupportsTransfers)
     source, target, copy = on_cpu.copier(3, "cpu", "cpu")

@@ -9,6 +9,10 @@ import torch
 
 from pytest_dlbench.frameworks.torch import state
 
+# A mixture's experts: each row is multiplied with one matrix of a stack. torch has no formula for
+# its own operator, and the second is what transformers has in its place.
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
+
 
 def products(run: Callable[[], object]) -> list[int] | None:
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -27,6 +31,8 @@ def products(run: Callable[[], object]) -> list[int] | None:
             # torch's own counter also tracks modules, and fails on one given a view of a weight.
             if formula := flop_registry.get(func.overloadpacket):
                 found.append(formula(*args, **(kwargs or {}), out_val=result))
+            elif func.overloadpacket.__name__ in _GROUPED_PRODUCTS and args[1].ndim == 3:
+                found.append(2 * args[0].numel() * args[1].shape[-1])
             return result
 
     with ExitStack() as stack:

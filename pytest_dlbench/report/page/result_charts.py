@@ -187,7 +187,7 @@ def batch_scaling(every: Sequence[LastResult]) -> Iterator[Chart]:
         if identity.ranks or not one.timing.items_per_second:
             return None
         what = one.function, identity.model, one.result.parameters, _shapes_without_batch(one)
-        return what, identity.device, identity.size, identity.cache
+        return what, identity.device, identity.size, identity.cache, _counted(one)
 
     for group in grouped(every, key):
         rows = [_batch_row(one) for one in group]
@@ -196,12 +196,19 @@ def batch_scaling(every: Sequence[LastResult]) -> Iterator[Chart]:
         if points == len(rows) and points > _distinct(rows, "line"):
             x = quantity("batch", "batch (samples)", log=True, number_format="d")
             x["axis"]["values"] = sorted({row["batch"] for row in rows})
-            y = quantity("rate", "throughput (samples/s)", zero=True, number_format="~s")
+            title = f"throughput ({_counted(group[0])}/s)"
+            y = quantity("rate", title, zero=True, number_format="~s")
             name = group[0].result.identity.model or labels.without_file(group[0].function)
             yield chart_of_group(f"{name} by batch", group, vega.lines(rows, x, y))
 
 
+def _counted(one: LastResult) -> str:
+    return "tokens" if one.result.decoding else "samples"
+
+
 def _batch(one: LastResult) -> int:
+    if one.result.decoding:
+        return one.result.decoding.batch
     return round((one.timing.items_per_second or 0) * one.timing.median.value)
 
 
