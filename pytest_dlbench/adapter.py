@@ -96,6 +96,14 @@ class ConstrainedVariable(Variable, Protocol):
         """A function that its tensor goes through after each update."""
 
 
+def is_fixed(variable: Variable) -> bool:
+    """Whether the check leaves its values to it, and neither varies nor compares them.
+
+    That is so for a stream of random keys, and for a weight that would round any other values.
+    """
+    return bool(getattr(variable, "is_fixed", False))
+
+
 def constraint_of(variable: Variable) -> Callable[[Tensor], Tensor] | None:
     return variable.constraint if isinstance(variable, ConstrainedVariable) else None
 
@@ -124,11 +132,15 @@ class WeightValues:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A layer or a block of a model. `variables` are the keys of those that it holds itself."""
+    """A layer or a block of a model. `variables` are the keys of those that it holds itself.
+
+    `input_step` is that of its `PackedWeight`, if it quantises its input.
+    """
 
     name: str
     kind: str
     variables: frozenset[int]
+    input_step: float = 0.0
 
 
 # Given a part, whether it is being entered, and its arguments or result. Returns their stand-in.
@@ -173,6 +185,28 @@ class ModulesWithAddedLoss(Modules, Protocol):
 def adds_loss(modules: Modules) -> TypeGuard[ModulesWithAddedLoss]:
     # A timed training step asks this, and `isinstance` with a protocol takes microseconds.
     return hasattr(modules, "with_added_loss")
+
+
+class ModulesWithConstants(Modules, Protocol):
+    """Layers whose definition stops a gradient, as spectral norm's does."""
+
+    def constants_held(self, run: Callable[[], object]) -> AbstractContextManager[None]:
+        """In here, what they treat as constant stays as it was in `run`."""
+
+
+def has_constants(modules: Modules) -> TypeGuard[ModulesWithConstants]:
+    return hasattr(modules, "constants_held")
+
+
+class ModulesLentByCall(Modules, Protocol):
+    """Modules that have the borrowed variables' values only during a call."""
+
+    def lent_to(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, with the modules set up around each of its calls."""
+
+
+def is_lent_by_call(modules: Modules) -> TypeGuard[ModulesLentByCall]:
+    return hasattr(modules, "lent_to")
 
 
 class Tape(Protocol):
@@ -447,6 +481,10 @@ class Adapter(Protocol):
 
     def is_module(self, value: object) -> bool:
         """Whether `value` is a module, a layer or a trainable variable."""
+        return False
+
+    def is_pytree_module(self, value: object) -> bool:
+        """Whether it is a module that is a pytree too. As an argument it is only a pytree."""
         return False
 
     def is_lazy(self, module: Any) -> bool:
@@ -758,6 +796,11 @@ def require(adapter: Adapter, capability: type[Capable]) -> Capable:
     if supports(adapter, capability):
         return adapter
     raise CannotRun(f"{adapter.name} {_WHAT_IS_LACKING[capability]}")
+
+
+def is_any_module(adapter: Adapter, value: object) -> bool:
+    """Whether it is borrowed if it is called, or if a callable closes over it."""
+    return adapter.is_module(value) or adapter.is_pytree_module(value)
 
 
 def is_out_of_memory(adapter: Adapter, error: BaseException) -> bool:

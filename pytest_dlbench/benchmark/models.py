@@ -16,6 +16,7 @@ from pytest_dlbench.adapter import (
     SupportsModelFiles,
     SupportsModelLibraries,
     SupportsStockModels,
+    is_any_module,
     require,
     supports,
 )
@@ -230,7 +231,7 @@ def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:
 
 def _call_of(factory: Any) -> Call:
     """Of a model, or of what makes a model and perhaps its inputs."""
-    is_module = any(adapter.is_module(factory) for adapter in ownership.imported_adapters())
+    is_module = any(is_any_module(adapter, factory) for adapter in ownership.imported_adapters())
     made = factory if is_module else factory()
     fn, *args = made if isinstance(made, tuple) else (made,)
     if not callable(fn):

@@ -1,8 +1,8 @@
 """The call under test, and the references that it can be compared with."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,10 @@ from pytest_dlbench.adapter import (
     SupportsLargeTensors,
     Variable,
     WeightAccess,
+    has_constants,
+    is_any_module,
+    is_fixed,
+    is_lent_by_call,
     require,
     supports,
 )
@@ -29,6 +33,7 @@ from pytest_dlbench.checks.examples import Example, halved_to
 from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import FORMATS, rounded
+from pytest_dlbench.checks.quantised import rounded_alike
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.sketches import Sketch
 from pytest_dlbench.checks.stored_weights import as_stored, initial_values
@@ -37,6 +42,7 @@ from pytest_dlbench.checks.tensor_names import (
     reference_variable_name,
     variable_name,
 )
+from pytest_dlbench.quantisation import PackedWeight, packed_weights
 from pytest_dlbench.settings import Cell
 
 
@@ -100,6 +106,9 @@ class Case:
             mode=None if cell.phase == "train" else cell.mode,
         )
         self.adopt(self._find_modules(fn))
+        if any(map(is_lent_by_call, self.kernel.modules)):
+            # Otherwise each of their operators would be compiled alone, for every drawn shape.
+            self.kernel = replace(self.kernel, mode=cell.mode)
 
     def close(self) -> None:
         """Leave the user's objects, modules and variables as they were found."""
@@ -114,6 +123,14 @@ class Case:
     @property
     def parts(self) -> list[Part]:
         return [part for modules in self.kernel.modules for part in modules.parts]
+
+    @property
+    def packed(self) -> Mapping[str, PackedWeight]:
+        return packed_weights(self.kernel.modules)
+
+    @property
+    def quantises_activations(self) -> bool:
+        return any(part.input_step for part in self.parts)
 
     @property
     def parameters(self) -> int:
@@ -193,8 +210,8 @@ class Case:
 
     def variable_values(self, example: Example, seed: int = 0) -> dict[str, Array]:
         arrays = {}
-        for name in self.initial:
-            is_varied = name in self.varied and not example.timed_values
+        for name, variable in self.kernel.variables:
+            is_varied = name in self.varied and not (example.timed_values or is_fixed(variable))
             arrays[name] = self._rounded_variable(name, seed if is_varied else None)
         return arrays
 
@@ -202,7 +219,7 @@ class Case:
         """With no seed, its initial values. They are cached: drawing costs more than using them."""
         if (name, seed) not in self._rounded:
             array = self.initial[name]
-            if seed is not None:
+            if seed is not None and array.dtype.kind == "f":
                 array = values.varied(array, seed, name)
             if stored := as_stored(array):
                 array = stored.rounded(self.cell.dtype)
@@ -268,6 +285,9 @@ class Case:
         shared = {ours[variable.key] for variable in theirs.values() if variable.key in ours}
         own = {name: variable for name, variable in theirs.items() if variable.key not in ours}
         arrays = initial_values(self.adapter, own)
+        # With a tolerance, the user asks how far the quantised model is from the reference.
+        if not self.tolerance:
+            arrays |= rounded_alike(self.packed, arrays)
         counterparts = self._counterparts(arrays, shared)
         variables = [
             (counterparts.get(name, reference_variable_name(name)), variable)
@@ -281,7 +301,7 @@ class Case:
             defaults={reference_variable_name(name): array for name, array in arrays.items()},
             under_test=False,
             mode=None,
-            takes_mode=self._wants_mode(fn) and not self.adapter.is_module(fn),
+            takes_mode=self._wants_mode(fn) and not is_any_module(self.adapter, fn),
         )
         return reference, shared | set(counterparts.values())
 
@@ -321,6 +341,15 @@ class Case:
         for variable in modules.variables.values():
             self._cleanup.callback(variable.restore)
         return [modules]
+
+    @contextmanager
+    def constants_held(self, run_at_the_point: Callable[[], object]) -> Iterator[None]:
+        """Around finite differences, which must not move what a layer defines as a constant."""
+        with ExitStack() as stack:
+            for modules in self.kernel.modules:
+                if has_constants(modules):
+                    stack.enter_context(modules.constants_held(run_at_the_point))
+            yield
 
     def put_back(self) -> None:
         """Leave the kernel's variables as they were found, until its next call."""

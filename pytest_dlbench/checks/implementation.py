@@ -29,6 +29,8 @@ from pytest_dlbench.adapter import (
     WeightAccess,
     WeightValues,
     adds_loss,
+    is_fixed,
+    is_lent_by_call,
     require,
     supports,
 )
@@ -51,6 +53,7 @@ from pytest_dlbench.checks.tensor_names import (
     write_name,
 )
 from pytest_dlbench.inputs import FP8_DTYPES
+from pytest_dlbench.quantisation import packed_weights
 
 T = TypeVar("T")
 
@@ -273,6 +276,8 @@ class Implementation:
         """Set the mode and every seed, and leave the variables alone. Returns what to call."""
         seed = request.example.seed % SEED_LIMIT
         is_mixed = self.mixed and self.dtype == "fp32"
+        for weight in packed_weights(self.modules).values():
+            weight.place(self.dtype, self.device)
         for modules in self.modules:
             modules.prepare("autocast" if is_mixed else self.dtype, request.training, seed)
         if request.seeded:
@@ -283,6 +288,9 @@ class Implementation:
             fn: Callable[..., Any] = partial(self.fn, training=request.training)
         else:
             fn = self.adapter.in_mode(self.fn, request.training)
+        for modules in self.modules:
+            if is_lent_by_call(modules):
+                fn = modules.lent_to(fn)
         if is_mixed:
             fn = require(self.adapter, SupportsTraining).autocast(fn, self.device)
         if self.mode is None or not supports(self.adapter, SupportsCompiling):
@@ -612,12 +620,13 @@ class Execution:
 
     def _note_overwritten(self) -> None:
         request, values = self._request, self._staged.values
+        fixed = {name for name, variable in self._implementation.variables if is_fixed(variable)}
         for name, tensor in self._tensors_and_variables():
             if name in values and (stored := as_stored(values[name])):
                 is_copy = stored.values.access is WeightAccess.COPY
                 if request.state_only or self._implementation.widens_on_use or not is_copy:
                     continue
-            if request.state_only and is_parameter(name):
+            if (request.state_only and is_parameter(name)) or name in fixed:
                 continue
             if name in values and (self._implementation.under_test or name not in request.sources):
                 now = self._adapter.to_numpy(tensor)

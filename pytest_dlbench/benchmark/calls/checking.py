@@ -22,7 +22,7 @@ from pytest_dlbench.checks import (
     stays_on_device,
     survey_model,
 )
-from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.settings import INFERENCE_PHASES
 
 
@@ -55,7 +55,7 @@ def check_call(
     case: Case, call: Call, settings: BenchmarkSettings, earlier: PassedCheck | None = None
 ) -> tuple[CallChecker, PassedCheck]:
     """Raises `CheckFailed`. `earlier` is what another phase of the same test has shown."""
-    wanted = _check_settings(call, settings)
+    wanted = _check_settings(case, call, settings)
     if not stays_on_device(case) or (call.check and is_model(case, call)):
         memory_limits.require_for_arguments(case.arguments, call.check)
     if checker := _model_checker(case, call, wanted):
@@ -73,16 +73,19 @@ def check_rival(case: Case, call: Call, settings: BenchmarkSettings) -> CallChec
     if call.check and is_model(case, call):
         checker, _ = check_call(case, call, settings)
         return checker
-    wanted = _check_settings(call, settings)
+    wanted = _check_settings(case, call, settings)
     checker = kernel_checker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
     if call.check:
         checker.check()
     return checker
 
 
-def _check_settings(call: Call, settings: BenchmarkSettings) -> CallCheckSettings:
+def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> CallCheckSettings:
     passes = ["forward"]
-    if supports(settings.adapter, SupportsAutograd):
+    if not all(weight.passes_gradients for weight in case.packed.values()):
+        if pass_of(settings.cell.phase) != "forward":
+            raise CannotRun("its dynamically quantised layers pass no gradient back")
+    elif supports(settings.adapter, SupportsAutograd):
         passes = list(dict.fromkeys(map(pass_of, settings.phases)))
     stands_for_all = settings.shared_checks is None
     return CallCheckSettings(

@@ -16,6 +16,7 @@ from pytest_dlbench.benchmark.subjects.decoding import CheckedDecoding
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
 from pytest_dlbench.benchmark.subjects.model import CheckedModel, release_other_models
 from pytest_dlbench.benchmark.subjects.step import CheckedStep
+from pytest_dlbench.checks import find_modules
 from pytest_dlbench.settings import DECODING_PHASES
 
 
@@ -30,8 +31,13 @@ class CallSubject(Subject):
         return self.call.rival is not None
 
     def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
-        """A `Model` runs in its framework's usual mode, and a user's callable as it was given."""
-        return settings.in_usual_mode() if isinstance(self.call.fn, Model) else settings
+        """A `Model` runs in its framework's usual mode, and a user's callable as it was given.
+
+        A user has no way to compile a call of a pytree module that leaves its weights open.
+        """
+        adapter, fn = settings.adapter, self.call.fn
+        has_pytrees = any(map(adapter.is_pytree_module, find_modules(adapter, fn, {}).values()))
+        return settings.in_usual_mode() if isinstance(fn, Model) or has_pytrees else settings
 
     def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
         if settings.cell.phase in DECODING_PHASES:

@@ -55,7 +55,7 @@ class CheckedModel(CheckedFunction):
             name not in case.trainable and array.ndim > 1 and array.dtype.kind == "f"
             for name, array in case.initial.items()
         )
-        if flops and has_frozen_weights:
+        if flops and (has_frozen_weights or case.packed):
             # How much of the backward pass a frozen weight spares depends on where it is.
             return {"forward": flops["forward"]}
         return flops

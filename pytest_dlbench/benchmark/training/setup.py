@@ -6,7 +6,14 @@ from functools import partial
 from typing import Any
 
 from pytest_dlbench import zoo
-from pytest_dlbench.adapter import Adapter, Shape, SupportsAutograd, SupportsZoo, require
+from pytest_dlbench.adapter import (
+    Adapter,
+    Shape,
+    SupportsAutograd,
+    SupportsZoo,
+    is_any_module,
+    require,
+)
 from pytest_dlbench.benchmark.calls.call import Call, callable_name
 from pytest_dlbench.benchmark.models import Model
 from pytest_dlbench.benchmark.training.learner import StepLearner
@@ -96,7 +103,7 @@ class TrainingSetup:
 
     def _new_call(self, adapter: Adapter, seed: int) -> Call:
         def is_model(value: object) -> bool:
-            return isinstance(value, zoo.Network) or adapter.is_module(value)
+            return isinstance(value, zoo.Network) or is_any_module(adapter, value)
 
         if isinstance(self.model, Model):
             call = self.model.call(adapter)

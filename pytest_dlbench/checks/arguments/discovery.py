@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter, Array
+from pytest_dlbench.adapter import Adapter, Array, is_any_module
 from pytest_dlbench.checks.arguments import references
 
 # Far enough for a lambda that calls a helper that holds a list of layers.
@@ -27,7 +27,7 @@ def find_modules(
     """
     found: dict[str, Any] = {}
     # The objects are held so that no other can take the id of one.
-    seen: dict[int, Any] = {}
+    seen = {id(value): value for value in constants.values() if adapter.is_pytree_module(value)}
     level = [("", fn), *constants.items(), *_named_by(fn, in_objects or {}).items()]
     for _ in range(_DEPTH):
         deeper: list[tuple[str, Any]] = []
@@ -35,7 +35,7 @@ def find_modules(
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if not adapter.is_module(value):
+            if not is_any_module(adapter, value):
                 deeper.extend(references.referents_of_code(adapter, name, value))
             elif name in found:
                 found[f"{name}#{len(found)}"] = value

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.adapter import Adapter, is_any_module
 from pytest_dlbench.checks.arguments import objects
 from pytest_dlbench.checks.arguments.objects import ATOMS, LARGE_CONTAINER
 
@@ -94,7 +94,7 @@ def _attributes_named_in(
     adapter: Adapter, fn: Callable[..., Any], name: str, value: Any
 ) -> Referents:
     """The attributes of an ordinary object whose names appear in the code of `fn`."""
-    if adapter.is_module(value) or adapter.is_tensor(value):
+    if is_any_module(adapter, value) or adapter.is_tensor(value):
         return
     contents = objects.contents(value)
     if contents is None:

@@ -77,9 +77,10 @@ class ExampleChecker:
         self._finder = OracleFinder(case, None if reference is case.kernel.fn else reference)
         self.probe, self._best = self._find_probe()
         self.reference = self._best.outputs if self._best.has_reference else None
+        # Varied first, since a weight of zeros, as an adapter has, hides the dropout before it.
+        case.varied = self._finder.followed
         self.oracles = {phase: self._oracle_for(phase) for phase in first.phases}
         first.seeded = bool(self.random_phases) or case.adapter.seeds_cheaply
-        case.varied = self._finder.followed
         if self.reference is None:
             # Running statistics of zero and one would hide an evaluation mode that ignores them.
             case.varied |= {name for name in first.overwritten if case.is_statistic(name)}
@@ -439,7 +440,8 @@ def _confirm_own_gradients(expected: Expectation) -> dict[str, float]:
     by_differences = KernelGradientCheck(expected).verify()
     at_kinks = expected.example.regime in (examples.WHOLE, examples.ZEROS)
     if at_kinks and expected.request.order == 1:
-        subgradients.require_between_slopes(expected, trust_truth=False)
+        with expected.case.constants_held(partial(expected.truth_at, expected.values)):
+            subgradients.require_between_slopes(expected, trust_truth=False)
     return by_differences
 
 

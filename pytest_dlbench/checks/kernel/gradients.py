@@ -147,10 +147,12 @@ class KernelGradientCheck:
         sources = [name for name, gradient in self._gradients.items() if gradient.size]
         if not sources:
             return {}
-        if self._has_ties:
-            self._verify_along(self._direction_that_keeps_ties(sources))
-            return {}
-        return self._verify_together(sources)
+        # For the example's own values, `_outputs` would run nothing.
+        with self._expected.case.constants_held(partial(self._outputs, dict(self._point))):
+            if self._has_ties:
+                self._verify_along(self._direction_that_keeps_ties(sources))
+                return {}
+            return self._verify_together(sources)
 
     def _verify_together(self, sources: Sequence[str]) -> dict[str, float]:
         """One joint direction confirms all the sources. If it cannot, they are split in two."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_dlbench.adapter import is_out_of_memory
+from pytest_dlbench.adapter import is_any_module, is_out_of_memory
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.faults import Discard, summary
 from pytest_dlbench.checks.implementation import Implementation
@@ -151,6 +151,9 @@ class OracleFinder:
         return self._of_reference(replace(self._native, dtype="fp64"))
 
     def _of_reference(self, reference: _Reference, narrow_in_numpy: bool = False) -> Oracle:
+        if self._case.packed:
+            # At the timed precision the reference may run the very kernels that are under test.
+            return Oracle(reference, reference, None, None, has_reference=True)
         narrow = self._case.numpy_reference(reference.fn) if narrow_in_numpy else reference
         at_precision = replace(narrow, dtype=self._case.cell.dtype)
         return Oracle(reference, reference, None, at_precision, has_reference=True)
@@ -179,7 +182,7 @@ class OracleFinder:
 
     def reference_takes_arrays(self, values: Values, request: Request) -> bool:
         """Whether the reference works as NumPy code."""
-        if self._reference is None or self._case.adapter.is_module(self._reference):
+        if self._reference is None or is_any_module(self._case.adapter, self._reference):
             return False
         outcome = self._try(self._case.numpy_reference(self._reference), values, request)
         return isinstance(outcome, Outcome) and bool(outcome.outputs)

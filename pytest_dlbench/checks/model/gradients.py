@@ -125,6 +125,12 @@ class ModelGradientCheck:
 
     def verify(self) -> dict[str, float]:
         """Return, by source, the smallest error that would have shown, or raise `Fault`."""
+        passes = self._passes
+        forward = replace(self._request, sources=())
+        with passes.case.constants_held(lambda: passes.run(passes.in_fp64, self._values, forward)):
+            return self._verified_powers()
+
+    def _verified_powers(self) -> dict[str, float]:
         allowed = self._require_agreement()
         slopes = {n: s for n, s in self._predicted.items() if s > _NO_SHARE * self._share}
         powers = {source: allowed / slope for source, slope in slopes.items()}

@@ -19,6 +19,7 @@ from pytest_dlbench.checks.model.layer_tensors import LayerTensor, TensorLocatio
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Handler, Passes, name_of
 from pytest_dlbench.checks.model.rounding import OnTensor, Rounding, RoundingCheck
 from pytest_dlbench.checks.precision import FORMATS
+from pytest_dlbench.checks.quantised import with_quantising_noise
 from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.stored_weights import as_stored
 from pytest_dlbench.checks.tensor_names import gradient_name, is_buffer, write_name
@@ -142,6 +143,8 @@ class LayerwiseCheck:
                     raise Discard(_DIVERGED)
                 on_tensor(TensorLocation.at(boundary, backward), truth)
                 onward = self._perturbed(recorded, rng) if rng else recorded
+                if rng and boundary.entering and boundary.part.input_step:
+                    onward = with_quantising_noise(onward, boundary.part.input_step, rng)
                 return self._adapter.refill(self._adapter.copy(tensor), onward)
 
             return replay

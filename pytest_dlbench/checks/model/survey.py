@@ -33,6 +33,8 @@ class Survey:
 
 
 def is_deep(case: Case) -> bool:
+    if case.quantises_activations:
+        return True  # Only a check layer by layer can allow for that rounding where it is done.
     return sum(bool(part.variables) for part in case.parts) > _MOST_LAYERS_OF_A_KERNEL
 
 

@@ -18,6 +18,7 @@ from pytest_dlbench.adapter import (
     Tensor,
     WeightAccess,
     constraint_of,
+    is_fixed,
     require,
 )
 from pytest_dlbench.checks import values
@@ -47,6 +48,8 @@ class TrainingStep:
     def __init__(self, case: Case, first: FirstCalls, recipe: Recipe) -> None:
         if not (case.trainable and first.has_backward):
             raise CannotRun("it has no parameters with a gradient, so there is nothing to train")
+        if any(variable.trainable and is_fixed(variable) for _, variable in case.kernel.variables):
+            raise CannotRun("its weights round their own updates, so a step cannot be checked")
         self.case = case
         self.recipe = recipe
         self.precision = first.precision

@@ -33,6 +33,7 @@ from pytest_dlbench.frameworks.jax import (
     autograd,
     compiling,
     layers,
+    libraries,
     modules,
     narrowing,
     optimizers,
@@ -41,6 +42,7 @@ from pytest_dlbench.frameworks.jax import (
     training,
     zoo_decoding,
 )
+from pytest_dlbench.frameworks.jax.library_modules import LibraryModules
 from pytest_dlbench.frameworks.jax.modules import Module
 from pytest_dlbench.settings import Cell, usable_cores
 from pytest_dlbench.zoo import caching
@@ -150,9 +152,7 @@ class JaxAdapter(
 
     def is_tensor(self, value: object) -> bool:
         # A random key is no tensor: `open_pytree` deals with it.
-        return isinstance(value, jax.Array) and not jax.dtypes.issubdtype(
-            value.dtype, jax.dtypes.prng_key
-        )
+        return isinstance(value, jax.Array) and not tensors.is_key(value)
 
     def copy(self, tensor: Any) -> Any:
         return tensor  # Arrays are immutable.
@@ -160,7 +160,12 @@ class JaxAdapter(
     def is_module(self, value: object) -> bool:
         return isinstance(value, Module)
 
+    def is_pytree_module(self, value: object) -> bool:
+        return libraries.is_module(value)
+
     def modules(self, found: Mapping[str, Any]) -> Modules:
+        if any(map(libraries.is_module, found.values())):
+            return LibraryModules(found)
         return modules.JaxModules(found)
 
     def timer(self, device: str) -> Timer:

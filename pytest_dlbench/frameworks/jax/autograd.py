@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from pytest_dlbench.frameworks.jax.modules import purely
 from pytest_dlbench.frameworks.jax.tensors import Parameter
@@ -57,7 +59,29 @@ def _is_tracked(output: Any) -> bool:
 def tap(tensor: Any, on_value: Callable[[Any], Any], on_gradient: Callable[[Any], Any]) -> Any:
     if not isinstance(tensor, jax.core.Tracer):
         return on_value(tensor)
-    # Outside `jit`, both rules are given real arrays.
-    through = jax.custom_vjp(lambda x: x)
-    through.defvjp(lambda x: (on_value(x), None), lambda _, gradient: (on_gradient(gradient),))
-    return through(tensor)
+    return _TAP.bind(tensor, on_value=on_value, on_gradient=on_gradient)
+
+
+def _identity(name: str) -> Primitive:
+    """Unlike the rules of a `custom_vjp`, a primitive is given real arrays inside `vmap` too."""
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda x, **handlers: x)
+    mlir.register_lowering(primitive, lambda context, x, **handlers: [x])
+    batching.defvectorized(primitive)
+    return primitive
+
+
+def _tap_forward(primals: Any, tangents: Any, **handlers: Any) -> tuple[Any, Any]:
+    return _TAP.bind(*primals, **handlers), _TAP_OF_TANGENT.bind(*tangents, **handlers)
+
+
+def _tap_backward(gradient: Any, _: Any, on_value: Any, on_gradient: Any) -> list[Any]:
+    return [tap(ad.instantiate_zeros(gradient), on_gradient, on_value)]
+
+
+_TAP = _identity("dlbench_tap")
+_TAP.def_impl(lambda x, on_value, on_gradient: on_value(x))
+ad.primitive_jvps[_TAP] = _tap_forward
+_TAP_OF_TANGENT = _identity("dlbench_tap_of_tangent")
+_TAP_OF_TANGENT.def_impl(lambda x, **handlers: x)
+ad.deflinear2(_TAP_OF_TANGENT, _tap_backward)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from pytest_dlbench.adapter import Pytree
+from pytest_dlbench.frameworks.jax.tensors import is_key
 
 # The classes whose arrays these libraries train.
 _WEIGHTS = {"flax.nnx": "Param", "equinox": "Module"}
@@ -14,8 +15,7 @@ _WEIGHTS = {"flax.nnx": "Param", "equinox": "Module"}
 
 def open_pytree(value: Any) -> Pytree | None:
     if isinstance(value, jax.Array):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return Pytree({}, lambda _: _reseeded(value)) if is_key else None
+        return Pytree({}, lambda _: _reseeded(value)) if is_key(value) else None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return None  # A named tuple is opened as in every framework, so its paths are the same.
     asked: list[object] = []

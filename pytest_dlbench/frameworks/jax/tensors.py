@@ -48,6 +48,10 @@ def native_device(device: str) -> Any:
     return jax.devices("cpu")[0] if device == "cpu" else gpus()[int(device.removeprefix("cuda"))]
 
 
+def is_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def _array(tensor: Any) -> Any:
     return tensor.value if isinstance(tensor, Parameter) else tensor
 

@@ -1,6 +1,7 @@
 """Mixed precision, compiling and training steps in JAX."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -39,17 +40,44 @@ def compiled(
         whole: Callable[..., Any] = jax.jit(lambda *args, **kwargs: fn(*args, **kwargs))
         return whole
 
-    def pure(values: list[Any], args: Any, kwargs: Any) -> Any:
+    def pure(values: list[Any], arguments: Any) -> Any:
+        args, kwargs = _as_given(arguments)
         return purely(lambda: fn(*args, **kwargs), variables, values)
 
     jitted = jax.jit(pure)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        result, assignments = jitted([variable.value for variable in variables], args, kwargs)
+        values = [variable.value for variable in variables]
+        result, assignments = jitted(values, _for_jit(args, kwargs))
         assignments.apply()
         return result
 
     return call
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Setting:
+    """An argument such as a flag, which `jit` is not to trace."""
+
+    value: Any
+
+
+def _for_jit(args: Sequence[Any], kwargs: Any) -> Any:
+    """A module's users make its plain arguments static, as `filter_jit` does."""
+    if not kwargs and all(isinstance(arg, jax.Array) for arg in args):
+        return args, kwargs
+    return jax.tree.map(
+        lambda leaf: leaf if hasattr(leaf, "dtype") else _Setting(leaf), (args, kwargs)
+    )
+
+
+def _as_given(arguments: Any) -> Any:
+    return jax.tree.map(
+        lambda leaf: leaf.value if isinstance(leaf, _Setting) else leaf,
+        arguments,
+        is_leaf=lambda node: isinstance(node, _Setting),
+    )
 
 
 def _unfused(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,16 +105,15 @@ def trainer(
 ) -> Stepper:
     optimizer = optimizers.OptaxOptimizer(recipe.optimizer, trainable)
 
-    def objective(weights: list[Any], held: list[Any], labels: Any, args: Any, kwargs: Any) -> Any:
+    def objective(weights: list[Any], held: list[Any], labels: Any, arguments: Any) -> Any:
+        args, kwargs = _as_given(arguments)
         return purely(
             lambda: loss(fn(*args, **kwargs), labels), [*trainable, *state], [*weights, *held]
         )
 
-    def update(
-        weights: list[Any], slots: Any, held: list[Any], labels: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def update(weights: list[Any], slots: Any, held: list[Any], labels: Any, arguments: Any) -> Any:
         with_gradients = jax.value_and_grad(objective, has_aux=True)
-        (value, assignments), gradients = with_gradients(weights, held, labels, args, kwargs)
+        (value, assignments), gradients = with_gradients(weights, held, labels, arguments)
         if recipe.clip:
             norm = jnp.sqrt(sum(map(_sum_of_squares, gradients)))
             gradients = [g * jnp.minimum(1, recipe.clip / norm).astype(g.dtype) for g in gradients]
@@ -96,7 +123,8 @@ def trainer(
 
     def step(labels: Any, /, *args: Any, **kwargs: Any) -> Any:
         held = [parameter.value for parameter in state]
-        value, new, assignments = run(optimizer.values, optimizer.state, held, labels, args, kwargs)
+        arguments = _for_jit(args, kwargs)
+        value, new, assignments = run(optimizer.values, optimizer.state, held, labels, arguments)
         assignments.apply()
         optimizer.keep(*new)
         if mode != "jit":

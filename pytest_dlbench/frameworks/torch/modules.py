@@ -5,16 +5,17 @@ that also reaches closures, bound methods and compiled wrappers which hold the p
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Variable
-from pytest_dlbench.frameworks.torch import inference, tensors
+from pytest_dlbench.frameworks.torch import held_constants, inference, subclasses, tensors
 from pytest_dlbench.frameworks.torch.attributes import SavedAttributes, SavedNumbers
+from pytest_dlbench.frameworks.torch.packed_weights import UnusualWeights
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
@@ -113,27 +114,37 @@ class TorchModules:
         self._parts: dict[torch.nn.Module, Part] = {}
         # A tensor that two modules share keeps its first name.
         self._named: dict[int, tuple[str, Variable]] = {}
+        self._unusual = UnusualWeights()
         for prefix, root in found.items():
             if isinstance(root, torch.Tensor):
-                self._named.setdefault(id(root), (prefix, TorchVariable(root, None)))
+                self._add_tensor(prefix, root, None)
             else:
                 for path, module in root.named_modules(prefix=prefix):
                     self._add_module(path, module)
         self._roots = [root for root in found.values() if isinstance(root, torch.nn.Module)]
         self._attributes = [SavedAttributes(module) for module in self._modes]
-        self.variables = dict(self._named.values())
+        self._unusual.require_held(found)
+        self.variables = dict(self._named.values()) | self._unusual.trained
+        self.packed = self._unusual.packed
         self.has_modes = bool(self._modes)
         self.parts = list(self._parts.values())
 
     def _add_module(self, path: str, module: torch.nn.Module) -> None:
         self._modes[module] = module.training
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-        self._parts.setdefault(module, Part(path, _kind_of(module), frozenset(map(id, own))))
         stem = f"{path}." if path else ""
+        step = max((weight.input_step for weight in self._unusual.add(stem, module)), default=0.0)
+        self._parts.setdefault(module, Part(path, _kind_of(module), frozenset(map(id, own)), step))
         for name, weight in module.named_parameters(recurse=False):
-            self._named.setdefault(id(weight), (stem + name, TorchVariable(weight, None)))
+            self._add_tensor(stem + name, weight, None)
         for name, tensor in module.named_buffers(recurse=False):
-            self._named.setdefault(id(tensor), (stem + name, TorchVariable(tensor, (module, name))))
+            self._add_tensor(stem + name, tensor, (module, name))
+
+    def _add_tensor(
+        self, name: str, tensor: torch.Tensor, holder: tuple[torch.nn.Module, str] | None
+    ) -> None:
+        if not subclasses.is_wrapper(tensor):
+            self._named.setdefault(id(tensor), (name, TorchVariable(tensor, holder)))
 
     def inside(self, part: Part) -> Iterable[torch.nn.Module]:
         """The part's module and all that it holds. For any other part, every module."""
@@ -167,9 +178,13 @@ class TorchModules:
                     stack.enter_context(module.register_forward_hook(leaving))
             yield
 
+    def constants_held(self, run: Callable[[], object]) -> AbstractContextManager[None]:
+        return held_constants.held(self._modes, run)
+
     def restore(self) -> None:
         for module, training in self._modes.items():
             module.training = training
+        self._unusual.restore()
         for attributes in self._attributes:
             attributes.restore()
         self._flatten_recurrent_weights()

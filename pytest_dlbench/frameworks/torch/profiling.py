@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pytest_dlbench.frameworks.torch import state
+from pytest_dlbench.frameworks.torch.subclasses import PlainOperators
 
 # A mixture's experts: each row is multiplied with one matrix of a stack. torch has no formula for
 # its own operator, and the second is what transformers has in its place.
@@ -46,6 +47,7 @@ def products(run: Callable[[], object]) -> list[int] | None:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(PlainOperators())
         stack.enter_context(CountProducts())  # type: ignore[no-untyped-call]
         run()
     return [flops for flops in found if flops]

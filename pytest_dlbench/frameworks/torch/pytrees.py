@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
 from pytest_dlbench.adapter import Pytree
+from pytest_dlbench.frameworks.torch import subclasses
 
 _INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
@@ -58,6 +59,8 @@ def _unusual_tensor(tensor: torch.Tensor) -> Pytree | None:
         return _jagged(tensor)
     if tensor.is_mkldnn:
         return _converted(tensor.to_dense(), torch.Tensor.to_mkldnn)
+    if subclasses.is_wrapper(tensor):
+        return Pytree({}, lambda _: tensor)
     kind: Any = type(tensor)
     is_plain = kind in (torch.Tensor, torch.nn.Parameter)
     if is_plain or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_dlbench.frameworks.torch import inference, tensors
+from pytest_dlbench.frameworks.torch.subclasses import PlainOperators
 from pytest_dlbench.settings import Cell
 
 # Past this many variants of one function, torch.compile silently runs it eagerly. Its own limit of
@@ -111,6 +112,7 @@ def exploring(dtype: str, may_compile: bool = False) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
         if dtype == "fp64" and not may_compile:
             stack.enter_context(_Widen())
+            stack.enter_context(PlainOperators(torch.float64))
         yield
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from pytest_dlbench.adapter import Array, TensorInfo
+from pytest_dlbench.frameworks.torch import subclasses
 
 _FLOATS = {
     "fp64": torch.float64,
@@ -37,7 +38,7 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
         shape=tuple(tensor.shape),
         dtype=_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch.")),
         device=device.type if device.type == "cpu" else f"{device.type}{device.index or 0}",
-        nbytes=tensor.numel() * tensor.element_size(),
+        nbytes=sum(part.numel() * part.element_size() for part in subclasses.parts(tensor)),
         strides=None if plain else tuple(tensor.stride()),
         wants_gradient=tensor.requires_grad,
     )
@@ -108,6 +109,8 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
+    if subclasses.is_wrapper(tensor) and (plain := subclasses.unwrapped(tensor)) is not None:
+        tensor = plain
     dense = tensor.detach().to_dense()
     narrow = dense.is_floating_point() and dense.element_size() < 4
     dtype = torch.float32 if narrow else dense.dtype
