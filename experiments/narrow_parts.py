@@ -103,7 +103,9 @@ def main() -> None:
     for name, build, ending in models():
         if not re.search(options.only, name):
             continue
-        for precision in options.precision or ["fp32", "bf16"]:
+        # Triton's interpreter cannot compute in bf16.
+        half = "fp16" if name.startswith("liger") else "bf16"
+        for precision in options.precision or ["fp32", half]:
             for seed in range(options.seeds):
                 for is_wrong in [False] if options.no_faults else [False, True]:
                     torch.manual_seed(seed)

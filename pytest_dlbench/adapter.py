@@ -398,6 +398,7 @@ class Adapter(Protocol):
         channels_last: Whether its users' models take images as NHWC.
         compiles_each_shape: If so, the check draws fewer shapes, which each cover more.
         seeds_cheaply: If not, only code that was seen to draw random numbers is seeded.
+        other_packages: Those that hold the framework's own code, beside the one of its name.
     """
 
     name: str
@@ -407,6 +408,7 @@ class Adapter(Protocol):
     has_strides: bool = False
     compiles_each_shape: bool = False
     seeds_cheaply: bool = True
+    other_packages: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
         """By identity. What is measured once for a framework is cached under its adapter."""
@@ -654,6 +656,16 @@ class SupportsCompiling(Adapter, Protocol):
         """`fn` in one of `modes`. It compiles on its first call."""
 
 
+class SupportsEagerDraws(Adapter, Protocol):
+    """Its compiler draws other random numbers than eager code does, unless it is asked not to."""
+
+    def with_eager_draws(self) -> AbstractContextManager[None]:
+        """In here code is compiled again, so as to draw them. What was compiled before is kept."""
+
+    def random_state(self) -> Hashable:
+        """Equal after two calls that were seeded alike, if they have drawn as much."""
+
+
 class SupportsTraining(Adapter, Protocol):
     """Mixed precision, training steps and optimizers."""
 
@@ -773,6 +785,7 @@ _WHAT_IS_LACKING: dict[type, str] = {
     SupportsOperatorControl: "does not show its operators",
     SupportsAutotuners: "has no autotuners",
     SupportsCompiling: "cannot compile",
+    SupportsEagerDraws: "cannot make compiled code draw what eager code does",
     SupportsPytrees: "has no containers of its own",
     SupportsFlopCounting: "cannot count FLOPs",
     SupportsMemory: "does not show its memory",

@@ -1,6 +1,7 @@
 """Compares two sets of named tensors, and says what is wrong with the first that differs."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -16,6 +17,9 @@ Tensors = Mapping[str, Array]
 # Beside a model's largest gradient, one this small is what rounding left of one that cancels, as
 # 11 of MobileNet v3's do in training mode. Empirical.
 _NEGLIGIBLE = 1e-6
+# A gradient that cancels is the rounding error of terms as large as its neighbours, so its scale is
+# at least the median gradient's size over this. Empirical.
+_CANCELLED_ONE_IN = 20
 
 
 def negligible_size(tensors: Tensors) -> float:
@@ -32,6 +36,14 @@ def scales_of(tensors: Tensors) -> dict[str, float]:
         for name, array in tensors.items()
         if tolerance.is_float(array)
     }
+
+
+def scales_when_rounded(tensors: Tensors) -> dict[str, float]:
+    """The same for code that does not compute in float64, whose cancelled gradients are larger."""
+    scales = scales_of(tensors)
+    gradients = {name: scale for name, scale in scales.items() if is_gradient_or_update(name)}
+    cancelled = statistics.median(gradients.values() or [0.0]) / _CANCELLED_ONE_IN
+    return scales | {name: max(scale, cancelled) for name, scale in gradients.items()}
 
 
 def first_fault(
@@ -88,8 +100,14 @@ def require_same_integers(got: Tensors, truth: Tensors, when: str) -> None:
         raise fault
 
 
-def require_close(got: Tensors, truth: Tensors, floor: float, when: str = "") -> None:
+def require_close(
+    got: Tensors,
+    truth: Tensors,
+    floor: float,
+    when: str = "",
+    scales: Mapping[str, float] | None = None,
+) -> None:
     """Raise `Fault` unless every floating-point tensor is within this floor of the truth."""
     limits = tolerance.allowance(floor, noise=Errors())
-    if fault := first_fault(got, truth, lambda name, scale, count: limits, when=when):
+    if fault := first_fault(got, truth, lambda name, scale, count: limits, scales, when):
         raise fault

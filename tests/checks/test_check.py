@@ -185,7 +185,8 @@ def test_a_reference_may_share_copy_or_receive_the_weights():
         torch.nn.Linear(4, 3),
     ):
         passed = check(linear, Input(ROWS, 4), reference=reference, seed=0)
-        assert "reference in fp64" in passed.against
+        is_the_same_code = isinstance(reference, torch.nn.Linear)
+        assert ("itself in fp64" if is_the_same_code else "reference in fp64") in passed.against
         assert len(passed.gradients) == 3
 
 

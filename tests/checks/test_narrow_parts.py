@@ -174,6 +174,13 @@ def test_a_part_that_takes_bf16_alone_is_checked_in_that():
         check(network(wrong), WORDS, precision="bf16", seed=0)
 
 
+def test_parts_may_refuse_in_different_passes():
+    model = nn.Sequential(*(Block(fused_norm(phase)) for phase in ("forward", "backward") * 2))
+    assert narrow_notes(check(model, WORDS, seed=0))[0].count("(Norm)") == 4
+    model = nn.Sequential(Block(fused_norm()), InlineBlock(fused_norm("backward")), model[0])
+    assert "layer 1 (InlineBlock)" in narrow_notes(check(model, WORDS, seed=0))[0]
+
+
 def test_experts_pass_unless_they_are_wrong():
     model = Mixture()
     assert check(model, WORDS, seed=0).power < 0.02
@@ -197,6 +204,18 @@ def test_a_layer_that_sums_into_fp32_passes():
         return total.index_add_(0, torch.arange(len(x)), x.float() * weight).to(x.dtype)
 
     assert check(network(norm), WORDS, seed=0).power < 0.01
+
+
+def test_a_padding_row_passes_inside_the_part_and_before_it():
+    class FusedEmbedding(nn.Embedding):
+        def forward(self, tokens):
+            assert self.weight.dtype in NARROW
+            return super().forward(tokens)
+
+    for embedding in (FusedEmbedding, nn.Embedding):
+        model = nn.Sequential(embedding(4, 16, padding_idx=0), *network())
+        nn.init.normal_(model[0].weight)
+        assert check(model, Input(Dim("batch", 3), 5, integers=4), seed=0).power < 0.01
 
 
 def test_running_statistics_inside_the_part_are_kept():

@@ -11,6 +11,7 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsAutotuners,
     SupportsCompiling,
+    SupportsEagerDraws,
     SupportsFlopCounting,
     SupportsKernelTiming,
     SupportsLargeTensors,
@@ -56,7 +57,13 @@ _TRAINS = {
 SHIPPED = {
     "torch": _TRAINS
     | {SupportsFlopCounting, SupportsStockModels, SupportsKernelTiming, SupportsTransfers}
-    | {SupportsAutotuners, SupportsMemoryGuards, SupportsLargeWeights, SupportsModelLibraries}
+    | {
+        SupportsAutotuners,
+        SupportsEagerDraws,
+        SupportsMemoryGuards,
+        SupportsLargeWeights,
+        SupportsModelLibraries,
+    }
     | {SupportsOperatorControl},
     "tensorflow": _TRAINS | {SupportsFlopCounting, SupportsStockModels},
     "jax": _TRAINS,

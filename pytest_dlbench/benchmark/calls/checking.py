@@ -58,9 +58,9 @@ def check_call(
     wanted = _check_settings(case, call, settings)
     if not stays_on_device(case) or (call.check and is_model(case, call)):
         memory_limits.require_for_arguments(case.arguments, call.check)
-    if checker := _model_checker(case, call, wanted):
-        check = earlier.check if earlier else checker.check()
-        return checker, PassedCheck(check, checker.first.seconds)
+    if model := _model_checker(case, call, wanted):
+        check = model.with_own_notes(earlier.check) if earlier else model.check()
+        return model, PassedCheck(check, model.first.seconds)
     scope = Scope.EVERYTHING if settings.full_check else Scope.FURTHER_PROCESS
     if earlier:
         return kernel_checker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
@@ -100,8 +100,10 @@ def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> Call
     )
 
 
-def _model_checker(case: Case, call: Call, settings: CallCheckSettings) -> CallChecker | None:
-    """None for a kernel. A model that refuses float64 is checked as one, which can do without."""
+def _model_checker(
+    case: Case, call: Call, settings: CallCheckSettings
+) -> ModelChecker | WholeGraphChecker | None:
+    """None for a kernel. So is a model checked if no narrower parts let it run in float64."""
     if not (call.check and is_model(case, call)):
         return None
     memory_limits.require_for_parameters(case)

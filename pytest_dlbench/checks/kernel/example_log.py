@@ -42,10 +42,11 @@ class ExampleLog:
 
     def record(self, checker: ExampleChecker, order: int, seconds: float) -> Check:
         first = checker.first
+        oracle = checker.oracles[first.phases[-1]]
         source, power = self.worst_power()
         in_examples = [text for _, summary in self.passed for text in summary.left_out]
         return Check(
-            against=checker.oracles[first.phases[-1]].describe(first.has_backward),
+            against=oracle.describe(first.has_backward),
             seed=checker.seed,
             examples=len(self.passed),
             discarded=len(self.discards),
@@ -57,7 +58,7 @@ class ExampleLog:
             worst_error=max(summary.error for _, summary in self.passed),
             power=None if source is None else power,
             seconds=seconds,
-            notes=self._all_notes(checker, has_power=source is not None),
+            notes=self._all_notes(checker, has_power=source is not None) + oracle.shared.notes,
             left_out=list(dict.fromkeys([*self.left_out, *in_examples])),
             compared=[
                 text

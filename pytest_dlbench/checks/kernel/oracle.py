@@ -1,13 +1,17 @@
 """Where the right answer comes from: the reference if there is one, or else the kernel itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_dlbench.adapter import is_any_module, is_out_of_memory
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.faults import Discard, summary
+from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model.narrow_gradients import gradient_check
+from pytest_dlbench.checks.model.passes import Passes
+from pytest_dlbench.checks.model.shared_code import SharedCode, find_shared_code
 from pytest_dlbench.checks.numpy_reference import NumPyReference
 from pytest_dlbench.checks.precision import wider_first
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
@@ -25,6 +29,7 @@ class Oracle:
         differenced: If those gradients are the kernel's own, the function whose finite differences
             have to confirm them.
         at_precision: The reference at the timed precision, whose own error widens the tolerance.
+        shared: The code of the kernel's modules that the reference runs too.
     """
 
     outputs: Evaluator
@@ -32,6 +37,7 @@ class Oracle:
     differenced: Evaluator | None
     at_precision: Evaluator | None
     has_reference: bool
+    shared: SharedCode = field(default_factory=SharedCode)
 
     @classmethod
     def without_reference(cls, kernel: Evaluator) -> "Oracle":
@@ -65,7 +71,7 @@ class Oracle:
         source = self.outputs
         if isinstance(source, WithoutGradients):
             source = source.reference
-        if not self.has_reference:
+        if self.shared.is_copy or not self.has_reference:
             text = f"itself in {source.dtype}"
         elif isinstance(source, NumPyReference):
             text = f"NumPy reference in {source.dtype}"
@@ -123,7 +129,8 @@ class OracleFinder:
         reference, outcome = self._working_reference(values, request, kernel, numpy_only)
         unfollowed = self._unfollowed(reference, outcome, request, kernel)
         if self._has_gradients(outcome, request, unfollowed):
-            return self._of_reference(reference, self._may_be_numpy_in_fp16(values, request))
+            oracle = self._of_reference(reference, self._may_be_numpy_in_fp16(values, request))
+            return self._less_shared_code(oracle, values, request)
         at_precision = replace(reference, dtype=self._case.cell.dtype)
         # The reference lacks some gradient, so the kernel's own are used. Its finite differences
         # can confirm them only if it follows every parameter.
@@ -142,7 +149,8 @@ class OracleFinder:
         reference, outcome = self._working_reference(values, request, kernel, numpy_only=False)
         unfollowed = self._unfollowed(reference, outcome, request, kernel)
         if self._has_gradients(outcome, request, unfollowed):
-            return self._of_reference(reference)
+            oracle = self._less_shared_code(self._of_reference(reference), values, request)
+            return None if oracle.differenced else oracle
         return None
 
     def untried(self) -> Oracle:
@@ -157,6 +165,24 @@ class OracleFinder:
         narrow = self._case.numpy_reference(reference.fn) if narrow_in_numpy else reference
         at_precision = replace(narrow, dtype=self._case.cell.dtype)
         return Oracle(reference, reference, None, at_precision, has_reference=True)
+
+    def _less_shared_code(self, oracle: Oracle, values: Values, request: Request) -> Oracle:
+        """A reference says nothing of the gradients or the rounding of code that it shares."""
+        if not isinstance(oracle.outputs, Implementation):
+            return oracle
+        passes = Passes(self._case)
+        shared = find_shared_code(passes, oracle.outputs, values, request)
+        oracle = replace(oracle, shared=shared)
+        if shared.shares_backward or (shared.shared and not shared.has_own_code):
+            oracle = replace(oracle, at_precision=None)
+        if not (request.sources and shared.needs_differences):
+            return oracle
+        if shared.has_own_code:
+            # Its other code may define gradients that are not the derivative.
+            with suppress(Fault, Discard):
+                gradient_check(passes, values, request, shared.different).verify()
+                return oracle
+        return replace(oracle, differenced=oracle.outputs)
 
     def _may_be_numpy_in_fp16(self, values: Values, request: Request) -> bool:
         """With no gradient to record, NumPy code takes tensors too, and would run in float16."""

@@ -19,6 +19,7 @@ from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.model.narrow import OUTSIDE
 from pytest_dlbench.checks.model.passes import name_of
 from pytest_dlbench.checks.model.reference import ModelReference
+from pytest_dlbench.checks.model.shared_code import SharedCode
 from pytest_dlbench.checks.model.survey import Survey
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.results.records import Check
@@ -49,6 +50,7 @@ class BaseModelChecker(CallChecker):
         with self._comparing(case.timed):
             self.first = FirstCalls(case, settings.own_passes, settings.output_dtype)
         self._reference = ModelReference.of(case, settings.reference)
+        self._shared = SharedCode()
 
     def stage_for_timing(self, phase: str) -> StagedTensors:
         example = Example(self.case.timed.sizes, self._seed + 2)
@@ -64,6 +66,12 @@ class BaseModelChecker(CallChecker):
         with self._comparing(request.example, "after timing"), explaining(self.case, phase):
             kernel.refill(self._timed_tensors, given)
             compare(request.tensors(kernel.execute(self._timed_tensors, request)))
+
+    def with_own_notes(self, earlier: Check | None) -> Check | None:
+        """Another phase's record, with what this phase's first calls have added."""
+        if earlier is None:
+            return None
+        return replace(earlier, notes=list(dict.fromkeys([*earlier.notes, *self._notes])))
 
     @abstractmethod
     def _comparison_for(self, given: Values, request: Request) -> Comparison:
@@ -88,6 +96,10 @@ class BaseModelChecker(CallChecker):
         if self._settings.order > 1:
             self._reporter.give_up("a model is checked to first order", "Pass model=False")
 
+    @property
+    def _has_real_reference(self) -> bool:
+        return self._reference is not None and not self._shared.is_copy
+
     def _notes_on_narrow_parts(self) -> list[str]:
         names: dict[str, list[str]] = defaultdict(list)
         own = {OUTSIDE, *self.case.parts}
@@ -98,7 +110,7 @@ class BaseModelChecker(CallChecker):
             f"checked as kernels in {dtype}, since they refuse float64: {', '.join(parts)}"
             for dtype, parts in names.items()
         ]
-        has_other_evidence = self._reference or "backward" in self._settings.passes
+        has_other_evidence = self._has_real_reference or "backward" in self._settings.passes
         if self.case.cell.precision in names and not has_other_evidence:
             notes.append("with no reference and no gradient, nothing vouches for those parts")
         return notes
@@ -111,10 +123,10 @@ class BaseModelChecker(CallChecker):
         power: float | None = None,
     ) -> Check:
         """`against` is what it was compared with, other than its reference."""
-        if self._reference:
+        if self._reference and self._has_real_reference:
             against = [self._reference.description, *against]
         notes = list(dict.fromkeys(self._notes))
-        notes += self._notes_on_narrow_parts()
+        notes += self._notes_on_narrow_parts() + self._shared.notes
         if self.case.tolerance:
             notes.append(f"tolerance raised to {percent(self.case.tolerance)}")
         if not power:

@@ -1,6 +1,7 @@
 """The check of a deep network: as a whole in float64, then layer by layer at its precision."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -17,7 +18,8 @@ from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.missing_writes import unwritten
-from pytest_dlbench.checks.model.agreement import AgreementCheck
+from pytest_dlbench.checks.model import own_draws
+from pytest_dlbench.checks.model.agreement import FLIPS_IN_FP32, AgreementCheck
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
 from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
@@ -28,6 +30,7 @@ from pytest_dlbench.checks.model.weight_access import share_weights_if_only_read
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.tensor_names import is_gradient_or_update
 from pytest_dlbench.results.records import Check
 
 # The most activations that `LayerwiseCheck` records, which takes about a gigabyte.
@@ -72,6 +75,7 @@ class ModelChecker(BaseModelChecker):
         self._powers: list[float] = []
         self._worst_error = 0.0
         self._rounding: list[Rounding] = []
+        self._modes_with_own_draws: set[bool] = set()
         self._changed_by_training: set[str] = set()
         self._followed = self._reference.followed if self._reference else set(case.initial)
         trainable = self._followed.intersection(case.trainable)
@@ -85,6 +89,8 @@ class ModelChecker(BaseModelChecker):
         self._require_first_order()
         passes = self._settings.passes
         progress = self._settings.progress
+        if self._reference:
+            self._shared = self._reference.shared_code(self._survey.example, passes)
         examples = [self._survey.example]
         if self._layers_example.sizes != self._survey.example.sizes:
             examples.append(self._layers_example)
@@ -117,7 +123,7 @@ class ModelChecker(BaseModelChecker):
     def _summary(self) -> Check:
         has_backward = "backward" in self._settings.passes
         against = ["each layer against itself in fp64"]
-        if has_backward and not self._reference_has_gradients:
+        if has_backward and (self._shared.needs_differences or not self._reference_has_gradients):
             against.insert(0, "finite differences")
         regimes = [self._survey.example.regime, self._layers_example.regime]
         power = max(self._powers, default=None) if has_backward else None
@@ -153,26 +159,48 @@ class ModelChecker(BaseModelChecker):
             return gradients.verify().values()
         if self._reference is None:
             return []
+        self._compare_gradients_with_reference(given, request)
+        if not (request.sources and self._shared.needs_differences):
+            return [FORMATS["fp64"].floor]
+        try:
+            return gradient_check(self._passes, given, request).verify().values()
+        except Fault:
+            if not self._shared.different:
+                raise
+        # The reference may define gradients that are not the derivative, where it has other code.
+        of_shared_code = gradient_check(self._passes, given, request, self._shared.different)
+        return of_shared_code.verify().values()
+
+    def _compare_gradients_with_reference(self, given: Values, request: Request) -> None:
         outcome = self._passes.run(self._passes.in_fp64, given, request)
         named = replace(request, outputs=tuple(outcome.outputs))
+        got = request.tensors(outcome)
         try:
-            self._compare_with_reference(request.tensors(outcome), given, named, with_state=True)
-        except Fault:
+            self._compare_with_reference(got, given, named, with_state=True)
+        except Fault as fault:
             if request.sources:  # Finite differences can name the layer.
                 gradient_check(self._passes, given, request).verify()
-            raise
+            if not (self.case.narrow_parts and is_gradient_or_update(fault.tensor or "")):
+                raise
+            # The rounding of a narrow part may have flipped a ReLU.
+            self._compare_with_reference(got, given, named, with_state=True, least=FLIPS_IN_FP32)
+            self._powers.append(FLIPS_IN_FP32)
         self._changed_by_training |= set(outcome.changed)
-        return [FORMATS["fp64"].floor]
 
     def _compare_with_reference(
-        self, got: Tensors, given: Values, request: Request, with_state: bool = False
+        self,
+        got: Tensors,
+        given: Values,
+        request: Request,
+        with_state: bool = False,
+        least: float = 0.0,
     ) -> None:
         if self._reference is None:
             return
         truth = self._reference.truth_for(got, given, request)
         if with_state:
             got = {**got, **unwritten(self.case, given, dict(got), truth)}
-        self._reference.require_agreement(got, truth, given, request)
+        self._reference.require_agreement(got, truth, given, request, least)
 
     def _check_layers(self, phase: str) -> None:
         with self._comparing(self._layers_example):
@@ -181,7 +209,7 @@ class ModelChecker(BaseModelChecker):
             self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
             got = request.tensors(layers.outcome)
             del layers  # Its recorded activations are large.
-            self._comparison_for(given, request)(got)
+            self._agreement(given, request).require(got)
 
     def _sound_layers(self, first: Request) -> tuple[LayerwiseCheck, Values, Request]:
         """A marginal fault counts if other values show it again, in the same tensor."""
@@ -247,7 +275,7 @@ class ModelChecker(BaseModelChecker):
             return False
         return True
 
-    def _comparison_for(self, given: Values, request: Request) -> Comparison:
+    def _agreement(self, given: Values, request: Request) -> AgreementCheck:
         request = replace(request, state_only=True)
 
         def expected(model: Implementation, seed_offset: int) -> Tensors:
@@ -255,13 +283,30 @@ class ModelChecker(BaseModelChecker):
             outcome = self._passes.run(model, given, replace(request, example=example))
             return request.tensors(outcome)
 
-        def timed_callable_in_fp64() -> Tensors:
-            model = replace(self.case.kernel, dtype="fp64", under_test=False)
-            with explaining(self.case, "backward"), self.case.adapter.exploring("fp64", True):
+        def timed(dtype: str | None) -> Tensors:
+            model = self.case.kernel
+            with explaining(self.case, "backward"), ExitStack() as stack:
+                if dtype:
+                    model = replace(model, dtype=dtype, under_test=False, mixed=False)
+                    stack.enter_context(self.case.adapter.exploring(dtype, True))
                 return request.tensors(model.execute(model.stage(given, request.example), request))
 
-        precision = self.first.precision
-        return AgreementCheck(self._passes, precision, expected, timed_callable_in_fp64).require
+        return AgreementCheck(self._passes, self.first.precision, expected, timed)
+
+    def _comparison_for(self, given: Values, request: Request) -> Comparison:
+        agreement = self._agreement(given, request)
+        if request.training in self._modes_with_own_draws:
+            return agreement.for_own_draws()
+
+        def compare(got: Tensors) -> None:
+            agreement.require(got)
+            if agreement.has_own_draws:
+                case, precision = self.case, self.first.precision
+                own_draws.require_sound_draws(self._passes, case.kernel, given, request, precision)
+                self._modes_with_own_draws.add(request.training)
+                self._notes.append(own_draws.NOTE)
+
+        return compare
 
     def _check_timed_shape(self) -> None:
         """The layers were checked on a smaller batch, so the outputs have to be as good here."""

@@ -4,13 +4,14 @@ Tensors are converted as they cross into and out of such code, and so are the we
 The layers that it calls stay in float64, unless they are narrow too.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_dlbench.adapter import (
     FLOATS,
+    Modules,
     Part,
     PartHook,
     SupportsAutograd,
@@ -74,6 +75,7 @@ class Narrowing:
 
     Attributes:
         weights: For each narrow part, the keys of the variables that its own code has read.
+        has_returned: Whether the forward pass is over.
     """
 
     def __init__(
@@ -90,10 +92,10 @@ class Narrowing:
         self._hook = hook
         self._on_crossing = on_crossing
         self._count = 0
-        self._running = [OUTSIDE]
+        self._callers = [OUTSIDE]
         self._last_callers: dict[Part, Part] = {}
-        self._has_returned = False
-        self._modules_of: dict[Part, Any] = {}
+        self.has_returned = False
+        self._modules_of: dict[Part, Modules] = {}
         self._narrowed = ExitStack()
 
     @contextmanager
@@ -106,7 +108,7 @@ class Narrowing:
         def outermost(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = self._enter(OUTSIDE, (args, kwargs), are_arguments=True)
             result = self._leave(OUTSIDE, fn(*args, **kwargs), are_arguments=False)
-            self._has_returned = True
+            self.has_returned = True
             return result
 
         with self._adapter.with_narrow_parts(), self._narrowed:
@@ -121,14 +123,14 @@ class Narrowing:
         return self._enter(target, held, are_arguments=entering)
 
     def _caller(self, part: Part, entering: bool) -> Part:
-        if self._has_returned:  # A checkpoint is computed again, without the calls that led to it.
+        if self.has_returned:  # A checkpoint is computed again, without the calls that led to it.
             return self._last_callers.get(part, OUTSIDE)
         if entering:
-            self._last_callers[part] = self._running[-1]
-            self._running.append(part)
-            return self._running[-2]
-        self._running.pop()
-        return self._running[-1]
+            self._last_callers[part] = self._callers[-1]
+            self._callers.append(part)
+            return self._callers[-2]
+        self._callers.pop()
+        return self._callers[-1]
 
     def _leave(self, part: Part, held: Any, are_arguments: bool) -> Any:
         self._narrowed.close()
@@ -165,17 +167,17 @@ class Narrowing:
         return self._on_crossing(Crossing(self._count, part, inward, is_result), tensor)
 
 
-class RefusalFinder(Narrowing):
-    """Also follows whose own code is running, forward and backward, to know who has raised."""
+class PartTracker(Narrowing):
+    """Also follows whose own code is running, in the forward and the backward pass."""
 
-    _suspect = OUTSIDE
+    running = OUTSIDE
 
     def suspects(self) -> list[Part]:
         """The part that was running, and its callers.
 
         A gradient is not seen to leave a part whose inputs need none, so a caller may be to blame.
         """
-        found = [self._suspect]
+        found = [self.running]
         while (caller := self._last_callers.get(found[-1], OUTSIDE)) not in found:
             found.append(caller)
         return found
@@ -184,7 +186,7 @@ class RefusalFinder(Narrowing):
         adapter = require(self._case.adapter, SupportsAutograd)
 
         def on_gradient(gradient: Tensor) -> Tensor:
-            self._suspect = part
+            self.running = part
             return gradient
 
         def tap(tensor: Tensor) -> Tensor:
@@ -194,31 +196,34 @@ class RefusalFinder(Narrowing):
         return map_floats(self._case, held, are_arguments, tap)
 
     def _enter(self, part: Part, held: Any, are_arguments: bool) -> Any:
-        self._suspect = part
+        self.running = part
         return super()._enter(part, held, are_arguments)
 
 
 def find_narrow_parts(
-    case: Case, model: Implementation, runs: Callable[[RefusalFinder], bool]
+    case: Case, model: Implementation, runs: Callable[[PartTracker], bool]
 ) -> dict[Part, str] | None:
     """The dtypes in which its parts let the model run, or None. `runs` tries one pass."""
     timed = "bf16" if case.cell.precision == "autocast" else case.cell.dtype
     dtypes = dict(case.narrow_parts)
     parts = [part for modules in model.modules for part in modules.parts]
     in_vain: set[Part] = set()
-    while not runs(finder := RefusalFinder(case, dtypes)):
-        part = next((part for part in finder.suspects() if part not in in_vain), None)
+    while not runs(tracker := PartTracker(case, dtypes)):
+        part = next((part for part in tracker.suspects() if part not in in_vain), None)
         if part is None:
             return None
         if part not in dtypes:
             dtypes[part] = "fp32"
+            dtypes |= dict.fromkeys(_likely_to_refuse(parts, dtypes, part.kind), "fp32")
         elif dtypes[part] != timed:
             dtypes[part] = timed
         else:
             dtypes[part] = "fp32"
             in_vain.add(part)
-        alike = [other for other in dtypes if other.kind == part.kind]
-        if len(alike) >= _REFUSALS_OF_A_KIND and part not in in_vain:
-            unasked = [other for other in parts if other.kind == part.kind and other not in dtypes]
-            dtypes |= dict.fromkeys(unasked, "fp32")
     return dtypes
+
+
+def _likely_to_refuse(parts: Sequence[Part], refused: Collection[Part], kind: str) -> list[Part]:
+    if sum(part.kind == kind for part in refused) < _REFUSALS_OF_A_KIND:
+        return []
+    return [part for part in parts if part.kind == kind and part not in refused]

@@ -34,12 +34,15 @@ _QUICK_STEP = 2.0**-9
 _STEPS = {
     "fp32": [2.0**-k for k in range(5, 18, 2)],
     "fp16": [2.0**-k for k in range(3, 10)],
-    "bf16": [2.0**-k for k in range(2, 8)],
+    "bf16": [2.0**-k for k in range(1, 8)],
 }
 # The slope is read where this many steps in a row agree best, and may be off by this many times
 # their range. Both are empirical.
 _STEPS_IN_A_ROW = 3
 _RANGE_MARGIN = 2
+# One rounding has a standard deviation of 0.2 epsilons, which is 0.14 over the step in a central
+# difference. The slope that is read is nearer to that of twice the step, so this is three of those.
+_ROUNDING_EPSILONS = 0.2
 # Steps can agree by chance on a wrong slope, so a fault has to show along this many directions.
 _DIRECTIONS_FOR_A_FAULT = 3
 # If a random direction cannot show an error this small, an aligned one is tried too.
@@ -50,6 +53,7 @@ _ZERO_SLOPE = 1e-5
 
 # A tensor that enters a narrow part, or the name of a weight that it reads.
 _Source = Crossing | str
+_Sources = Mapping[Part, Sequence[_Source]]
 
 
 @dataclass
@@ -88,6 +92,26 @@ class _Record:
         for part, keys in narrowing.weights.items():
             record.weights[part] = [name for key, name in names.items() if key in keys]
         return record
+
+    def sources_of(
+        self, parts: Collection[Part], moved: Collection[Crossing]
+    ) -> dict[Part, list[_Source]]:
+        """What each part that a gradient reached should pass one on to.
+
+        `moved` are inputs that depend on the model's sources, whether or not they got a gradient.
+        """
+        reached = {c.part for c, g in self.gradients.items() if not c.inward and g.any()}
+        sources: dict[Part, list[_Source]] = {
+            part: list(self.weights.get(part, ())) for part in parts if part in reached
+        }
+        for crossing in self._inputs(moved):
+            if crossing.part in sources:
+                sources[crossing.part].append(crossing)
+        return {part: own for part, own in sources.items() if own}
+
+    def _inputs(self, moved: Collection[Crossing]) -> list[Crossing]:
+        inputs = [c for c, array in self.values.items() if c.inward and array.size]
+        return [crossing for crossing in inputs if crossing in self.gradients or crossing in moved]
 
     def value_at(self, crossing: Crossing, array: Array) -> Array:
         """What crossed in the place of `array`. Raises `Discard` if this pass went another way."""
@@ -221,8 +245,11 @@ class _PartsCheck:
         dtypes: Mapping[Part, str],
         given: Values,
         record: _Record,
+        held: HeldValues,
     ) -> None:
         self._passes = passes
+        self._held = held
+        self._powers: dict[_Source, float] = {}
         self._dtypes = dtypes
         self._values = given
         self._request = record.request
@@ -230,57 +257,57 @@ class _PartsCheck:
         self._record = record
 
     def verify(self, parts: Collection[Part], moved: Collection[Crossing]) -> dict[str, float]:
-        """Return, by source, the smallest error that would have shown, or raise `Fault`.
+        """Return, by source, the smallest error that would have shown, or raise `Fault`."""
+        sources = self._record.sources_of(parts, moved)
+        for dtype in dict.fromkeys(self._dtypes[part] for part in sources):
+            alike = {part: own for part, own in sources.items() if self._dtypes[part] == dtype}
+            if dtype == "fp32":
+                self._verify_in_fp32(alike)
+            else:
+                self._verify_in_half_precision(alike)
+        return {_name(source): power for source, power in self._powers.items()}
 
-        `moved` are inputs that depend on the sources, and so should have a gradient.
-        """
-        record = self._record
-        sources: dict[Part, list[_Source]] = {
-            part: list(record.weights.get(part, ())) for part in parts
-        }
-        for crossing, array in record.values.items():
-            is_source = crossing.inward and (crossing in record.gradients or crossing in moved)
-            if is_source and crossing.part in sources and array.size:
-                sources[crossing.part].append(crossing)
-        reached = {c.part for c, g in record.gradients.items() if not c.inward and g.any()}
-        sources = {part: own for part, own in sources.items() if own and part in reached}
-        settled = self._quick_verdicts(sources)
-        powers: dict[str, float] = {}
-        for part, own in sources.items():
-            found = settled[part].powers if part in settled else self._verify_alone(part, own)
-            powers |= {_name(source): power for source, power in found.items()}
-        return powers
-
-    def _quick_verdicts(self, sources: Mapping[Part, Sequence[_Source]]) -> dict[Part, _Verdict]:
+    def _verify_in_fp32(self, sources: _Sources) -> None:
         """Two passes settle every smooth part at once, as each goes on from the record."""
-        directions = {
-            part: self._direction(own, aligned=False)
-            for part, own in sources.items()
-            if self._dtypes[part] == "fp32"
-        }
-        if not directions:
-            return {}
+        directions = {part: self._direction(own, aligned=False) for part, own in sources.items()}
         slopes = self._slopes(directions.values(), _QUICK_STEP, together=True)
-        verdicts = {
-            part: _Verdict(one, slopes[part] - one.predicted, self._least_allowed(part, one))
-            for part, one in directions.items()
-        }
-        return {part: verdict for part, verdict in verdicts.items() if verdict.agrees}
+        unsettled = {}
+        for part, one in directions.items():
+            verdict = _Verdict(one, slopes[part] - one.predicted, self._least_allowed(one))
+            if verdict.agrees:
+                self._note_powers(verdict)
+            else:
+                unsettled[part] = sources[part]
+        self._verify_along(unsettled, aligned=False)
+        blunt = {part: own for part, own in unsettled.items() if self._is_blunt(own)}
+        self._verify_along(blunt, aligned=True)
 
-    def _verify_alone(self, part: Part, sources: Sequence[_Source]) -> dict[_Source, float]:
-        powers: dict[_Source, float] = {}
-        if self._dtypes[part] == "fp32":
-            powers = self._confirmed(part, sources, aligned=False).powers
-            if max(powers.values(), default=0.0) <= _GOOD_POWER:
-                return powers
-        aligned = self._confirmed(part, sources, aligned=True).powers
-        return {
-            source: min(power, powers.get(source, math.inf)) for source, power in aligned.items()
-        }
+    def _verify_in_half_precision(self, sources: _Sources) -> None:
+        """A part's sources move one at a time, so that each has the largest step that it can."""
+        for index in range(max(map(len, sources.values()))):
+            one_each = {part: [own[index]] for part, own in sources.items() if index < len(own)}
+            self._verify_along(one_each, aligned=True)
 
-    def _confirmed(self, part: Part, sources: Sequence[_Source], aligned: bool) -> _Verdict:
+    def _is_blunt(self, sources: Sequence[_Source]) -> bool:
+        return any(self._powers.get(source, 0.0) > _GOOD_POWER for source in sources)
+
+    def _note_powers(self, verdict: _Verdict) -> None:
+        for source, power in verdict.powers.items():
+            self._powers[source] = min(power, self._powers.get(source, math.inf))
+
+    def _verify_along(self, sources: _Sources, aligned: bool) -> None:
+        """All the parts together, and then alone each one that this has not cleared."""
+        if not sources:
+            return
+        for part, verdict in self._verdicts(sources, aligned, together=True).items():
+            if verdict.agrees and math.isfinite(verdict.allowed):
+                self._note_powers(verdict)
+            else:
+                self._note_powers(self._verdict_alone(part, sources[part], aligned))
+
+    def _verdict_alone(self, part: Part, sources: Sequence[_Source], aligned: bool) -> _Verdict:
         for _ in range(_DIRECTIONS_FOR_A_FAULT):
-            verdict = self._verdict(part, self._direction(sources, aligned))
+            verdict = self._verdicts({part: sources}, aligned, together=False)[part]
             if verdict.agrees:
                 return verdict
         measured = verdict.direction.predicted + verdict.residual
@@ -293,24 +320,34 @@ class _PartsCheck:
             advice="If it is not meant to be the derivative, pass a model that is as reference=.",
         )
 
-    def _verdict(self, part: Part, direction: _Direction) -> _Verdict:
-        least = self._least_allowed(part, direction)
-        residuals: list[float] = []
-        best = _Verdict(direction, 0.0, math.inf)
-        for step in _STEPS[self._dtypes[part]]:
-            slopes = self._slopes([direction], step, together=False)
-            residuals.append(sum(slopes.values()) - direction.predicted)
-            latest = residuals[-_STEPS_IN_A_ROW:]
-            if len(latest) < _STEPS_IN_A_ROW or not all(map(math.isfinite, latest)):
-                continue
-            noise = _RANGE_MARGIN * float(np.ptp(latest)) + self._rounding(part) / step
-            if least + noise < best.allowed:
-                best = _Verdict(direction, statistics.median(latest), least + noise)
-            if noise <= least:
-                break
+    def _verdicts(self, sources: _Sources, aligned: bool, together: bool) -> dict[Part, _Verdict]:
+        """For parts of one dtype, each at the steps that agree best."""
+        directions = {part: self._direction(own, aligned) for part, own in sources.items()}
+        best = {part: _Verdict(one, 0.0, math.inf) for part, one in directions.items()}
+        residuals: dict[Part, list[float]] = {part: [] for part in sources}
+        for step in _STEPS[self._dtypes[next(iter(sources))]]:
+            slopes = self._slopes(directions.values(), step, together)
+            for part, one in directions.items():
+                slope = slopes[part] if together else sum(slopes.values())
+                residuals[part].append(slope - one.predicted)
+                verdict = self._verdict(part, one, residuals[part][-_STEPS_IN_A_ROW:], step)
+                if verdict.allowed < best[part].allowed:
+                    best[part] = verdict
+            if all(v.allowed <= 2 * self._least_allowed(v.direction) for v in best.values()):
+                break  # The noise is below what is allowed anyway.
         return best
 
-    def _least_allowed(self, part: Part, direction: _Direction) -> float:
+    def _verdict(
+        self, part: Part, direction: _Direction, residuals: Sequence[float], step: float
+    ) -> _Verdict:
+        """From the residuals at several steps in a row, of which `step` is the smallest."""
+        if len(residuals) < _STEPS_IN_A_ROW or not all(map(math.isfinite, residuals)):
+            return _Verdict(direction, 0.0, math.inf)
+        noise = _RANGE_MARGIN * float(np.ptp(residuals)) + self._rounding(part) / step
+        allowed = self._least_allowed(direction) + noise
+        return _Verdict(direction, statistics.median(residuals), allowed)
+
+    def _least_allowed(self, direction: _Direction) -> float:
         floor = slope_floor(self._passes.case)
         return floor * min(direction.real_slopes.values(), default=0.0)
 
@@ -322,7 +359,7 @@ class _PartsCheck:
             for crossing, gradient in record.gradients.items()
             if crossing.part is part and not crossing.inward
         ]
-        return FORMATS[self._dtypes[part]].epsilon * math.hypot(*terms)
+        return _ROUNDING_EPSILONS * FORMATS[self._dtypes[part]].epsilon * math.hypot(*terms)
 
     def _direction(self, sources: Sequence[_Source], aligned: bool) -> _Direction:
         """Each source adds as much to the slope as the others, as far as sane steps allow."""
@@ -395,7 +432,8 @@ class _PartsCheck:
         of_weights = {name: array for name, array in steps.items() if isinstance(name, str)}
         moved = MovedValues(self._values, of_weights, step, request.sketches)
         narrowing = Narrowing(passes.case, self._dtypes, on_crossing=_replacing(passes, move))
-        outputs = passes.run_narrowed(passes.in_fp64, moved, request, narrowing).outputs
+        with self._held.holding():
+            outputs = passes.run_narrowed(passes.in_fp64, moved, request, narrowing).outputs
         for name in record.outcome.tracked - request.constant:
             before = record.outcome.outputs[name]
             if outputs[name].shape != before.shape:
@@ -428,9 +466,7 @@ class SplitGradientCheck:
         narrow = passes.case.narrow_parts
         self._checked = [part for part in narrow if part not in trusted]
         self._dtypes = dict.fromkeys(trusted, "fp64") | narrow
-        self._held = HeldValues(passes.case.adapter)
-        with self._held.recording():
-            self._record = _Record.of(passes, self._dtypes, given, request)
+        self._make_record(request)
         self.outputs = self._record.outcome.outputs
         self.changed = set(self._record.outcome.changed)
 
@@ -443,15 +479,19 @@ class SplitGradientCheck:
             powers |= self._parts_check().verify(self._checked, linear.moved)
         return powers
 
+    def _make_record(self, request: Request) -> None:
+        self._held = HeldValues(self._passes.case.adapter)
+        with self._held.recording():
+            self._record = _Record.of(self._passes, self._dtypes, self._values, request)
+
     def _parts_check(self) -> _PartsCheck:
         """A part that fills a cache would need passes of its own, so the cache gets no gradient."""
         request, outcome = self._request, self._record.outcome
         tracked = outcome.tracked - request.constant
         if tracked & outcome.in_objects and tracked - outcome.in_objects:
             request = replace(request, constant=request.constant | outcome.in_objects)
-            with self._held.holding():
-                self._record = _Record.of(self._passes, self._dtypes, self._values, request)
-        return _PartsCheck(self._passes, self._dtypes, self._values, self._record)
+            self._make_record(request)
+        return _PartsCheck(self._passes, self._dtypes, self._values, self._record, self._held)
 
 
 def gradient_check(
@@ -462,4 +502,8 @@ def gradient_check(
         whole = ModelGradientCheck(passes, given, request)
         if not passes.case.narrow_parts:
             return whole
+    try:
+        return SplitGradientCheck(passes, given, request, trusted)
+    except Fault:
+        passes.run(passes.in_fp64, given, request)  # This finds the others, or raises again.
     return SplitGradientCheck(passes, given, request, trusted)

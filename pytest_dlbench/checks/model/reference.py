@@ -1,16 +1,23 @@
 """A model's reference, and the comparison of what the model computes with it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
 from pytest_dlbench.adapter import Array, Part, SupportsAutograd, Tensor, is_out_of_memory, supports
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.closeness import Tensors, require_close, require_same_integers
+from pytest_dlbench.checks.closeness import (
+    Tensors,
+    require_close,
+    require_same_integers,
+    scales_when_rounded,
+)
+from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.faults import Discard, Fault, summary
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes, name_of
+from pytest_dlbench.checks.model.shared_code import SharedCode, find_shared_code
 from pytest_dlbench.checks.numpy_reference import NumPyCode
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
@@ -53,6 +60,14 @@ class ModelReference:
     def description(self) -> str:
         return "reference in fp64" if self.is_native else "NumPy reference in fp64"
 
+    def shared_code(self, example: Example, phases: Collection[str]) -> SharedCode:
+        if not isinstance(self.evaluator, Implementation):
+            return SharedCode()
+        passes = self._passes
+        request = passes.request(example, "backward" if "backward" in phases else "forward")
+        given = passes.case.values(example, example.seed)
+        return find_shared_code(passes, self.evaluator, given, request)
+
     def run(self, given: Values, request: Request) -> Outcome:
         """If it refuses float64, it is run part by part, as the model is."""
         try:
@@ -70,15 +85,19 @@ class ModelReference:
         return outcome
 
     def require_agreement(
-        self, got: Tensors, truth: Tensors, given: Values, request: Request
+        self, got: Tensors, truth: Tensors, given: Values, request: Request, least: float
     ) -> None:
-        """Raise `Fault` unless the model's tensors in float64 are the reference's."""
+        """Raise `Fault` unless the model's tensors in float64 are the reference's.
+
+        An error of `least` is allowed in any case.
+        """
         case = self._passes.case
         floors = (FORMATS[dtype].floor for dtype in ("fp64", *case.narrow_parts.values()))
-        floor = max(case.tolerance, *floors)
+        floor = max(least, case.tolerance, *floors)
         when = "against the reference in float64, "
+        scales = scales_when_rounded(truth) if case.narrow_parts else None
         try:
-            require_close(got, truth, floor, when)
+            require_close(got, truth, floor, when, scales)
         except Fault as fault:
             if is_output(fault.tensor or "") and (
                 part := self._first_different_part(given, request, floor)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, Tensor, adds_loss
+from pytest_dlbench.adapter import Array, Stepper, SupportsEagerDraws, Tensor, adds_loss, require
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.checker import CallChecker, Checker
@@ -16,6 +16,7 @@ from pytest_dlbench.checks.closeness import Tensors, require_close
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.implementation import Implementation
+from pytest_dlbench.checks.model import own_draws
 from pytest_dlbench.checks.model.agreement import AgreementCheck
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes
@@ -51,6 +52,7 @@ class StepChecker(Checker):
         self._passes = Passes(model.case)
         self._floor = FORMATS[model.first.precision].floor
         self._first_loss = np.zeros(())
+        self._has_own_draws = False
         with self._comparing():
             self.step = TrainingStep(model.case, model.first, recipe)
 
@@ -66,15 +68,15 @@ class StepChecker(Checker):
         with self._comparing():
             self._check_added_loss()
             if isinstance(recipe.optimizer, Sgd) and not recipe.reference:
-                self._check_with_sgd(recipe, self.step.run)
+                self._check_with_sgd(recipe, self.step.trainer, self.step.run)
                 return self._gradient_check
         shapes = [self.step.first_values[name].shape for name in case.trainable]
         check_on_small_tensors(case.adapter, case.cell, recipe, self._seed, shapes)
         with self._comparing():
             with_sgd = Recipe(clip=recipe.clip)
-            _, run = self.step.bind(case.kernel, with_sgd)
+            trainer, run = self.step.bind(case.kernel, with_sgd)
             run()
-            self._check_with_sgd(with_sgd, run)
+            self._check_with_sgd(with_sgd, trainer, run)
             self._check_descent()
         return self._gradient_check
 
@@ -128,7 +130,7 @@ class StepChecker(Checker):
         except Fault as fault:
             raise Fault(f"the gradient of {ADDED_LOSS} is wrong", fault.detail) from None
 
-    def _check_with_sgd(self, recipe: Recipe, run: Callable[[], Tensor]) -> None:
+    def _check_with_sgd(self, recipe: Recipe, trainer: Stepper, run: Callable[[], Tensor]) -> None:
         """`run` has made one step. The second from the same weights shows the momentum too."""
         case = self._case
         epsilon = FORMATS[case.cell.dtype].epsilon
@@ -137,19 +139,43 @@ class StepChecker(Checker):
             for name in case.trainable
         }
 
-        def step_in_fp64() -> Tensors:
-            with case.adapter.exploring("fp64", True):
-                _, run_in_fp64 = self.step.bind(self._passes.in_fp64, recipe)
-                run_in_fp64()
-                return self._from_first_weights(self._passes.in_fp64, run_in_fp64)
+        def timed_step(dtype: str | None) -> Tensors:
+            if dtype is None:
+                return self._second_step(case.kernel, trainer, run)
+            model = replace(self._passes.as_timed, dtype=dtype, under_test=False, mixed=False)
+            with case.adapter.exploring(dtype, True):
+                return self._second_step(model, *self.step.bind(model, recipe))
 
         expected = partial(self._expected_of_sgd, recipe.optimizer)
         agreement = AgreementCheck(
-            self._passes, self.step.precision, expected, step_in_fp64, one_rounding
+            self._passes, self.step.precision, expected, timed_step, one_rounding
         )
         got = self._from_first_weights(case.kernel, run)
         agreement.require(got)
         self._first_loss = got[LOSS]
+        if agreement.has_own_draws:
+            self._check_own_draws()
+
+    def _second_step(
+        self, model: Implementation, trainer: Stepper, run: Callable[[], Tensor]
+    ) -> Tensors:
+        """That of a new optimizer, from the same weights and seed as its first."""
+        trainer.reset()
+        model.load(self.step.first_values, self.step.request)
+        run()
+        return self._from_first_weights(model, run)
+
+    def _check_own_draws(self) -> None:
+        """Compiled alone, the model runs the code that the step has compiled."""
+        step = self.step
+        compiled = replace(self._case.kernel, mode=self._case.cell.mode, compiled={})
+        own_draws.require_sound_draws(
+            self._passes, compiled, step.first_values, step.request, step.precision
+        )
+        self._has_own_draws = True
+        record = self._gradient_check
+        if record and own_draws.NOTE not in record.notes:
+            self._gradient_check = replace(record, notes=[*record.notes, own_draws.NOTE])
 
     def _expected_of_sgd(self, sgd: Sgd, model: Implementation, seed_offset: int) -> Tensors:
         loss, gradients = self._clipped_gradients(model, seed_offset)
@@ -170,6 +196,10 @@ class StepChecker(Checker):
         self.step.trainer.reset()
         got = self._from_first_weights(case.kernel, self.step.run)
         require_close(got, {LOSS: self._first_loss}, self._floor)
+        if self._has_own_draws:
+            self.step.trainer.reset()
+            with require(case.adapter, SupportsEagerDraws).with_eager_draws():
+                got = self._from_first_weights(case.kernel, self.step.run)
         _, gradients = self._clipped_gradients(self._passes.as_timed, 0)
         effect = 0.0
         expected = 0.0

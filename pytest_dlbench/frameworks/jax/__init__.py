@@ -70,6 +70,7 @@ class JaxAdapter(
     name = "jax"
     modes: tuple[str, ...] = ("eager", "jit")
     usual_mode = "jit"
+    other_packages = ("jaxlib", "ml_dtypes", "opt_einsum", "flax", "equinox")
     channels_last = True
     compiles_each_shape = True
 

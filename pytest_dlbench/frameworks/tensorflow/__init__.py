@@ -73,6 +73,7 @@ class TensorFlowAdapter(
     name = "tensorflow"
     modes: tuple[str, ...] = ("eager", "function", "xla")
     usual_mode = "function"  # As in Keras's `fit` and `predict`.
+    other_packages = ("keras", "optree", "google", "absl", "wrapt", "ml_dtypes", "opt_einsum")
     channels_last = True
     compiles_each_shape = True
     flags_gradients = True

@@ -14,6 +14,7 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsAutotuners,
     SupportsCompiling,
+    SupportsEagerDraws,
     SupportsFlopCounting,
     SupportsKernelTiming,
     SupportsLargeWeights,
@@ -70,6 +71,7 @@ _NO_KERNEL = re.compile(
 class TorchAdapter(
     SupportsAutograd,
     SupportsCompiling,
+    SupportsEagerDraws,
     SupportsLargeWeights,
     SupportsMemoryGuards,
     SupportsOperatorControl,
@@ -92,6 +94,7 @@ class TorchAdapter(
     name = "torch"
     modes: tuple[str, ...] = ("eager", "compile")
     usual_mode = "eager"
+    other_packages = ("functorch", "torchgen", "triton", "sympy", "optree")
     has_strides = True
     flags_gradients = True
 
@@ -122,6 +125,8 @@ class TorchAdapter(
     configured = staticmethod(state.configured)
     exploring = staticmethod(state.exploring)
     seed = staticmethod(state.seed)
+    random_state = staticmethod(state.random_state)
+    with_eager_draws = staticmethod(state.with_eager_draws)
     kernel_timer = staticmethod(cuda.KernelTimer)
     copier = staticmethod(cuda.copier)
     device_memory = staticmethod(cuda.peak_memory)
@@ -134,7 +139,7 @@ class TorchAdapter(
     tap = staticmethod(autograd.tap)
     converted = staticmethod(narrowing.converted)
     narrowed = staticmethod(narrowing.narrowed)
-    with_narrow_parts = staticmethod(state.KeepFloat64.only_from_float64)
+    with_narrow_parts = staticmethod(narrowing.with_narrow_parts)
     autocast = staticmethod(training.autocast)
     compiled = staticmethod(training.compiled)
     release = staticmethod(training.release)

@@ -9,6 +9,7 @@ import torch
 from pytest_dlbench.adapter import Modules, Part
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.frameworks.torch.modules import TorchModules
+from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
 
 class _Convert(torch.autograd.Function):
@@ -40,6 +41,13 @@ def converted(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
         masked = tensor == torch.finfo(torch.float64).min
         tensor = tensor.masked_fill(masked, torch.finfo(kind).min) if masked.any() else tensor
     return _convert(tensor, kind)
+
+
+@contextmanager
+def with_narrow_parts() -> Iterator[None]:
+    # On a GPU the backward pass would run in another thread, where its calls cannot be followed.
+    with KeepFloat64.only_from_float64(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class _ConvertedOnRead(dict[str, Any]):

@@ -105,6 +105,35 @@ def seed(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def random_state() -> bytes:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        states.append(torch.cuda.get_rng_state())
+    return torch.cat(states).numpy().tobytes()
+
+
+@contextmanager
+def with_eager_draws() -> Iterator[None]:
+    """Dynamo does not compile again for Inductor's settings, but does for `warn_only`.
+
+    Changing that switch therefore keeps the user's backend and options, and the timed code too.
+    """
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    from torch._inductor import config
+
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public function would also overwrite Inductor's own switch.
+    torch._C._set_deterministic_algorithms(is_deterministic, warn_only=not warn_only)
+    try:
+        with config.patch(fallback_random=True):
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(is_deterministic, warn_only=warn_only)
+
+
 @contextmanager
 def exploring(dtype: str, may_compile: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
