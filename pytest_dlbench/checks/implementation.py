@@ -92,6 +92,7 @@ class Implementation:
         takes_mode: Whether `fn` is to be given `training=`.
         mixed: Whether fp32 stands for mixed precision.
         widens_on_use: Whether a request leaves stored weights out of memory. For float64 alone.
+        around: Is called in the place of the callable, with that as its first argument.
         mode: What to compile it with.
         jitter: In a model's eager passes, it replaces the output of each layer that has weights.
         guards, autotuning: A kernel's check sets them once the first calls are made.
@@ -109,6 +110,7 @@ class Implementation:
     takes_mode: bool = False
     mixed: bool = False
     widens_on_use: bool = False
+    around: Callable[..., Any] | None = None
     mode: str | None = None
     jitter: Callable[[int, Tensor], Tensor] | None = None
     guards: Guards | None = None
@@ -284,13 +286,7 @@ class Implementation:
             self.adapter.seed(seed)
         random.seed(seed)
         np.random.seed(seed)
-        if self.takes_mode:
-            fn: Callable[..., Any] = partial(self.fn, training=request.training)
-        else:
-            fn = self.adapter.in_mode(self.fn, request.training)
-        for modules in self.modules:
-            if is_lent_by_call(modules):
-                fn = modules.lent_to(fn)
+        fn = self._in_mode(request.training)
         if is_mixed:
             fn = require(self.adapter, SupportsTraining).autocast(fn, self.device)
         if self.mode is None or not supports(self.adapter, SupportsCompiling):
@@ -300,6 +296,16 @@ class Implementation:
             tensors = [variable.tensor for _, variable in self.variables]
             self.compiled[key] = self.adapter.compiled(fn, self.mode, tensors)
         return self.compiled[key]
+
+    def _in_mode(self, training: bool) -> Callable[..., Any]:
+        if self.takes_mode:
+            fn: Callable[..., Any] = partial(self.fn, training=training)
+        else:
+            fn = self.adapter.in_mode(self.fn, training)
+        for modules in self.modules:
+            if is_lent_by_call(modules):
+                fn = modules.lent_to(fn)
+        return partial(self.around, fn) if self.around else fn
 
     def with_variables(self, tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
         """These tensors and the variables', each with its name.

@@ -277,3 +277,36 @@ def test_jax(factor):
     else:
         with pytest.raises(CheckFailed, match=r"backward pass of layer 4 \(Dense\)"):
             check(model, WORDS, seed=0)
+
+
+@pytest.mark.parametrize("library", ["flax.nnx", "equinox"])
+def test_a_jax_library(library):
+    jax, layers = pytest.importorskip("jax"), pytest.importorskip(library)
+    is_flax = library == "flax.nnx"
+
+    def build(factor):
+        table = {"float32": factor}
+        fused = jax.custom_vjp(lambda weight: weight)
+        fused.defvjp(lambda w: (w, None), lambda _, g: (g * table[g.dtype.name],))
+
+        class Scale(layers.Module):
+            weight: object
+
+            def __init__(self):
+                ones = jax.numpy.ones(16)
+                self.weight = layers.Param(ones) if is_flax else ones
+
+            def __call__(self, x, key=None):
+                return jax.numpy.tanh(x * fused(self.weight[...]))
+
+        if is_flax:
+            linear = [layers.Linear(16, 16, rngs=layers.Rngs(0)) for _ in range(2)]
+            return layers.Sequential(linear[0], Scale(), linear[1])
+        linear = [layers.nn.Linear(16, 16, key=jax.random.key(0)) for _ in range(2)]
+        return layers.nn.Sequential([linear[0], Scale(), linear[1]])
+
+    rows = Input(Dim("batch", 3), 16) if is_flax else Input(16)
+    assert narrow_notes(check(build(1), rows, model=True, seed=0))[0].endswith("(Scale)")
+    wrong = build(1.05)
+    with pytest.raises(CheckFailed, match=r"backward pass of layer \S+ \(Scale\)"):
+        check(wrong, rows, model=True, reference=copy.deepcopy(wrong), seed=0)

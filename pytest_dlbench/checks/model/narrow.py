@@ -22,7 +22,6 @@ from pytest_dlbench.adapter import (
 from pytest_dlbench.checks.arguments import tree
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.implementation import Implementation
-from pytest_dlbench.checks.request import Request
 
 # Stands for the code that calls the outermost layers.
 OUTSIDE = Part("", "function", frozenset())
@@ -99,20 +98,19 @@ class Narrowing:
         self._narrowed = ExitStack()
 
     @contextmanager
-    def applied(self, model: Implementation, request: Request) -> Iterator[Implementation]:
+    def applied(self, model: Implementation) -> Iterator[Implementation]:
         """Around the pass. Gives the model to run."""
         self._modules_of = {part: modules for modules in model.modules for part in modules.parts}
         self._modules_of[OUTSIDE] = model.modules[0]
-        fn = model.fn if model.takes_mode else model.adapter.in_mode(model.fn, request.training)
 
-        def outermost(*args: Any, **kwargs: Any) -> Any:
+        def outermost(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = self._enter(OUTSIDE, (args, kwargs), are_arguments=True)
             result = self._leave(OUTSIDE, fn(*args, **kwargs), are_arguments=False)
             self.has_returned = True
             return result
 
         with self._adapter.with_narrow_parts(), self._narrowed:
-            yield replace(model, fn=outermost)
+            yield replace(model, around=outermost)
 
     def __call__(self, part: Part, entering: bool, held: Any) -> Any:
         caller = self._caller(part, entering)

@@ -162,7 +162,7 @@ class Passes:
     def run_narrowed(
         self, model: Implementation, values: Values, request: Request, narrowing: Narrowing
     ) -> Outcome:
-        with narrowing.applied(model, request) as narrowed:
+        with narrowing.applied(model) as narrowed:
             return self._run(narrowed, values, request, narrowing)
 
     def _find_narrow_parts(self, model: Implementation, values: Values, request: Request) -> bool:

@@ -49,6 +49,11 @@ class LayerHooks(ExitStack):
                 self._known[id(inner)] = inner, _Layer(dotted(path, name), library, parts)
                 self._patch(type(inner))
 
+    def running(self, part: Part) -> Any:
+        """The layer that is being called as this part, if there is one."""
+        ours = (one for one in reversed(self._running) if one.layer.parts[one.layer.path] is part)
+        return next((one.module for one in ours), None)
+
     def _patch(self, kind: type) -> None:
         if kind in self._patched:
             return

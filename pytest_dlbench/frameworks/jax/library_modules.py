@@ -187,6 +187,10 @@ class LibraryModules(JaxModules):
 
         return call
 
+    def running(self, part: Part) -> Any:
+        """While the parts are watched, the layer that is being called as this one, or None."""
+        return self._hooks.running(part) if self._hooks else None
+
     def _with_no_earlier_trace(self) -> Any:
         """A jitted function that closes over a module would keep the arrays that it first saw."""
         is_being_compiled = isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
