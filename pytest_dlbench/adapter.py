@@ -132,15 +132,19 @@ class WeightValues:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A layer or a block of a model. `variables` are the keys of those that it holds itself.
+    """A layer or a block of a model.
 
-    `input_step` is that of its `PackedWeight`, if it quantises its input.
+    Attributes:
+        variables: The keys of those that it holds itself.
+        input_step: That of its `PackedWeight`, if it quantises its input.
+        is_stock: Its code is an installed model library's, unmodified.
     """
 
     name: str
     kind: str
     variables: frozenset[int]
     input_step: float = 0.0
+    is_stock: bool = False
 
 
 # Given a part, whether it is being entered, and its arguments or result. Returns their stand-in.

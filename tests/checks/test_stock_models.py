@@ -127,17 +127,20 @@ def test_a_row_that_loses_its_gradient_without_being_padding_is_caught():
         check(model, TOKENS, seed=0)
 
 
-def detaching_layer(module, file):
+TIMM = ("timm.layers", "/lib/site-packages/timm/layers.py")
+
+
+def layer_from(module, file, formula="x + x.detach().sin()"):
     """A layer whose code seems to lie in this module and file."""
     names = {"__name__": module}
-    exec(compile("def forward(x): return x + x.detach().sin()", file, "exec"), names)
+    exec(compile(f"def forward(x): return {formula}", file, "exec"), names)
     layer = nn.Identity()
     layer.forward = names["forward"]
     return layer
 
 
 def test_an_installed_model_library_may_detach():
-    model = stack(detaching_layer("timm.layers", "/lib/site-packages/timm/layers.py"))
+    model = stack(layer_from(*TIMM))
     assert check(model, WORDS, seed=0).power < 0.01
     plant(model[0])
     with pytest.raises(CheckFailed, match="backward pass of layer 0"):
@@ -150,7 +153,7 @@ def test_an_installed_model_library_may_detach():
 )
 def test_a_detach_in_other_code_is_a_fault(module, file):
     with pytest.raises(CheckFailed, match="backward pass of layer 0"):
-        check(stack(detaching_layer(module, file)), WORDS, seed=0)
+        check(stack(layer_from(module, file)), WORDS, seed=0)
 
 
 def test_a_model_may_widen_its_logits_but_not_all_its_work():
@@ -264,8 +267,10 @@ def test_a_users_own_narrow_sum_is_not_the_frameworks_rounding():
         check(model, Input(2, 1024, 16), precision="bf16", seed=0)
 
 
-def test_a_formula_that_loses_most_of_its_digits_is_not_the_frameworks_rounding():
-    model = stack(nn.Identity())
+def test_a_formula_that_loses_most_of_its_digits_fails_unless_it_is_a_librarys():
+    model = stack(layer_from(*TIMM, "(x + 200) - 200"))
+    [text] = check(model, WORDS, precision="bf16", seed=0).rounding
+    assert "its output is off by" in text
     model[0].forward = lambda x: (x + 200) - 200
     with pytest.raises(CheckFailed, match="forward pass of layer 0"):
         check(model, WORDS, precision="bf16", seed=0)

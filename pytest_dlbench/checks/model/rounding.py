@@ -70,10 +70,7 @@ class RoundingCheck:
     def excuse(self, tensors: Sequence[LayerTensor]) -> list[Rounding]:
         """Returns those that it cleared, but for any that cancel and so have no relative error."""
         shown = [(t, self._describe(t)) for t in tensors if t.errors.l2 < WHOLE_SIZE]
-        # The framework derives the backward pass, but the author chose the forward one's formula.
-        self._allow_for_rounded_results(
-            [t for t in tensors if t.location.backward or t.errors.l2 <= BLUNT]
-        )
+        self._allow_for_rounded_results([t for t in tensors if not _is_unstable_formula(t)])
         self._discount_operators(
             [t for t in tensors if t.excess > 1 and t.errors.l2 <= self._most_operator_error(t)]
         )
@@ -139,6 +136,16 @@ class RoundingCheck:
             f"{tensor.location.description} is off by {percent(error)}{where}"
         )
         return Rounding(part.kind if part else "", tensor.excess, text)
+
+
+def _is_unstable_formula(tensor: LayerTensor) -> bool:
+    """Whether it is an output of the user's own code that is too far off for any excuse.
+
+    The framework derives the backward pass, but the author chose the forward one's formula.
+    """
+    location = tensor.location
+    is_stock = location.part is not None and location.part.is_stock
+    return not (location.backward or is_stock) and tensor.errors.l2 > BLUNT
 
 
 def _margin(shift: Errors, count: int) -> float:

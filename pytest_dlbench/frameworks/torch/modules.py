@@ -15,6 +15,7 @@ import torch
 from pytest_dlbench.adapter import Array, Part, PartHook, Variable
 from pytest_dlbench.frameworks.torch import held_constants, inference, subclasses, tensors
 from pytest_dlbench.frameworks.torch.attributes import SavedAttributes, SavedNumbers
+from pytest_dlbench.frameworks.torch.library_code import is_library_layer
 from pytest_dlbench.frameworks.torch.packed_weights import UnusualWeights
 from pytest_dlbench.frameworks.torch.state import KeepFloat64
 
@@ -134,7 +135,8 @@ class TorchModules:
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
         stem = f"{path}." if path else ""
         step = max((weight.input_step for weight in self._unusual.add(stem, module)), default=0.0)
-        self._parts.setdefault(module, Part(path, _kind_of(module), frozenset(map(id, own)), step))
+        part = Part(path, _kind_of(module), frozenset(map(id, own)), step, is_library_layer(module))
+        self._parts.setdefault(module, part)
         for name, weight in module.named_parameters(recurse=False):
             self._add_tensor(stem + name, weight, None)
         for name, tensor in module.named_buffers(recurse=False):

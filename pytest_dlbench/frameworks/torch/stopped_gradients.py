@@ -1,7 +1,8 @@
 """Finds the values through which stock code sends no gradient on purpose, and holds them still.
 
-Those are an embedding's padding row, and what an installed model library detaches. Held still, they
-add no slope to a finite difference, just as they add none to the gradient.
+Those are an embedding's padding row, and what an installed model library detaches. A detach
+anywhere else may be an accident. Held still, they add no slope to a finite difference, just as they
+add none to the gradient.
 
 An attention row whose keys are all masked by the lowest number is held too, and loses its gradient.
 The mask swallows the scores, so what torch gives there is not a derivative.
@@ -10,17 +11,14 @@ The mask swallows the scores, so what torch gives there is not a derivative.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-# A detach anywhere else may be an accident. A user's own package may be installed too, so that
-# alone says nothing.
-_MODEL_LIBRARIES = frozenset({"diffusers", "peft", "timm", "torchvision", "transformers"})
-_FOLDERS_OF_INSTALLED_CODE = frozenset({"site-packages", "dist-packages"})
+from pytest_dlbench.frameworks.torch.library_code import is_library_code
+
 _EMBEDDINGS = (torch.nn.functional.embedding, torch.embedding)
 _DETACHES = (torch.Tensor.detach, torch.detach)
 _SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
@@ -138,6 +136,4 @@ def _is_in_a_model_library(frame: FrameType) -> bool:
     """Whether the call that reached this frame, through any other modes, was made by one."""
     while frame.f_back and frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    folders = PurePath(frame.f_code.co_filename).parts
-    return package in _MODEL_LIBRARIES and not _FOLDERS_OF_INSTALLED_CODE.isdisjoint(folders)
+    return is_library_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
