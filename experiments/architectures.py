@@ -16,6 +16,7 @@ import os
 import random
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice, product
@@ -36,6 +37,7 @@ from pytest_dlbench.checks import summary
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 FAULT = 1.05
+MOST_ACTIVATIONS = 30_000_000
 # A trial that takes more than one of these is stopped, and counts as a failure.
 MOST_CPU_SECONDS = 120
 MOST_SECONDS = 900
@@ -83,10 +85,16 @@ def plain_call(model: Model, dtype: torch.dtype) -> list[str]:
     kwargs = {name: tensor(spec) for name, spec in model.kwargs.items()}
     with torch.no_grad():
         module.eval()(*args, **kwargs)
-    called = set()
+    called: Counter[torch.nn.Module] = Counter()
+
+    def count(layer: torch.nn.Module, _: Any, result: Any) -> None:
+        called[layer] += sum(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))
+
     for layer in module.modules():
-        layer.register_forward_hook(lambda layer, *_: called.add(layer))
+        layer.register_forward_hook(count)
     outputs = tree_leaves(module.train()(*args, **kwargs))
+    if called.total() > MOST_ACTIVATIONS:
+        raise ValueError(f"it cannot be shrunk to {MOST_ACTIVATIONS:,} activations")
     tracked = [t for t in outputs if isinstance(t, torch.Tensor) and t.requires_grad]
     if not all(t.isfinite().all() for t in tracked):
         raise ValueError("its outputs are not finite")

@@ -638,6 +638,9 @@ class SupportsOperatorControl(Adapter, Protocol):
 
     def stopped_gradients(self) -> StoppedGradients: ...
 
+    def narrow_draws(self, dtype: str) -> AbstractContextManager[Any]:
+        """In here float64 gets the random numbers that `dtype` would."""
+
     def exact_operators(self) -> AbstractContextManager[Any]:
         """In here each computes in float64, and rounds once to the dtype that it returns."""
 

@@ -337,3 +337,37 @@ def test_a_padding_row_passes_beside_a_part_that_refuses_float64():
 def test_a_padding_row_passes_inside_a_checkpoint():
     model = stack(nn.Embedding(4, 16, padding_idx=0))
     check(lambda tokens: checkpoint(model, tokens, use_reentrant=False), TOKENS, seed=0)
+
+
+class DropPath(nn.Module):
+    """It draws in its input's dtype, and bf16 gets other numbers than float64."""
+
+    def forward(self, x):
+        if not self.training:
+            return x * 1
+        return x * (torch.rand(len(x), 1, 1, dtype=x.dtype) < 0.5) * 2
+
+
+def test_a_layer_that_draws_in_its_own_dtype_passes_and_hides_no_fault():
+    model = stack(DropPath())
+    data = Input(16, 5, 16)
+    check(model, data, precision="bf16", seed=0)
+    forward = model[0].forward
+    model[0].forward = lambda x: Scaled.apply(forward(x), BF16) if model.training else x
+    with pytest.raises(CheckFailed, match="backward pass of layer 0"):
+        check(model, data, precision="bf16", seed=0)
+
+
+def test_a_mask_that_a_layer_is_handed_may_meet_its_own():
+    class Causal(nn.Module):
+        def forward(self, x, padding):
+            future = torch.ones(5, 5).triu(1).bool()
+            scores = (x @ x.mT + padding).masked_fill(future, torch.finfo(x.dtype).min)
+            return scores.softmax(-1) @ x
+
+    class Padded(nn.Sequential):
+        def forward(self, x):
+            padding = x.new_zeros(5).index_fill(0, torch.tensor(0), torch.finfo(x.dtype).min)
+            return self[1](self[0](x, padding))
+
+    check(Padded(Causal(), stack()), WORDS, seed=0)

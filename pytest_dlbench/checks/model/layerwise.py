@@ -7,6 +7,7 @@ layers is checked as the layers are.
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -81,8 +82,10 @@ class LayerwiseCheck:
             # With other random numbers, a dropout's mask counts as noise. Two precisions need not
             # draw the same one, and finite differences have checked its gradient.
             example = replace(self._request.example, seed=self._request.example.seed + offset)
-            reseeded = replace(self._fp64_request, example=example)
             rng = values.generator(example.seed, "nudges")
+            reseeded = self._fp64_request
+            if self._may_draw_differently():
+                reseeded = replace(reseeded, example=example)
             self._replay(self._passes.in_fp64, reseeded, self._widen_tolerance, rng)
         if self._still_outside() and supports(self._adapter, SupportsOperatorControl):
             rounding = RoundingCheck(self._adapter, self, self._precision, self._most_elements)
@@ -102,6 +105,13 @@ class LayerwiseCheck:
         if perturbation is not None:
             rng = values.generator(self._request.example.seed + perturbation, "nudges")
         self._replay(self._passes.in_fp64, self._fp64_request, on_tensor, rng)
+
+    def _may_draw_differently(self) -> bool:
+        """On a CPU, float64 is given the timed draws. Outputs would show if it had others."""
+        is_on_cpu = self._passes.case.cell.device == "cpu"
+        if not (is_on_cpu and supports(self._adapter, SupportsOperatorControl)):
+            return True
+        return any(not tensor.location.backward for tensor in self._still_outside())
 
     def _is_shared_weight(self, location: TensorLocation) -> bool:
         return isinstance(location.key, str) and len(self._passes.owners(location.key)) > 1
@@ -145,12 +155,18 @@ class LayerwiseCheck:
                 onward = self._perturbed(recorded, rng) if rng else recorded
                 if rng and boundary.entering and boundary.part.input_step:
                     onward = with_quantising_noise(onward, boundary.part.input_step, rng)
+                if (masked := self._masks(recorded)).any():
+                    # It may meet another mask, which would be far lower.
+                    onward = np.where(masked & self._masks(truth), truth, onward)
                 return self._adapter.refill(self._adapter.copy(tensor), onward)
 
             return replay
 
         hook = BoundaryHook(self._passes.case, handler(backward=False), handler(backward=True))
-        outcome = self._passes.run(model, self._values, request, hook)
+        with ExitStack() as stack:
+            if model.dtype == "fp64" and supports(self._adapter, SupportsOperatorControl):
+                stack.enter_context(self._adapter.narrow_draws(request.dtype))
+            outcome = self._passes.run(model, self._values, request, hook)
         for location, truth in self._results(outcome).items():
             on_tensor(location, truth)
 

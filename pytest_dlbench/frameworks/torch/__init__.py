@@ -133,6 +133,7 @@ class TorchAdapter(
     watch_memory = staticmethod(memory_watch.TorchMemoryWatch)
     autotuners = staticmethod(autotuners.TritonAutotuners)
     stopped_gradients = staticmethod(stopped_gradients.TorchStoppedGradients)
+    narrow_draws = staticmethod(rounding.NarrowDraws)
     exact_operators = staticmethod(rounding.ExactOperators)
     rounded_operators = staticmethod(rounding.RoundedOperators)
     record = staticmethod(autograd.TorchTape)

@@ -1,4 +1,4 @@
-"""Runs torch's own operators with the least rounding that their dtypes allow, or with more."""
+"""Runs torch's own operators with another dtype's rounding, or with its random numbers."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,6 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pytest_dlbench.frameworks.torch import tensors
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_DRAWS = frozenset(
+    getattr(torch.ops.aten, name)
+    for name in ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_")
+)
 
 
 class _OnStockOperators(TorchDispatchMode):
@@ -77,6 +81,29 @@ class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
                 # A mask of the lowest float64 stays finite, as that of the lowest bf16 does.
                 torch.where(rounded.isfinite(), rounded, result, out=result)
         return results
+
+
+class NarrowDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Random numbers in float64 are those that `dtype` would get, which are otherwise unrelated."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtype = tensors.native_dtype(dtype)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket not in _DRAWS or "out" in kwargs:
+            return func(*args, **kwargs)
+        if (kwargs.get("dtype") or getattr(args[0], "dtype", None)) != torch.float64:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            narrow = torch.empty_like(args[0], dtype=self._dtype)
+            return args[0].copy_(func(narrow, *args[1:], **kwargs))
+        return func(*args, **kwargs | {"dtype": self._dtype}).double()
 
 
 def _is_in_autograd_function() -> bool:
