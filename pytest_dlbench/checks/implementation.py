@@ -626,18 +626,21 @@ class Execution:
 
     def _note_overwritten(self) -> None:
         request, values = self._request, self._staged.values
-        fixed = {name for name, variable in self._implementation.variables if is_fixed(variable)}
-        for name, tensor in self._tensors_and_variables():
+        for name, tensor in self._watched_tensors():
             if name in values and (stored := as_stored(values[name])):
                 is_copy = stored.values.access is WeightAccess.COPY
                 if request.state_only or self._implementation.widens_on_use or not is_copy:
                     continue
-            if (request.state_only and is_parameter(name)) or name in fixed:
+            if request.state_only and is_parameter(name):
                 continue
             if name in values and (self._implementation.under_test or name not in request.sources):
                 now = self._adapter.to_numpy(tensor)
                 if has_changed(now, values[name]):
                     self._outcome.changed.setdefault(name, now)
+
+    def _watched_tensors(self) -> list[tuple[str, Tensor]]:
+        fixed = {name for name, variable in self._implementation.variables if is_fixed(variable)}
+        return [named for named in self._tensors_and_variables() if named[0] not in fixed]
 
     def _tensors_and_variables(self) -> list[tuple[str, Tensor]]:
         return self._implementation.with_variables(self._staged.tensors)

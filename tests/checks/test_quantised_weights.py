@@ -169,6 +169,10 @@ def test_torchs_own_dynamic_quantisation():
     check(model, X, reference=plain(2), seed=1)
     with pytest.raises(CannotRun, match="only fp32"):
         check(model, X, precision="bf16")
+    recurrent = nn.Sequential(nn.GRU(32, 8))
+    model = torch.ao.quantization.quantize_dynamic(recurrent)
+    steps = Input(3, Dim("batch", 4), 32)
+    assert not check(model, steps, reference=recurrent, tolerance="5%", seed=1).gradients
 
 
 def test_what_is_timed_is_the_quantised_code_and_its_bytes_and_flops_count(project):

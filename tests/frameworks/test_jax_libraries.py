@@ -173,3 +173,21 @@ def test_an_equinox_module_for_one_sample_is_mapped_and_gets_keys():
     faulty = eqx.nn.Sequential([*model, eqx.nn.Lambda(wrong_gradient)])
     with pytest.raises(CheckFailed):
         check(faulty, X, seed=1)
+
+
+def test_an_equinox_module_with_batch_statistics_is_trained(project):
+    pytest.importorskip("equinox")
+    source = """
+        import equinox as eqx
+        import jax
+
+        def build():
+            dense = eqx.nn.Linear(8, 8, key=jax.random.key(0))
+            return eqx.nn.Sequential([dense, eqx.nn.BatchNorm(8, "samples", mode="batch")])
+
+        @pytest.mark.dlbench(frameworks="jax", phases="train")
+        def test_it(dlbench):
+            model, state = eqx.nn.make_with_state(build)()
+            assert dlbench(model, Input(4, 8), state).parameters == 8 * 8 + 3 * 8
+    """
+    project.run(source).assert_outcomes(passed=1)

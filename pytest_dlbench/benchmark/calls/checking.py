@@ -84,7 +84,7 @@ def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> Call
     passes = ["forward"]
     if not all(weight.passes_gradients for weight in case.packed.values()):
         if pass_of(settings.cell.phase) != "forward":
-            raise CannotRun("its dynamically quantised layers pass no gradient back")
+            raise CannotRun("its quantised layers pass no gradient back")
     elif supports(settings.adapter, SupportsAutograd):
         passes = list(dict.fromkeys(map(pass_of, settings.phases)))
     stands_for_all = settings.shared_checks is None

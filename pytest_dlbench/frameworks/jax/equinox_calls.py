@@ -59,7 +59,8 @@ class EquinoxCall:
     ) -> bool:
         # If neither way works, the real call will say why.
         with suppress(Exception):
-            jax.make_jaxpr(lambda: call(args, self._with_key(args, kwargs)) is None)()
+            args, kwargs = with_new_states((args, self._with_key(args, kwargs)))
+            jax.make_jaxpr(lambda: call(args, kwargs) is None)()
             return True
         return False
 
@@ -92,6 +93,15 @@ class EquinoxCall:
         """The one over which its batch norms take their statistics."""
         layers = libraries.open_module(self._module).submodules(self._module).values()
         return next((layer.axis_name for layer in layers if hasattr(layer, "axis_name")), None)
+
+
+def with_new_states(arguments: Any) -> Any:
+    """A call uses up the `eqx.nn.State` that it is given."""
+    if "equinox" not in sys.modules or not any(
+        map(_is_state, jax.tree.leaves(arguments, _is_state))
+    ):
+        return arguments
+    return jax.tree.map(lambda leaf: leaf, arguments)
 
 
 def _is_state(node: Any) -> bool:

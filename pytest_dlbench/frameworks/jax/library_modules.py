@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from pytest_dlbench.adapter import Part, PartHook, Variable
 from pytest_dlbench.frameworks.jax import compiling, libraries, tensors
-from pytest_dlbench.frameworks.jax.equinox_calls import EquinoxCall
+from pytest_dlbench.frameworks.jax.equinox_calls import EquinoxCall, with_new_states
 from pytest_dlbench.frameworks.jax.layer_hooks import LayerHooks
 from pytest_dlbench.frameworks.jax.libraries import ModuleLeaf, dotted
 from pytest_dlbench.frameworks.jax.modules import RUN_MODE, JaxModules, JaxVariable, Module, assign
@@ -172,6 +172,7 @@ class LibraryModules(JaxModules):
         direct = self._direct if self._direct and fn is self._borrowed[""].module else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = with_new_states((args, kwargs))
             with ExitStack() as stack:
                 stack.enter_context(self._with_no_earlier_trace())
                 if dtype == "fp64":

@@ -3,7 +3,7 @@
 import inspect
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -167,6 +167,11 @@ def _inputs(name: str, model: Any, quick: bool, sample: Shape | None) -> list[An
     elif hasattr(config, "vision_config") and not model.can_generate():
         # Two towers, as in CLIP. A language model that can also see runs on text alone.
         inputs["pixel_values"] = Input(batch, *_image_shape(config), grad=False)
+    return _in_their_places(inputs, takes)
+
+
+def _in_their_places(inputs: Mapping[str, Input], takes: Mapping[str, Any]) -> list[Any]:
+    """As positional arguments, with the defaults of those that lie between."""
     if not inputs.keys() <= takes.keys():
         return list(inputs.values())
     last = max(map(list(takes).index, inputs))

@@ -4,6 +4,7 @@ Their storage cannot be swapped. The module is handed another tensor instead, an
 never written.
 """
 
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -126,23 +127,46 @@ class TrainedSubclass(WrappedWeight):
 
 
 class PackedByTorch:
-    """A `PackedWeight` of one of torch.ao's dynamically quantised linear layers."""
+    """A `PackedWeight` of one of torch.ao's quantised layers.
+
+    `PlainOperators` can read only that of a dynamically quantised linear layer.
+    """
 
     passes_gradients = False
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        is_int8 = module._packed_params.dtype == torch.qint8
+        self._is_readable = isinstance(module, torch.ao.nn.quantized.dynamic.Linear)
+        # A recurrent layer has several.
+        weights = (
+            module.get_weight().values() if hasattr(module, "get_weight") else [module.weight()]
+        )
+        # One that is packed in fp16 is handed out in fp32.
+        self.nbytes = sum(weight.numel() * (1 if weight.is_quantized else 2) for weight in weights)
+        is_int8 = all(weight.is_quantized for weight in weights)
         self.step = _INT8_STEP if is_int8 else torch.finfo(torch.float16).eps
-        self.input_step = _INT7_STEP if is_int8 else 0.0
-        self.nbytes = module.in_features * module.out_features * (1 if is_int8 else 2)
+        self.input_step = _INT7_STEP if is_int8 and self._is_readable else 0.0
 
     def values(self) -> Array | None:
-        return tensors.to_numpy(self._module.weight().dequantize())
+        return tensors.to_numpy(self._module.weight().dequantize()) if self._is_readable else None
 
     def place(self, dtype: str, device: str) -> None:
         if dtype not in ("fp32", "fp64") or device != "cpu":
             raise CannotRun("torch.ao's quantised layers take only fp32, on a CPU")
+
+
+def _is_packed_by_torch(module: torch.nn.Module) -> bool:
+    # torch has deprecated these layers, so they are not imported here.
+    quantized = sys.modules.get("torch.ao.nn.quantized")
+    if quantized is None:
+        return False
+    recurrent = quantized.dynamic.modules.rnn
+    kinds = (
+        quantized.modules.utils.WeightedQuantizedModule,
+        recurrent.RNNBase,
+        recurrent.RNNCellBase,
+    )
+    return isinstance(module, kinds)
 
 
 class UnusualWeights:
@@ -155,7 +179,7 @@ class UnusualWeights:
 
     def add(self, stem: str, module: torch.nn.Module) -> list[FrozenSubclass | PackedByTorch]:
         """Returns the packed weights that the module itself holds."""
-        if isinstance(module, torch.ao.nn.quantized.dynamic.Linear):
+        if _is_packed_by_torch(module):
             self.packed[f"{stem}weight"] = PackedByTorch(module)
             return [self.packed[f"{stem}weight"]]
         tables: list[Any] = [module._parameters, module._buffers]
