@@ -24,7 +24,7 @@ from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.calls import from_zoo, ownership
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.checks import summary
-from pytest_dlbench.decoding import Decoder, SupportsDecoding
+from pytest_dlbench.decoding import Decoder, NotCausal, SupportsDecoding
 from pytest_dlbench.errors import CannotRun, DlbenchError, NotInstalled, suggestion
 from pytest_dlbench.inputs import Dim, Input
 from pytest_dlbench.zoo.caching import CacheLayout, cache_layout
@@ -115,7 +115,10 @@ def _decoder_of(adapter: Adapter, model: Any) -> CacheLayout | Decoder | None:
     """For a network of the zoo, which is not built yet, the layout stands in."""
     if isinstance(model, zoo.Network):
         return cache_layout(model)
-    return adapter.decoder(model) if supports(adapter, SupportsDecoding) else None
+    try:
+        return adapter.decoder(model) if supports(adapter, SupportsDecoding) else None
+    except NotCausal:
+        return None
 
 
 def _is_batch(dim: object) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pytest_dlbench.adapter import Architecture, Shape
+from pytest_dlbench.decoding import NotCausal
 from pytest_dlbench.errors import DlbenchError, NotInstalled
 from pytest_dlbench.frameworks.torch import causal_lm
 from pytest_dlbench.inputs import Dim, Input
@@ -76,9 +77,16 @@ def architecture(
     if outline is None:
         return Architecture(build, parameters=None, may_decode=True)
     parameters = sum(weight.numel() for weight in outline.parameters())
+    return Architecture(build, parameters, _may_decode(outline))
+
+
+def _may_decode(model: nn.Module) -> bool:
     # An encoder such as BERT takes a cache too, and never uses it.
-    can_generate = getattr(outline, "can_generate", lambda: False)()
-    return Architecture(build, parameters, can_generate and causal_lm.decoder(outline) is not None)
+    can_generate = getattr(model, "can_generate", lambda: False)()
+    try:
+        return can_generate and causal_lm.decoder(model) is not None
+    except NotCausal:
+        return False
 
 
 def _without_weights(create: Callable[[], nn.Module]) -> nn.Module | None:
