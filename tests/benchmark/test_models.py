@@ -187,6 +187,13 @@ def test_a_test_for_decoders_is_offered_no_other_model(project):
     result.stderr.fnmatch_lines(["*nets:build cannot run: no selected test takes it*"])
 
 
+@pytest.mark.parametrize(("kind", "may_decode"), [("gpt2", True), ("bert", False), ("t5", False)])
+def test_only_a_causal_architecture_is_taken_for_a_decoder(tmp_path, kind, may_decode):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    assert models.find(f"hf:{tmp_path}", tmp_path, None).may_decode is may_decode
+
+
 def test_a_prompt_has_to_leave_a_position_to_decode():
     adapter, gpt2 = frameworks.load("torch"), models.find("gpt2", Path(), None)
     (tokens,) = gpt2.with_batch(3).with_prompt(1023).call(adapter).args
