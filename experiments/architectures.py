@@ -69,20 +69,27 @@ class Answer:
     cpu_seconds: float = 0.0
 
 
+def plain_tensor(spec: Input, dtype: torch.dtype) -> torch.Tensor:
+    shape = [getattr(size, "size", size) for size in spec.dims]
+    if spec.mask:
+        return torch.ones(shape, dtype=torch.bool)
+    if spec.integers:
+        return torch.randint(spec.integers, shape)
+    return torch.randn(shape, dtype=dtype)
+
+
+def plain_backward(outputs: list[Any]) -> None:
+    tracked = [t for t in outputs if isinstance(t, torch.Tensor) and t.requires_grad]
+    if not all(t.isfinite().all() for t in tracked):
+        raise ValueError("its outputs are not finite")
+    sum((t * torch.randn_like(t)).sum() for t in tracked).backward()
+
+
 def plain_call(model: Model, dtype: torch.dtype) -> list[str]:
     """Run both passes without the check. Returns the layers whose weights get a gradient."""
-
-    def tensor(spec: Input) -> torch.Tensor:
-        shape = [getattr(size, "size", size) for size in spec.dims]
-        if spec.mask:
-            return torch.ones(shape, dtype=torch.bool)
-        if spec.integers:
-            return torch.randint(spec.integers, shape)
-        return torch.randn(shape, dtype=dtype)
-
     module = model.module.to(dtype)
-    args = [tensor(spec) for spec in model.args]
-    kwargs = {name: tensor(spec) for name, spec in model.kwargs.items()}
+    args = [plain_tensor(spec, dtype) for spec in model.args]
+    kwargs = {name: plain_tensor(spec, dtype) for name, spec in model.kwargs.items()}
     with torch.no_grad():
         module.eval()(*args, **kwargs)
     called: Counter[torch.nn.Module] = Counter()
@@ -95,10 +102,7 @@ def plain_call(model: Model, dtype: torch.dtype) -> list[str]:
     outputs = tree_leaves(module.train()(*args, **kwargs))
     if called.total() > MOST_ACTIVATIONS:
         raise ValueError(f"it cannot be shrunk to {MOST_ACTIVATIONS:,} activations")
-    tracked = [t for t in outputs if isinstance(t, torch.Tensor) and t.requires_grad]
-    if not all(t.isfinite().all() for t in tracked):
-        raise ValueError("its outputs are not finite")
-    sum((t * torch.randn_like(t)).sum() for t in tracked).backward()
+    plain_backward(outputs)
     return [
         name
         for name, layer in module.named_modules()

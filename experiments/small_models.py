@@ -201,8 +201,10 @@ def _small(name: str, value: Any, divisor: int) -> Any:
         is_stage_depth = re.fullmatch(TIMM_DEPTHS, name)
         small = (_small("d" if is_stage_depth else name, item, divisor) for item in items)
         return type(value)(small)
-    if type(value) not in (int, float):
-        return value
+    return _small_number(name, value, divisor) if type(value) in (int, float) else value
+
+
+def _small_number(name: str, value: float, divisor: int) -> float:
     if re.fullmatch(TIMM_DEPTHS, name):
         return min(value, 1 if name == "d" else 2)
     if re.fullmatch(TIMM_WIDTHS, name):

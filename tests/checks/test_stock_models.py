@@ -1,5 +1,6 @@
 """What correct stock models do passes with defaults, and a fault planted beside it still fails."""
 
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -371,3 +372,31 @@ def test_a_mask_that_a_layer_is_handed_may_meet_its_own():
             return self[1](self[0](x, padding))
 
     check(Padded(Causal(), stack()), WORDS, seed=0)
+
+
+def test_a_kernel_that_the_user_gave_a_stock_operator_is_not_the_frameworks():
+    def backward(upstream, output, axis, dtype):
+        gradient = output * (upstream - (upstream * output).sum(axis, keepdim=True))
+        return gradient * 1.05 if dtype in BF16 else gradient
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("_softmax_backward_data", backward, "CPU")
+        with pytest.raises(CheckFailed, match=r"backward pass of layer 0 \(Softmax"):
+            check(stack(nn.Softmax(-1)), WORDS, precision="bf16", seed=0)
+
+
+def test_a_fault_that_does_not_repeat_is_not_the_frameworks_rounding():
+    model = stack(nn.Identity())
+    seen = set()
+
+    def wrong_for_new_values(x):
+        key = (x.dtype, x.requires_grad, float(x.detach().sum()))
+        is_new = key not in seen
+        seen.add(key)
+        # A boundary's copy has a history, so this is wrong only while layers are watched.
+        return Scaled.apply(x, BF16) if is_new and not x.is_leaf else x * 1
+
+    model[0].forward = wrong_for_new_values
+    with pytest.raises(CheckFailed, match="backward pass of layer 0"):
+        check(model, WORDS, precision="bf16", seed=0)
