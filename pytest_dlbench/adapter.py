@@ -371,6 +371,19 @@ class Autotuners(Protocol):
         """In here no autotuner tunes or remembers. `forced` is used unless it is ruled out."""
 
 
+class NearTies(Protocol):
+    """The choices that one pass made among scores, as a mixture's router makes them."""
+
+    @property
+    def has_ranked(self) -> bool:
+        """Whether a pass has made any such choice while `repeating`."""
+
+    def recording(self) -> AbstractContextManager[Any]: ...
+
+    def repeating(self) -> AbstractContextManager[Any]:
+        """In here, one pass makes the recorded choices wherever they are as good as its own."""
+
+
 class StoppedGradients(Protocol):
     """The values of one pass through which stock code sends no gradient, on purpose."""
 
@@ -635,6 +648,9 @@ class SupportsMemoryGuards(Adapter, Protocol):
 
 class SupportsOperatorControl(Adapter, Protocol):
     """The framework's own operators can be told from a user's code, and made to run differently."""
+
+    def near_ties(self, tolerance: float) -> NearTies:
+        """Scores count as tied if they differ by no more than this share of the best."""
 
     def stopped_gradients(self) -> StoppedGradients: ...
 

@@ -189,6 +189,37 @@ def test_experts_pass_unless_they_are_wrong():
         check(model, WORDS, seed=0)
 
 
+class Router(nn.Linear):
+    """Its scores are so close that bf16 ranks some of them differently."""
+
+    def __init__(self, sign_in_bf16):
+        super().__init__(16, 4)
+        self.sign_in_bf16 = sign_in_bf16
+
+    def forward(self, x):
+        scores = (super().forward(x) / 8).softmax(-1)
+        if x.dtype == torch.bfloat16 and self.sign_in_bf16 < 0:
+            return scores.topk(2).values, scores.topk(2, largest=False).indices
+        return tuple(scores.topk(2))
+
+
+class Routed(nn.Module):
+    def __init__(self, sign_in_bf16=1):
+        super().__init__()
+        self.router, self.experts = Router(sign_in_bf16), nn.Embedding(4, 16)
+
+    def forward(self, x):
+        shares, choices = self.router(x)
+        return x + (shares[..., None] * self.experts(choices)).sum(-2)
+
+
+def test_a_near_tie_in_bf16_passes_and_a_wrong_choice_does_not():
+    rows = Input(Dim("batch", 3), 50, 16)
+    check(nn.Sequential(*network(), Routed()), rows, precision="bf16", seed=0)
+    with pytest.raises(CheckFailed, match="layer 3"):
+        check(nn.Sequential(*network(), Routed(-1)), rows, precision="bf16", seed=0)
+
+
 def test_the_code_around_the_layers_may_refuse_too():
     model, right = network(plain_norm), fused_norm()
     wrong = fused_norm(factors=lambda _: {"input": 1.05})

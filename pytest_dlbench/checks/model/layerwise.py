@@ -17,6 +17,7 @@ from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import Implementation
 from pytest_dlbench.checks.model.layer_tensors import LayerTensor, TensorLocation
+from pytest_dlbench.checks.model.near_ties import near_ties
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Handler, Passes, name_of
 from pytest_dlbench.checks.model.rounding import OnTensor, Rounding, RoundingCheck
 from pytest_dlbench.checks.precision import FORMATS
@@ -65,6 +66,7 @@ class LayerwiseCheck:
         hook = BoundaryHook(
             passes.case, self._recorder(backward=False), self._recorder(backward=True)
         )
+        self._ties = near_ties(self._adapter, precision)
         self.outcome = passes.run(passes.as_timed, given, request, hook)
         for location, array in self._results(self.outcome).items():
             self._recorded[location.key, location.backward] = array
@@ -75,7 +77,7 @@ class LayerwiseCheck:
         With `record`, the truth is computed as in training, to expose a wrong no-grad path.
         """
         self._fp64_request = replace(self._request, record=record)
-        self.replay_in_fp64(self._compare)
+        self._compare_all()
         for offset in range(_PERTURBED_PASSES):
             if not self._still_outside():
                 break
@@ -97,6 +99,20 @@ class LayerwiseCheck:
         unshared = [tensor for tensor in wrong if not self._is_shared_weight(tensor.location)]
         return [tensor.fault() for tensor in unshared or wrong]
 
+    def _compare_all(self) -> None:
+        """If a model that ranks scores seems to be wrong, once more with its own choices."""
+        try:
+            self.replay_in_fp64(self._compare)
+            if not (self._ties.has_ranked and self._still_outside()):
+                return
+        except Discard:
+            if not self._ties.has_ranked:
+                raise
+        with self._ties.recording():
+            self._passes.run(self._passes.as_timed, self._values, self._request)
+        self._outside.clear()
+        self.replay_in_fp64(self._compare)
+
     def replay_as_timed(self, on_tensor: OnTensor) -> None:
         self._replay(self._passes.as_timed, self._request, on_tensor)
 
@@ -104,7 +120,8 @@ class LayerwiseCheck:
         rng = None
         if perturbation is not None:
             rng = values.generator(self._request.example.seed + perturbation, "nudges")
-        self._replay(self._passes.in_fp64, self._fp64_request, on_tensor, rng)
+        with self._ties.repeating():
+            self._replay(self._passes.in_fp64, self._fp64_request, on_tensor, rng)
 
     def _may_draw_differently(self) -> bool:
         """On a CPU, float64 is given the timed draws. Outputs would show if it had others."""

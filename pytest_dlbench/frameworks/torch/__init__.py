@@ -45,6 +45,7 @@ from pytest_dlbench.frameworks.torch import (
     libraries,
     memory_watch,
     narrowing,
+    near_ties,
     networks,
     optimizers,
     profiling,
@@ -138,6 +139,7 @@ class TorchAdapter(
     rounded_operators = staticmethod(rounding.RoundedOperators)
     record = staticmethod(autograd.TorchTape)
     tap = staticmethod(autograd.tap)
+    near_ties = staticmethod(near_ties.TorchNearTies)
     converted = staticmethod(narrowing.converted)
     narrowed = staticmethod(narrowing.narrowed)
     with_narrow_parts = staticmethod(narrowing.with_narrow_parts)
