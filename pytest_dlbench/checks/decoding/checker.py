@@ -89,7 +89,8 @@ class DecodingChecker(Checker):
         amplified = amplified_weights(self.model.case)
         # What is wrong in every precision shows far more clearly in fp32.
         if self._has_fp32:
-            self.model.in_fp32.load(amplified)
+            # Not rounded, or a table of rotary angles would no longer be the same after a shift.
+            self.model.in_fp32.load(self.model.case.initial | amplified)
             for like in (self._small, timed):
                 self._require_equivalence(self.model.in_fp32, like, "fp32", "run in fp32")
         self.model.load(amplified)
