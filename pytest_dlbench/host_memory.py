@@ -1,14 +1,28 @@
 """How much of the host's memory there is to be had, and a way to stay within it."""
 
+import ctypes
 import math
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+@cache
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def trim_heap() -> None:
+    """Hands back what is free, so that resident memory means memory in use."""
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
 def available_memory() -> int:

@@ -7,7 +7,7 @@ from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.checks import off_the_deadline, own_random_state
 from pytest_dlbench.errors import OutOfMemory
-from pytest_dlbench.timing import trim_heap
+from pytest_dlbench.host_memory import trim_heap
 
 _LONGEST_CAUSE = 200
 

@@ -3,7 +3,7 @@
 Other packages import from here, and never from the modules inside.
 """
 
-from pytest_dlbench.timing.allocator import allocator_is_pinned, pin_allocator, trim_heap
+from pytest_dlbench.timing.allocator import allocator_is_pinned, pin_allocator
 from pytest_dlbench.timing.disturbance import (
     TOLERATED_WAIT,
     WaitMeter,
@@ -61,7 +61,6 @@ __all__ = [
     "read_and_growing",
     "retained_per_call",
     "spin",
-    "trim_heap",
     "turn_orders",
     "typical_seconds",
     "undisturbed_interpreter",

@@ -6,8 +6,9 @@ process-wide and glibc cannot report the old one, so it stays on.
 """
 
 import ctypes
-import platform
 from functools import cache
+
+from pytest_dlbench.host_memory import glibc
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -20,26 +21,15 @@ class _HeapInfo(ctypes.Structure):
 
 
 @cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-@cache
 def pin_allocator() -> bool:
     """Makes glibc keep what is freed. Returns False where there is no glibc."""
-    libc = _glibc()
+    libc = glibc()
     return bool(libc and libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
-
-
-def trim_heap() -> None:
-    """Hands back what is free, so that resident memory means memory in use."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
 
 
 def allocated() -> int | None:
     """The bytes that have been asked for and not freed. None without glibc 2.33 or later."""
-    read = getattr(_glibc(), "mallinfo2", None)
+    read = getattr(glibc(), "mallinfo2", None)
     if read is None:
         return None
     read.restype = _HeapInfo

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import psutil
 
+from pytest_dlbench.host_memory import trim_heap
 from pytest_dlbench.timing import allocator
 
 
@@ -23,7 +24,7 @@ def memory_growth(run: Callable[[], object]) -> int:
             readings.append(process.memory_info().rss)
 
     watcher = threading.Thread(target=watch, daemon=True)
-    allocator.trim_heap()
+    trim_heap()
     watcher.start()
     before = process.memory_info().rss
     try:
@@ -42,7 +43,7 @@ def memory_in_use() -> tuple[int, int]:
     The first is exact, but leaves out what Python and others map for themselves. Resident
     memory has that, but not pages that were never written.
     """
-    allocator.trim_heap()
+    trim_heap()
     return allocator.allocated() or 0, int(psutil.Process().memory_info().rss)
 
 

@@ -11,7 +11,7 @@ from pytest_dlbench.benchmark.subject import Work
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
 from pytest_dlbench.checks import Passes
 from pytest_dlbench.dims import Dim, DimExpression
-from pytest_dlbench.timing import trim_heap
+from pytest_dlbench.host_memory import trim_heap
 from pytest_dlbench.zoo import Layer
 
 _last_model: dict[Adapter, str] = {}

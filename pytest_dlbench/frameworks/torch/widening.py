@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from pytest_dlbench.adapter import Variable, WeightValues
 from pytest_dlbench.frameworks.torch import large_weights, tensors
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
-from pytest_dlbench.timing import trim_heap
+from pytest_dlbench.host_memory import trim_heap
 
 # The size of the buffer that smaller weights take turns in. For a larger one glibc maps new memory,
 # however much is free in its heap.
