@@ -5,7 +5,8 @@ from typing import Any
 
 from pytest_dlbench.adapter import SupportsLargeTensors, Tensor, TensorInfo, require
 from pytest_dlbench.checks.device_measures import DeviceMeasures
-from pytest_dlbench.checks.implementation import Execution, Implementation, StagedTensors
+from pytest_dlbench.checks.execution import Execution
+from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.outputs import as_array
 from pytest_dlbench.checks.request import Outcome, Request
 from pytest_dlbench.checks.tensor_names import UPSTREAM, written_path

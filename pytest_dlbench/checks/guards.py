@@ -19,8 +19,9 @@ from pytest_dlbench.adapter import (
     TensorInfo,
     is_out_of_memory,
 )
+from pytest_dlbench.checks.execution import Execution
 from pytest_dlbench.checks.faults import Fault, MemoryFault, summary
-from pytest_dlbench.checks.implementation import Execution, Implementation, StagedTensors
+from pytest_dlbench.checks.implementation import Implementation, StagedTensors
 from pytest_dlbench.checks.outputs import has_changed
 from pytest_dlbench.checks.request import Evaluator, Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import UPSTREAM, is_write, written_path
