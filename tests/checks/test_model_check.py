@@ -344,3 +344,22 @@ def test_a_compiler_may_tip_a_near_tie_and_nothing_else(monkeypatch, bias):
     settings = BenchmarkSettings(frameworks.load("torch"), cell, ["forward"], 0, timing)
     with pytest.raises(CheckFailed, match="output is wrong") if bias == 0.5 else nullcontext():
         run_benchmark(CallSubject(Call(model, [Input(4, 8)])), settings)
+
+
+def test_a_table_that_grows_with_the_positions_goes_back_with_its_length():
+    class Growing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rates", torch.ones(16))
+            self.length = 2
+
+        def forward(self, x):
+            length = torch.arange(x.shape[1]).max() + 1
+            if length > self.length:
+                self.register_buffer("rates", torch.full_like(self.rates, 2.0) / length)
+                self.length = length
+            return x * self.rates
+
+    model = nn.Sequential(Growing(), *(nn.Linear(16, 16) for _ in range(7)))
+    assert check(model, WORDS, seed=0).power < 0.01
+    assert model[0].length == 2

@@ -52,8 +52,13 @@ class SavedNumbers:
 
     def restore(self) -> None:
         for name, value in self._saved.items():
-            if name in self._attributes and type(self._attributes[name]) in _NUMBERS:
+            if name in self._attributes and _is_number(self._attributes[name]):
                 self._attributes[name] = value
+
+
+def _is_number(value: object) -> bool:
+    """A length that is worked out from positions comes as a tensor."""
+    return type(value) in _NUMBERS or (isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
 def _plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
