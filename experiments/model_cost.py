@@ -74,12 +74,10 @@ def _llama(layers: int) -> Any:
 def _of_depth(layers: int, gradients: bool) -> str:
     model = _llama(layers)
     seconds, grown = _check(model, "fp32", gradients)
-    # Timing needs these with or without the check.
-    needed = 4 * model.num_parameters() * (2 if gradients else 1)
-    held = "the timed weights and their gradients" if gradients else "the timed weights"
+    beyond = grown - 4 * model.num_parameters()
     return (
         f"{model.num_parameters() / 1e6:.0f} million parameters, {seconds:.0f} s, "
-        f"{grown / 1e9:.2f} GB, which is {(grown - needed) / 1e9:.2f} GB beyond {held}"
+        f"{grown / 1e9:.2f} GB, which is {beyond / 1e9:.2f} GB beyond the weights that it runs on"
     )
 
 

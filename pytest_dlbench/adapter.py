@@ -10,7 +10,6 @@ Devices are named as in test ids: "cpu", "cuda0".
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar, runtime_checkable
@@ -108,14 +107,6 @@ def constraint_of(variable: Variable) -> Callable[[Tensor], Tensor] | None:
     return variable.constraint if isinstance(variable, ConstrainedVariable) else None
 
 
-class WeightAccess(Enum):
-    """What a large weight is loaded as, if the user's own tensor has the right values already."""
-
-    COPY = auto()
-    READ_ONLY = auto()  # That tensor's memory. Code that may write to it raises instead.
-    SHARED = auto()  # That very tensor.
-
-
 @dataclass(frozen=True, eq=False)
 class WeightValues:
     """A large weight's values, as they can be made from the user's own tensor.
@@ -127,7 +118,6 @@ class WeightValues:
     source: Tensor
     rounding: str | None = None
     shift: tuple[Array, Array] | None = None
-    access: WeightAccess = WeightAccess.COPY
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """The call under test, and the references that it can be compared with."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from pytest_dlbench.adapter import (
     SupportsAutograd,
     SupportsLargeTensors,
     Variable,
-    WeightAccess,
     has_constants,
     is_any_module,
     is_fixed,
@@ -167,13 +166,6 @@ class Case:
                 self.trainable.append(name)
         modules = [*self.kernel.modules, *added]
         self.kernel = replace(self.kernel, modules=modules, variables=variables, compiled={})
-
-    def set_weight_access(self, access: WeightAccess, names: Iterable[str]) -> None:
-        """It holds for the values that are asked for from now on."""
-        for name in names:
-            if stored := as_stored(self.initial[name]):
-                self.initial[name] = stored.with_access(access)
-                self._rounded.pop((name, None), None)
 
     def copy_weights(self) -> None:
         """Hold every weight as an array, and sketch no gradient, as a kernel's check needs."""

@@ -15,7 +15,6 @@ from pytest_dlbench.adapter import (
     Tape,
     Tensor,
     TensorInfo,
-    WeightAccess,
     is_fixed,
     require,
 )
@@ -186,7 +185,7 @@ class Execution:
         }
         totals: dict[str, Array] = {}
         if upstream and sources:
-            if not self._is_first_call:
+            if not (self._is_first_call and implementation.reports_first_call):
                 self._sketch_as_they_come(tape, sources, totals)
             gradients = self._timed("backward", partial(tape.gradients, upstream))
             for (name, _), gradient in zip(sources, gradients, strict=True):
@@ -249,10 +248,9 @@ class Execution:
     def _note_overwritten(self) -> None:
         request, values = self._request, self._staged.values
         for name, tensor in self._watched_tensors():
-            if name in values and (stored := as_stored(values[name])):
-                is_copy = stored.values.access is WeightAccess.COPY
-                if request.state_only or self._implementation.widens_on_use or not is_copy:
-                    continue
+            is_stored = name in values and as_stored(values[name]) is not None
+            if is_stored and (request.state_only or self._implementation.widens_on_use):
+                continue
             if request.state_only and is_parameter(name):
                 continue
             if name in values and (self._implementation.under_test or name not in request.sources):

@@ -82,6 +82,7 @@ class Implementation:
         mixed: Whether fp32 stands for mixed precision.
         widens_on_use: Whether a request leaves stored weights out of memory. For float64 alone.
         around: Is called in the place of the callable, with that as its first argument.
+        reports_first_call: Whether that call's time is a figure, so nothing may be added to it.
         mode: What to compile it with.
         jitter: In a model's eager passes, it replaces the output of each layer that has weights.
         guards, autotuning: A kernel's check sets them once the first calls are made.
@@ -100,6 +101,7 @@ class Implementation:
     mixed: bool = False
     widens_on_use: bool = False
     around: Callable[..., Any] | None = None
+    reports_first_call: bool = True
     mode: str | None = None
     jitter: Callable[[int, Tensor], Tensor] | None = None
     guards: Guards | None = None

@@ -13,7 +13,6 @@ from pytest_dlbench.adapter import (
     Shape,
     SupportsLargeWeights,
     Variable,
-    WeightAccess,
     WeightValues,
     supports,
 )
@@ -45,9 +44,6 @@ class StoredWeight(NDArrayOperatorsMixin):
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float64 if self.values.shift else np.float32)
-
-    def with_access(self, access: WeightAccess) -> Array:
-        return cast(Array, replace(self, values=replace(self.values, access=access)))
 
     def rounded(self, dtype: str) -> Array:
         return cast(Array, replace(self, values=replace(self.values, rounding=dtype)))

@@ -1,6 +1,7 @@
 """The check of a model that is too large to copy, on small ones with the thresholds lowered."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -94,8 +95,9 @@ def test_a_correct_model_passes_and_is_left_as_found(precision, held_as):
 @pytest.mark.parametrize("only", [None, torch.bfloat16])
 def test_a_wrong_gradient_of_a_large_weight_is_caught_and_named(change, only):
     model = Tied(Faulty(lambda g: change(g) if only in (None, g.dtype) else g))
-    with pytest.raises(CheckFailed, match=r"backward pass of layer layers\.3 "):
+    with pytest.raises(CheckFailed, match=r"backward pass of layer layers\.3 ") as caught:
         check(model, TOKENS, precision="bf16", seed=1)
+    assert "Worst element" not in str(caught.value)
 
 
 def test_a_reference_module_is_given_the_same_weights_and_shows_a_wrong_formula():
@@ -114,26 +116,26 @@ def test_what_a_layer_writes_to_its_weight_lasts_for_the_pass_and_no_longer():
     assert torch.equal(model.embedding.weight, before)
 
 
-def weights_in_use(model):
-    addresses = set()
-    model.layers[0].register_forward_hook(
-        lambda layer, _, output: addresses.add(id(layer.weight.untyped_storage()))
-    )
-    return addresses
+def test_a_layer_may_give_its_weight_another_storage():
+    def clamp(layer, _):
+        layer.weight.data = layer.weight.data.clamp(-100, 100)
 
-
-def test_a_model_that_only_reads_its_weights_runs_on_the_user_s_own():
     model = Tied()
-    own = model.layers[0].weight.untyped_storage()
-    used = weights_in_use(model)
-    check(model, TOKENS, seed=1)
-    assert id(own) in used
+    model.layers[3].register_forward_pre_hook(clamp)
+    assert check(model, TOKENS, seed=1).power < 0.01
 
 
 @pytest.mark.dlbench(phases="all", max_time=0.02)
 def test_no_phase_changes_the_user_s_weights(dlbench):
     model = Tied()
     before = copy.deepcopy(model.state_dict())
+    calls = itertools.count(1)
+
+    def now_and_then(layer, _):
+        if next(calls) % 20 == 0:
+            layer.weight.data[0, 0] += 1e-7
+
+    model.layers[3].register_forward_pre_hook(now_and_then)
     result = dlbench(model, TOKENS, rival=lambda tokens: model(tokens) + 0)
     assert result.timing.rival is not None
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

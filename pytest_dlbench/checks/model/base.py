@@ -3,8 +3,8 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from pytest_dlbench.checks.call_errors import explaining
@@ -13,7 +13,7 @@ from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings
 from pytest_dlbench.checks.closeness import Tensors
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
-from pytest_dlbench.checks.faults import percent
+from pytest_dlbench.checks.faults import Fault, percent
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.checks.model.narrow import OUTSIDE
@@ -22,6 +22,7 @@ from pytest_dlbench.checks.model.reference import ModelReference
 from pytest_dlbench.checks.model.shared_code import SharedCode
 from pytest_dlbench.checks.model.survey import Survey
 from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.tensor_names import gradient_name
 from pytest_dlbench.results.records import Check
 
 # A loss's gradient is far smaller than a standard normal one, which can overflow fp16 on its way
@@ -47,6 +48,7 @@ class BaseModelChecker(CallChecker):
         self._example_count = 0
         if case.cell.dtype == "fp16":
             case.upstream_scale = _FP16_UPSTREAM_SCALE
+        case.kernel = replace(case.kernel, reports_first_call=settings.timed)
         with self._comparing(case.timed):
             self.first = FirstCalls(case, settings.own_passes, settings.output_dtype)
         self._reference = ModelReference.of(case, settings.reference)
@@ -77,8 +79,15 @@ class BaseModelChecker(CallChecker):
     def _comparison_for(self, given: Values, request: Request) -> Comparison:
         """What the timed callable's answer to these values is put through."""
 
-    def _comparing(self, example: Example, when: str = "") -> AbstractContextManager[None]:
-        return self._reporter.comparing(example, when, _ADVICE)
+    @contextmanager
+    def _comparing(self, example: Example, when: str = "") -> Iterator[None]:
+        with self._reporter.comparing(example, when, _ADVICE):
+            try:
+                yield
+            except Fault as fault:
+                if any(gradient_name(name) in (fault.tensor or "") for name in self.case.sketches):
+                    fault.evidence = lambda: None  # A sketch's elements are not the gradient's.
+                raise
 
     def _as_timed(self, example: Example, phase: str) -> tuple[Values, Request]:
         request = replace(self.first.timed_request(example, phase), state_only=True)

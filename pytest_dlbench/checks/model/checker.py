@@ -26,7 +26,6 @@ from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.checks.model.rounding import Rounding
 from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
-from pytest_dlbench.checks.model.weight_access import share_weights_if_only_read
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
@@ -68,7 +67,6 @@ class ModelChecker(BaseModelChecker):
     def __init__(
         self, case: Case, settings: CallCheckSettings, survey: Survey, fits_in_fp64: bool
     ) -> None:
-        share_weights_if_only_read(case, survey.example, settings.passes)
         super().__init__(case, settings, survey)
         self._fits_in_fp64 = fits_in_fp64
         self._passes = Passes(case)

@@ -16,7 +16,6 @@ from pytest_dlbench.adapter import (
     Stepper,
     SupportsTraining,
     Tensor,
-    WeightAccess,
     constraint_of,
     is_fixed,
     require,
@@ -54,7 +53,6 @@ class TrainingStep:
         self.recipe = recipe
         self.precision = first.precision
         self.adapter = require(case.adapter, SupportsTraining)
-        case.set_weight_access(WeightAccess.COPY, case.trainable)  # A step writes to them.
         self.first_values = case.values(case.timed)
         backward = first.request(case.timed, "backward")
         self.request = replace(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pytest_dlbench.adapter import Array, Tape, Variable, WeightAccess, WeightValues
+from pytest_dlbench.adapter import Array, Tape, Variable, WeightValues
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.frameworks.torch.autograd import TorchTape
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
@@ -38,10 +38,6 @@ def read(values: WeightValues) -> Array:
 
 def load(variable: Variable, values: WeightValues, dtype: str, device: str) -> None:
     assert isinstance(variable, TorchVariable)
-    if _may_share(variable, values, dtype, device):
-        is_shared = values.access is WeightAccess.SHARED
-        variable.stand_in(values.source if is_shared else read_only(values.source))
-        return
     target = variable.only_storage(dtype, device)
     if values.shift:
         target.copy_(in_float64(values, target.device))
@@ -49,21 +45,6 @@ def load(variable: Variable, values: WeightValues, dtype: str, device: str) -> N
         target.copy_(values.source)
     else:
         target.copy_(_rounded(values.source, values))
-
-
-def _may_share(variable: TorchVariable, values: WeightValues, dtype: str, device: str) -> bool:
-    if values.access is WeightAccess.COPY or values.shift or values.source is not variable.original:
-        return False
-    info = tensors.describe(values.source)
-    return values.rounding in (None, dtype) and (info.dtype, info.device) == (dtype, device)
-
-
-def read_only(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory in a storage of its own, which gives its address only to be read."""
-    alias = tensor.new_empty(0)
-    alias.set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
-    torch._C._set_throw_on_mutable_data_ptr(alias)
-    return alias
 
 
 def _rounded(tensor: torch.Tensor, values: WeightValues) -> torch.Tensor:

@@ -29,10 +29,10 @@ def widening(weights: Sequence[tuple[Variable, WeightValues]], device: str) -> I
     largest = max(values.source.numel() for _, values in weights)
     unused = _unused_memory(largest, device)
     by_storage = {}
-    for variable, values in weights:
+    # A module may let go of its placeholder, whose storage's key must not then go to another.
+    placeholders = [_placeholder(unused, values.source.shape) for _, values in weights]
+    for (variable, values), placeholder in zip(weights, placeholders, strict=True):
         assert isinstance(variable, TorchVariable)
-        shape = values.source.shape
-        placeholder = large_weights.read_only(unused[: shape.numel()].view(shape))
         variable.stand_in(placeholder)
         by_storage[_storage_key(placeholder)] = values
     trim_heap()  # The timed weights and their gradients have just been freed.
@@ -45,6 +45,13 @@ def _unused_memory(count: int, device: str) -> torch.Tensor:
     if device == "cpu":
         return torch.frombuffer(mmap.mmap(-1, count * torch.float64.itemsize), dtype=torch.float64)
     return torch.empty(count, dtype=torch.float64, device=tensors.native_device(device))
+
+
+def _placeholder(unused: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """It has that memory in a storage of its own, which refuses to give its address."""
+    tensor = unused.new_empty(0).set_(unused.untyped_storage()[:])
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor[: shape.numel()].view(shape)
 
 
 def _storage_key(tensor: torch.Tensor) -> int:
