@@ -146,6 +146,14 @@ class KeywordDecoder(Decoder, Protocol):
     @property
     def takes_positions(self) -> bool: ...
 
+    @property
+    def cache_slots(self) -> int | None:
+        """Those of a given cache of a fixed size. They also limit `most_positions`."""
+
+    @property
+    def cache_rows(self) -> int | None:
+        """The batch of a given cache that is already allocated for one."""
+
     def given(self, keywords: Mapping[str, Any], cache: Any) -> "KeywordDecoder":
         """With these keywords in every call, and copies of this empty cache unless it is None."""
 

@@ -17,6 +17,10 @@ class PackedWeight(Protocol):
     def nbytes(self) -> int: ...
 
     @property
+    def multiplied(self) -> int:
+        """How many values it stands for in products. It is 0 for a table that is only looked up."""
+
+    @property
     def step(self) -> float:
         """The widest gap between two values that it can hold, over its largest magnitude."""
 

@@ -63,9 +63,13 @@ def test_batch_sweep(dlbench, dl_model, dl_size, step):
 @pytest.mark.parametrize(
     "depth", [0, 1, pytest.param(2, marks=_WITH_MOE)], ids=["short", "medium", "long"]
 )
-def test_generation(dlbench, dl_model, dl_size, depth):
+def test_generation(dlbench, dl_model, dl_size, depth, pytestconfig):
     """One prompt, and the token after it."""
     length = dl_size.pick((8, 32, 128), (128, 512, 4096))[depth]
+    if dl_model.takes_dl_input and (shape := pytestconfig.getoption("dl_input")):
+        if depth > 0:
+            pytest.skip("--dl-input gives one length of prompt, which runs as 'short'")
+        length = shape[0]
     dlbench(dl_model.with_batch(1).with_prompt(length))
 
 

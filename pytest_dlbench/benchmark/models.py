@@ -74,7 +74,8 @@ class Model:
                 raise CannotRun(f"{self.name} is not given Input(batch, length, integers=...)")
             if decoder.most_positions is not None and length >= decoder.most_positions:
                 raise CannotRun(f"{self.name} has only {decoder.most_positions} positions")
-            return replace(call, args=[tokens.with_dims(tokens.dims[0], length), *call.args[1:]])
+            prompts = tokens.with_dims(tokens.dims[0], Dim("seq", length))
+            return replace(call, args=[prompts, *call.args[1:]])
 
         return replace(self, load=load)
 

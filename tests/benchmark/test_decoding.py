@@ -66,6 +66,33 @@ def test_the_figures_are_saved_and_shown(project):
     assert merge([first, slower, slower]).decoding.time_per_token == median.value
 
 
+def test_quantised_weights_count_as_they_are_stored(project):
+    source = """
+class Int8(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.register_buffer("codes", (layer.weight.detach() * 256).to(torch.int8))
+
+    def forward(self, x):
+        return x @ self.codes.to(x.dtype).T / 256
+
+@pytest.mark.filterwarnings("ignore")
+def test_it(dlbench):
+    model = CausalModel()
+    model.head = Int8(model.head)
+    model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    dlbench(model, TOKENS, check=False)
+"""
+    project.run(HEADER + source, "--dl-phase=decode").assert_outcomes(passed=1, deselected=1)
+    result = from_json(Result, by_phase(project)["decode"])
+    weights = 2 * 5 * WIDTH**2 + WIDTH * VOCABULARY
+    # A lone token's attention has two products with a vector in each of the two layers.
+    in_fp32 = 4 * (2 * 2 * WIDTH + 2 * VOCABULARY)
+    moved = result.timing.bytes_per_second * result.timing.median.value
+    assert moved == pytest.approx(weights + CACHE_BYTES + in_fp32)
+    assert result.flops == 2 * 2 * (weights + 2 * 2 * 13 * WIDTH)
+
+
 def test_every_timed_call_starts_at_the_same_depth(project):
     source = """
 from pytest_dlbench.timing import Engine

@@ -12,6 +12,7 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark import models
 from pytest_dlbench.dims import timed_size
 from pytest_dlbench.errors import DlbenchError, OutOfMemory
+from pytest_dlbench.frameworks.torch import stock
 
 TEST = """
     @pytest.mark.dlbench(phases="forward")
@@ -154,3 +155,8 @@ def test_with_no_network_a_name_is_refused_at_once(monkeypatch, tmp_path):
         built("hf:distilbert/distilgpt2")
     with pytest.raises(DlbenchError, match=r"There is no file .*absent"):
         built("hf:./absent")
+
+
+def test_a_reason_on_the_next_line_of_an_error_is_kept():
+    error = ValueError("Validation failed:\n    The width is negative.\nSee the manual.")
+    assert stock.brief(error) == "ValueError: Validation failed: The width is negative"

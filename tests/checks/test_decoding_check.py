@@ -1,5 +1,7 @@
 """Cached decoding against the full forward pass."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -57,6 +59,116 @@ def test_a_fault_at_the_timed_depth_alone_is_caught(fault, precision):
     model = CausalModel(fault, when=lambda dtype, slots: slots >= DEPTH)
     with pytest.raises(CheckFailed, match=f"at batch=4, depth={DEPTH} .*{IN_SECOND_ATTENTION}"):
         checked(model, precision=precision)
+
+
+def test_a_fault_at_batch_one_alone_is_caught():
+    model = CausalModel()
+    model.blocks[1].mlp.register_forward_hook(
+        lambda _, args, y: y * 1.1 if y.shape[:2] == (1, 1) else y
+    )
+    with pytest.raises(CheckFailed, match=r"at batch=1, .*layer blocks\.1\.mlp"):
+        checked(model)
+
+
+def test_a_wrong_write_at_the_start_of_a_page_is_caught():
+    class Paged(KeyValueCache):
+        def update(self, index, key, value):
+            keys, values = super().update(index, key, value)
+            if key.shape[2] == 1 and keys.shape[2] % 32 == 1:
+                self.layers[index] = keys, torch.cat([values[:, :, :-1], values[:, :, :1]], 2)
+            return keys, values
+
+    tokens = Input(Dim("batch", 2), Dim("seq", 40), integers=VOCABULARY)
+    with pytest.raises(CheckFailed, match="at token 33 of row 0"):
+        checked(CausalModel(), tokens, kwargs={"past_key_values": Paged()})
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_dropped_adapter_shows_although_it_starts_at_zero(is_trained):
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(WIDTH, WIDTH), is_trained)
+
+        def forward(self, x):
+            return x if x.shape[1] == 1 else x + x @ self.weight
+
+    model = CausalModel()
+    model.blocks[1].mlp = Adapted()
+    with pytest.raises(CheckFailed, match=r"layer blocks\.1\.mlp \(Adapted\)"):
+        checked(model)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "batches", "depths"),
+    [
+        (2, 12, {2}, {12}),
+        (Dim("batch", 2), Dim("seq", 8), {1, 2}, set(range(1, 9))),
+        (Dim("batch", 6, min=4, multiple_of=2), Dim("seq", 12, min=10), {4, 6}, {10, 11, 12}),
+    ],
+)
+def test_only_the_declared_sizes_are_run(batch, length, batches, depths):
+    def require_declared(module, args, kwargs):
+        rows, count = args[0].shape
+        cache = kwargs.get("past_key_values")
+        assert rows in batches
+        assert count + (cache.get_seq_length() if cache else 0) <= max(depths) + 1
+        assert cache or not kwargs.get("use_cache") or count in depths
+
+    def guarded(fault):
+        model = CausalModel(fault)
+        model.register_forward_pre_hook(require_declared, with_kwargs=True)
+        return model
+
+    tokens = Input(batch, length, integers=VOCABULARY)
+    notes = checked(guarded(None), tokens, precision="bf16").notes
+    assert not any("fp32" in note for note in notes)
+    assert any("not read back" in note for note in notes) == (length == 12)
+    with pytest.raises(CheckFailed, match=f"^a row depends on its padding.*{IN_SECOND_ATTENTION}"):
+        checked(guarded("padding"), tokens)
+
+
+def test_a_static_cache_that_is_allocated_fixes_the_batch():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    cache = transformers.StaticCache(config=config, max_cache_len=2 * DEPTH)
+    cache.early_initialization(4, 2, 8, torch.float32, "cpu")
+    assert checked(transformers.LlamaForCausalLM(config), kwargs={"past_key_values": cache})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_one_scale_for_all_activations_is_named_as_the_cause():
+    model = torch.ao.quantization.quantize_dynamic(CausalModel(), {nn.Linear})
+    with pytest.raises(CheckFailed, match=r"(?s)attention\.qkv .*one scale for the whole tensor"):
+        checked(model)
+
+
+def test_learned_prompts_are_refused():
+    model = Wrapper(CausalModel())
+    model.active_peft_config = SimpleNamespace(is_prompt_learning=True)
+    with pytest.raises(DlbenchError, match="do not support peft's prompt or prefix tuning"):
+        checked(model)
+
+
+def test_logits_to_keep_is_one_unless_it_is_given():
+    seen = set()
+
+    class Keeping(CausalModel):
+        def forward(self, input_ids, logits_to_keep=0, **kwargs):
+            if kwargs.get("use_cache"):
+                seen.add(logits_to_keep)
+            return super().forward(input_ids, **kwargs)
+
+    checked(Keeping(), kwargs={"logits_to_keep": 0})
+    assert seen == {0}
+    checked(Keeping())
+    assert seen == {0, 1}
 
 
 def test_tolerance_admits_a_cache_that_is_approximate_on_purpose():
@@ -166,6 +278,14 @@ def test_a_model_that_looks_ahead_is_not_causal():
         checked(model)
 
 
+class SmallCache(KeyValueCache):
+    def __init__(self):
+        self.layers = [SimpleNamespace(max_cache_len=DEPTH)]
+
+    def get_seq_length(self):
+        return 0
+
+
 def filled_cache():
     return CausalModel()(torch.zeros(1, 2, dtype=torch.int64), use_cache=True).past_key_values
 
@@ -174,10 +294,14 @@ def filled_cache():
     ("arguments", "words"),
     [
         (lambda: ([Input(2, 8)], {}), "not integers with two axes"),
-        (lambda: ([TOKENS], {"position_ids": TOKENS}), "no place for input position_ids"),
+        (lambda: ([TOKENS], {"position_ids": TOKENS}), "set position_ids themselves"),
         (lambda: ([TOKENS, None], {}), "only the tokens by position"),
         (lambda: ([TOKENS], {"attention_mask": torch.zeros(4, DEPTH)}), "a 1 in every row"),
         (lambda: ([TOKENS], {"past_key_values": filled_cache()}), "already holds tokens"),
+        (lambda: ([TOKENS], {"past_key_values": SmallCache()}), "24 slots, and decode needs 25"),
+        (lambda: ([TOKENS], {"use_cache": False}), "that use_cache=False turns off"),
+        (lambda: ([TOKENS], {"labels": TOKENS}), "no place for input labels"),
+        (lambda: ([torch.zeros(2, 0, dtype=torch.int64)], {}), "The tokens are empty"),
     ],
 )
 def test_other_arguments_are_refused(arguments, words):

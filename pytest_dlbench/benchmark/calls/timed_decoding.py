@@ -8,6 +8,7 @@ import numpy as np
 
 from pytest_dlbench.benchmark import batches
 from pytest_dlbench.benchmark.calls.unseen import UnseenArguments
+from pytest_dlbench.benchmark.calls.workloads import packed_bytes
 from pytest_dlbench.checks import DecodingChecker
 from pytest_dlbench.timing import Workload
 
@@ -34,6 +35,7 @@ class TimedDecoding:
         """The weights and the cache that a call starts from, plus the most that it adds."""
         adapter = self.case.adapter
         held = batches.bytes_of(adapter, (one.tensor for _, one in self.case.kernel.variables))
+        held += packed_bytes(self.case)
         # Putting the cache back may copy it, which is no part of a call.
         with workload.batch(1) as call:
             held += self._checker.run.cache.nbytes()

@@ -104,7 +104,7 @@ class TimedPass:
     def _held_bytes(self) -> int:
         variables = (variable.tensor for _, variable in self._kernel.variables)
         held = (*self.staged.tensors.values(), *self.staged.upstream.values(), *variables)
-        return batches.bytes_of(self._adapter, held) + _packed_bytes(self.case)
+        return batches.bytes_of(self._adapter, held) + packed_bytes(self.case)
 
     @contextmanager
     def _repeated(self, calls: int) -> Iterator[Callable[[], object]]:
@@ -166,7 +166,7 @@ class TimedStep:
         case = self.case
         variables = (variable.tensor for _, variable in case.kernel.variables)
         tensors = (*variables, *self._step.trainer.state(), *self._step.tensors.values())
-        held = batches.bytes_of(case.adapter, tensors) + _packed_bytes(case)
+        held = batches.bytes_of(case.adapter, tensors) + packed_bytes(case)
         # The workload also puts the weights back, which is no part of a step.
         step_alone = Workload(lambda _: nullcontext(self._step.run))
         return batches.peak_memory(case.adapter, case.cell.device, held, step_alone)
@@ -187,5 +187,5 @@ class TimedStep:
         yield batches.one_after_another(step, arguments)
 
 
-def _packed_bytes(case: Case) -> int:
+def packed_bytes(case: Case) -> int:
     return sum(weight.nbytes for weight in case.packed.values())

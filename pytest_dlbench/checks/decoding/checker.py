@@ -16,9 +16,11 @@ from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.checker import Checker
 from pytest_dlbench.checks.decoding.agreement import Answers, lasting_fault
-from pytest_dlbench.checks.decoding.equivalence import EquivalenceCheck, amplified_weights
-from pytest_dlbench.checks.decoding.prompts import Prompts, steps_that_fit
+from pytest_dlbench.checks.decoding.equivalence import EquivalenceCheck
+from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.decoding.running import CachedRun, LanguageModel, StagedCall
+from pytest_dlbench.checks.decoding.shapes import Shapes
+from pytest_dlbench.checks.decoding.weights import revealing_weights
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault
@@ -28,12 +30,6 @@ from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import DECODING_PHASES
 
-# The small example: each row's padding, the prompt's length and the steps. The second row is
-# shorter than the convolution of a state-space model, which has four taps. The steps pass 8 and 16
-# slots, where a small page or window is full.
-_SMALL_PADDING, _SMALL_DEPTH, _SMALL_STEPS = (0, 5, 2), 7, 11
-# At the timed depth. The second step reads what the first has written.
-_TIMED_STEPS = 2
 # Each of two correct ways to compute a layer may be a floor from the truth.
 _LAYER_FLOORS = 2
 # Two whole models have rounded in every layer. This is the model check's margin for that.
@@ -58,6 +54,7 @@ class DecodingChecker(Checker):
         self.model = model
         self.phase = phase
         self.prompts = Prompts.timed(model.case, model.decoder)
+        self._shapes = Shapes(model, self.prompts)
         self._precision = precision
         self._seed = seed
         self._rng = values.generator(seed, "prompts")
@@ -83,20 +80,19 @@ class DecodingChecker(Checker):
     def check(self) -> Check:
         """Of the eager model, for both phases."""
         started = time.perf_counter()
-        prompts = self.prompts
-        steps = steps_that_fit(self.model.decoder, prompts.depth, _TIMED_STEPS)
-        timed = prompts.resized(prompts.padding, prompts.depth, steps)
-        amplified = amplified_weights(self.model.case)
+        shapes = self._shapes.all
+        self._note_what_is_not_tried(shapes)
+        revealing = revealing_weights(self.model.case, self._seed)
         # What is wrong in every precision shows far more clearly in fp32.
         if self._has_fp32:
             # Not rounded, or a table of rotary angles would no longer be the same after a shift.
-            self.model.in_fp32.load(self.model.case.initial | amplified)
-            for like in (self._small, timed):
+            self.model.in_fp32.load(self.model.case.initial | revealing)
+            for like in shapes:
                 self._require_equivalence(self.model.in_fp32, like, "fp32", "run in fp32")
-        self.model.load(amplified)
-        for like in (self._small, timed):
+        self.model.load(revealing)
+        for like in shapes:
             self._require_equivalence(self.model, like, self._precision)
-        if amplified:
+        if revealing:
             self.model.load()
         check = Check.of_values(
             "cached decoding against the full forward pass",
@@ -135,8 +131,8 @@ class DecodingChecker(Checker):
         if all(answers.are_identical for answers, _ in tried):
             return
         # Something has changed. If it is the model, its layers show more than its logits do.
-        self.model.load(amplified_weights(self.model.case))
-        for like in (self._small, self.prompts):
+        self.model.load(revealing_weights(self.model.case, self._seed))
+        for like in (self._shapes.small, self.prompts):
             self._require_equivalence(self.model, like, self._precision, when)
         self.model.load()
         with self._comparing(self.prompts, when):
@@ -160,12 +156,19 @@ class DecodingChecker(Checker):
 
     def _require_room(self) -> None:
         decoder, prompts = self.model.decoder, self.prompts
+        needed = prompts.depth + 1 if self.phase == "decode" else prompts.depth
+        slots = decoder.cache_slots if isinstance(decoder, KeywordDecoder) else None
+        if slots is not None and slots < needed:
+            raise DlbenchError(
+                f"The cache that was given has {slots} slots, and {self.phase} needs {needed} with "
+                f"a prompt of {prompts.depth} tokens. Give a larger cache, or a shorter prompt."
+            )
         if self.phase == "decode" and prompts.slots == prompts.depth:
             raise DlbenchError(
                 f"The model has {decoder.most_positions} positions, and a prompt of "
                 f"{prompts.depth} tokens leaves none to decode. Give a shorter prompt."
             )
-        if prompts.padding.any() and not self._takes_mask:
+        if prompts.padding.any() and not self.model.takes_mask:
             raise DlbenchError("The model takes no attention_mask. Give prompts with no padding.")
 
     def _make_first_calls(self) -> None:
@@ -179,22 +182,14 @@ class DecodingChecker(Checker):
             if chunk.start == 0:
                 self.cache_bytes = cache.nbytes()
 
-    @property
-    def _takes_mask(self) -> bool:
-        decoder = self.model.decoder
-        return decoder.takes_mask if isinstance(decoder, KeywordDecoder) else True
-
-    @cached_property
-    def _small(self) -> Prompts:
-        decoder = self.model.decoder
-        depth = _SMALL_DEPTH
-        if decoder.most_positions:
-            depth = min(depth, max(decoder.most_positions // 2, 1))
-        padding = np.minimum(_SMALL_PADDING, depth - 1)
-        if not self._takes_mask:
+    def _note_what_is_not_tried(self, shapes: list[Prompts]) -> None:
+        if not self.model.takes_mask:
             self._notes.append("padding was not tried, since the model takes no attention_mask")
-            padding[:] = 0
-        return self.prompts.resized(padding, depth, steps_that_fit(decoder, depth, _SMALL_STEPS))
+        if all(one.slots - one.depth <= 1 for one in shapes):
+            self._notes.append(
+                "what a step writes to the cache was not read back: that takes a shorter prompt, "
+                "so make the length a Dim"
+            )
 
     @cached_property
     def _has_fp32(self) -> bool:
@@ -204,7 +199,7 @@ class DecodingChecker(Checker):
         model = self.model.in_fp32
         try:
             model.load()
-            model.eager_logits(self._small.resized([0], 1, 1).redrawn(self._rng))
+            model.eager_logits(self._shapes.least.redrawn(self._rng))
         except (Fault, CannotRun):
             self._notes.append("the cache was not checked in fp32, which the model refuses")
             return False

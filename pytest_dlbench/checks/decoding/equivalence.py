@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence, Set
 import numpy as np
 
 from pytest_dlbench.adapter import Array
-from pytest_dlbench.checks import tolerance
-from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.decoding.layerwise import (
     LayerwiseComparison,
     Mismatch,
@@ -18,7 +16,6 @@ from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.decoding.running import LanguageModel
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.model.passes import name_of
-from pytest_dlbench.checks.tensor_names import is_parameter
 from pytest_dlbench.decoding import KeywordDecoder, NotCausal
 
 # A router that holds its own product may round a near tie the other way. That strikes one token in
@@ -26,34 +23,11 @@ from pytest_dlbench.decoding import KeywordDecoder, NotCausal
 _DRAWS = 3
 # More than this share of a call's tokens is no such accident, whichever tokens they are.
 _WIDESPREAD = 0.25
-# Weights are drawn at 0.02 whatever the width, so only a narrow model's are faint, and a larger one
-# is not searched.
-_MOST_PARAMETERS_WITH_FAINT_WEIGHTS = 2**24
 
 # The causes that a failure tells apart.
 _CACHE = "cached decoding differs from the full forward pass"
 _PADDING = "a row depends on its padding"
 _OTHER_ROWS = "a row depends on the other rows of its batch"
-
-
-def amplified_weights(case: Case) -> dict[str, Array]:
-    """The matrices that shrink what they are given, each scaled up by a power of two.
-
-    With a small random model's own, attention is all but uniform. A wrong key or position then
-    changes its output by less than one rounding in bf16.
-    """
-    weights = case.variable_values(case.timed)
-    if sum(array.size for array in weights.values()) > _MOST_PARAMETERS_WITH_FAINT_WEIGHTS:
-        return {}
-    amplified = {}
-    for name, array in weights.items():
-        # A frozen weight counts as a buffer. Other buffers may have to agree with each other.
-        is_weight = is_parameter(name) or name.endswith(".weight")
-        if is_weight and array.ndim > 1 and tolerance.is_float(array):
-            gain = tolerance.rms(np.asarray(array)) * math.sqrt(max(array.shape[-2:]))
-            if 0 < gain < 1 / 2:
-                amplified[name] = np.asarray(array) * np.float32(2 ** round(-math.log2(gain)))
-    return amplified
 
 
 class EquivalenceCheck:
@@ -69,7 +43,8 @@ class EquivalenceCheck:
         """Raises `Fault` if it differs on drawn prompts of this shape, or `NotCausal`."""
         mismatches = self._lasting_mismatches(like)
         if mismatches and self._have_an_effect({one.site for one in mismatches}, like):
-            self._require_causal(like)
+            if not _quantises_input(mismatches[0].site):
+                self._require_causal(like)
             raise self._fault(mismatches[0], like)
 
     def _mismatches(self, like: Prompts) -> list[Mismatch]:
@@ -101,9 +76,9 @@ class EquivalenceCheck:
 
     def _require_causal(self, like: Prompts) -> None:
         """Two sequences that begin alike have to begin with the same logits."""
-        first, second = (like.redrawn(self._rng).tokens[:1] for _ in range(2))
+        first, second = (like.redrawn(self._rng).tokens[0] for _ in range(2))
         shared = max(like.slots // 2, 1)
-        second[:, :shared] = first[:, :shared]
+        second[:shared] = first[:shared]
         model = self._model
         with model.eagerly():
             logits = [model.case.adapter.to_numpy(model.forward(one)) for one in (first, second)]
@@ -116,28 +91,34 @@ class EquivalenceCheck:
         call = f"decode step {first.start - like.depth + 1}" if first.start else "the prompt"
         how_wrong = beyond(first.error, self._limit) if math.isfinite(first.error) else "not finite"
         cause = self._cause(first, like)
-        decoder = self._model.decoder
-        advice = ""
-        if (
-            cause is _PADDING
-            and isinstance(decoder, KeywordDecoder)
-            and not decoder.takes_positions
-        ):
-            advice = "It takes no position_ids, so it has to count positions by attention_mask."
         return Fault(
             cause,
             f"the first difference is in {place}, at token {first.token} of row {first.row} "
             f"({call}). There {site.description} is {how_wrong}",
             tensor=f"{site.description} in {place}",
             evidence=lambda: (first.got, first.expected),
-            advice=advice,
+            advice=self._advice(cause, site),
         )
 
+    def _advice(self, cause: str, site: Site) -> str:
+        if _quantises_input(site):
+            return (
+                "That layer quantises its input. With one scale for the whole tensor, each token "
+                "depends on all others in the call, and no cache can give what the full pass does. "
+                "Use a scale for each token, or accept the difference with tolerance=."
+            )
+        decoder = self._model.decoder
+        takes_no_positions = isinstance(decoder, KeywordDecoder) and not decoder.takes_positions
+        if cause is _PADDING and takes_no_positions:
+            return "It takes no position_ids, so it has to count positions by attention_mask."
+        return ""
+
     def _cause(self, first: Mismatch, like: Prompts) -> str:
-        """Runs the row alone, without its padding and then with it."""
+        """Runs the smallest batch, without the row's padding and then with it."""
 
         def differs_alone(padding: int) -> bool:
-            alone = like.resized([padding], like.depth, like.slots - like.depth)
+            rows = [padding] * self._model.fewest_rows
+            alone = like.resized(rows, like.depth, like.slots - like.depth)
             return bool(self._mismatches(alone))
 
         padding = int(like.padding[first.row])
@@ -146,6 +127,10 @@ class EquivalenceCheck:
         if padding and differs_alone(padding):
             return _PADDING
         return _OTHER_ROWS if like.batch > 1 else _CACHE
+
+
+def _quantises_input(site: Site) -> bool:
+    return bool(site.computed_by and site.computed_by.input_step)
 
 
 def _suspects(mismatch: Mismatch) -> Array:

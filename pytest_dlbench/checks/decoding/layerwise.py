@@ -171,19 +171,20 @@ class LayerwiseComparison:
     def _record(self, sequence: Array) -> dict[Site, Array]:
         record: dict[Site, Array] = {}
         previous = np.empty(0)
+        rows = self._model.fewest_rows
 
         def note(site: Site, tensor: Tensor) -> Tensor:
             nonlocal previous
-            if tuple(tensor.shape[:2]) == (1, len(sequence)):
+            if tuple(tensor.shape[:2]) == (rows, len(sequence)):
                 array = self._adapter.to_numpy(tensor)[0]
                 # What leaves one layer mostly enters the next as it is, and one copy serves both.
                 if not np.array_equal(array, previous):
-                    previous = array
+                    previous = array.copy() if rows > 1 else array
                 record[site] = previous
             return tensor
 
         with self._model.eagerly(_SiteHook(self._adapter, note)):
-            note(Site(), self._model.forward(sequence[None]))
+            note(Site(), self._model.forward(sequence))
         if Site() not in record:
             raise Discard("its full forward pass does not give logits for each token")
         if np.isnan(record[Site()]).any():

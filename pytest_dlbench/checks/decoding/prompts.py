@@ -7,9 +7,11 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import values
+from pytest_dlbench.checks.arguments.slots import Slot
 from pytest_dlbench.checks.case import Case
 from pytest_dlbench.checks.tensor_names import input_name
 from pytest_dlbench.decoding import MASK_KEYWORD, TOKENS_KEYWORD, Chunk, Decoder
+from pytest_dlbench.dims import Dim, Size, timed_size
 from pytest_dlbench.errors import DlbenchError
 
 _USAGE = (
@@ -45,7 +47,7 @@ class Prompts:
         choices = range(tokens[mask].min(), tokens[mask].max() + 1)
         if len(choices) < _FEWEST_TOKENS and decoder.vocabulary:
             choices = range(min(decoder.vocabulary, max(choices.stop, _FEWEST_TOKENS)))
-        steps = steps_that_fit(decoder, depth, 1)
+        steps = 1 if decoder.most_positions is None or depth < decoder.most_positions else 0
         following = _draw(values.generator(0, "next tokens"), choices, (batch, steps))
         return cls(np.hstack([tokens, following]), depth - mask.sum(axis=1), depth, choices)
 
@@ -74,17 +76,23 @@ class Prompts:
         return Prompts(tokens, np.asarray(padding), depth, self.choices)
 
 
-def steps_that_fit(decoder: Decoder, depth: int, wanted: int) -> int:
-    limit = decoder.most_positions
-    return wanted if limit is None else max(min(wanted, limit - depth), 0)
+def declared_sizes(case: Case) -> tuple[Size, Size]:
+    """The batch and the length of the test's tokens."""
+    batch, length = _slots(case)[0].dims
+    return batch, length
+
+
+def nearest(size: Size, wanted: int) -> int:
+    """Only a `Dim` may be other than it is timed."""
+    return size.nearest(wanted) if isinstance(size, Dim) else timed_size(size)
 
 
 def _draw(rng: np.random.Generator, choices: range, shape: tuple[int, ...]) -> Array:
     return rng.integers(choices.start, choices.stop, shape)
 
 
-def require_tokens(case: Case) -> tuple[Array, Array]:
-    """The timed tokens, and whether each is real. Raises if the call has any other tensor."""
+def _slots(case: Case) -> tuple[Slot, Slot | None]:
+    """Those of the tokens and of the mask. Raises if the call has any other tensor."""
     slots = {slot.name: slot for slot in case.arguments.slots}
     tokens_slot = slots.pop(input_name(0), None) or slots.pop(input_name(TOKENS_KEYWORD), None)
     mask_slot = slots.pop(input_name(MASK_KEYWORD), None)
@@ -92,7 +100,18 @@ def require_tokens(case: Case) -> tuple[Array, Array]:
         raise DlbenchError(f"{_USAGE} There is no place for {', '.join(slots)}.")
     if tokens_slot is None or tokens_slot.floating or len(tokens_slot.dims) != 2:
         raise DlbenchError(f"{_USAGE} The first argument is not integers with two axes.")
+    return tokens_slot, mask_slot
+
+
+def require_tokens(case: Case) -> tuple[Array, Array]:
+    """The timed tokens, and whether each is real."""
+    tokens_slot, mask_slot = _slots(case)
     tokens = values.argument(tokens_slot, case.timed, case.cell.dtype).astype(np.int64)
+    if not tokens.size:
+        raise DlbenchError(
+            f"The tokens are empty, with the shape {list(tokens.shape)}. Give at least one prompt "
+            "of at least one token."
+        )
     mask = np.ones(tokens.shape, bool)
     if mask_slot:
         mask = values.argument(mask_slot, case.timed, case.cell.dtype) != 0

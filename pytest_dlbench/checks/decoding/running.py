@@ -10,9 +10,10 @@ import numpy as np
 from pytest_dlbench.adapter import Array, Part, PartHook, SupportsTraining, Tensor, require
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.decoding.prompts import Prompts
+from pytest_dlbench.checks.decoding.prompts import Prompts, declared_sizes, nearest
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.decoding import CacheSpec, Chunk, Decoder
+from pytest_dlbench.decoding import CacheSpec, Chunk, Decoder, KeywordDecoder
+from pytest_dlbench.dims import Size
 from pytest_dlbench.settings import DECODING_PHASES
 
 
@@ -34,6 +35,20 @@ class LanguageModel:
     def in_fp32(self) -> "LanguageModel":
         return replace(self, dtype="fp32", autocast=False)
 
+    @property
+    def takes_mask(self) -> bool:
+        return self.decoder.takes_mask if isinstance(self.decoder, KeywordDecoder) else True
+
+    @property
+    def batch(self) -> Size:
+        """As the test declares it, unless it gives a cache that fixes it."""
+        rows = self.decoder.cache_rows if isinstance(self.decoder, KeywordDecoder) else None
+        return rows or declared_sizes(self.case)[0]
+
+    @property
+    def fewest_rows(self) -> int:
+        return nearest(self.batch, 1)
+
     def load(self, other_values: Values | None = None) -> None:
         """Give it the timed weights in its dtype, but for `other_values`, and evaluation mode."""
         case = self.case
@@ -54,13 +69,14 @@ class LanguageModel:
                 stack.enter_context(modules.watched(hook or _unwatched, self.dtype))
             yield
 
-    def forward(self, tokens: Array) -> Tensor:
-        """The ordinary forward pass."""
+    def forward(self, sequence: Array) -> Tensor:
+        """The ordinary forward pass on one sequence, which fills each of `fewest_rows`."""
+        tokens = np.tile(sequence, (self.fewest_rows, 1))
         adapter, device = self.case.adapter, self.case.cell.device
         fn: Callable[..., Tensor] = self.decoder.logits
         if self.autocast:
             fn = require(adapter, SupportsTraining).autocast(fn, device)
-        return fn(adapter.tensor(np.ascontiguousarray(tokens), "int64", device))
+        return fn(adapter.tensor(tokens, "int64", device))
 
     def eager_run(self, prompts: Prompts) -> "CachedRun":
         """For use in `eagerly`."""

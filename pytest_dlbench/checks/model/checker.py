@@ -6,9 +6,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-import numpy as np
-
-from pytest_dlbench.adapter import Array
 from pytest_dlbench.checks import evaluation_mode, retries, tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
@@ -26,6 +23,7 @@ from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.checks.model.rounding import Rounding
 from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
+from pytest_dlbench.checks.model.varied_weights import hides_faults, varied_weight
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
@@ -37,25 +35,6 @@ _MOST_ACTIVATIONS = 2**27
 # How much worse the outputs may be at the timed shape than on the batch whose layers were checked.
 # The two are different draws of the same rounding noise. The value is empirical.
 _TIMED_SHAPE_MARGIN = 4
-# A weight with no element above this, such as a layer scale of 1e-6, leaves too little gradient for
-# finite differences to see. It is scaled up to the size that a weight of zeros is given.
-_TINY_WEIGHT = 2**-9
-_RAISED_WEIGHT = 1 / 8
-
-
-def _hides_faults(weight: Array) -> bool:
-    """Initial ones hide a missing factor, and zeros or tiny values stop every gradient."""
-    array = np.asarray(weight)
-    if not array.size:
-        return False
-    lowest, highest = array.min(), array.max()
-    is_constant = array.size > 1 and lowest == highest
-    return bool(is_constant or max(-lowest, highest) <= _TINY_WEIGHT)
-
-
-def _not_tiny(weight: Array) -> Array:
-    largest = tolerance.abs_max(weight)
-    return np.asarray(weight / largest * _RAISED_WEIGHT) if 0 < largest <= _TINY_WEIGHT else weight
 
 
 class ModelChecker(BaseModelChecker):
@@ -77,7 +56,7 @@ class ModelChecker(BaseModelChecker):
         self._changed_by_training: set[str] = set()
         self._followed = self._reference.followed if self._reference else set(case.initial)
         trainable = self._followed.intersection(case.trainable)
-        case.varied = {name for name in trainable if _hides_faults(case.initial[name])}
+        case.varied = {name for name in trainable if hides_faults(case.initial[name])}
         most_elements = _MOST_ACTIVATIONS / max(survey.activations, 1.0)
         sizes = with_smaller_batch(case.arguments, most_elements)
         self._layers_example = Example(sizes, self._seed + 1)
@@ -137,7 +116,7 @@ class ModelChecker(BaseModelChecker):
         given |= case.derived_values(example)
         for name, array in case.initial.items():
             if name in varied:
-                array = _not_tiny(values.varied(array, self._seed, name))
+                array = varied_weight(array, self._seed, name)
             given[name] = array
         return given
 

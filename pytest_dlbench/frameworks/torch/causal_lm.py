@@ -83,6 +83,8 @@ class CausalLm:
                 "The cache that was given already holds tokens. Prefill and decode fill it "
                 "themselves, so give an empty one, or none."
             )
+        _refuse_keywords_that_are_set(keywords)
+        _refuse_learned_prompts(self.model)
         return CausalLm(self.model, self.convention, keywords, cache)
 
     @property
@@ -98,8 +100,17 @@ class CausalLm:
         return self._setting("vocab_size")
 
     @property
+    def cache_slots(self) -> int | None:
+        return _fixed_size(self.empty_cache)
+
+    @property
+    def cache_rows(self) -> int | None:
+        keys = (getattr(one, "keys", None) for one in getattr(self.empty_cache, "layers", ()))
+        return next((len(one) for one in keys if isinstance(one, Tensor) and one.numel()), None)
+
+    @property
     def most_positions(self) -> int | None:
-        limits = [self._learned_positions(), _fixed_size(self.empty_cache)]
+        limits = [self._learned_positions(), self.cache_slots]
         return min(filter(None, limits), default=None)
 
     def logits(self, tokens: Tensor) -> Tensor:
@@ -131,7 +142,9 @@ class CausalLm:
         keywords = {**self.keywords, **self._inputs(chunk, device)}
         if not chunk.is_padded and MASK_KEYWORD not in self.convention.required:
             keywords.pop(MASK_KEYWORD, None)  # With none, attention takes its fastest path.
-        keywords |= self._if_taken(use_cache=True, **dict.fromkeys(_LAST_LOGITS_KEYWORDS, 1))
+        keywords |= self._if_taken(use_cache=True)
+        if self.keywords.keys().isdisjoint(_LAST_LOGITS_KEYWORDS):
+            keywords |= self._if_taken(**dict.fromkeys(_LAST_LOGITS_KEYWORDS, 1))
         core: Any = self.convention.core
         if not hasattr(core, "prepare_inputs_for_generation"):
             return tokens, keywords
@@ -142,7 +155,8 @@ class CausalLm:
         )
         tokens = prepared.pop("input_ids", tokens)
         left_out = (*CACHE_KEYWORDS, "is_first_iteration")
-        return tokens, {name: value for name, value in prepared.items() if name not in left_out}
+        kept = {name: value for name, value in prepared.items() if name not in left_out}
+        return tokens, {**self.keywords, **kept}
 
     def _inputs(self, chunk: Chunk, device: str) -> dict[str, Tensor]:
         arrays = self._if_taken(
@@ -216,6 +230,29 @@ class CausalLmCache:
     def _copy(self, cache: Any) -> Any:
         """Cropping would not do: a sliding window forgets, and a recurrent state is overwritten."""
         return copy.deepcopy(cache, dict(self._shared))
+
+
+def _refuse_keywords_that_are_set(keywords: Mapping[str, Any]) -> None:
+    if keywords.get("use_cache") not in (None, True):
+        raise DlbenchError(
+            "Prefill and decode need the cache that use_cache=False turns off. Leave that out of "
+            "kwargs=, or time the phase forward."
+        )
+    for name in ("position_ids", "cache_position"):
+        if keywords.get(name) is not None:
+            raise DlbenchError(
+                f"Prefill and decode set {name} themselves. Leave it out of kwargs=."
+            )
+
+
+def _refuse_learned_prompts(model: nn.Module) -> None:
+    for module in model.modules():
+        if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+            raise DlbenchError(
+                "Prefill and decode do not support peft's prompt or prefix tuning, whose forward "
+                "adds its virtual tokens in every call and so cannot go on from a cache. Time its "
+                "phase forward, or decode the base model with a prompt that is longer by as many."
+            )
 
 
 def _integers(array: Array, device: str) -> Tensor:

@@ -59,6 +59,8 @@ class WrappedWeight:
 class FrozenSubclass(WrappedWeight):
     """A `PackedWeight` that is a tensor subclass."""
 
+    multiplied = 0
+
     @property
     def nbytes(self) -> int:
         return tensors.describe(self.tensor).nbytes
@@ -143,6 +145,7 @@ class PackedByTorch:
         )
         # One that is packed in fp16 is handed out in fp32.
         self.nbytes = sum(weight.numel() * (1 if weight.is_quantized else 2) for weight in weights)
+        self.multiplied = sum(weight.numel() for weight in weights)
         is_int8 = all(weight.is_quantized for weight in weights)
         self.step = _INT8_STEP if is_int8 else torch.finfo(torch.float16).eps
         self.input_step = _INT7_STEP if is_int8 and self._is_readable else 0.0
@@ -189,7 +192,11 @@ class UnusualWeights:
             for name, tensor in table.items()
             if subclasses.is_wrapper(tensor)
         ]
-        return [weight for weight in own if isinstance(weight, FrozenSubclass)]
+        frozen = [weight for weight in own if isinstance(weight, FrozenSubclass)]
+        if not isinstance(module, torch.nn.Embedding):
+            for weight in frozen:
+                weight.multiplied = weight.original.numel()
+        return [*frozen]
 
     def _held(self, stem: str, table: dict[str, Any], name: str) -> WrappedWeight:
         tensor = table[name]

@@ -53,8 +53,12 @@ def imported(package: str) -> Any:
 
 
 def brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line.rstrip('.')}"
+    """Its first line, and the next too where a colon leads on to the reason."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    count = 1
+    while count < len(lines) and lines[count - 1].endswith(":"):
+        count += 1
+    return f"{type(error).__name__}: {' '.join(lines[:count]).rstrip('.')}"
 
 
 def architecture(
