@@ -140,7 +140,7 @@ def test_a_correct_part_passes_and_is_named(refuses, block, named, precision):
 @pytest.mark.parametrize(("block", "named"), [(Block, r"1\.norm"), (InlineBlock, "1")])
 def test_a_fault_in_the_part_is_named(block, named, result, precision, dtypes):
     fn = fused_norm(factors=lambda dtype: {result: 1.05} if dtype in dtypes else {})
-    with pytest.raises(CheckFailed, match=rf"pass of layer {named}(\.norm)? \(\w+\) is wrong"):
+    with pytest.raises(CheckFailed, match=rf"pass of layer {named}(\.norm)? \(\w+\).* is wrong"):
         check(network(fn, block), WORDS, precision=precision, seed=0)
 
 

@@ -400,3 +400,94 @@ def test_a_fault_that_does_not_repeat_is_not_the_frameworks_rounding():
     model[0].forward = wrong_for_new_values
     with pytest.raises(CheckFailed, match="backward pass of layer 0"):
         check(model, WORDS, precision="bf16", seed=0)
+
+
+def cancelled(gradient):
+    return (gradient + 2**26) - 2**26
+
+
+def summed_in_pieces(gradient):
+    return sum(gradient / 512 for _ in range(512))
+
+
+@pytest.mark.parametrize(
+    ("hook", "precision"), [(cancelled, "fp32"), (cancelled, "bf16"), (summed_in_pieces, "bf16")]
+)
+def test_a_hook_that_rounds_a_gradient_away_is_not_the_frameworks_rounding(hook, precision):
+    model = stack()
+    model[3].weight.register_hook(hook)
+    with pytest.raises(CheckFailed, match=r"of layer 3 \(Linear\) is wrong.*parameter 3\.weight"):
+        check(model, WORDS, precision=precision, seed=0)
+
+
+def test_a_modules_backward_hook_gets_no_allowance_either():
+    model = stack()
+    model[3].register_full_backward_hook(lambda _, given, __: ((given[0] + 64) - 64,))
+    with pytest.raises(CheckFailed, match="backward pass of layer 3 "):
+        check(model, WORDS, precision="bf16", seed=0)
+
+
+def test_forward_code_that_a_checkpoint_repeats_keeps_its_allowance():
+    model = stack(Shift(), Gelu())
+    forward = model[1].forward
+    model[1].forward = lambda x: checkpoint(forward, x, use_reentrant=False)
+    assert check(model, WORDS, precision="bf16", seed=0).rounding
+
+
+def test_a_note_names_the_gradients_that_are_too_faint():
+    [note] = [n for n in check(Decoder(), TOKENS, seed=0).notes if "too faint" in n]
+    assert "such as the gradient of parameter blocks.0.key_bias" in note
+
+
+def test_every_holder_is_named_if_only_a_tied_weights_gradient_is_wrong():
+    model = Decoder()
+    model.head.forward = lambda x: F.linear(x, Scaled.apply(model.head.weight, (torch.float32,)))
+    with pytest.raises(CheckFailed, match=r"words \(Embedding\) or layer head \(Linear\) is wrong"):
+        check(model, TOKENS, seed=0)
+
+
+def test_a_weight_that_other_code_uses_is_not_blamed_on_its_holder_alone():
+    model = stack(nn.Embedding(4, 16))
+
+    def with_head(tokens):
+        return F.linear(model(tokens), Scaled.apply(model[0].weight, (torch.float32,)))
+
+    with pytest.raises(CheckFailed, match=r"0 \(Embedding\) or other code that uses this weight"):
+        check(with_head, TOKENS, seed=0)
+
+
+@pytest.mark.parametrize("where", ["0.branch", "0.branch.0"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_detach_is_blamed_on_the_layer_that_makes_it(where, when):
+    model = stack(ScaledBranch(1.0))
+    model[0].branch = nn.Sequential(nn.Sequential(nn.Linear(16, 16)), nn.Linear(16, 16))
+    layer = model.get_submodule(where)
+    if when == "before":
+        layer.register_forward_pre_hook(lambda _, given: given[0].detach())
+    else:
+        layer.register_forward_hook(lambda _, __, output: output.detach())
+    with pytest.raises(CheckFailed, match=rf"backward pass of layer {where} \("):
+        check(model, WORDS, seed=0)
+
+
+@pytest.mark.parametrize("option", [{"max_norm": 1.0}, {"scale_grad_by_freq": True}], ids=str)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_embeddings_options_pass_and_hide_no_fault(monkeypatch, option, is_large):
+    if is_large:
+        monkeypatch.setattr(thresholds, "LARGE_MODEL", 0)
+        monkeypatch.setattr(thresholds, "LARGE_WEIGHT", 0)
+    model = Decoder()
+    vars(model.words).update(option)
+    assert check(model, TOKENS, precision="bf16", seed=0).power < 0.1
+    plant(model.words)
+    with pytest.raises(CheckFailed, match=r"backward pass of layer words \("):
+        check(model, TOKENS, seed=0)
+
+
+@pytest.mark.parametrize("option", [{"max_norm": 1.0}, {"scale_grad_by_freq": True}], ids=str)
+def test_a_bare_embedding_with_such_an_option_passes_unless_it_is_wrong(option):
+    layer = nn.Embedding(4, 8, **option)
+    assert check(layer, TOKENS, inplace="max_norm" in option, seed=0).power < 0.01
+    plant(layer)
+    with pytest.raises(CheckFailed, match="gradient of parameter weight is wrong"):
+        check(layer, TOKENS, inplace="max_norm" in option, seed=0)

@@ -3,7 +3,8 @@
 Along a direction, the slope that flows out of a correct part equals the slope that flows in through
 its inputs and its weights. So a part at which they differ is a suspect. It may be innocent, since
 slope also flows where no boundary sees it: into a returned cache, or out of another part's weight.
-A backward pass through that part alone shows which.
+A backward pass through that part alone shows which. A part that is handed a detached tensor is
+innocent too, and the blame goes back to the part that detached it.
 """
 
 from collections import defaultdict
@@ -14,7 +15,8 @@ import numpy as np
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Tensor
 from pytest_dlbench.checks import finite_differences, tolerance
-from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
+from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Handler, Passes
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.stopped_gradients import HeldValues
 from pytest_dlbench.checks.tolerance import dot_in_fp64
@@ -52,6 +54,19 @@ class Balance:
     imbalance: float
 
 
+class _NotingHook(BoundaryHook):
+    """Also notes, for each boundary, whether its tensor says that it wants a gradient."""
+
+    def __init__(self, case: Case, on_value: Handler, on_gradient: Handler) -> None:
+        super().__init__(case, on_value, on_gradient)
+        self.wants_gradient: dict[Boundary, bool] = {}
+
+    def _tap(self, tensor: Tensor, boundary: Boundary) -> Tensor:
+        tapped = super()._tap(tensor, boundary)
+        self.wants_gradient[boundary] = self._adapter.describe(tapped).wants_gradient
+        return tapped
+
+
 class PartFinder:
     """Holds the gradient at each boundary of a model in float64, and finds the wrong part."""
 
@@ -61,6 +76,7 @@ class PartFinder:
         self._values = given
         self._request = request
         self._movement = movement
+        self._detached: list[Boundary] = []
         self._gradients, _ = self._backward(request, lambda _, gradient: gradient)
 
     def wrong_part(self) -> Balance:
@@ -74,8 +90,34 @@ class PartFinder:
                 alone = replace(suspect, imbalance=suspect.outflow - self._inflow(suspect.part))
                 # Together the wrong parts explain the residual, so one has at least this much.
                 if abs(alone.imbalance) > abs(residual) / (len(suspects) + 1):
-                    return alone
-        return replace(balances[0], imbalance=residual)
+                    return replace(alone, part=self._origin(suspect.part, residual))
+        return replace(balances[0], part=self._origin(None, residual), imbalance=residual)
+
+    def _origin(self, part: Part | None, residual: float) -> Part | None:
+        """The part that detached a tensor which this one uses, or else this one."""
+        least = _LEAST_SHARE * abs(residual)
+        slope = self._slope_with_still(None)
+        for boundary in reversed(self._detached):
+            if boundary.used_by is part and abs(self._slope_with_still(boundary) - slope) > least:
+                part = boundary.computed_by
+        return part
+
+    def _slope_with_still(self, still: Boundary | None) -> float:
+        """The loss's slope when the tensor at this boundary does not move."""
+        step = self._movement.step
+        first: dict[Boundary, Array] = {}
+
+        def hold(boundary: Boundary, tensor: Tensor) -> Tensor:
+            copy = self._adapter.copy(tensor)
+            if boundary != still:
+                return copy
+            array = self._adapter.to_numpy(tensor)
+            held = first.setdefault(boundary, array)
+            return self._adapter.refill(copy, held) if held.shape == array.shape else copy
+
+        case = self._passes.case
+        hooks = {s: BoundaryHook(case, hold, lambda _, gradient: gradient) for s in (step, -step)}
+        return self._movement.measure(hooks)
 
     def _balances(self) -> list[Balance]:
         """Each part's as the boundaries show it. The first is that of the code around them."""
@@ -128,9 +170,12 @@ class PartFinder:
                 reached[boundary] = array
             return onward(boundary, gradient)
 
-        hook = BoundaryHook(passes.case, lambda _, tensor: self._adapter.copy(tensor), keep)
+        hook = _NotingHook(passes.case, lambda _, tensor: self._adapter.copy(tensor), keep)
         with self._movement.held.holding():
-            return reached, passes.run(passes.in_fp64, self._values, request, hook).gradients
+            gradients = passes.run(passes.in_fp64, self._values, request, hook).gradients
+        if any(hook.wants_gradient.values()):  # In some frameworks no activation says so.
+            self._detached = [b for b, wants in hook.wants_gradient.items() if not wants]
+        return reached, gradients
 
     def _slopes(self, gradients: Mapping[Boundary, Array]) -> tuple[float, dict[Boundary, float]]:
         """The loss's slope, and at each boundary its gradient times its tensor's own slope."""

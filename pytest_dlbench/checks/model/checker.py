@@ -1,10 +1,11 @@
 """The check of a deep network: as a whole in float64, then layer by layer at its precision."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import TypeVar
 
 from pytest_dlbench.checks import evaluation_mode, retries, tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
@@ -18,6 +19,7 @@ from pytest_dlbench.checks.missing_writes import unwritten
 from pytest_dlbench.checks.model import own_draws
 from pytest_dlbench.checks.model.agreement import FLIPS_IN_FP32, AgreementCheck
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
+from pytest_dlbench.checks.model.layer_tensors import TensorLocation
 from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
@@ -27,14 +29,18 @@ from pytest_dlbench.checks.model.varied_weights import hides_faults, varied_weig
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.checks.tensor_names import is_gradient_or_update
+from pytest_dlbench.checks.tensor_names import gradient_name, is_gradient_or_update
 from pytest_dlbench.results.records import Check
+
+T = TypeVar("T")
 
 # The most activations that `LayerwiseCheck` records, which takes about a gigabyte.
 _MOST_ACTIVATIONS = 2**27
 # How much worse the outputs may be at the timed shape than on the batch whose layers were checked.
 # The two are different draws of the same rounding noise. The value is empirical.
 _TIMED_SHAPE_MARGIN = 4
+# A note names this many faint gradients, which fit on a line or two.
+_NAMED_GRADIENTS = 3
 
 
 class ModelChecker(BaseModelChecker):
@@ -124,29 +130,29 @@ class ModelChecker(BaseModelChecker):
         with self._comparing(example):
             given = self._unrounded(example, self.case.varied)
             powers = self._compare_in_float64(given, self._passes.request(example, phase))
-            self._note_power(powers, "in float64")
+            self._note_power(powers, lambda source: f"the {gradient_name(source)}", "in float64")
 
-    def _compare_in_float64(self, given: Values, request: Request) -> Collection[float]:
-        """Returns the smallest error in each gradient that would have shown."""
+    def _compare_in_float64(self, given: Values, request: Request) -> Mapping[str, float]:
+        """Returns, by source, the smallest error in its gradient that would have shown."""
         self._example_count += 1
         if request.sources and not self._reference_has_gradients:
             gradients = gradient_check(self._passes, given, request)
             self._compare_with_reference(gradients.outputs, given, replace(request, sources=()))
             self._changed_by_training |= gradients.changed
-            return gradients.verify().values()
+            return gradients.verify()
         if self._reference is None:
-            return []
+            return {}
         self._compare_gradients_with_reference(given, request)
         if not (request.sources and self._shared.needs_differences):
-            return [FORMATS["fp64"].floor]
+            return dict.fromkeys(request.sources, FORMATS["fp64"].floor)
         try:
-            return gradient_check(self._passes, given, request).verify().values()
+            return gradient_check(self._passes, given, request).verify()
         except Fault:
             if not self._shared.different:
                 raise
         # The reference may define gradients that are not the derivative, where it has other code.
         of_shared_code = gradient_check(self._passes, given, request, self._shared.different)
-        return of_shared_code.verify().values()
+        return of_shared_code.verify()
 
     def _compare_gradients_with_reference(self, given: Values, request: Request) -> None:
         outcome = self._passes.run(self._passes.in_fp64, given, request)
@@ -183,7 +189,7 @@ class ModelChecker(BaseModelChecker):
         with self._comparing(self._layers_example):
             first_request = self._passes.request(self._layers_example, phase)
             layers, given, request = again_if_narrowed(partial(self._sound_layers, first_request))
-            self._note_power(layers.power.values(), f"in {self.case.cell.precision}")
+            self._note_power(layers.power, TensorLocation.name, f"in {self.case.cell.precision}")
             got = request.tensors(layers.outcome)
             del layers  # Its recorded activations are large.
             self._agreement(given, request).require(got)
@@ -208,13 +214,17 @@ class ModelChecker(BaseModelChecker):
         self._rounding += layers.rounding
         return layers, given, request
 
-    def _note_power(self, powers: Collection[float], where: str) -> None:
-        useful = useful_powers(powers)
+    def _note_power(self, powers: Mapping[T, float], name: Callable[[T], str], where: str) -> None:
+        useful = useful_powers(powers.values())
         if useful is None:
             limit = percent(POOR_POWER)
             raise Discard(f"{where}, most of its gradients could be {limit} off unseen")
-        if poor := len(powers) - len(useful):
-            self._notes.append(f"{poor} of {len(powers)} gradients are too faint or random {where}")
+        if poor := [name(key) for key, power in powers.items() if not power < POOR_POWER]:
+            named = ", ".join(list(dict.fromkeys(poor))[:_NAMED_GRADIENTS])
+            self._notes.append(
+                f"{len(poor)} of {len(powers)} gradients are too faint or random {where}, "
+                f"such as {named}"
+            )
         self._powers += useful
 
     def _check_evaluation_mode(self) -> None:

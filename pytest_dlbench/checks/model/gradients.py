@@ -262,7 +262,8 @@ class ModelGradientCheck:
             f"the backward pass of {name_of(wrong.part)} is wrong",
             f"in float64 it is {percent(error)} off finite differences",
             tensor=name_of(wrong.part),
-            advice="If it is not meant to be the derivative, pass a model that is as reference=.",
+            advice="If it is not meant to be the derivative, pass as reference= a model that "
+            "computes it with other code. A copy does not count.",
         )
 
     def _predict(self, gradients: dict[str, Array]) -> dict[str, float]:

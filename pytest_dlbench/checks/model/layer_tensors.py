@@ -1,6 +1,7 @@
 """One tensor that a layer computed, beside its truth, and what is said if the two differ."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,6 +46,9 @@ class TensorLocation:
         part = boundary.used_by if backward else boundary.computed_by
         return cls(boundary.index, backward, part, description)
 
+    def name(self) -> str:
+        return f"{self.description} in {name_of(self.part)}"
+
 
 @dataclass
 class LayerTensor:
@@ -80,13 +84,14 @@ class LayerTensor:
         """How far the truth is from one that was computed a little differently."""
         return self.errors_of(np.where(np.isfinite(other_truth), other_truth, self.truth))
 
-    def fault(self) -> Fault:
+    def fault(self, suspects: Sequence[str] = ()) -> Fault:
+        """`suspects` names all the code that computed it, if that is more than one part's."""
         location = self.location
         direction = "backward" if location.backward else "forward"
         return Fault(
-            f"the {direction} pass of {name_of(location.part)} is wrong",
+            f"the {direction} pass of {' or '.join(suspects) or name_of(location.part)} is wrong",
             f"{location.description} is {self._how_wrong()}",
-            tensor=f"{location.description} in {name_of(location.part)}",
+            tensor=location.name(),
             evidence=lambda: (self.got, self.truth),
             doubtful=self.errors.l2 < _DOUBTFUL_EXCESS * self.allowed.l2,
         )

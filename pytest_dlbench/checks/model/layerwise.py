@@ -7,12 +7,14 @@ layers is checked as the layers are.
 """
 
 import math
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from pytest_dlbench.adapter import Array, SupportsOperatorControl, Tensor, supports
+from pytest_dlbench.adapter import Array, Part, SupportsOperatorControl, Tensor, supports
 from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.faults import Discard, Fault
 from pytest_dlbench.checks.implementation import Implementation
@@ -97,7 +99,41 @@ class LayerwiseCheck:
         wrong = sorted(self._still_outside(), key=lambda tensor: -tensor.excess)
         # The gradient of a weight that layers share does not tell which of them is wrong.
         unshared = [tensor for tensor in wrong if not self._is_shared_weight(tensor.location)]
-        return [tensor.fault() for tensor in unshared or wrong]
+        named = unshared or wrong
+        users = self._users_of_weights([tensor.location for tensor in named])
+        return [tensor.fault(users.get(tensor.location, ())) for tensor in named]
+
+    def _users_of_weights(
+        self, locations: Sequence[TensorLocation]
+    ) -> dict[TensorLocation, list[str]]:
+        """For each that is a weight's gradient, the names of all the code that adds to it."""
+        owners = {
+            location: self._passes.owners(location.key)
+            for location in locations
+            if location.backward and location.part and isinstance(location.key, str)
+        }
+        if not owners:
+            return {}
+        from_elsewhere = self._gradients_without(set(chain(*owners.values())))
+        users = {location: list(map(name_of, parts)) for location, parts in owners.items()}
+        for location, names in users.items():
+            if np.any(from_elsewhere.get(str(location.key), 0)):
+                names.append("other code that uses this weight")
+        return users
+
+    def _gradients_without(self, parts: Collection[Part]) -> dict[str, Array]:
+        """The sources' gradients when none reaches these parts, and the others get theirs."""
+
+        def unless_for_parts(boundary: Boundary, gradient: Tensor) -> Tensor:
+            onward = self._recorded.get((boundary.index, True))
+            shape = self._adapter.describe(gradient).shape
+            if boundary.computed_by in parts or onward is None or onward.shape != shape:
+                onward = np.zeros(shape)
+            return self._adapter.refill(self._adapter.copy(gradient), onward)
+
+        passes = self._passes
+        hook = BoundaryHook(passes.case, lambda _, x: self._adapter.copy(x), unless_for_parts)
+        return passes.run(passes.as_timed, self._values, self._request, hook).gradients
 
     def _compare_all(self) -> None:
         """If a model that ranks scores seems to be wrong, once more with its own choices."""

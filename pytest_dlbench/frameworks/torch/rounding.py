@@ -1,5 +1,7 @@
 """Runs torch's own operators with another dtype's rounding, or with its random numbers."""
 
+import sys
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -14,13 +16,15 @@ _DRAWS = frozenset(
     getattr(torch.ops.aten, name)
     for name in ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_")
 )
+# Their code runs around the operators of every backward pass.
+_BYSTANDERS = frozenset({"pytest_dlbench", "torch"})
 
 
 class _OnStockOperators(TorchDispatchMode):
     """Changes the operators that are torch's own, and that compute new values from their arguments.
 
     One that a user has registered, or given a kernel, is left as it is. So are those in an
-    `autograd.Function`, which is a kernel whose author answers for its rounding.
+    `autograd.Function` or in a hook of the backward pass, whose author answers for their rounding.
     """
 
     def __init__(self) -> None:
@@ -40,7 +44,7 @@ class _OnStockOperators(TorchDispatchMode):
         kwargs = kwargs or {}
         is_stock = func.namespace == "aten" and func._opname not in self._replaced
         computes = not (func.is_view or func._schema.is_mutable)
-        if not (is_stock and computes) or types or _is_in_autograd_function():
+        if not (is_stock and computes) or types or _is_in_autograd_function() or _is_in_hook():
             return func(*args, **kwargs)
         return self._run(func, args, kwargs)
 
@@ -111,6 +115,22 @@ def _is_in_autograd_function() -> bool:
     node = torch._C._current_autograd_node()
     is_in_backward = isinstance(node, torch.autograd.function.BackwardCFunction)
     return is_in_backward or not torch._C._is_fwd_grad_enabled()
+
+
+def _is_in_hook() -> bool:
+    """Whether a backward pass is in a user's Python code, other than to repeat a checkpoint."""
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    has_users_code = False
+    # On a GPU the pass has a thread of its own, whose stack just ends.
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == "torch.utils.checkpoint":
+            return False
+        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+            break
+        has_users_code |= module.partition(".")[0] not in _BYSTANDERS
+    return has_users_code
 
 
 def _draws(func: Any, args: Any, kwargs: Any) -> bool:

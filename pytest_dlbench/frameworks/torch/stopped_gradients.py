@@ -4,6 +4,9 @@ Those are an embedding's padding row, and what an installed model library detach
 anywhere else may be an accident. Held still, they add no slope to a finite difference, just as they
 add none to the gradient.
 
+An embedding with `scale_grad_by_freq` sends back only a share of each row's gradient, so the row
+moves by that share. With `max_norm` it shortens rows outside the graph, so that change is held.
+
 An attention row whose keys are all masked by the lowest number is held too, and loses its gradient.
 The mask swallows the scores, so what torch gives there is not a derivative.
 """
@@ -26,8 +29,8 @@ _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 # Added to a number below this, even float64 keeps nothing of a score.
 _SWALLOWS_SCORES = -1e30
 
-# Given a result and which of its elements are stopped, returns the result to go on with.
-_OnStop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# Given a tensor, returns what it was in the recorded pass. In that pass itself it returns None.
+_AtStart = Callable[[torch.Tensor], torch.Tensor | None]
 
 
 class TorchStoppedGradients:
@@ -42,9 +45,8 @@ class TorchStoppedGradients:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        def record(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
-            self._values.append(result.detach().clone())
-            return _stopped(result, is_stopped)
+        def record(tensor: torch.Tensor) -> None:
+            self._values.append(tensor.detach().clone())
 
         with _watching(record):
             yield
@@ -53,16 +55,12 @@ class TorchStoppedGradients:
     def holding(self) -> Iterator[None]:
         remaining = iter(self._values)
 
-        def hold(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
+        def recall(tensor: torch.Tensor) -> torch.Tensor | None:
             recorded = next(remaining, None)
-            if recorded is None or recorded.shape != result.shape:
-                return result  # The pass took another path.
-            # What is detached shares its memory with a tensor that has to go on moving.
-            held = result if result.requires_grad else result.clone()
-            held.data.copy_(torch.where(is_stopped, recorded, result.detach()))
-            return _stopped(held, is_stopped)
+            # With another shape, the pass has taken another path.
+            return recorded if recorded is not None and recorded.shape == tensor.shape else None
 
-        with _watching(hold):
+        with _watching(recall):
             yield
 
 
@@ -76,43 +74,67 @@ def _stopped(result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _watching(on_stop: _OnStop) -> Iterator[None]:
+def _watching(at_start: _AtStart) -> Iterator[None]:
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_WatchStops(on_stop))
+        stack.enter_context(_WatchStops(at_start))
         yield
 
 
 class _WatchStops(TorchFunctionMode):
-    def __init__(self, on_stop: _OnStop) -> None:
+    def __init__(self, at_start: _AtStart) -> None:
         super().__init__()
-        self._on_stop = on_stop
+        self._at_start = at_start
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _EMBEDDINGS:
+            return self._embed(func, args, kwargs)
         result = func(*args, **kwargs)
-        if func in _EMBEDDINGS and (is_padding := _padding(func, args, kwargs)) is not None:
-            return self._on_stop(result, is_padding.unsqueeze(-1))
         if (is_masked := _masked_rows(func, args, kwargs)) is not None and is_masked.any():
-            return self._on_stop(result, is_masked)
+            return self._hold(result, is_masked)
         # Inside an `autograd.Function` gradients are off, and a detach stops nothing.
         stops = func in _DETACHES and torch.is_grad_enabled() and result.is_floating_point()
         if stops and _is_in_a_model_library(sys._getframe()):
-            return self._on_stop(result, result.new_ones((), dtype=torch.bool))
+            return self._hold(result, result.new_ones((), dtype=torch.bool))
         return result
 
+    def _hold(self, result: torch.Tensor, is_stopped: torch.Tensor) -> torch.Tensor:
+        if (recorded := self._at_start(result)) is not None:
+            # What is detached shares its memory with a tensor that has to go on moving.
+            result = result if result.requires_grad else result.clone()
+            result.data.copy_(torch.where(is_stopped, recorded, result.detach()))
+        return _stopped(result, is_stopped)
 
-def _padding(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
-    """Which of an embedding's indices name its padding row, or None if it has none."""
-    is_operator = func is torch.embedding
-    names = ("weight", "indices") if is_operator else ("input", "weight")
-    given = dict(zip((*names, "padding_idx"), args, strict=False)) | kwargs
-    row = given.get("padding_idx")
-    if row is None or (is_operator and row < 0):
-        return None
-    indices: torch.Tensor = given["indices" if is_operator else "input"]
-    return indices.eq(row % len(given["weight"]))
+    def _embed(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        is_operator = func is torch.embedding
+        names = ("weight", "indices") if is_operator else ("input", "weight")
+        given = (
+            dict(zip((*names, "padding_idx", "scale_grad_by_freq"), args, strict=False)) | kwargs
+        )
+        weight, indices = given["weight"], given["indices" if is_operator else "input"]
+        if given.get("max_norm") is not None:
+            self._shorten_rows(weight.detach(), indices, given["max_norm"], given["norm_type"])
+            kwargs = kwargs | {"max_norm": None}
+        result: torch.Tensor = func(*args, **kwargs)
+        if given.get("scale_grad_by_freq") and (recorded := self._at_start(result)) is not None:
+            counts = indices.flatten().bincount()[indices].unsqueeze(-1)
+            result.data.copy_(recorded + (result.detach() - recorded) / counts)
+        row = given.get("padding_idx")
+        if row is None or (is_operator and row < 0):
+            return result
+        return self._hold(result, indices.eq(row % len(weight)).unsqueeze(-1))
+
+    def _shorten_rows(
+        self, weight: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float
+    ) -> None:
+        """In place, as `max_norm` does, but by as much as in the recorded pass."""
+        rows = torch.unique(indices)
+        before = weight[rows]
+        torch.embedding_renorm_(weight, rows, max_norm, norm_type)
+        if (change := self._at_start(weight[rows] - before)) is not None:
+            weight[rows] = before + change
 
 
 def _masked_rows(func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
