@@ -102,12 +102,12 @@ def test_a_dropped_adapter_shows_although_it_starts_at_zero(is_trained):
 @pytest.mark.parametrize(
     ("batch", "length", "batches", "depths"),
     [
-        (2, 12, {2}, {12}),
+        (2, 12, {2}, set(range(1, 13))),
         (Dim("batch", 2), Dim("seq", 8), {1, 2}, set(range(1, 9))),
         (Dim("batch", 6, min=4, multiple_of=2), Dim("seq", 12, min=10), {4, 6}, {10, 11, 12}),
     ],
 )
-def test_only_the_declared_sizes_are_run(batch, length, batches, depths):
+def test_a_model_may_refuse_every_size_that_is_not_declared(batch, length, batches, depths):
     def require_declared(module, args, kwargs):
         rows, count = args[0].shape
         cache = kwargs.get("past_key_values")
@@ -123,9 +123,22 @@ def test_only_the_declared_sizes_are_run(batch, length, batches, depths):
     tokens = Input(batch, length, integers=VOCABULARY)
     notes = checked(guarded(None), tokens, precision="bf16").notes
     assert not any("fp32" in note for note in notes)
-    assert any("not read back" in note for note in notes) == (length == 12)
+    assert "the model takes no second step after the timed prompt" in notes
     with pytest.raises(CheckFailed, match=f"^a row depends on its padding.*{IN_SECOND_ATTENTION}"):
         checked(guarded("padding"), tokens)
+
+
+@pytest.mark.parametrize("slot", [9, 12])
+def test_what_a_step_stores_is_read_back_with_a_fixed_length(slot):
+    def spoil(module, args, kwargs, output):
+        cache = kwargs.get("past_key_values")
+        if cache and args[0].shape[1] == 1 and cache.get_seq_length() == slot + 1:
+            cache.layers[1][0][:, :, slot] = 0
+
+    model = CausalModel()
+    model.register_forward_hook(spoil, with_kwargs=True)
+    with pytest.raises(CheckFailed, match=f"{IN_SECOND_ATTENTION}token {slot + 1} "):
+        checked(model, Input(2, 12, integers=VOCABULARY))
 
 
 def test_a_static_cache_that_is_allocated_fixes_the_batch():

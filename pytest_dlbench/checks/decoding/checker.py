@@ -186,10 +186,7 @@ class DecodingChecker(Checker):
         if not self.model.takes_mask:
             self._notes.append("padding was not tried, since the model takes no attention_mask")
         if all(one.slots - one.depth <= 1 for one in shapes):
-            self._notes.append(
-                "what a step writes to the cache was not read back: that takes a shorter prompt, "
-                "so make the length a Dim"
-            )
+            self._notes.append("there was no room to read back what a step writes to the cache")
 
     @cached_property
     def _has_fp32(self) -> bool:
@@ -218,7 +215,15 @@ class DecodingChecker(Checker):
         limit = max(_LAYER_FLOORS * FORMATS[precision].floor, model.case.tolerance)
         check = EquivalenceCheck(model, self._rng, limit)
         with self._comparing(like, when):
-            check.require(like)
+            try:
+                check.require(like)
+            except Fault as fault:
+                # Code may raise at a length that its test does not declare.
+                shorter = self._shapes.within_declared(like)
+                if fault.__cause__ is None or shorter is None:
+                    raise
+                self._notes.append("the model takes no second step after the timed prompt")
+                check.require(shorter)
         self._examples += 1
         self._worst_error = max(self._worst_error, check.worst_error)
 

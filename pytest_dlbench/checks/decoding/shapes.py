@@ -1,4 +1,4 @@
-"""The shapes of prompts that the check tries, all within the sizes that the test declares."""
+"""The shapes of prompts that the check tries, from the sizes that the test declares."""
 
 import numpy as np
 
@@ -24,26 +24,33 @@ class Shapes:
     def __init__(self, model: LanguageModel, timed: Prompts) -> None:
         self._model = model
         self._timed = timed
-        _, self._length = declared_sizes(model.case)
-        longest = self._length.largest if isinstance(self._length, Dim) else timed.depth
+        _, length = declared_sizes(model.case)
+        # A causal model takes every beginning of a prompt, so a fixed length is only the longest.
+        self._length = length if isinstance(length, Dim) else Dim("depth", timed.depth)
         # Timing itself takes one step after the prompt.
-        self._most_slots = min(longest + 1, model.decoder.most_positions or longest + 1)
+        most_slots = self._length.largest + 1
+        self._most_slots = min(most_slots, model.decoder.most_positions or most_slots)
 
     @property
     def all(self) -> list[Prompts]:
         """Each shape once."""
         timed = self._timed
-        at_timed_depth = timed.resized(
-            timed.padding, timed.depth, self._steps(timed.depth, _TIMED_STEPS)
-        )
+        room = (self._model.decoder.most_positions or timed.depth + _TIMED_STEPS) - timed.depth
+        at_timed_depth = timed.resized(timed.padding, timed.depth, min(_TIMED_STEPS, room))
         shapes = (self.small, at_timed_depth, self._across_pages)
         return list({(*one.padding, one.depth, one.slots): one for one in shapes}.values())
+
+    def within_declared(self, prompts: Prompts) -> Prompts | None:
+        """The same with fewer steps, or None if it goes no further than the test declares."""
+        if prompts.slots <= self._most_slots:
+            return None
+        return prompts.resized(prompts.padding, prompts.depth, self._most_slots - prompts.depth)
 
     @property
     def small(self) -> Prompts:
         """Several rows with unequal padding, over many steps."""
         batch = nearest(self._model.batch, len(_SMALL_PADDING))
-        depth = nearest(self._length, min(_SMALL_DEPTH, self._most_slots // 2))
+        depth = self._length.nearest(min(_SMALL_DEPTH, self._most_slots // 2))
         padding = np.resize(_SMALL_PADDING if batch > 1 else max(_SMALL_PADDING), batch)
         most_padding = depth - 1 if self._model.takes_mask else 0
         steps = self._steps(depth, _SMALL_STEPS)
@@ -51,7 +58,7 @@ class Shapes:
 
     @property
     def least(self) -> Prompts:
-        return self._unpadded(nearest(self._length, 1), 1)
+        return self._unpadded(self._length.nearest(1), 1)
 
     @property
     def _across_pages(self) -> Prompts:
@@ -59,7 +66,7 @@ class Shapes:
         page = _LARGEST_PAGE
         while page > 1 and page - 1 + _PAGE_STEPS > self._timed.slots:
             page //= 2
-        return self._unpadded(nearest(self._length, page - 1), _PAGE_STEPS)
+        return self._unpadded(self._length.nearest(page - 1), _PAGE_STEPS)
 
     def _unpadded(self, depth: int, steps: int) -> Prompts:
         padding = [0] * self._model.fewest_rows
