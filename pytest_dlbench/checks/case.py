@@ -61,6 +61,8 @@ class Case:
         stored_in_fp8: The dtype of each result that the kernel stores in 8 bits, by its name.
         fills_containers: Whether a model's part changes a list or the like that it is handed.
         narrow_parts: The parts of a model that refuse float64, with the dtype that each takes.
+        unseen_in_narrow_parts: The relative L2 error that the gradients of those in half precision
+            may have unseen.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class Case:
         self.stored_in_fp8: dict[str, str] = {}
         self.fills_containers = False
         self.narrow_parts: dict[Part, str] = {}
+        self.unseen_in_narrow_parts = 0.0
         self._derived = derived
         self.timed = Example(arguments.timed_sizes, seed=0, timed_values=True)
         self.initial: dict[str, Array] = {}

@@ -174,6 +174,70 @@ def test_a_part_that_takes_bf16_alone_is_checked_in_that():
         check(network(wrong), WORDS, precision="bf16", seed=0)
 
 
+class Branch(nn.Module):
+    def __init__(self, fn, takes):
+        super().__init__()
+        self.fn, self.takes = fn, takes
+        self.first, self.second, self.tanh = nn.Linear(16, 16), nn.Linear(16, 16), nn.Tanh()
+
+    def forward(self, x):
+        assert x.dtype in self.takes
+        return self.fn(self, x)
+
+
+def check_branch(fn, precision):
+    torch.manual_seed(0)
+    block = Block(plain_norm)
+    block.down = Branch(fn, NARROW if precision == "fp32" else NARROW[1:])
+    return check(nn.Sequential(block, Block(plain_norm)), WORDS, precision=precision, seed=0)
+
+
+DROPS = {
+    "argument": lambda own, x: x + own.first(x.detach()),
+    "between": lambda own, x: x + own.second(own.first(x).detach()),
+    "no_grad": lambda own, x: x + torch.no_grad()(own.tanh)(x),
+    "result": lambda own, x: x.sin().detach(),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("drop", DROPS)
+def test_a_gradient_that_is_dropped_at_the_edge_of_the_part_is_caught(drop, precision):
+    with pytest.raises(CheckFailed, match=r"pass (of|through) layer 0\.down \(Branch\) is wrong"):
+        check_branch(DROPS[drop], precision)
+
+
+def test_a_mask_and_an_unused_tensor_need_no_gradient():
+    def fn(own, x):
+        own.second(x.detach())
+        return x * own.first((x > 0).to(x.dtype))
+
+    assert check_branch(fn, "fp32").power < 0.01
+
+
+def without_gradient(tensor, index):
+    held = torch.zeros(tensor.shape, dtype=torch.bool)
+    held[index] = True
+    return torch.where(held, tensor.detach(), tensor)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "error"), [(1, 0, r"\d\d"), (12, 0, r"([6-9]\d|1\d\d)"), (0, 8, r"\d\d+")]
+)
+def test_what_a_gradient_in_bf16_leaves_out_is_caught(rows, columns, error):
+    def fn(own, x):
+        weight = without_gradient(own.first.weight, slice(rows))
+        return F.linear(without_gradient(x, (..., slice(columns))), weight)
+
+    with pytest.raises(CheckFailed, match=rf"layer 0\.down \(Branch\) is wrong.* {error}% off"):
+        check_branch(fn, "bf16")
+
+
+def test_kinks_in_bf16_pass_and_the_error_that_may_hide_is_noted():
+    found = check_branch(lambda own, x: F.relu(x), "bf16")
+    assert any("may go unseen up to" in note for note in found.notes)
+
+
 def test_parts_may_refuse_in_different_passes():
     model = nn.Sequential(*(Block(fused_norm(phase)) for phase in ("forward", "backward") * 2))
     assert narrow_notes(check(model, WORDS, seed=0))[0].count("(Norm)") == 4

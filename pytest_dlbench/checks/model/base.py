@@ -119,6 +119,11 @@ class BaseModelChecker(CallChecker):
             f"checked as kernels in {dtype}, since they refuse float64: {', '.join(parts)}"
             for dtype, parts in names.items()
         ]
+        if unseen := self.case.unseen_in_narrow_parts:
+            notes.append(
+                "power is for a wrong scale: in half precision, another error in those parts' "
+                f"gradients may go unseen up to {percent(unseen)} of the L2 norm"
+            )
         has_other_evidence = self._has_real_reference or "backward" in self._settings.passes
         if self.case.cell.precision in names and not has_other_evidence:
             notes.append("with no reference and no gradient, nothing vouches for those parts")
