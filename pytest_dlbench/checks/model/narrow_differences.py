@@ -272,12 +272,17 @@ class PartsCheck:
         directions = {part: self._direction(own, aligned) for part, own in sources.items()}
         best = {part: SlopeVerdict(one, 0.0, math.inf) for part, one in directions.items()}
         residuals: dict[Part, list[float]] = {part: [] for part in sources}
-        for step in _STEPS[self._dtypes[next(iter(sources))]]:
-            slopes = self._slopes(directions.values(), step, together)
+        dtype = self._dtypes[next(iter(sources))]
+        for step in _STEPS[dtype]:
+            slopes, bends = self._slopes_and_bends(directions.values(), step, together)
             for part, one in directions.items():
                 slope = slopes[part] if together else sum(slopes.values())
                 residuals[part].append(slope - one.predicted)
                 verdict = self._verdict(part, one, residuals[part][-STEPS_IN_A_ROW:], step)
+                if dtype != "fp32":
+                    # No step is small enough to miss a kink, and aligned ones all meet the same.
+                    bend = bends[part] if together else sum(bends.values())
+                    verdict = replace(verdict, allowed=verdict.allowed + abs(bend))
                 if verdict.allowed < best[part].allowed:
                     best[part] = verdict
             if all(v.allowed <= 2 * self._least_allowed(v.direction) for v in best.values()):
@@ -342,15 +347,23 @@ class PartsCheck:
         self, directions: Iterable[PartDirection], step: float, together: bool
     ) -> dict[Part | None, float]:
         """The slope of what each part passes on. That of the model's outputs goes by None."""
+        return self._slopes_and_bends(directions, step, together)[0]
+
+    def _slopes_and_bends(
+        self, directions: Iterable[PartDirection], step: float, together: bool
+    ) -> tuple[dict[Part | None, float], dict[Part | None, float]]:
+        """A bend is how far the slope on one side is from the central one."""
         steps = {source: array for one in directions for source, array in one.steps.items()}
         try:
             above, below = finite_differences.either_side(
                 partial(self._rises, steps, together), step
             )
         except Discard:
-            return defaultdict(lambda: math.nan, {None: math.nan})
+            unknown: dict[Part | None, float] = defaultdict(lambda: math.nan, {None: math.nan})
+            return unknown, unknown
         slopes = {key: finite_differences.slope(above[key] - below[key], step) for key in above}
-        return defaultdict(float, slopes)
+        bends = {key: finite_differences.slope(above[key] + below[key], step) for key in above}
+        return defaultdict(float, slopes), defaultdict(float, bends)
 
     def _rises(
         self, steps: Mapping[Source, Array], together: bool, step: float
