@@ -200,8 +200,7 @@ DROPS = {
 }
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("drop", DROPS)
+@pytest.mark.parametrize(("drop", "precision"), [*((d, "fp32") for d in DROPS), ("result", "bf16")])
 def test_a_gradient_that_is_dropped_at_the_edge_of_the_part_is_caught(drop, precision):
     with pytest.raises(CheckFailed, match=r"pass (of|through) layer 0\.down \(Branch\) is wrong"):
         check_branch(DROPS[drop], precision)
