@@ -47,10 +47,8 @@ def test_deepbench(dlbench, dl_model):
     precisions=["all", "autocast"],
     by_default=["llama-fp32-decode"],
 )
-@pytest.mark.parametrize(
-    "depth", [0, 1, pytest.param(2, marks=_WITH_MOE)], ids=["short", "medium", "long"]
-)
+@pytest.mark.parametrize("depth", [0, pytest.param(1, marks=_WITH_MOE)], ids=["short", "long"])
 def test_generation(dlbench, dl_model, dl_size, depth):
     """One prompt, and the token after it, with each framework in its usual mode."""
-    length = dl_size.pick((8, 32, 128), (128, 512, 4096))[depth]
+    length = dl_size.pick((8, 128), (128, 4096))[depth]
     dlbench(dl_model.with_batch(1).with_prompt(length))

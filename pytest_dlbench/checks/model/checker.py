@@ -7,6 +7,8 @@ from functools import partial
 from itertools import product
 from typing import TypeVar
 
+import numpy as np
+
 from pytest_dlbench.checks import evaluation_mode, retries, tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.case import Case
@@ -28,7 +30,7 @@ from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
 from pytest_dlbench.checks.model.varied_weights import hides_faults, varied_weight
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
-from pytest_dlbench.checks.request import Request, Values
+from pytest_dlbench.checks.request import Outcome, Request, Values
 from pytest_dlbench.checks.tensor_names import gradient_name, is_gradient_or_update
 from pytest_dlbench.results.records import Check
 
@@ -41,6 +43,18 @@ _MOST_ACTIVATIONS = 2**27
 _TIMED_SHAPE_MARGIN = 4
 # A note names this many faint gradients, which fit on a line or two.
 _NAMED_GRADIENTS = 3
+
+
+def _is_as_in_training(run: Callable[[Request], Outcome], request: Request) -> bool:
+    """Whether evaluation mode changes no bit of the backward pass, and so needs no check."""
+    try:
+        in_evaluation = request.tensors(run(request))
+    except Fault:
+        return False
+    in_training = request.tensors(run(replace(request, training=True)))
+    return in_evaluation.keys() == in_training.keys() and all(
+        np.array_equal(array, in_training[name]) for name, array in in_evaluation.items()
+    )
 
 
 class ModelChecker(BaseModelChecker):
@@ -191,7 +205,6 @@ class ModelChecker(BaseModelChecker):
             layers, given, request = again_if_narrowed(partial(self._sound_layers, first_request))
             self._note_power(layers.power, TensorLocation.name, f"in {self.case.cell.precision}")
             got = request.tensors(layers.outcome)
-            del layers  # Its recorded activations are large.
             self._agreement(given, request).require(got)
 
     def _sound_layers(self, first: Request) -> tuple[LayerwiseCheck, Values, Request]:
@@ -212,6 +225,7 @@ class ModelChecker(BaseModelChecker):
         self._example_count += 1
         self._worst_error = max(self._worst_error, layers.error)
         self._rounding += layers.rounding
+        layers.release()
         return layers, given, request
 
     def _note_power(self, powers: Mapping[T, float], name: Callable[[T], str], where: str) -> None:
@@ -236,6 +250,8 @@ class ModelChecker(BaseModelChecker):
         given = self._unrounded(example, case.varied | statistics)
         asked = self._passes.request(example, "backward")
         run_model = partial(self._passes.run, self._passes.as_timed, given)
+        if self._reference is None and _is_as_in_training(run_model, asked):
+            return
         request = evaluation_mode.with_available_gradients(case.adapter, run_model, asked)
         if request.sources and self._reference and self._reference.is_native:
             run_reference = partial(self._reference.run, given)

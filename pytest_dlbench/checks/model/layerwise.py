@@ -80,20 +80,14 @@ class LayerwiseCheck:
         """
         self._fp64_request = replace(self._request, record=record)
         self._compare_all()
-        for offset in range(_PERTURBED_PASSES):
-            if not self._still_outside():
-                break
-            # With other random numbers, a dropout's mask counts as noise. Two precisions need not
-            # draw the same one, and finite differences have checked its gradient.
-            example = replace(self._request.example, seed=self._request.example.seed + offset)
-            rng = values.generator(example.seed, "nudges")
-            reseeded = self._fp64_request
-            if self._may_draw_differently():
-                reseeded = replace(reseeded, example=example)
-            self._replay(self._passes.in_fp64, reseeded, self._widen_tolerance, rng)
-        if self._still_outside() and supports(self._adapter, SupportsOperatorControl):
-            rounding = RoundingCheck(self._adapter, self, self._precision, self._most_elements)
-            self.rounding = rounding.excuse(self._still_outside())
+        # The framework's own rounding is the usual cause, and more perturbed passes do not cure it.
+        for offsets in (range(1), range(1, _PERTURBED_PASSES)):
+            for offset in offsets:
+                if self._still_outside():
+                    self._perturbed_pass(offset)
+            if self._still_outside() and supports(self._adapter, SupportsOperatorControl):
+                rounding = RoundingCheck(self._adapter, self, self._precision, self._most_elements)
+                self.rounding += rounding.excuse(self._still_outside())
         for tensor in self._outside.values():
             self._note_power(tensor)
         wrong = sorted(self._still_outside(), key=lambda tensor: -tensor.excess)
@@ -102,6 +96,21 @@ class LayerwiseCheck:
         named = unshared or wrong
         users = self._users_of_weights([tensor.location for tensor in named])
         return [tensor.fault(users.get(tensor.location, ())) for tensor in named]
+
+    def release(self) -> None:
+        """Let go of the recorded activations, which its hooks would keep until a collection."""
+        self._recorded.clear()
+        self._outside.clear()
+
+    def _perturbed_pass(self, offset: int) -> None:
+        # With other random numbers, a dropout's mask counts as noise. Two precisions need not
+        # draw the same one, and finite differences have checked its gradient.
+        example = replace(self._request.example, seed=self._request.example.seed + offset)
+        rng = values.generator(example.seed, "nudges")
+        reseeded = self._fp64_request
+        if self._may_draw_differently():
+            reseeded = replace(reseeded, example=example)
+        self._replay(self._passes.in_fp64, reseeded, self._widen_tolerance, rng)
 
     def _users_of_weights(
         self, locations: Sequence[TensorLocation]

@@ -16,6 +16,7 @@ _DRAWS = frozenset(
     getattr(torch.ops.aten, name)
     for name in ("rand", "rand_like", "randn", "randn_like", "uniform_", "normal_")
 )
+_PIECE = 2**17
 # Their code runs around the operators of every backward pass.
 _BYSTANDERS = frozenset({"pytest_dlbench", "torch"})
 
@@ -81,9 +82,10 @@ class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
         results = func(*args, **kwargs)
         for result in _floats(results):
             if result.dtype == torch.float64 and _is_new(result, args):
-                rounded = result.to(self._dtype)
-                # A mask of the lowest float64 stays finite, as that of the lowest bf16 does.
-                torch.where(rounded.isfinite(), rounded, result, out=result)
+                for piece in _pieces(result):
+                    rounded = piece.to(self._dtype)
+                    # A mask of the lowest float64 stays finite, as that of the lowest bf16 does.
+                    torch.where(rounded.isfinite(), rounded, piece, out=piece)
         return results
 
 
@@ -146,6 +148,14 @@ def _draws(func: Any, args: Any, kwargs: Any) -> bool:
 def _floats(tree: Any) -> list[torch.Tensor]:
     found = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
     return [t for t in found if t.is_floating_point() and t.layout == torch.strided]
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Views of it, so that a large weight's gradient gets no temporaries of its own size."""
+    count = tensor.numel() // _PIECE
+    if count < 2:
+        return (tensor,)
+    return tensor.chunk(count, dim=tensor.stride().index(max(tensor.stride())))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
