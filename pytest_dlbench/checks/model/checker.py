@@ -1,7 +1,7 @@
 """The check of a deep network: as a whole in float64, then layer by layer at its precision."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -46,7 +46,7 @@ _NAMED_GRADIENTS = 3
 
 
 def _is_as_in_training(run: Callable[[Request], Outcome], request: Request) -> bool:
-    """Whether evaluation mode changes no bit of the backward pass, and so needs no check."""
+    """Whether evaluation mode changes no bit of the backward pass."""
     try:
         in_evaluation = request.tensors(run(request))
     except Fault:
@@ -251,6 +251,10 @@ class ModelChecker(BaseModelChecker):
         asked = self._passes.request(example, "backward")
         run_model = partial(self._passes.run, self._passes.as_timed, given)
         if self._reference is None and _is_as_in_training(run_model, asked):
+            # An allowance for rounding can hide a fault that other values show.
+            if self._rounding:
+                with self._comparing(example), suppress(Discard):
+                    self._sound_layers(asked)
             return
         request = evaluation_mode.with_available_gradients(case.adapter, run_model, asked)
         if request.sources and self._reference and self._reference.is_native:
