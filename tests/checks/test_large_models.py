@@ -9,9 +9,14 @@ import torch
 from torch import nn
 
 from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.checks import thresholds
 from pytest_dlbench.checks.sketches import Sketch
 from pytest_dlbench.frameworks.torch import large_weights
+from pytest_dlbench.settings import Cell, TimingSettings
 
 TOKENS = Input(Dim("batch", 2), Dim("seq", 6), integers=96)
 
@@ -125,8 +130,8 @@ def test_a_layer_may_give_its_weight_another_storage():
     assert check(model, TOKENS, seed=1).power < 0.01
 
 
-@pytest.mark.dlbench(phases="all", max_time=0.02)
-def test_no_phase_changes_the_user_s_weights(dlbench):
+@pytest.mark.parametrize("phase", ["forward", "backward", "train"])
+def test_no_phase_changes_the_user_s_weights(phase):
     model = Tied()
     before = copy.deepcopy(model.state_dict())
     calls = itertools.count(1)
@@ -136,7 +141,11 @@ def test_no_phase_changes_the_user_s_weights(dlbench):
             layer.weight.data[0, 0] += 1e-7
 
     model.layers[3].register_forward_pre_hook(now_and_then)
-    result = dlbench(model, TOKENS, rival=lambda tokens: model(tokens) + 0)
+    cell = Cell("torch", "cpu", "fp32", phase)
+    timing = TimingSettings(max_time=0.02)
+    settings = BenchmarkSettings(frameworks.load("torch"), cell, [phase], 1, timing)
+    call = Call(model, [TOKENS], rival=lambda tokens: model(tokens) + 0)
+    result = run(CallSubject(call), settings)
     assert result.timing.rival is not None
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
