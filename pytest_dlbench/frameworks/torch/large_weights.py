@@ -12,10 +12,14 @@ from pytest_dlbench.adapter import Array, Tape, Variable, WeightValues
 from pytest_dlbench.frameworks.torch import tensors
 from pytest_dlbench.frameworks.torch.autograd import TorchTape
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
+from pytest_dlbench.host_memory import trim_heap
 
 _SOURCE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Small enough for a piece to stay in cache while it is rounded, widened and shifted.
 _PIECE = 2**17
+# A small allocation splits the hole that a gradient left in the heap, so the next does not fit it.
+# The holes are handed back after this many bytes.
+_MOST_FREED = 2**28
 
 
 def source_of(variable: Variable) -> torch.Tensor | None:
@@ -79,20 +83,34 @@ def divert_gradients(
 ) -> None:
     assert isinstance(tape, TorchTape)
     by_weight = {id(weight): sink for weight, sink in sinks}
+    diverter = _Diverter()
     for node in tape.nodes():
         weights = [getattr(following, "variable", None) for following, _ in node.next_functions]
         own_sinks = [by_weight.get(id(weight)) for weight in weights]
         if any(own_sinks):
-            node.register_hook(partial(_divert, own_sinks))
+            node.register_hook(partial(diverter.divert, own_sinks))
 
 
-def _divert(
-    sinks: Sequence[Callable[[torch.Tensor], None] | None], gradients: Sequence[Any], _: Any
-) -> tuple[Any, ...]:
-    passed_on = []
-    for sink, gradient in zip(sinks, gradients, strict=True):
-        if sink and gradient is not None:
-            with _disable_current_modes():
-                sink(gradient)
-        passed_on.append(None if sink else gradient)
-    return tuple(passed_on)
+class _Diverter:
+    """Hands gradients to their sinks, and now and then the memory that they had to the system."""
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def divert(
+        self,
+        sinks: Sequence[Callable[[torch.Tensor], None] | None],
+        gradients: Sequence[Any],
+        _: Any,
+    ) -> tuple[Any, ...]:
+        if self._freed > _MOST_FREED:
+            trim_heap()
+            self._freed = 0
+        passed_on = []
+        for sink, gradient in zip(sinks, gradients, strict=True):
+            if sink and gradient is not None:
+                with _disable_current_modes():
+                    sink(gradient)
+                    self._freed += gradient.numel() * gradient.element_size()
+            passed_on.append(None if sink else gradient)
+        return tuple(passed_on)
