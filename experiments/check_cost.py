@@ -176,13 +176,14 @@ PARTS = (
 )
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in PARTS}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_named_parts(description: str, *available: Callable[[], None]) -> None:
+    """Those that the command line names, or else all of them."""
+    parts = {part.__name__: part for part in available}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for name in parser.parse_args().parts or parts:
         parts[name]()
 
 
 if __name__ == "__main__":
-    main()
+    run_named_parts(__doc__, *PARTS)

@@ -5,14 +5,13 @@
 It needs transformers, and `pretrained` downloads three models. Each case has a process of its own.
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from experiments.check_cost import in_a_process
+from experiments.check_cost import in_a_process, run_named_parts
 from pytest_dlbench import CheckFailed, Dim, Input, check
 from pytest_dlbench.timing import memory_growth
 
@@ -89,13 +88,5 @@ def depth() -> None:
             in_a_process(f"{layers} layers, {phase}", _of_depth, layers, gradients)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (pretrained, depth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_named_parts(__doc__, pretrained, depth)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.checks import Checker
 from pytest_dlbench.errors import CheckFailed
 from pytest_dlbench.results.records import Check, Decoding, Distributed, LayerTime, Timing, Training
 from pytest_dlbench.timing import Workload
@@ -138,3 +139,10 @@ def blaming_the_rival() -> Iterator[None]:
     except CheckFailed as failed:
         message = f"The rival does not compute the same thing: {failed.failure.message}"
         raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
+
+
+def check_again_with_rivals(own: Checker, rivals: Iterable[Checker]) -> None:
+    own.check_again()
+    with blaming_the_rival():
+        for rival in rivals:
+            rival.check_again()

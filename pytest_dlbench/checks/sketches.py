@@ -11,13 +11,11 @@ from functools import cached_property
 import numpy as np
 
 from pytest_dlbench.adapter import Array, Shape, SupportsLargeTensors, Tensor
-from pytest_dlbench.checks import values
+from pytest_dlbench.checks import thresholds, values
 from pytest_dlbench.checks.stored_weights import as_stored
 
 # A row's error is under a quarter of its size in all of this many products once in 650 times.
 _PRODUCTS = 4
-# Small enough for a piece in float64 to stay in cache.
-_PIECE = 2**17
 
 
 class Sketch:
@@ -75,12 +73,14 @@ def _products(
 ) -> tuple[Array, Array]:
     """`matrix @ right` and `left @ matrix`, with no copy of the whole matrix in float64."""
     rows, columns = matrix.shape
-    step = max(_PIECE // columns, 1) if adapter.describe(matrix).dtype != "fp64" else rows
+    info = adapter.describe(matrix)
+    is_wide = info.dtype == "fp64"
+    step = rows if is_wide else max(thresholds.piece_size(info.device) // columns, 1)
     of_rows = []
     of_columns = 0
     for start in range(0, rows, step):
         piece = matrix[start : start + step]
-        if step < rows or adapter.describe(piece).dtype != "fp64":
+        if not is_wide:
             piece = adapter.cast(piece, "fp64")
         of_rows.append(piece @ right)
         of_columns = of_columns + left[:, start : start + step] @ piece

@@ -1,4 +1,4 @@
-"""A large model's weights, which the check reads from the user's own tensors and never copies."""
+"""A large model's weights, which the check reads from the user's own tensors as it needs them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -20,6 +20,7 @@ from pytest_dlbench.benchmark.subject import (
     Work,
     Workloads,
     blaming_the_rival,
+    check_again_with_rivals,
 )
 from pytest_dlbench.benchmark.subjects.model import CheckedModel
 from pytest_dlbench.checks import CallChecker, DecodingChecker, LanguageModel, require_tokens
@@ -72,10 +73,7 @@ class CheckedDecoding(CheckedSubject):
         return self._model.workloads_of(own, rivals, self._checker.first_call, work, "warm")
 
     def check_again(self) -> None:
-        self._checker.check_again()
-        with blaming_the_rival():
-            for rival in self._rivals:
-                rival.check_again()
+        check_again_with_rivals(self._checker, self._rivals)
 
     def layer_times(self) -> list[LayerTime] | None:
         model, prompts = self._checker.model, self._checker.prompts

@@ -20,6 +20,7 @@ from pytest_dlbench.benchmark.subject import (
     Work,
     Workloads,
     blaming_the_rival,
+    check_again_with_rivals,
 )
 from pytest_dlbench.checks import CallChecker
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
@@ -80,10 +81,7 @@ class CheckedFunction(CheckedSubject):
         return self.workloads_of(own, rivals, self._first_call, work, self.usual_cache)
 
     def check_again(self) -> None:
-        self.checker.check_again()
-        with blaming_the_rival():
-            for rival in self._rivals:
-                rival.check_again()
+        check_again_with_rivals(self.checker, self._rivals)
 
     def layer_times(self) -> list[LayerTime] | None:
         return time_layers(self.case) if len(self.case.parts) > 1 else None

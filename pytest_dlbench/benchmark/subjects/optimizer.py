@@ -17,6 +17,7 @@ from pytest_dlbench.benchmark.subject import (
     Work,
     Workloads,
     blaming_the_rival,
+    check_again_with_rivals,
 )
 from pytest_dlbench.checks import OptimizerChecker, RunningOptimizer
 from pytest_dlbench.errors import DlbenchError
@@ -92,10 +93,7 @@ class CheckedOptimizer(CheckedSubject):
         )
 
     def check_again(self) -> None:
-        self._checker.check_again()
-        with blaming_the_rival():
-            for rival in self._rivals:
-                rival.check_again()
+        check_again_with_rivals(self._checker, self._rivals)
 
     def _new_checker(self, recipe: Recipe, is_rival: bool) -> OptimizerChecker:
         cell = self._settings.cell

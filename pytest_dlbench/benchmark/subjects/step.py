@@ -3,7 +3,12 @@
 from dataclasses import replace
 
 from pytest_dlbench.benchmark.calls.workloads import TimedStep
-from pytest_dlbench.benchmark.subject import CheckedSubject, Workloads, blaming_the_rival
+from pytest_dlbench.benchmark.subject import (
+    CheckedSubject,
+    Workloads,
+    blaming_the_rival,
+    check_again_with_rivals,
+)
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
 from pytest_dlbench.checks import CallChecker, StepChecker
 from pytest_dlbench.optimizers import Recipe
@@ -32,10 +37,7 @@ class CheckedStep(CheckedSubject):
         return self.model.workloads_of(own, rivals, self.step.first_call, work, "warm")
 
     def check_again(self) -> None:
-        self._checker.check_again()
-        with blaming_the_rival():
-            for rival in self._rivals:
-                rival.check_again()
+        check_again_with_rivals(self._checker, self._rivals)
 
     def layer_times(self) -> list[LayerTime] | None:
         return self.model.layer_times()

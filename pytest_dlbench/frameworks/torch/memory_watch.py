@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from pytest_dlbench.adapter import Guarding, OperatorCall, Overrun
 from pytest_dlbench.frameworks.torch import custom_operators, guard_zones
+from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 from pytest_dlbench.frameworks.torch.guard_zones import GuardZones
 
 _aten = torch.ops.aten
@@ -125,7 +126,7 @@ class TorchMemoryWatch:
         return may_be_compiled and not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
-class _Allocations(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _Allocations(EagerMode):  # type: ignore[no-untyped-call]
     """Reports new tensors and calls of custom operators to a watch."""
 
     supports_higher_order_operators = True
@@ -133,10 +134,6 @@ class _Allocations(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self, watch: TorchMemoryWatch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

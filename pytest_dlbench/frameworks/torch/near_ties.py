@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 
 _aten = torch.ops.aten
 # The operators that return values with their indices, and the position of their `dim`.
@@ -56,14 +57,10 @@ class TorchNearTies:
         return _WatchRankings(repeat)
 
 
-class _WatchRankings(TorchDispatchMode):
+class _WatchRankings(EagerMode):
     def __init__(self, on_ranking: _OnRanking) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_ranking = on_ranking
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytest_dlbench.frameworks.torch import tensors
+from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _DRAWS = frozenset(
@@ -21,7 +21,7 @@ _PIECE = 2**17
 _BYSTANDERS = frozenset({"pytest_dlbench", "torch"})
 
 
-class _OnStockOperators(TorchDispatchMode):
+class _OnStockOperators(EagerMode):
     """Changes the operators that are torch's own, and that compute new values from their arguments.
 
     One that a user has registered, or given a kernel, is left as it is. So are those in an
@@ -36,10 +36,6 @@ class _OnStockOperators(TorchDispatchMode):
             for namespace, name, *_, backend in registered
             if namespace == "aten" and backend in ("CPU", "CUDA")
         }
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -89,16 +85,12 @@ class RoundedOperators(_OnStockOperators):  # type: ignore[no-untyped-call]
         return results
 
 
-class NarrowDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class NarrowDraws(EagerMode):  # type: ignore[no-untyped-call]
     """Random numbers in float64 are those that `dtype` would get, which are otherwise unrelated."""
 
     def __init__(self, dtype: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype = tensors.native_dtype(dtype)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

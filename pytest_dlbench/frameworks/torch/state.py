@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_dlbench.frameworks.torch import inference, tensors
+from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 from pytest_dlbench.frameworks.torch.subclasses import PlainOperators
 from pytest_dlbench.settings import Cell
 
@@ -163,7 +163,7 @@ class _Widen(TorchFunctionMode):
         return func(*map(_widen, args), **{name: _widen(a) for name, a in kwargs.items()})
 
 
-class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class KeepFloat64(EagerMode):  # type: ignore[no-untyped-call]
     """Turns casts to fp32 into casts to float64.
 
     Many models cast to fp32 for a norm or a softmax, and mean "wider than the rest".
@@ -180,10 +180,6 @@ class KeepFloat64(TorchDispatchMode):  # type: ignore[no-untyped-call]
             yield
         finally:
             cls._spares_narrower = before
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

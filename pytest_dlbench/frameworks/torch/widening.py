@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from pytest_dlbench.adapter import Variable, WeightValues
 from pytest_dlbench.frameworks.torch import large_weights, tensors
+from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 from pytest_dlbench.frameworks.torch.modules import TorchVariable
 from pytest_dlbench.host_memory import trim_heap
 
@@ -58,7 +59,7 @@ def _storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _WidenOnUse(TorchDispatchMode):
+class _WidenOnUse(EagerMode):
     """Gives each operator real values in the place of placeholders."""
 
     def __init__(self, by_storage: dict[int, WeightValues], place: torch.device) -> None:
@@ -68,10 +69,6 @@ class _WidenOnUse(TorchDispatchMode):
         self._written: dict[int, torch.Tensor] = {}
         self._buffer = self._new(_BUFFER)
         self._in_use = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing compiles in here, and the guard takes seconds to import.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
