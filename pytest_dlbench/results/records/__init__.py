@@ -5,6 +5,7 @@ from pytest_dlbench.results.records.comparisons import Standing, Verdict, Verdic
 from pytest_dlbench.results.records.conversion import from_json, to_json
 from pytest_dlbench.results.records.decoding import Decoding
 from pytest_dlbench.results.records.distributed import Compression, Distributed, Scaling
+from pytest_dlbench.results.records.explanations import Cause, CauseKind, Explanation, Total
 from pytest_dlbench.results.records.results import (
     PLAIN_BENCHMARK,
     BenchmarkTime,
@@ -42,6 +43,8 @@ __all__ = [
     "ENERGY_NOT_REQUESTED",
     "PLAIN_BENCHMARK",
     "BenchmarkTime",
+    "Cause",
+    "CauseKind",
     "Check",
     "Compression",
     "Conditions",
@@ -50,6 +53,7 @@ __all__ = [
     "Distributed",
     "Epoch",
     "Estimate",
+    "Explanation",
     "Identity",
     "LabelBias",
     "LayerTime",
@@ -68,6 +72,7 @@ __all__ = [
     "Sustained",
     "Telemetry",
     "Timing",
+    "Total",
     "Training",
     "Verdict",
     "VerdictOutcome",

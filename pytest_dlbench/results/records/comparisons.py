@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from pytest_dlbench.results.records.explanations import Explanation
 from pytest_dlbench.results.records.timing import Estimate
 
 # mypy holds the code to these words. At run time any string will do, since a later release may
@@ -37,6 +38,7 @@ class Verdict:
         ratios: The ratio of each pair of processes, or of each process to the stored number.
         reason: Why nothing was decided, or what else a reader should know.
         memory: How memory passed its limit, in words, if it did.
+        explanation: Why it is slower, if it is.
     """
 
     outcome: VerdictOutcome
@@ -47,6 +49,7 @@ class Verdict:
     ratios: list[float] = field(default_factory=list)
     reason: str | None = None
     memory: str | None = None
+    explanation: Explanation | None = None
 
     @property
     def regressed(self) -> bool:

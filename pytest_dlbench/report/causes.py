@@ -1,0 +1,47 @@
+"""The explanation of a slowdown as sentences, which a failure, Markdown and the page share."""
+
+from pytest_dlbench.report import units
+from pytest_dlbench.results.records import Cause, Explanation, Total
+
+
+def times(explanation: Explanation) -> str | None:
+    old, new = explanation.old_seconds, explanation.new_seconds
+    if old is None or new is None:
+        return None
+    return f"A call took {units.seconds(old)}, and now takes {units.seconds(new)}."
+
+
+def cause(found: Cause) -> str:
+    return f"+{units.seconds(found.seconds)}: {found.text}"
+
+
+def remarks(explanation: Explanation) -> list[str]:
+    """What follows the causes: how far they go, the totals that differ, and what is missing."""
+    lines = []
+    if explanation.falls_short and explanation.causes:
+        lines.append(
+            "What was found does not account for the slowdown: it adds up to "
+            f"{explanation.accounted:.0%} of it."
+        )
+    elif explanation.falls_short:
+        lines.append(
+            "What was found does not account for the slowdown: no difference between the "
+            "profiles stands out from their noise."
+        )
+    if changed := [_total(total) for total in explanation.totals if total.old != total.new]:
+        lines.append(f"Before and now: {'; '.join(changed)}.")
+    if explanation.reason:
+        label = "No causes were looked for" if explanation.accounted is None else "Note"
+        lines.append(f"{label}: {explanation.reason}.")
+    return lines
+
+
+def traces(explanation: Explanation) -> list[str]:
+    kept = {"The baseline's trace": explanation.old_trace, "Today's trace": explanation.new_trace}
+    return [f"{label}: {path}" for label, path in kept.items() if path]
+
+
+def _total(total: Total) -> str:
+    if total.unit == "bytes":
+        return f"{total.name} {units.size(total.old)} and {units.size(total.new)}"
+    return f"{total.name} {total.old:g} and {total.new:g}"
