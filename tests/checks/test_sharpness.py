@@ -144,15 +144,42 @@ def at_indices(logits, indices):
     return torch.zeros_like(logits, dtype=torch.bool).scatter(1, indices, True)
 
 
+first_tied = routed(lambda s: at_indices(s, s.argsort(descending=True, stable=True)[:, :2]))
+last_tied = routed(lambda s: at_indices(s, s.argsort(stable=True)[:, -2:]))
+all_tied = routed(lambda s: s >= s.topk(2).values[:, 1:])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_router_may_take_any_of_the_tied_experts_but_not_all_of_them(seed):
     tokens, experts = Dim("tokens", 16), Dim("experts", 8, min=2)
     inputs = Input(tokens, 4), Input(tokens, experts), Input(experts, 4, 3)
-    first = routed(lambda s: at_indices(s, s.argsort(descending=True, stable=True)[:, :2]))
-    last = routed(lambda s: at_indices(s, s.argsort(stable=True)[:, -2:]))
-    assert check(last, *inputs, reference=first, seed=seed).discarded
+    assert check(last_tied, *inputs, reference=first_tied, seed=seed).discarded
     with pytest.raises(CheckFailed, match="output is wrong"):
-        check(routed(lambda s: s >= s.topk(2).values[:, 1:]), *inputs, reference=first, seed=seed)
+        check(all_tied, *inputs, reference=first_tied, seed=seed)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda y: torch.sin(8 * y), lambda y: F.pad(y, (0, 1), value=-torch.inf)],
+    ids=["steep", "masked"],
+)
+def test_neither_a_slope_nor_a_mask_in_a_routers_output_is_taken_for_a_jump(then):
+    def only_in_fp32(layer):
+        """As `grouped_mm` is. With a NumPy reference, ties are then broken by larger steps."""
+
+        def kernel(x, logits, weights):
+            if x.dtype != torch.float32:
+                raise TypeError("only fp32 is supported")
+            return then(layer(x, logits, weights))
+
+        return kernel
+
+    def reference(*arrays):
+        return then(first_tied(*(torch.from_numpy(array.copy()) for array in arrays))).numpy()
+
+    inputs = Input(32, 4), Input(32, 4), Input(4, 4, 3)
+    assert check(only_in_fp32(last_tied), *inputs, reference=reference, seed=0).discarded
+    assert "output is wrong" in failure(only_in_fp32(all_tied), *inputs, reference=reference)
 
 
 def test_a_comparison_of_two_tied_tensors_still_has_one_answer():

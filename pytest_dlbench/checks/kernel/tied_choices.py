@@ -29,43 +29,56 @@ def require_one_answer(expected: Expectation, outside: Arrays) -> None:
         return
     if not all(is_float(expected.truth[name]) and expected.truth[name].ndim for name in names):
         return
-    upwards = subgradients.upward_steps(expected)
-    shifted = list(map(dict, expected.differences(upwards).sides))
-    reordered = list(_in_other_orders(expected, upwards))
-    if all(_is_a_choice(expected, name, outside[name], shifted, reordered) for name in names):
+    if all(_is_a_choice(expected, name, outside[name]) for name in names):
         raise Discard(f"{names[0]} depends on which of several tied values is chosen")
 
 
-def _in_other_orders(expected: Expectation, upwards: Arrays) -> Iterator[Arrays]:
+def _is_a_choice(expected: Expectation, name: str, got: Array) -> bool:
+    """Each wrong row has to be one of its answers, or to have too many for all to be seen."""
+    truth = expected.truth[name]
+    limit = expected.allowed(name).worst * expected.element_scales(name)
+
+    def rows_differ(one: Array, other: Array) -> Array:
+        is_close = np.abs(one - other) <= limit
+        return np.asarray(expected.where_defined(name, ~is_close).any(axis=-1))
+
+    unexplained = rows_differ(got, truth)
+    upwards = subgradients.upward_steps(expected)
+    shifted = _one_sided_limits(expected, name, upwards)
+    # A row that jumps when all values move together sits on a step, and not on a tie.
+    if len(shifted) < 2 or any((unexplained & rows_differ(one, truth)).any() for one in shifted):
+        return False
+    answers: list[Array] = []
+    counts = np.zeros(unexplained.shape, int)
+    for answer in _in_other_orders(expected, name, upwards):
+        counts += np.all([rows_differ(answer, earlier) for earlier in answers], axis=0)
+        answers.append(answer)
+        unexplained &= rows_differ(got, answer) & (counts <= _FEW_ANSWERS)
+        if not unexplained.any():
+            return True
+    return False
+
+
+def _in_other_orders(expected: Expectation, name: str, upwards: Arrays) -> Iterator[Array]:
     rng = values.generator(expected.example.seed, "orders")
     lengths = sorted({step.shape[-1] for step in upwards.values() if step.ndim})
     for _ in range(_DRAWS):
         factors = {length: rng.uniform(-1, 1, length) for length in lengths}
         steps = {
-            name: step * factors[step.shape[-1]] for name, step in upwards.items() if step.ndim
+            source: step * factors[step.shape[-1]] for source, step in upwards.items() if step.ndim
         }
-        yield from map(dict, expected.differences(steps).sides)
+        yield from _one_sided_limits(expected, name, steps)
 
 
-def _is_a_choice(
-    expected: Expectation, name: str, got: Array, shifted: list[Arrays], reordered: list[Arrays]
-) -> bool:
-    """Each wrong row has to be one of its answers, or to have too many for all to be seen."""
-    answers = [one[name] for one in reordered if name in one]
-    if not answers or not all(name in one for one in shifted):
-        return False
-    truth = expected.truth[name]
-    limit = expected.allowed(name).worst * expected.element_scales(name)
+def _one_sided_limits(expected: Expectation, name: str, steps: Arrays) -> list[Array]:
+    """What an output tends to as these steps shrink to nothing, on each side that has an answer.
 
-    def same_rows(one: Array, other: Array) -> Array:
-        return np.asarray((np.abs(one - other) <= limit).all(axis=-1))
-
-    # A row that changes when all values move together sits on a step, and not on a tie.
-    is_steady = np.all([same_rows(one[name], truth) for one in shifted], axis=0)
-    is_seen = np.any([same_rows(got, answer) for answer in answers], axis=0)
-    counts = np.zeros(is_seen.shape, int)
-    for at, answer in enumerate(answers):
-        counts += ~np.any(
-            [np.zeros_like(is_seen), *(same_rows(answer, a) for a in answers[:at])], axis=0
-        )
-    return bool((same_rows(got, truth) | (is_steady & (is_seen | (counts > _FEW_ANSWERS)))).all())
+    A step that breaks a tie also moves the output along its slope, and that can exceed the
+    tolerance. A second step adds as much again but no second jump, so the slope can be taken out.
+    """
+    limits = []
+    for side in (1, -1):
+        near, far = (expected.truth_at(expected.moved(steps, side * times)) for times in (1, 2))
+        if name in near and name in far:
+            limits.append(2 * near[name] - far[name])
+    return limits
