@@ -37,6 +37,7 @@ from pytest_dlbench.frameworks.jax import (
     modules,
     narrowing,
     optimizers,
+    profiler,
     pytrees,
     tensors,
     training,
@@ -44,6 +45,7 @@ from pytest_dlbench.frameworks.jax import (
 )
 from pytest_dlbench.frameworks.jax.library_modules import LibraryModules
 from pytest_dlbench.frameworks.jax.modules import Module
+from pytest_dlbench.profiling import SupportsProfiling
 from pytest_dlbench.settings import Cell, usable_cores
 from pytest_dlbench.zoo import caching
 
@@ -64,6 +66,7 @@ class JaxAdapter(
     SupportsMemory,
     SupportsZoo,
     SupportsDecoding,
+    SupportsProfiling,
 ):
     """JAX, on CPUs and CUDA devices."""
 
@@ -99,6 +102,7 @@ class JaxAdapter(
     parameter = staticmethod(optimizers.parameter)
     optimizer = staticmethod(optimizers.optimizer)
     epsilon_at = staticmethod(optimizers.epsilon_at)
+    profiler = staticmethod(profiler.profiler)
 
     def __init__(self) -> None:
         # Or it reserves three quarters of the card.

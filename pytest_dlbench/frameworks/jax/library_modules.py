@@ -20,6 +20,7 @@ from pytest_dlbench.adapter import Part, PartHook, Variable
 from pytest_dlbench.frameworks.jax import compiling, libraries, tensors
 from pytest_dlbench.frameworks.jax.equinox_calls import EquinoxCall, with_new_states
 from pytest_dlbench.frameworks.jax.layer_hooks import LayerHooks
+from pytest_dlbench.frameworks.jax.layer_names import Naming
 from pytest_dlbench.frameworks.jax.libraries import ModuleLeaf, dotted
 from pytest_dlbench.frameworks.jax.modules import RUN_MODE, JaxModules, JaxVariable, Module, assign
 from pytest_dlbench.frameworks.jax.tensors import Parameter
@@ -181,9 +182,9 @@ class LibraryModules(JaxModules):
                     stack.enter_context(borrowed.lent(dtype))
                 if direct:
                     direct.settle(args, kwargs)
-                if self._hooks:
+                if hooks := self._hooks or _hooks_that_name(stack):
                     for borrowed in self._borrowed.values():
-                        self._hooks.follow(borrowed.module, borrowed.library, borrowed.parts)
+                        hooks.follow(borrowed.module, borrowed.library, borrowed.parts)
                 return (direct or fn)(*args, **kwargs)
 
         return call
@@ -230,6 +231,13 @@ class LibraryModules(JaxModules):
                 yield
         finally:
             self._hooks = before
+
+
+def _hooks_that_name(stack: ExitStack) -> LayerHooks | None:
+    """While the profiler is open, hooks that last as long as `stack`."""
+    if not RUN_MODE.names_layers:
+        return None
+    return stack.enter_context(LayerHooks(stack.enter_context(Naming()).hook))
 
 
 def _same_dropout_as_in_fp32() -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pytest_dlbench.adapter import Array, Part, PartHook, Variable
-from pytest_dlbench.frameworks.jax import tensors
+from pytest_dlbench.frameworks.jax import layer_names, tensors
 from pytest_dlbench.frameworks.jax.tensors import Parameter
 
 # For each transformation under way, what its function has assigned. A tracer must not outlive it.
@@ -55,12 +55,16 @@ def purely(
 
 @dataclass
 class RunMode:
-    """How modules run. With `fused`, each layer is one compiled call."""
+    """How modules run. With `fused`, each layer is one compiled call.
+
+    `names_layers` is for the profiler, in whose trace each layer then has its name.
+    """
 
     training: bool = False
     mixed: bool = False
     fused: bool = True
     watch: PartHook | None = None
+    names_layers: bool = False
 
 
 RUN_MODE = RunMode()
@@ -91,9 +95,12 @@ class Module:
         self.part = Part(name, kind, frozenset(map(id, parameters.values())))
 
     def __call__(self, *inputs: Any) -> Any:
-        if (watch := RUN_MODE.watch) is None:
-            return self._run(self, *inputs)
-        return watch(self.part, False, self._run(self, *watch(self.part, True, inputs)))
+        if watch := RUN_MODE.watch:
+            return watch(self.part, False, self._run(self, *watch(self.part, True, inputs)))
+        if RUN_MODE.names_layers:
+            with layer_names.named(self.part):
+                return self._run(self, *inputs)
+        return self._run(self, *inputs)
 
     def walk(self) -> Iterator["Module"]:
         yield self

@@ -34,10 +34,12 @@ from pytest_dlbench.frameworks.host_timer import HostTimer
 from pytest_dlbench.frameworks.tensorflow import (
     autograd,
     compiling,
+    layer_names,
     layers,
     narrowing,
     networks,
     optimizers,
+    profiler,
     profiling,
     pytrees,
     state,
@@ -47,6 +49,7 @@ from pytest_dlbench.frameworks.tensorflow import (
     zoo_decoding,
 )
 from pytest_dlbench.frameworks.tensorflow.modules import KerasModules
+from pytest_dlbench.profiling import SupportsLayerNames, SupportsProfiling
 from pytest_dlbench.settings import usable_cores
 from pytest_dlbench.zoo import Network, caching
 
@@ -67,6 +70,8 @@ class TensorFlowAdapter(
     SupportsFlopCounting,
     SupportsStockModels,
     SupportsDecoding,
+    SupportsProfiling,
+    SupportsLayerNames,
 ):
     """TensorFlow and Keras, on CPUs and CUDA devices."""
 
@@ -107,6 +112,8 @@ class TensorFlowAdapter(
     epsilon_at = staticmethod(optimizers.epsilon_at)
     products = staticmethod(profiling.products)
     trace = staticmethod(profiling.trace)
+    profiler = staticmethod(profiler.profiler)
+    layer_names = staticmethod(layer_names.layer_names)
     stock_models = staticmethod(stock.names)
     stock_model = staticmethod(stock.build)
 

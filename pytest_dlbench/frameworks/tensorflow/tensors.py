@@ -24,6 +24,10 @@ def native_dtype(dtype: str) -> Any:
     return tf.as_dtype(_FLOATS.get(dtype, dtype))
 
 
+def dtype_name(native: Any) -> str:
+    return str(_NAMES.get(native.name, native.name))
+
+
 def native_device(device: str) -> str:
     return "/CPU:0" if device == "cpu" else device.replace("cuda", "/GPU:")
 
@@ -36,7 +40,7 @@ def describe(tensor: Any) -> TensorInfo:
     shape = tuple(tensor.shape)
     return TensorInfo(
         shape=shape,
-        dtype=_NAMES.get(tensor.dtype.name, tensor.dtype.name),
+        dtype=dtype_name(tensor.dtype),
         device=f"cuda{place.device_index}" if place.device_type == "GPU" else "cpu",
         nbytes=math.prod(shape) * tensor.dtype.size,
         strides=None,
