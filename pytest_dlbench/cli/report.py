@@ -68,7 +68,7 @@ def _history(named: list[Path]) -> History:
     history = history_reader.load(paths)
     for damage in history.damaged:
         reader.print_left_out(damage)
-    if not (history.series or history.failed):
+    if not (history.series or history.failed or history.gate):
         raise DlbenchError(f"There is no benchmark to show in {', '.join(map(str, paths))}.")
     return history
 

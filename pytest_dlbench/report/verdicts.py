@@ -73,16 +73,16 @@ def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
     if verdicts:
         lines.append(_columns("", _Numbers("change", "interval", "limit", "detects")))
     names = labels.shortened(verdicts)
-    for test_id, verdict in _worst_first(verdicts):
+    for test_id, verdict in worst_first(verdicts):
         columns = _columns(word(verdict), _numbers(verdict))
         name = for_terminal(names[test_id])
-        below = [for_terminal(remark) for remark in _remarks(verdict)]
+        below = [for_terminal(remark) for remark in remarks(verdict)]
         if len(row := f"{columns}  {name}") > WIDTH:
             row = columns.rstrip()
             below.insert(0, name)
         lines += [row, *wrapped(below, indent=" " * 6)]
-    tally = f"{_tally(verdicts)}. detects: the smallest slowdown that would have failed."
-    return lines + wrapped([tally, objection] if objection else [tally])
+    ending = f"{tally(verdicts)}. detects: the smallest slowdown that would have failed."
+    return lines + wrapped([ending, objection] if objection else [ending])
 
 
 def _columns(outcome: str, numbers: _Numbers) -> str:
@@ -91,20 +91,20 @@ def _columns(outcome: str, numbers: _Numbers) -> str:
 
 
 def markdown(verdicts: Mapping[str, Verdict], heading: str, objection: str | None) -> str:
-    lines = [f"### dlbench: {_tally(verdicts)}", "", for_markdown(heading), ""]
+    lines = [f"### dlbench: {tally(verdicts)}", "", for_markdown(heading), ""]
     if objection:
         lines += [f"**{for_markdown(objection)}**", ""]
     lines += [
         "| Benchmark | Verdict | Change | Interval | Limit | Detects | Notes |",
         "|---|---|--:|--:|--:|--:|---|",
     ]
-    for test_id, verdict in _worst_first(verdicts):
+    for test_id, verdict in worst_first(verdicts):
         outcome = f"**{word(verdict)}**" if fails_gate(verdict, strict=False) else word(verdict)
         cells = [
             for_markdown(test_id),
             outcome,
             *map(for_markdown, _numbers(verdict)),
-            for_markdown("; ".join(_remarks(verdict))),
+            for_markdown("; ".join(remarks(verdict))),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
@@ -122,17 +122,17 @@ def _numbers(verdict: Verdict) -> _Numbers:
     )
 
 
-def _remarks(verdict: Verdict) -> list[str]:
-    remarks = [_UNPROVEN if verdict.unproven else None, verdict.reason, verdict.memory]
+def remarks(verdict: Verdict) -> list[str]:
+    texts = [_UNPROVEN if verdict.unproven else None, verdict.reason, verdict.memory]
     if verdict.stale and verdict.ratio:
-        remarks.append(
+        texts.append(
             f"{1 / verdict.ratio.value:,.1f} times as fast, so the baseline is stale: save a new "
             "one, or a later slowdown will go unseen"
         )
-    return [text for text in remarks if text]
+    return [text for text in texts if text]
 
 
-def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
+def worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
     def rank(item: tuple[str, Verdict]) -> tuple[bool, int, float]:
         _, verdict = item
         return (
@@ -144,7 +144,7 @@ def _worst_first(verdicts: Mapping[str, Verdict]) -> list[tuple[str, Verdict]]:
     return sorted(verdicts.items(), key=rank)
 
 
-def _tally(verdicts: Mapping[str, Verdict]) -> str:
+def tally(verdicts: Mapping[str, Verdict]) -> str:
     counts = Counter(map(word, verdicts.values()))
     parts = [f"{counts[outcome]} {outcome}" for outcome in _WORDS if counts[outcome]]
     if unproven := sum(verdict.unproven for verdict in verdicts.values()):

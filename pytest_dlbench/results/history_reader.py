@@ -12,10 +12,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_dlbench.errors import DlbenchError, Failure
-from pytest_dlbench.results import outline, reader
+from pytest_dlbench.results import gate_reader, outline, reader
 from pytest_dlbench.results.outline import BenchmarkOutline, FileOutline
 from pytest_dlbench.results.records import Conditions, Identity, Result, from_json
-from pytest_dlbench.results.series import RATES, FailedTest, History, RunInfo, Series, SeriesPoint
+from pytest_dlbench.results.series import (
+    RATES,
+    FailedTest,
+    GateRun,
+    History,
+    RunInfo,
+    Series,
+    SeriesPoint,
+)
 
 MOST_FILES = 20_000
 _SETTING_FIELDS = {known.name for known in (*fields(Identity), *fields(Conditions))}
@@ -55,7 +63,7 @@ def load(paths: Sequence[Path]) -> History:
     _name_variants(series)
     damaged += _add_last_results(series)
     failed = _still_failing(collected.failures, collected.points, positions)
-    return History(runs, series, failed, damaged)
+    return History(runs, series, failed, damaged, collected.gate)
 
 
 def _run_files(paths: Sequence[Path]) -> list[Path]:
@@ -84,6 +92,7 @@ class _Collector:
         self.runs: list[RunInfo] = []
         self.points: _PointsByKey = {}
         self.failures: list[FailedTest] = []
+        self.gate: GateRun | None = None
         # Points with the same versions share one dict, which saves much memory in a long history.
         self._versions: dict[tuple[tuple[str, str], ...], dict[str, str]] = {}
         # For each set of times: when each run that had them was made, and if it was the original.
@@ -101,6 +110,8 @@ class _Collector:
                 (_series_key(entry, host), self._point(entry, run, machine.get("python_version")))
                 for entry in file.benchmarks
             ]
+            if self.gate is None or run.when > self.gate.run.when:
+                self.gate = gate_reader.read(file, run, host) or self.gate
         if points and self._is_copy(file, run, host, points):
             return
         self.runs.append(run)

@@ -33,11 +33,12 @@ class TimingOutline(Struct):
 
 
 class ResultOutline(Struct):
-    """A `Result`, whose `identity` and `check` stay as text."""
+    """A `Result`, whose `identity`, `check` and `verdict` stay as text."""
 
     identity: Raw
     versions: dict[str, str]
     check: Raw = NULL
+    verdict: Raw = NULL
     timing: TimingOutline | None = None
     reported: TimingOutline | None = None
 
@@ -78,6 +79,8 @@ class DlbenchSectionOutline(Struct):
     format: int = 1
     source: dict[str, Any] = {}
     failures: list[dict[str, Any]] | None = None
+    verdicts: list[dict[str, Any]] = []
+    finished: bool = True
     copy: bool = False
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_dlbench.errors import Failure
-from pytest_dlbench.results.records import Result
+from pytest_dlbench.results.records import Result, Verdict
 
 # The fields of `Timing` that a point keeps beside its time.
 RATES = ("items_per_second", "flops_per_second", "bytes_per_second", "peak_memory")
@@ -72,6 +72,22 @@ class FailedTest:
 
 
 @dataclass(frozen=True)
+class GateRun:
+    """A run that gave verdicts. Tests go by their ids.
+
+    Attributes:
+        seconds: The median time of today's side, for each test that it timed.
+        finished: False if it was stopped before its last test.
+    """
+
+    run: RunInfo
+    hardware: str
+    verdicts: dict[str, Verdict]
+    seconds: dict[str, float]
+    finished: bool
+
+
+@dataclass(frozen=True)
 class History:
     """All that was read from a set of run files.
 
@@ -79,9 +95,11 @@ class History:
         runs: In the order of their commits.
         failed: The tests that failed their check, and have had no time on that machine since.
         damaged: Why each file that was left out could not be read.
+        gate: The last run that gave verdicts, by when it was made.
     """
 
     runs: list[RunInfo]
     series: list[Series]
     failed: list[FailedTest]
     damaged: list[str]
+    gate: GateRun | None

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from copy import deepcopy
 from xml.etree import ElementTree
 
 import pytest
@@ -150,6 +151,65 @@ def test_every_view_of_a_real_run_draws_with_units_on_its_axes(project, opened):
         assert titles
         assert all(title.endswith(")") for title in titles)
         assert chart.locator(".role-mark path").count()
+
+
+def test_it_opens_on_the_last_gate_with_its_causes(project, opened):
+    project.run(REAL, "-k", "sin and fp32")
+    [document], folder = project.history, project.path / "gates"
+    folder.mkdir()
+    [timed] = document["benchmarks"]
+
+    def save(day, verdicts, untimed=()):
+        document["datetime"] = f"2026-02-0{day}T00:00:00+00:00"
+        document["dlbench"]["verdicts"] = list(untimed)
+        document["benchmarks"] = [deepcopy(timed) | {"fullname": name} for name in verdicts]
+        for entry in document["benchmarks"]:
+            result = entry["extra_info"]["dlbench"]
+            result["timing"]["median"] = {"value": 3e-3, "low": 2.9e-3, "high": 3.1e-3}
+            result["verdict"] = verdicts[entry["fullname"]]
+        (folder / f"{9 - day}.json").write_text(json.dumps(document))
+
+    def verdict(outcome, ratio, **more):
+        estimate = {"value": ratio, "low": ratio - 0.02, "high": ratio + 0.02}
+        return {"outcome": outcome, "ratio": estimate, "limit": 0.05, "detectable": 0.07, **more}
+
+    causes = [
+        {"kind": "copy", "text": f"a|b {HOSTILE}", "seconds": 4e-4},
+        {"kind": "of a later release", "text": "sin ran twice", "seconds": 1e-4},
+    ]
+    explanation = {"old_seconds": 1e-3, "new_seconds": 3e-3, "causes": causes, "accounted": 0.25}
+    explanation |= {"old_trace": "<b>old.json", "new_trace": "new.json"}
+    verdicts = {
+        "t.py::same": verdict("same", 1),
+        "t.py::faster": verdict("faster", 0.5),
+        "t.py::from_format_1": verdict("slower", 1.5),
+        f"t.py::{HOSTILE}": verdict("slower", 3, explanation=explanation),
+    }
+    broken = {"fullname": "t.py::raises", "verdict": {"outcome": "not compared", "reason": HOSTILE}}
+    save(1, {"t.py::mended": verdict("slower", 2)})
+    save(2, verdicts, [broken])
+    save(3, {"t.py::no_gate": None})
+    save(4, {"t.py::impossible": verdict("slower", 0)})
+    page = opened(folder)
+    assert "impossible has no possible ratio" in page.inner_text("#damaged")
+    assert page.inner_text("#gate h2") == "Last gate: 2 slower, 1 not compared, 1 faster, 1 same"
+    assert page.locator("nav small").first.inner_text() == "4"
+    rows = page.locator("#gate tbody tr:first-child:visible").all_inner_texts()
+    assert [row.replace("\nt.py · limit 5%\n", "").split("\t") for row in rows[:2]] == [
+        ["3.00×", "slower", HOSTILE, "2.98× to 3.02×", "1.00 ms → 3.00 ms"],
+        ["1.50×", "slower", "from_format_1", "1.48× to 1.52×", "≈ 2.00 ms → 3.00 ms"],
+    ]
+    assert [row.split("\t")[1] for row in rows[2:]] == ["not compared", "faster"]
+    explained, unexplained, not_compared, _stale = page.locator(".why").all_inner_texts()
+    assert page.locator(".cause").all_inner_texts() == [cause["text"] for cause in causes]
+    assert all(text in explained for text in ("+400 µs", "25% of it", "<b>old.json", "new.json"))
+    assert "saved no causes" in unexplained
+    assert HOSTILE in not_compared
+    assert page.locator("b, img").count() == 0
+    for words, found in ("a|b", "3.00×"), ("same", "1.00×"):
+        page.fill("#filter", words)
+        assert page.locator("#gate tbody:visible td").first.inner_text() == found
+        assert page.locator("#gate tbody:visible").count() == 1
 
 
 def test_what_is_left_of_a_slowdown_and_where_it_may_have_come_from(tmp_path, opened):

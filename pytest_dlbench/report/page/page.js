@@ -36,11 +36,10 @@
     for (const plot of charts.keys()) inSight.observe(plot);
   }
 
-  function addTab(name, about) {
+  function addTab(name) {
     const button = add(document.querySelector("nav"), "button", name);
     const section = add(document.querySelector("main"), "section");
     const tab = { name, button, section, count: add(button, "small"), items: [] };
-    add(section, "p", about);
     tab.none = add(section, "p", "Nothing here matches the filter.");
     button.onclick = () => show(tab);
     tabs.push(tab);
@@ -60,9 +59,10 @@
     const passes = (text) => words.every((w) => (w[0] === "-" ? !text.includes(w.slice(1)) : text.includes(w)));
     for (const tab of tabs) {
       for (const item of tab.items) item.element.hidden = !passes(item.text);
-      const count = tab.items.filter((item) => !item.element.hidden).length;
-      tab.count.textContent = count;
-      tab.none.hidden = count > 0 || !tab.items.length;
+      const shown = tab.items.filter((item) => !item.element.hidden);
+      tab.count.textContent = shown.filter((item) => !item.uncounted).length;
+      if (words.length) for (const item of shown) item.element.closest("details")?.setAttribute("open", "");
+      tab.none.hidden = shown.length > 0 || !tab.items.length;
     }
   }
 
@@ -79,15 +79,79 @@
     element.scrollIntoView();
   }
 
+  function addTable(parent, headings) {
+    const table = add(add(parent, "div", "", "sheet"), "table");
+    const head = add(table, "tr");
+    for (const name of headings) add(head, "th", name);
+    return table;
+  }
+
+  function addGate(tab) {
+    const { title, note, warnings, rows } = data.gate;
+    const gate = Object.assign(add(tab.section, "div"), { id: "gate" });
+    add(gate, "h2", title, "heading");
+    add(gate, "p", note, "about");
+    for (const text of warnings) add(gate, "p", text, "warning");
+    const headings = ["Ratio", "", "Benchmark", "Interval", "Time per call"];
+    const [changes, others] = [true, false].map((wanted) => rows.filter((row) => row.is_change === wanted));
+    if (changes.length) {
+      const table = addTable(gate, headings);
+      for (const verdict of changes) tab.items.push(addVerdict(table, verdict));
+    }
+    if (others.length) {
+      const details = Object.assign(add(gate, "details"), { open: !changes.length });
+      add(details, "summary", "Within the limit");
+      const table = addTable(details, headings);
+      for (const verdict of others) tab.items.push({ ...addVerdict(table, verdict), uncounted: true });
+    }
+  }
+
+  function addVerdict(table, verdict) {
+    const body = add(table, "tbody");
+    const row = add(body, "tr", "", verdict.tone);
+    add(row, "td", verdict.ratio);
+    add(row, "td", verdict.word);
+    add(add(row, "td", verdict.name, "name"), "span", verdict.note, "note");
+    add(row, "td", verdict.interval);
+    add(row, "td", verdict.times);
+    const causes = verdict.causes.map((cause) => cause.text);
+    if (causes.length || verdict.remarks.length || verdict.traces.length) {
+      const below = add(body, "tr", "", "why");
+      add(below, "td").colSpan = 2;
+      addCauses(Object.assign(add(below, "td"), { colSpan: 3 }), verdict);
+    }
+    const words = [verdict.word, verdict.name, verdict.note, ...causes, ...verdict.remarks];
+    return { element: body, text: words.join(" ").toLowerCase() };
+  }
+
+  function addCauses(cell, verdict) {
+    const list = add(cell, "ol");
+    for (const cause of verdict.causes) {
+      const item = add(list, "li");
+      add(item, "span", cause.time, "cost");
+      const bar = add(item, "span", "", "bar");
+      if (cause.share !== null) {
+        bar.title = `${Math.round(100 * cause.share)}% of the slowdown`;
+        add(bar, "span").style.width = `${100 * cause.share}%`;
+      }
+      add(item, "span", cause.text, "cause");
+    }
+    for (const text of verdict.remarks) add(cell, "p", text);
+    for (const text of verdict.traces) add(cell, "p", text, "note");
+  }
+
   function addChanges() {
     const quiet = data.views.some((view) => view.name === "Trends")
       ? "No step and no creep of over 5% stands out from the noise."
       : "No benchmark has been run twice on one machine yet.";
-    const tab = addTab("What changed", data.changes.length ? "Worst first. A name leads to its trend." : quiet);
+    const tab = addTab("What changed");
+    if (data.gate) {
+      addGate(tab);
+      add(tab.section, "h2", "Over the history", "heading");
+    }
+    add(tab.section, "p", data.changes.length ? "Worst first. A name leads to its trend." : quiet);
     if (!data.changes.length) return;
-    const table = add(add(tab.section, "div", "", "sheet"), "table");
-    const head = add(table, "tr");
-    for (const name of ["Change", "", "Benchmark", "When", "Time per call"]) add(head, "th", name);
+    const table = addTable(tab.section, ["Change", "", "Benchmark", "When", "Time per call"]);
     for (const change of data.changes) {
       const row = add(table, "tr", "", change.rank[0] < 2 ? "worse" : change.kind === "faster" ? "better" : "");
       add(row, "td", change.size);
@@ -103,7 +167,8 @@
   }
 
   function addView(view) {
-    const tab = addTab(view.name, view.about);
+    const tab = addTab(view.name);
+    add(tab.section, "p", view.about);
     const grid = add(tab.section, "div", "", "grid");
     for (const chart of view.charts) {
       const figure = add(grid, "figure");

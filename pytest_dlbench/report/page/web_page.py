@@ -9,6 +9,7 @@ from pytest_dlbench.compare.trends import Trend
 from pytest_dlbench.report import units
 from pytest_dlbench.report.page import (
     change_list,
+    gate_list,
     loss_charts,
     rank_charts,
     result_charts,
@@ -35,6 +36,7 @@ def html(history: History, trends: Mapping[Series, Trend]) -> str:
     data = {
         "about": _about(history),
         "damaged": history.damaged,
+        "gate": gate_list.of(history.gate) if history.gate else None,
         "changes": change_list.rows(history, trends),
         "views": [view for view in _views(history, trends) if view.charts],
         "runs": trend_charts.runs_dataset(history),
