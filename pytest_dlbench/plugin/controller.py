@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property, partial
 from itertools import groupby
+from typing import Any
 
 import pytest
 
@@ -14,7 +15,12 @@ from pytest_dlbench.plugin import gate_baseline, options, pytest_internals, repl
 from pytest_dlbench.plugin.gate import Gate
 from pytest_dlbench.plugin.items import VARIANT, is_benchmark, obstacle_of
 from pytest_dlbench.plugin.progress import Progress
-from pytest_dlbench.plugin.worker.command import WorkerKind, contender_command, worker_command
+from pytest_dlbench.plugin.worker.command import (
+    WorkerKind,
+    contender_command,
+    new_forker,
+    worker_command,
+)
 from pytest_dlbench.results import git
 from pytest_dlbench.results.records import Result, to_json
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
@@ -36,6 +42,11 @@ class Controller:
         self._progress = Progress(config, "dlbench")
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
+        self._forker = new_forker(config)
+        if self._forker:
+            self._cleanup.callback(self._forker.close)
+            if options.uses_workers(config) and not config.option.collectonly:
+                self._forker.start_early()
         if options.needs_code_snapshot(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             self._copy_working_tree()
@@ -86,6 +97,11 @@ class Controller:
         pytest_internals.tear_down_fixtures(item.session, next_item=None)
         self._run_in_workers([item])
         return True
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._forker and self._forker.obstacle:
+            line = f"dlbench's workers started afresh, which is slower: {self._forker.obstacle}."
+            terminalreporter.write_line(line)
 
     def judge(self, item: pytest.Item, measure: Callable[[], Result]) -> tuple[Result, str | None]:
         """Measure a test that cannot take turns. Returns its result, and why it fails the gate."""
@@ -159,7 +175,10 @@ class Controller:
             new = self._gate.plan.new
         else:
             new = self._workspace.today
-        repeater = Repeater(partial(worker_command, self._config, kind), new, old, self._progress)
+        # With a server for each side, every pair would have the same luck in its address layouts.
+        forker = self._forker if old is None or old.version.python == new.python else None
+        make_command = partial(worker_command, self._config, kind)
+        repeater = Repeater(make_command, new, old, self._progress, forker)
         settled = repeater.run(list(items), lambda one: self._is_settled(items[one.nodeid], one))
         try:
             self._report_each(items, settled)
@@ -191,7 +210,7 @@ class Controller:
             kind = ContenderKind(cell.framework, cell.mode, _threads(item))
             contests.setdefault(name, {})[nodeid] = kind
         make_command = partial(contender_command, self._config, self._workspace.scratch)
-        runner = ContestRunner(make_command, self._progress)
+        runner = ContestRunner(make_command, self._progress, self._forker)
         self._report_each(items, runner.run(contests, self._least_processes))
 
     def _report_each(

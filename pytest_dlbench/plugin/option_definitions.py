@@ -182,6 +182,12 @@ def _add_gate(parser: pytest.Parser) -> None:
         "Default: 3 with --dl-save, and otherwise none.",
     )
     option(
+        "--dl-fresh-workers",
+        action="store_true",
+        help="Start each worker as a new interpreter. By default, workers are forked where that "
+        "is safe.",
+    )
+    option(
         "--dl-timeout",
         type=_parse_seconds,
         metavar="SECONDS",

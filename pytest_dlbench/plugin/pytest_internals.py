@@ -4,10 +4,12 @@ import io
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import pytest
+from _pytest.config import default_plugins
 
 
 class InMemoryModule(pytest.Module):
@@ -94,3 +96,9 @@ def leave_last_failed_cache_alone(config: pytest.Config) -> None:
     """Keep this run out of what --last-failed and --new-first remember."""
     config.pluginmanager.set_blocked("lfplugin")
     config.pluginmanager.set_blocked("nfplugin")
+
+
+def import_built_in_plugins() -> None:
+    """Those that pytest imports only once it starts."""
+    for name in default_plugins:
+        import_module(f"_pytest.{name}")

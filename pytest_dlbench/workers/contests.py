@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pytest_dlbench.compare import contests
 from pytest_dlbench.timing import typical_seconds
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
+from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import RunTest
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.scheduler import CONTEST, Participant, Scheduler
@@ -34,11 +35,12 @@ class ContestRunner:
         self,
         make_command: Callable[[ContenderKind, int], WorkerCommand],
         progress: Callable[[str], None],
+        forker: Forker | None = None,
     ) -> None:
         self._make_command = make_command
         self._progress = progress
         self._scheduler = Scheduler()
-        self._supervisor = Supervisor(self._command_for, progress)
+        self._supervisor = Supervisor(self._command_for, progress, forker=forker)
         self._hash_seed = 0
 
     def run(

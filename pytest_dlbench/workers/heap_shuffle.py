@@ -5,9 +5,11 @@ and so different heaps, and each would get the same heap in every process: a bia
 real change however many pairs are taken.
 """
 
+import os
 import random
 
 _rng = random.Random()
+os.register_at_fork(after_in_child=_rng.seed)
 _allocated: list[bytes] = []
 
 

@@ -11,12 +11,14 @@
                                  <-  Finished, which may also come in place of Ready or Samples
     Quit                         ->
 
-A worker may send a Heartbeat whenever it is busy. The other messages are for ranks.
+A worker may send a Heartbeat whenever it is busy. The other messages are for ranks, and for a
+fork server, which takes one Preload and then answers each Fork and each WaitForExit.
 """
 
 import json
 import socket
 import struct
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -102,6 +104,13 @@ class CollectionError(msgspec.Struct, frozen=True):
     lacks_dependency: bool
 
 
+class FrameworkImport(msgspec.Struct, frozen=True):
+    """A framework, and the variables that a project sets before its import. None removes one."""
+
+    name: str
+    variables: dict[str, str | None]
+
+
 class _Tagged(msgspec.Struct, frozen=True, tag=True):
     """A message, which names its class in a field called "type"."""
 
@@ -145,10 +154,18 @@ class SendStack(_Tagged, frozen=True):
 
 
 class Hello(_Tagged, frozen=True):
-    """Says that a worker has collected its benchmarks. `errors` are by the id of their file."""
+    """Says that a worker has collected its benchmarks.
+
+    Attributes:
+        errors: By the id of their file.
+        framework_imports: If it was forked, how a fresh worker would have imported its frameworks.
+        fork_obstacle: Why it is not what a fresh worker would be, whatever its server imports.
+    """
 
     tests: list[str]
     errors: dict[str, CollectionError]
+    framework_imports: list[FrameworkImport] = []
+    fork_obstacle: str | None = None
 
 
 class Heartbeat(_Tagged, frozen=True):
@@ -212,10 +229,45 @@ class Stack(_Tagged, frozen=True):
     frames: list[str]
 
 
+class Preload(_Tagged, frozen=True):
+    """Tells a fork server which frameworks to import, in order."""
+
+    imports: list[FrameworkImport]
+
+
+class Fork(_Tagged, frozen=True):
+    """Tells a fork server to start a worker. The descriptor of the worker's channel follows it."""
+
+    setup: WorkerSetup
+    environment: dict[str, str]
+    folder: str
+    log: str
+
+
+class Forked(_Tagged, frozen=True):
+    """Answers a Fork. It has no `pid` if the server has other threads, and so is unsafe."""
+
+    pid: int | None
+
+
+class WaitForExit(_Tagged, frozen=True):
+    """Tells a fork server to wait for one of its workers, for so many seconds at most."""
+
+    pid: int
+    seconds: float | None
+
+
+class ExitStatus(_Tagged, frozen=True):
+    """Answers WaitForExit, with None if the worker is still running."""
+
+    status: int | None
+
+
 ToWorker = RunTest | TakeTurn | EndTurns | Quit | Gathered | SendStack
 # These end a worker's work on an order. It then waits for the next.
 Answer = Hello | Ready | Samples | Finished
-Message = ToWorker | Answer | Heartbeat | RankConnected | Gather | Stack
+ForkServerMessage = Preload | Fork | Forked | WaitForExit | ExitStatus
+Message = ToWorker | Answer | Heartbeat | RankConnected | Gather | Stack | ForkServerMessage
 
 
 class OtherRelease(Exception):
@@ -276,6 +328,13 @@ class Channel:
             return decode(data)
         except (ValueError, msgspec.ValidationError) as error:
             raise ConnectionError(f"The other end sent no message: {error}") from error
+
+    def send_descriptor(self, descriptor: int) -> None:
+        """Give the other end a copy of an open file. This needs a channel over a socket."""
+        reduction.send_handle(self._writer, descriptor, 0)
+
+    def receive_descriptor(self) -> int:
+        return reduction.recv_handle(self._reader)
 
     def fileno(self) -> int:
         """The descriptor to wait on for a message."""

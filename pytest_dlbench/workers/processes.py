@@ -1,7 +1,6 @@
 """The processes of one worker: how they are started, signalled and ended.
 
-`WorkerProcesses` is all that the supervisor knows of them. Another way to start a worker is another
-subclass, chosen in `supervisor.start_processes`.
+`WorkerProcesses` is all that the supervisor knows of them.
 """
 
 import os
@@ -11,10 +10,11 @@ import socket
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -49,6 +49,7 @@ class WorkerCommand:
         folder: Where it starts.
         scratch: Where it may keep files until the run ends.
         timeout: For how many seconds it may be silent while it has work to do.
+        frameworks: Those that may be imported for it before it is forked. With None it is not.
         rank_layout: Its ranks, if it is a group of them.
         remote_shell: The command that runs a rank on another host, such as ssh.
     """
@@ -63,6 +64,7 @@ class WorkerCommand:
     timeout: float
     rank_layout: RankLayout | None = None
     remote_shell: Sequence[str] = ()
+    frameworks: tuple[str, ...] | None = None
 
     @property
     def arguments(self) -> list[str]:
@@ -108,28 +110,51 @@ class WorkerProcesses(ABC):
         """Kill them, and all that they started. If `patient`, first give them time to exit."""
 
 
-class LoneProcess(WorkerProcesses):
-    """A worker that is one fresh interpreter on this host."""
+class Process(Protocol):
+    """What is needed of `subprocess.Popen`."""
 
-    def __init__(self, command: WorkerCommand) -> None:
+    pid: int
+
+    @property
+    def returncode(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def kill(self) -> None: ...
+
+
+# Takes a worker's command, its setup, its channel's descriptor and the file for its output.
+StartProcess = Callable[[WorkerCommand, WorkerSetup, int, Path], Process]
+
+
+def _start_afresh(command: WorkerCommand, setup: WorkerSetup, channel: int, log: Path) -> Process:
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command.arguments,
+            cwd=command.folder,
+            env={**command.environment, SETUP_VARIABLE: setup.encode()},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[channel],
+        )
+
+
+class LoneProcess(WorkerProcesses):
+    """A worker that is one process on this host."""
+
+    def __init__(self, command: WorkerCommand, start: StartProcess = _start_afresh) -> None:
         command.scratch.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=command.scratch))
         self._log = scratch / "output"
+        self._log.touch()
         ours, theirs = socket.socketpair()
-        self.channels = {0: Channel.over_socket(ours)}
         setup = msgspec.structs.replace(
             command.setup, channel=theirs.fileno(), parent=os.getpid(), scratch=str(scratch)
         )
-        with theirs, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                command.arguments,
-                cwd=command.folder,
-                env={**command.environment, SETUP_VARIABLE: setup.encode()},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-            )
+        with ours, theirs:
+            self._process = start(command, setup, theirs.fileno(), self._log)
+            self.channels = {0: Channel.over_socket(ours)}
 
     def connect(self, seconds: float) -> None:
         """It has inherited its channel."""
@@ -168,7 +193,7 @@ def signal_groups(groups: Iterable[int], number: int) -> None:
             os.killpg(group, number)
 
 
-def wait_for_exit(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+def wait_for_exit(process: Process, seconds: float) -> int | None:
     """Its exit status, or None if it is still running after that long."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(seconds)

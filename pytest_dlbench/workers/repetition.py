@@ -10,6 +10,7 @@ from dataclasses import replace
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.baseline import BaselineRunner, BaselineTime, TodayLeftTurns, add_pair
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
+from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
@@ -29,13 +30,14 @@ class Repeater:
         today: CodeVersion,
         baseline: BaselineCode | None,
         progress: Callable[[str], None],
+        forker: Forker | None = None,
     ) -> None:
         self._make_command = make_command
         self._today = today
         self._progress = progress
         self._rng = random.Random()
         self._scheduler = Scheduler()
-        self._supervisor = Supervisor(self._command_for, progress)
+        self._supervisor = Supervisor(self._command_for, progress, forker=forker)
         self._baseline: BaselineRunner | None = None
         if baseline:
             self._baseline = BaselineRunner(baseline, today, self._supervisor, self._scheduler)

@@ -1,10 +1,11 @@
 """Starts, pauses, watches and ends every worker, be it one process or a group of ranks."""
 
 import signal
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Generic, TypeVar
 
 from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import (
     Answer,
     Finished,
@@ -31,7 +32,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def start_processes(command: WorkerCommand) -> WorkerProcesses:
-    """The one place that decides how a worker's processes come to be."""
+    """Start a worker afresh."""
     layout = command.rank_layout
     if layout is None:
         return LoneProcess(command)
@@ -127,7 +128,9 @@ class Supervisor(Generic[Key]):
         command_for: Callable[[Key], WorkerCommand],
         progress: Callable[[str], None],
         start_processes: Callable[[WorkerCommand], WorkerProcesses] = start_processes,
+        forker: Forker | None = None,
     ) -> None:
+        self._forker = forker
         self._command_for = command_for
         self._progress = progress
         self._start_processes = start_processes
@@ -143,6 +146,33 @@ class Supervisor(Generic[Key]):
     def start(self, *keys: Key) -> None:
         """Start those of the workers that are not running, all at once, and wait for them."""
         commands = {key: self._command_for(key) for key in keys if not self._is_running(key)}
+        try:
+            if self._forker and self._fork(commands, self._forker):
+                return
+        except WorkerDied as death:
+            self._kill(commands)
+            self._start_afresh(commands)  # This raises if forking was not to blame.
+            assert self._forker
+            for command in commands.values():
+                self._forker.give_up(command, str(death).splitlines()[0].rstrip("."))
+            return
+        self._start_afresh(commands)
+
+    def _fork(self, commands: Mapping[Key, WorkerCommand], forker: Forker) -> bool:
+        """False if they have to start afresh. Workers that take turns all start in the same way."""
+        while all(map(forker.can_fork, commands.values())):
+            for command in commands.values():
+                forker.prepare(command)
+            for key, command in commands.items():
+                self._workers[key] = Worker(command, forker.fork(command), self._progress)
+            hellos = {key: self._workers[key].wait_for_hello() for key in commands}
+            if forker.accepts([(commands[key], hello) for key, hello in hellos.items()]):
+                self.hellos |= hellos
+                return True
+            self._kill(commands)
+        return False
+
+    def _start_afresh(self, commands: Mapping[Key, WorkerCommand]) -> None:
         try:
             for key, command in commands.items():
                 self._workers[key] = Worker(command, self._start_processes(command), self._progress)
@@ -170,8 +200,12 @@ class Supervisor(Generic[Key]):
             worker.kill(patient=True)
 
     def kill_all(self) -> None:
-        for worker in self._workers.values():
-            worker.kill()
+        self._kill(self._workers)
+
+    def _kill(self, keys: Collection[Key]) -> None:
+        for key in keys:
+            if key in self._workers:
+                self._workers[key].kill()
 
     def _is_running(self, key: Key) -> bool:
         return key in self._workers and self._workers[key].alive

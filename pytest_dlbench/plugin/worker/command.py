@@ -12,11 +12,13 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench import frameworks
 from pytest_dlbench.plugin import options
 from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.contests import ContenderKind
+from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import WorkerSetup
-from pytest_dlbench.workers.processes import WorkerCommand
+from pytest_dlbench.workers.processes import WorkerCommand, new_hash_seed
 from pytest_dlbench.workers.ranks.layout import RankLayout
 from pytest_dlbench.workers.revisions.sides import CodeVersion
 
@@ -45,9 +47,13 @@ def worker_command(
     overrides: dict[str, Any] = {}
     layout = kind.rank_layout
     if layout is None:
+        # A worker collects as this process did, and so imports the same.
+        imported = tuple(name for name in frameworks.names() if name in sys.modules)
         if kind.gpu_framework:
             overrides["dl_framework"] = [kind.gpu_framework]
-        return _command(config, version, hash_seed, kind.threads, overrides)
+            imported = (kind.gpu_framework,)
+        command = _command(config, version, hash_seed, kind.threads, overrides)
+        return replace(command, frameworks=imported)
     overrides["dl_framework"] = [layout.framework]
     if options.timing_is_off(config):
         overrides["dl_check_only"] = True
@@ -73,7 +79,20 @@ def contender_command(
         overrides["dl_threads"] = [threads]
     # A cache of its own, or the time to compile would depend on what ran before.
     version = CodeVersion(kind.framework, Path(tempfile.mkdtemp(dir=scratch))).with_own_caches()
-    return _command(config, version, hash_seed, threads, overrides)
+    command = _command(config, version, hash_seed, threads, overrides)
+    return replace(command, frameworks=(kind.framework,))
+
+
+def new_forker(config: pytest.Config) -> Forker | None:
+    """None where all workers start afresh. Other systems' own libraries do not survive a fork."""
+    if sys.platform != "linux" or config.getoption("dl_fresh_workers"):
+        return None
+    environment = _environment(config, new_hash_seed())
+    return Forker(config.invocation_params.dir, environment, options.timeout(config))
+
+
+def _environment(config: pytest.Config, hash_seed: int) -> dict[str, str]:
+    return {"PYTHONHASHSEED": str(hash_seed), **config.stash.get(options.ENVIRONMENT, os.environ)}
 
 
 def _command(
@@ -86,10 +105,7 @@ def _command(
     """A lone worker's command. `overrides` take the place of options on the command line."""
     folder = version.moved(config.invocation_params.dir)
     folder.mkdir(parents=True, exist_ok=True)
-    environment = {
-        "PYTHONHASHSEED": str(hash_seed),
-        **config.stash.get(options.ENVIRONMENT, os.environ),
-    }
+    environment = _environment(config, hash_seed)
     if threads := threads or options.single_thread_count(config):
         environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     return WorkerCommand(

@@ -26,7 +26,7 @@ from pytest_dlbench.plugin.worker.task import (
 )
 from pytest_dlbench.plugin.worker.timeouts import PausableTimeout
 from pytest_dlbench.timing import Block
-from pytest_dlbench.workers import cores, heap_shuffle, messages, parent_link
+from pytest_dlbench.workers import cores, forking, heap_shuffle, messages, parent_link
 from pytest_dlbench.workers.messages import (
     Channel,
     CollectionError,
@@ -40,6 +40,7 @@ from pytest_dlbench.workers.messages import (
     WorkerSetup,
 )
 from pytest_dlbench.workers.parent_link import RankLink
+from pytest_dlbench.workers.preloading import PreloadedFrameworks
 from pytest_dlbench.workers.revisions.imports import ImportRedirector
 from pytest_dlbench.workers.revisions.own_code import OwnCode
 
@@ -53,11 +54,29 @@ _SWITCHED_OFF = {
     "maxfail": 0,
     "continue_on_collection_errors": True,
 }
+_USED_BY_EVERY_WORKER = (
+    "plugin.dlbench_fixture",
+    "plugin.matrix.plugin",
+    "plugin.recorder",
+    "plugin.worker.plain_benchmark",
+)
 
 
 def run_worker() -> None:
     """Be a worker until the parent says to quit, and then end the process."""
-    setup = parent_link.read_setup()
+    _work(parent_link.read_setup(), preloaded=None)
+
+
+def serve_forks() -> None:
+    """Be a fork server. Each process that it forks goes on as a worker."""
+    gc.disable()
+    for name in _USED_BY_EVERY_WORKER:
+        import_module(f"pytest_dlbench.{name}")
+    pytest_internals.import_built_in_plugins()
+    _work(*forking.serve())
+
+
+def _work(setup: WorkerSetup, preloaded: PreloadedFrameworks | None) -> None:
     parent = parent_link.connect(setup)
     scratch = _own_scratch(setup)
     faulthandler.enable()
@@ -65,7 +84,9 @@ def run_worker() -> None:
     gc.disable()  # Until collection ends. A third of the time to import a framework goes on it.
     if not setup.cwd_on_path:
         sys.path.remove("")
-    plugin = WorkerPlugin(setup, parent, scratch, _redirect_imports(setup))
+    plugin = WorkerPlugin(setup, parent, scratch, _redirect_imports(setup), preloaded)
+    if preloaded:
+        preloaded.watch()
     status = pytest.main(setup.arguments, plugins=[plugin])
     if setup.remote:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -104,7 +125,9 @@ class WorkerPlugin:
         parent: Channel | RankLink,
         scratch: Path,
         imports: ImportRedirector | None,
+        preloaded: PreloadedFrameworks | None,
     ) -> None:
+        self._preloaded = preloaded
         self._setup = setup
         self._parent = parent
         self._scratch = scratch
@@ -180,7 +203,8 @@ class WorkerPlugin:
         gc.freeze()
         gc.enable()
         runnable = [nodeid for nodeid, item in benchmarks.items() if not obstacle_of(item)]
-        self._parent.send(Hello(runnable, self._collection_errors))
+        as_if_fresh = self._preloaded.finish() if self._preloaded else ([], None)
+        self._parent.send(Hello(runnable, self._collection_errors, *as_if_fresh))
         while isinstance(order := self._parent.receive(), RunTest):
             if order.nodeid not in items:
                 reason = "; ".join(error.text for error in self._collection_errors.values())

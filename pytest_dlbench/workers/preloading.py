@@ -1,0 +1,110 @@
+"""Imports frameworks ahead of a worker, and finds out whether it would have got the same itself.
+
+A project may set a variable or change `sys.path` before it imports a framework, and that may be the
+very change under test. In a forked worker it would come too late, and silently do nothing.
+"""
+
+import builtins
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from pytest_dlbench.workers.messages import FrameworkImport
+
+
+class PreloadedFrameworks:
+    """Made in a fork server. Each worker calls `watch` before it collects, and `finish` after."""
+
+    def __init__(self, imports: Sequence[FrameworkImport]) -> None:
+        self._cores = os.sched_getaffinity(0)
+        self._set_by_import: dict[str, dict[str, str | None]] = {}
+        modules_before = set(sys.modules)
+        for one in imports:
+            replaced = {name: os.environ.get(name) for name in one.variables}
+            _apply(one.variables)
+            before = dict(os.environ)
+            import_module(one.name)
+            self._set_by_import[one.name] = _changes_since(before)
+            _apply(replaced)
+        self._origins = _origins(set(sys.modules) - modules_before)
+        self._real_import = builtins.__import__
+        self._start: dict[str, str] = {}
+        self._obstacle: str | None = None
+        self._seen: list[FrameworkImport] = []
+
+    def watch(self) -> None:
+        """Note the environment at the first statement that imports each framework."""
+        self._start = dict(os.environ)
+        builtins.__import__ = self._import
+
+    def finish(self) -> tuple[list[FrameworkImport], str | None]:
+        """How a fresh worker would have imported them, and why no server can do as it would."""
+        for name in list(self._set_by_import):
+            self._note(name)
+        self._stop_watching()
+        for name, origin in self._origins.items():
+            if _is_found_elsewhere(name, origin):
+                return self._seen, f"the project has its own {name}"
+        return self._seen, self._obstacle
+
+    def _import(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        if (package := name.partition(".")[0]) in self._set_by_import:
+            self._note(package)
+        if not self._set_by_import:
+            self._stop_watching()
+        return self._real_import(name, *arguments, **keywords)
+
+    def _note(self, name: str) -> None:
+        changes = _changes_since(self._start)
+        variables = {key: value for key, value in changes.items() if not key.startswith("PYTEST_")}
+        self._seen.append(FrameworkImport(name, variables))
+        if os.sched_getaffinity(0) != self._cores:
+            self._obstacle = f"the project chooses its cores before it imports {name}"
+        # Only now does the worker get what the import sets, and it is no change of the project's.
+        set_by_import = self._set_by_import.pop(name)
+        _apply(set_by_import)
+        self._start |= {key: value for key, value in set_by_import.items() if value is not None}
+
+    def _stop_watching(self) -> None:
+        if builtins.__import__ == self._import:
+            builtins.__import__ = self._real_import
+
+
+def _changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
+    """A variable that has been removed is None."""
+    names = sorted({*before, *os.environ})
+    return {
+        name: os.environ.get(name) for name in names if os.environ.get(name) != before.get(name)
+    }
+
+
+def _apply(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _origins(modules: set[str]) -> dict[str, str]:
+    """The file of each of them that is a top-level package or module."""
+    specs = {
+        name: getattr(sys.modules[name], "__spec__", None) for name in modules if "." not in name
+    }
+    return {
+        name: spec.origin
+        for name, spec in specs.items()
+        if isinstance(spec, ModuleSpec) and spec.name == name and spec.has_location and spec.origin
+    }
+
+
+def _is_found_elsewhere(name: str, origin: str) -> bool:
+    try:
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+    except ImportError:  # It is the checkout's, and this revision does not have it.
+        return True
+    return bool(spec and spec.origin and spec.origin != origin)
