@@ -80,6 +80,7 @@ def _check_and_measure(subject: Subject, settings: BenchmarkSettings, device: st
         roofline=measured.roofline,
         offered_threads=settings.offered_threads,
         missing=measured.missing,
+        digests=settings.digests.own,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.checks import AnswerDigests
 from pytest_dlbench.errors import DlbenchError, Failure
 from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import Cell, TimingSettings
@@ -13,10 +14,14 @@ from pytest_dlbench.timing import NextTurn
 
 @dataclass(frozen=True)
 class PassedCheck:
-    """What a test's first phase leaves for its others, with each pass's first call in seconds."""
+    """What a test's first phase leaves for its others, with each pass's first call in seconds.
+
+    `covers_other_phases` is False if only this phase's answers were recognised.
+    """
 
     check: Check | None
     first_calls: dict[str, float]
+    covers_other_phases: bool = True
 
 
 SharedChecks = dict[Hashable, PassedCheck | Failure]
@@ -35,7 +40,8 @@ class BenchmarkSettings:
         layers: Whether to time each layer too.
         trace: Where to save a profile of one call.
         is_first_process: False in a test's further processes, which measure nothing but its time.
-        full_check: False in those too. They check a kernel at the timed shape alone.
+        full_check: False in those too. They check the timed shape alone.
+        digests: Of the answers that have passed in the test's earlier processes, and in this one.
         driver_device: The GPU as the driver numbers it, where the framework has another number.
     """
 
@@ -55,6 +61,7 @@ class BenchmarkSettings:
     trace: Path | None = None
     is_first_process: bool = True
     full_check: bool = True
+    digests: AnswerDigests = field(default_factory=AnswerDigests)
     driver_device: str | None = None
 
     @property

@@ -13,6 +13,7 @@ from pytest_dlbench.checks.checker import CallChecker, CallCheckSettings, Checke
 from pytest_dlbench.checks.choices import Choices, Combination
 from pytest_dlbench.checks.decoding import DecodingChecker, LanguageModel, require_tokens
 from pytest_dlbench.checks.derived import DerivedArguments
+from pytest_dlbench.checks.digests import AnswerDigests
 from pytest_dlbench.checks.examples import Example, element_count
 from pytest_dlbench.checks.faults import summary
 from pytest_dlbench.checks.first_call import FirstCalls
@@ -53,6 +54,7 @@ __all__ = [
     "HOST_BYTES_PER_ELEMENT",
     "UNCOMPRESSED",
     "UPSTREAM",
+    "AnswerDigests",
     "Arguments",
     "Boundary",
     "BoundaryHook",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pytest_dlbench.checks.case import Case
+from pytest_dlbench.checks.digests import AnswerDigests
 from pytest_dlbench.checks.first_call import FirstCalls
 from pytest_dlbench.checks.implementation import StagedTensors
 from pytest_dlbench.results.records import Check
@@ -42,6 +43,7 @@ class CallCheckSettings:
         passes: "forward", "backward" or both. They are checked together, whichever one is timed.
         own_passes: Those of them in which no other test calls the timed callable.
         timed: Whether timing, and so a second check, will follow.
+        is_later_process: The whole check has passed in another process, with the same seed.
     """
 
     reference: Callable[..., Any] | None
@@ -52,3 +54,5 @@ class CallCheckSettings:
     output_dtype: str | None
     timed: bool
     progress: Callable[[str], None]
+    is_later_process: bool
+    digests: AnswerDigests

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pytest_dlbench.adapter import SupportsLargeTensors, Tensor
+from pytest_dlbench.adapter import Array, SupportsLargeTensors, Tensor
 from pytest_dlbench.checks import thresholds, tolerance
 from pytest_dlbench.checks.tolerance import Errors
 from pytest_dlbench.inputs import FP8_DTYPES
@@ -45,9 +45,7 @@ class DeviceMeasures:
             return tolerance.measure_pieces(pairs, count, scale, density, self.adapter.arrays)
 
     def count_different(self, one: Tensor, other: Tensor) -> int:
-        dtype = self.adapter.describe(one).dtype
-        if dtype in FP8_DTYPES:  # They have hardly any operators.
-            dtype = "fp32"
+        dtype = self._exact_dtype(one)
         pairs = zip(self._pieces(one, dtype), self._pieces(other, dtype), strict=True)
         return sum(int(self.adapter.arrays.count_nonzero(a != b)) for a, b in pairs)
 
@@ -56,6 +54,14 @@ class DeviceMeasures:
         weights = _checksum_weights(self.adapter, self.device, thresholds.piece_size(self.device))
         pieces = self._pieces(tensor, "fp32")
         return repr([float(self.adapter.arrays.vdot(p, weights[: len(p)])) for p in pieces])
+
+    def on_host(self, tensor: Tensor) -> Iterator[Array]:
+        """Its exact values, a piece at a time."""
+        return map(self.adapter.to_numpy, self._pieces(tensor, self._exact_dtype(tensor)))
+
+    def _exact_dtype(self, tensor: Tensor) -> str:
+        dtype = self.adapter.describe(tensor).dtype
+        return "fp32" if dtype in FP8_DTYPES else dtype  # Those have hardly any operators.
 
     def worst_rows(self, got: Tensor, truth: Tensor) -> tuple[slice, ...]:
         """The index of a piece that holds the largest error, found by halving the longest axis."""

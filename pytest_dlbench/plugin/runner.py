@@ -14,6 +14,7 @@ from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark.run import run
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, SharedChecks
 from pytest_dlbench.benchmark.subject import Subject
+from pytest_dlbench.checks import AnswerDigests
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
 from pytest_dlbench.plugin import options, pytest_benchmark_internals, pytest_internals
 from pytest_dlbench.plugin.items import VARIANT
@@ -94,6 +95,7 @@ class BenchmarkRunner:
             trace=self._trace_path() if is_first else None,
             is_first_process=is_first,
             full_check=task.full_check,
+            digests=AnswerDigests(task.digests),
         )
 
     def _timing_settings(self) -> TimingSettings:

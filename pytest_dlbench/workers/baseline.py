@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
 from pytest_dlbench.timing import paired_ratio
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, digests_of, result_of
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.revisions import counterparts
@@ -117,6 +117,7 @@ class BaselineRunner:
         order = RunTest(
             counterpart.nodeid,
             full_check=not state.old,
+            digests=digests_of(state.old),
             todays_call=state.call,
             renamed=counterpart.nodeid != state.nodeid,
         )

@@ -48,6 +48,11 @@ class BenchmarkState(Evidence):
         self.ended = True
 
 
+def digests_of(results: list[Result]) -> list[str]:
+    """Of the answers that have passed in any of one side's processes."""
+    return sorted({digest for result in results for digest in result.digests})
+
+
 def result_of(finished: Finished) -> Result | None:
     """The result of a test that passed from setup to teardown."""
     if finished.outcome != "passed":

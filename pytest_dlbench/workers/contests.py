@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_dlbench.compare import contests
 from pytest_dlbench.timing import typical_seconds
-from pytest_dlbench.workers.benchmark_state import BenchmarkState
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, digests_of
 from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import RunTest
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
@@ -93,7 +93,12 @@ class ContestRunner:
     def _check(self, state: BenchmarkState, kind: ContenderKind) -> Participant:
         self._progress(f"checking {state.nodeid.partition('::')[2]}")
         is_first = not state.new
-        order = RunTest(state.nodeid, full_check=is_first, is_first_process=is_first)
+        order = RunTest(
+            state.nodeid,
+            full_check=is_first,
+            is_first_process=is_first,
+            digests=digests_of(state.new),
+        )
         return Participant(self._supervisor.worker(kind), order, CONTEST)
 
     def _finish(self, state: BenchmarkState, contender: Participant) -> None:

@@ -127,6 +127,7 @@ class RunTest(_Tagged, frozen=True):
     turn_seconds: float | None = None
     todays_call: CallDescription | None = None
     renamed: bool = False
+    digests: list[str] = []
 
 
 class TakeTurn(_Tagged, frozen=True):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.baseline import BaselineRunner, BaselineTime, TodayLeftTurns, add_pair
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, digests_of, result_of
 from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
@@ -121,7 +121,12 @@ class Repeater:
 
     def _start_today(self, state: BenchmarkState, schedule: Schedule) -> Participant:
         is_first = not state.new
-        order = RunTest(state.nodeid, full_check=is_first, is_first_process=is_first)
+        order = RunTest(
+            state.nodeid,
+            full_check=is_first,
+            is_first_process=is_first,
+            digests=digests_of(state.new),
+        )
         return Participant(self._supervisor.worker(self._today), order, schedule)
 
     def _side_by_side(

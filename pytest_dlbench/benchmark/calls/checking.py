@@ -10,12 +10,14 @@ from pytest_dlbench.benchmark import memory_limits
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck
 from pytest_dlbench.checks import (
+    AnswerDigests,
     CallChecker,
     CallCheckSettings,
     Case,
     DerivedArguments,
     ModelChecker,
     Scope,
+    Survey,
     WholeGraphChecker,
     is_deep,
     kernel_checker,
@@ -24,6 +26,9 @@ from pytest_dlbench.checks import (
 )
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.settings import INFERENCE_PHASES
+
+# Among the digests, it tells later processes that the model's survey has succeeded.
+_TAKES_FLOAT64 = "it takes float64"
 
 
 def pass_of(phase: str) -> str:
@@ -58,9 +63,8 @@ def check_call(
     wanted = _check_settings(case, call, settings)
     if not stays_on_device(case) or (call.check and is_model(case, call)):
         memory_limits.require_for_arguments(case.arguments, call.check)
-    if model := _model_checker(case, call, wanted):
-        check = model.with_own_notes(earlier.check) if earlier else model.check()
-        return model, PassedCheck(check, model.first.seconds)
+    if call.check and is_model(case, call) and (checked := _check_model(case, wanted, earlier)):
+        return checked
     scope = Scope.EVERYTHING if settings.full_check else Scope.FURTHER_PROCESS
     if earlier:
         return kernel_checker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
@@ -70,6 +74,7 @@ def check_call(
 
 def check_rival(case: Case, call: Call, settings: BenchmarkSettings) -> CallChecker:
     """Against the call's reference. A kernel's rival is checked at the timed shape alone."""
+    settings = replace(settings, digests=AnswerDigests())
     if call.check and is_model(case, call):
         checker, _ = check_call(case, call, settings)
         return checker
@@ -97,21 +102,40 @@ def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> Call
         output_dtype=call.output_dtype,
         timed=settings.timed,
         progress=settings.progress,
+        is_later_process=not settings.full_check,
+        digests=settings.digests,
     )
 
 
-def _model_checker(
-    case: Case, call: Call, settings: CallCheckSettings
-) -> ModelChecker | WholeGraphChecker | None:
-    """None for a kernel. So is a model checked if no narrower parts let it run in float64."""
-    if not (call.check and is_model(case, call)):
-        return None
+def _check_model(
+    case: Case, settings: CallCheckSettings, earlier: PassedCheck | None
+) -> tuple[CallChecker, PassedCheck] | None:
+    """None if no narrower parts let it run in float64. It is then checked as a kernel."""
     memory_limits.require_for_parameters(case)
-    survey = survey_model(case, settings.seed)
+    survey = None
+    # A later process needs the survey only if it does not recognise the answers.
+    if _TAKES_FLOAT64 not in settings.digests.earlier:
+        survey = _survey(case, settings.seed)
+        if survey is None:
+            return None
+        settings.digests.add(_TAKES_FLOAT64)
+    settings.progress("making the first call")
+    kind = ModelChecker if supports(case.adapter, SupportsAutograd) else WholeGraphChecker
+    checker = kind(case, settings)
+    seconds = checker.first.seconds
+    if checker.recognises_answers():
+        record = checker.record_of_recognition()
+        return checker, PassedCheck(record, seconds, covers_other_phases=False)
+    survey = survey or _survey(case, settings.seed)
     if survey is None:
         return None
-    fits_in_fp64 = memory_limits.require_for_activations(case, survey)
-    settings.progress("making the first call")
-    if supports(case.adapter, SupportsAutograd):
-        return ModelChecker(case, settings, survey, fits_in_fp64)
-    return WholeGraphChecker(case, settings, survey)
+    checker.check_first_calls(survey)
+    check = checker.with_own_notes(earlier.check) if earlier else checker.check()
+    return checker, PassedCheck(check, seconds)
+
+
+def _survey(case: Case, seed: int) -> Survey | None:
+    survey = survey_model(case, seed)
+    if survey is None:
+        return None
+    return replace(survey, fits_in_fp64=memory_limits.require_for_activations(case, survey))

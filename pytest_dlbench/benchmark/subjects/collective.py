@@ -109,7 +109,8 @@ class CheckedCollective(CheckedFunctionOnRanks):
         assert record is not None
         record = replace(record, message_bytes=self._message_bytes)
         if self._name == "pairs":
-            record = self._with_matrices(record)
+            if self._settings.is_first_process:
+                record = self._with_matrices(record)
         elif self._message_bytes:
             rate = self._message_bytes / timing.median.value
             bus_rate = rate * self._collective.bus_factor(self._ranks.size)

@@ -129,6 +129,8 @@ class CheckedDecoding(CheckedSubject):
     def _check_once(self) -> Check | None:
         """Prefill and decode share the check of the eager model. Each has its own timed calls."""
         settings = self._settings
+        if self._checker.recognises_answers(settings.digests):
+            return self._model.check
         settings.progress("checking cached decoding against the full forward pass")
         shared = {} if settings.shared_checks is None else settings.shared_checks
         key = self._opened.check_key(), type(self._empty_cache).__qualname__
@@ -153,7 +155,9 @@ class CheckedDecoding(CheckedSubject):
         described = self._opened.loaded
         network = described.fn if isinstance(described.fn, Network) else None
         declared = described.work(self._phase)
-        least = decoding_work.least_work(self._checker, network)
+        least = Work(decoding_work.tokens_of(self._checker))
+        if self._settings.is_first_process:
+            least = decoding_work.least_work(self._checker, network)
         return Work(
             declared.items or least.items,
             declared.flops or least.flops,

@@ -22,7 +22,7 @@ from pytest_dlbench.benchmark.subject import (
     blaming_the_rival,
     check_again_with_rivals,
 )
-from pytest_dlbench.checks import CallChecker
+from pytest_dlbench.checks import AnswerDigests, CallChecker
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
 from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
@@ -56,7 +56,8 @@ class CheckedFunction(CheckedSubject):
         if earlier is None and settings.full_check:
             check = opened.choices.with_others(passed.check, self._check_untimed)
             passed = PassedCheck(check, passed.first_calls)
-        shared[key] = passed
+        if passed.covers_other_phases:
+            shared[key] = passed
         if self._pass not in passed.first_calls:
             raise CannotRun("it has no gradient, so there is no backward pass to time")
         self._first_call = passed.first_calls[self._pass]
@@ -64,7 +65,7 @@ class CheckedFunction(CheckedSubject):
         self.description = opened.describe(self.checker.first)
 
     def _check_untimed(self, call: Call) -> Check | None:
-        settings = replace(self.settings, timed=False, shared_checks=None)
+        settings = replace(self.settings, timed=False, shared_checks=None, digests=AnswerDigests())
         self.case.put_back()
         self.case.release_timed_values()
         with ExitStack() as cleanup:

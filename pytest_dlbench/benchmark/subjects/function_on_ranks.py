@@ -55,7 +55,8 @@ class FunctionOnRanksSubject(Subject):
         choices = CallChoices(self.call)
         with choices.naming():
             checked = CheckedFunctionOnRanks(choices.timed, self.ranks, settings)
-        checked.check = choices.with_others(checked.check, check)
+        if settings.full_check:
+            checked.check = choices.with_others(checked.check, check)
         return checked
 
 
@@ -107,7 +108,7 @@ class CheckedFunctionOnRanks(CheckedSubject):
         settings.progress("checking")
         self.check = None
         if call.check:
-            self.check = self._checker.check()
+            self.check = self._checker.check(only_timed_shape=not settings.full_check)
         else:
             self._checker.start_unchecked()
         self.description = self._describe()

@@ -62,7 +62,7 @@ class CheckedModel(CheckedFunction):
 
     def _products(self) -> list[int]:
         case = self.case
-        if not supports(case.adapter, SupportsFlopCounting):
+        if not (self.settings.is_first_process and supports(case.adapter, SupportsFlopCounting)):
             return []
         passes = Passes(case)
         model = passes.as_timed

@@ -98,7 +98,8 @@ class CheckedOptimizer(CheckedSubject):
     def _new_checker(self, recipe: Recipe, is_rival: bool) -> OptimizerChecker:
         cell = self._settings.cell
         seed = self._settings.seed
-        return OptimizerChecker(self._adapter, cell, recipe, seed, self._weights, is_rival)
+        only_timed = is_rival or not self._settings.full_check
+        return OptimizerChecker(self._adapter, cell, recipe, seed, self._weights, only_timed)
 
     def _start(self, checker: OptimizerChecker) -> Check | None:
         if self._subject.check:

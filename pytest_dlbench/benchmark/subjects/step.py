@@ -10,7 +10,7 @@ from pytest_dlbench.benchmark.subject import (
     check_again_with_rivals,
 )
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
-from pytest_dlbench.checks import CallChecker, StepChecker
+from pytest_dlbench.checks import AnswerDigests, CallChecker, StepChecker
 from pytest_dlbench.optimizers import Recipe
 from pytest_dlbench.results.records import Check, LayerTime
 
@@ -22,7 +22,7 @@ class CheckedStep(CheckedSubject):
         self.model = model
         self.check = model.check
         self._recipe = model.call.recipe or Recipe()
-        self._checker, self.check = self._check_step(model.checker)
+        self._checker, self.check = self._check_step(model.checker, model.settings.digests)
         self._rivals: list[StepChecker] = []
         self.step = self._checker.step
         self.description = replace(model.description, recipe=self._recipe.described)
@@ -32,7 +32,7 @@ class CheckedStep(CheckedSubject):
         rival_models = self.model.check_rivals()
         own = TimedStep(self.step)
         with blaming_the_rival():
-            self._rivals = [self._check_step(rival)[0] for rival in rival_models]
+            self._rivals = [self._check_step(rival, AnswerDigests())[0] for rival in rival_models]
         rivals = [TimedStep(rival.step) for rival in self._rivals]
         return self.model.workloads_of(own, rivals, self.step.first_call, work, "warm")
 
@@ -42,8 +42,10 @@ class CheckedStep(CheckedSubject):
     def layer_times(self) -> list[LayerTime] | None:
         return self.model.layer_times()
 
-    def _check_step(self, model: CallChecker) -> tuple[StepChecker, Check | None]:
+    def _check_step(
+        self, model: CallChecker, digests: AnswerDigests
+    ) -> tuple[StepChecker, Check | None]:
         settings = self.model.settings
         settings.progress("making the first step")
-        checker = StepChecker(model, self.check, self._recipe, settings.seed)
+        checker = StepChecker(model, self.check, self._recipe, settings.seed, digests)
         return checker, checker.check() if self.check else None

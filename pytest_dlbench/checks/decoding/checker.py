@@ -21,6 +21,7 @@ from pytest_dlbench.checks.decoding.prompts import Prompts
 from pytest_dlbench.checks.decoding.running import CachedRun, LanguageModel, StagedCall
 from pytest_dlbench.checks.decoding.shapes import Shapes
 from pytest_dlbench.checks.decoding.weights import revealing_weights
+from pytest_dlbench.checks.digests import AnswerDigests
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault
@@ -62,6 +63,7 @@ class DecodingChecker(Checker):
         self._notes: list[str] = []
         self._worst_error = 0.0
         self._examples = 0
+        self._is_recognised = False
         self._timed_limit = self._whole_model_limit(precision)
         self._require_room()
         model.load()
@@ -76,6 +78,12 @@ class DecodingChecker(Checker):
             rest = self.run.logits_after(self.prompts.chunks[len(self._first_logits) :])
             self._timed_logits = np.stack([*self._first_logits, *rest])
             self._other_logits = self.run.logits(self._other_prompts)
+
+    def recognises_answers(self, digests: AnswerDigests) -> bool:
+        """Whether an earlier process has checked these very logits. They then need no check."""
+        logits = {"timed": self._timed_logits, "other": self._other_logits}
+        self._is_recognised = digests.recognise("cached calls", logits)
+        return self._is_recognised
 
     def check(self) -> Check:
         """Of the eager model, for both phases."""
@@ -126,10 +134,13 @@ class DecodingChecker(Checker):
     def check_again(self) -> None:
         """The very call that was timed, and then other prompts through the same cache."""
         when = "after timing"
-        with self._comparing(self.prompts, when):
-            tried = [self._judged(self._repeat_timed_call), self._judged(self._run_other_prompts)]
+        tried = self._tried_again(when)
         if all(answers.are_identical for answers, _ in tried):
             return
+        if self._is_recognised and self.model.mode and any(fault for _, fault in tried):
+            self.check_timed_calls()  # It finds how much more compiled calls may round.
+            self.stage_for_timing()
+            tried = self._tried_again(when)
         # Something has changed. If it is the model, its layers show more than its logits do.
         self.model.load(revealing_weights(self.model.case, self._seed))
         for like in (self._shapes.small, self.prompts):
@@ -139,6 +150,10 @@ class DecodingChecker(Checker):
             for _, fault in tried:
                 if fault:
                     raise fault
+
+    def _tried_again(self, when: str) -> list[tuple[Answers, Fault | None]]:
+        with self._comparing(self.prompts, when):
+            return [self._judged(self._repeat_timed_call), self._judged(self._run_other_prompts)]
 
     def _judged(self, answer: Callable[[], Answers]) -> tuple[Answers, Fault | None]:
         first = answer()

@@ -18,6 +18,7 @@ from pytest_dlbench.checks.kernel.example_checker import ExampleSummary, confirm
 from pytest_dlbench.checks.kernel.reused_buffers import ReusedBuffers
 from pytest_dlbench.checks.large.blocks import BlockChecker, NoBlocks, TimedShapeChecker
 from pytest_dlbench.checks.large.example_checker import LargeExampleChecker, TooLarge
+from pytest_dlbench.checks.large.first_answers import FirstAnswers
 from pytest_dlbench.checks.large.largest import LargestSizes, growing_dims
 from pytest_dlbench.checks.large.memory import fits_on_host, has_room_for_copies, within_memory
 from pytest_dlbench.checks.large.reused_buffers import LargeReusedBuffers
@@ -120,9 +121,21 @@ class LargeKernelChecker(KernelChecker):
             checker.calibrate()
             self._first_results = self._own_results()
         with suppress(TooLarge):
-            return super()._check_timed_values(measure_power)
+            return self._recognise_or_check(measure_power)
         self._timed_shape_fits = False
         return self._check_largest_that_fits(measure_power)
+
+    def _recognise_or_check(self, measure_power: bool) -> ExampleSummary:
+        """Answers that an earlier process has compared need no oracle."""
+        digests = self._settings.digests
+        if not (digests.are_kept and self.case.timed.on_device):
+            return super()._check_timed_values(measure_power)
+        digest = FirstAnswers(self.case, self.first, self._measures).digest()
+        if digest in digests.earlier:
+            return FirstAnswers(self.case, self.first, self._measures).as_recognised()
+        summary = super()._check_timed_values(measure_power)
+        digests.add(digest)
+        return summary
 
     def _own_results(self) -> dict[str, Tensor]:
         """The tensors of the last first call, which have to survive the calls that follow.

@@ -56,6 +56,7 @@ class AgreementCheck:
         expected: Given an implementation and an offset to the seed, what the eager model computes.
         timed: What the timed callable computes in another dtype, or with None as it is timed.
         roundings: For tensors that are differences of rounded numbers, the size of one rounding.
+        checked: An answer that is known to be right. It spares the eager model's pass.
 
     Attributes:
         has_own_draws: Whether the timed callable was seen to draw other random numbers.
@@ -68,6 +69,7 @@ class AgreementCheck:
         expected: Callable[[Implementation, int], Tensors],
         timed: Callable[[str | None], Tensors],
         roundings: Mapping[str, float] | None = None,
+        checked: Tensors | None = None,
     ) -> None:
         self._passes = passes
         self._precision = precision
@@ -76,7 +78,7 @@ class AgreementCheck:
         self.has_own_draws = False
         self._roundings = roundings or {}
         self._floor = max(FORMATS[precision].floor, passes.case.tolerance)
-        self._eager = expected(passes.as_timed, 0)
+        self._eager = checked or expected(passes.as_timed, 0)
 
     def require(self, got: Tensors) -> None:
         """Raise `Fault` if `got` is wrong, or `Discard` if there is no telling."""
@@ -94,6 +96,26 @@ class AgreementCheck:
                 raise Discard(_OTHER_DRAWS) from None
             else:
                 raise
+
+    def require_unchanged_model(self, got: Tensors) -> None:
+        """Raise `Fault` if the eager model no longer gives what it gave at first.
+
+        `require` explains a mismatch by further passes. A model that has gone wrong with use would
+        vouch for itself in those.
+        """
+        self._require_finite_expectation()
+        before = self._eager
+        if not self._mismatch(got, before):
+            return
+        now = self._expected(self._passes.as_timed, 0)
+        if not self._mismatch(now, before):
+            return
+        self._eager = now
+        try:
+            self._require_near_truth(before, now, self._scales(now))
+        except Fault as fault:
+            detail = f"it has changed with use, so that its earlier answer is {fault.detail}"
+            raise Fault(fault.claim, detail, tensor=fault.tensor) from None
 
     def for_own_draws(self) -> Callable[[Tensors], None]:
         """Check what the timed callable gives now. Returns what holds it to that later on."""

@@ -35,12 +35,16 @@ Comparison = Callable[[Tensors], None]
 
 
 class BaseModelChecker(CallChecker):
-    """Compares the timed callable's answers at the timed shape: at first, and after timing."""
+    """Compares the timed callable's answers at the timed shape: at first, and after timing.
 
-    def __init__(self, case: Case, settings: CallCheckSettings, survey: Survey) -> None:
+    Unless it `recognises_answers`, `check_first_calls` comes next, and then `check`.
+    """
+
+    _survey: Survey
+
+    def __init__(self, case: Case, settings: CallCheckSettings) -> None:
         self.case = case
         self._settings = settings
-        self._survey = survey
         self._seed = settings.seed
         self._reporter = FailureReporter(case.cell.precision, settings.seed)
         self._started = time.perf_counter()
@@ -53,12 +57,49 @@ class BaseModelChecker(CallChecker):
             self.first = FirstCalls(case, settings.own_passes, settings.output_dtype)
         self._reference = ModelReference.of(case, settings.reference)
         self._shared = SharedCode()
+        self._other_values = Example(case.timed.sizes, self._seed + 2)
+        # By phase, the answer to those values, if an earlier process has checked it.
+        self._recognised: dict[str, Tensors] = {}
+
+    def recognises_answers(self) -> bool:
+        """Whether the timed callable gives the very bits that an earlier process has checked.
+
+        It is tried on other values too, since the timed weights may hide a fault, as zeros do.
+        """
+        digests = self._settings.digests
+        if not digests.are_kept:
+            return False
+        case = self.case
+        example = self._other_values
+        are_known = []
+        on_other_values = {}
+        for phase in self.first.phases:
+            first = self.first.timed_request(case.timed, phase).tensors(self.first.outcomes[phase])
+            are_known.append(digests.recognise(f"first {phase}", first))
+            with self._comparing(example, "as it is timed"), explaining(case, phase):
+                given, request = self._as_timed(example, phase)
+                on_other_values[phase] = request.tensors(case.kernel.run(given, request))
+            are_known.append(digests.recognise(f"second {phase}", on_other_values[phase]))
+        if not all(are_known):
+            return False
+        self.first.outcomes.clear()
+        self._recognised = {p: got for p, got in on_other_values.items() if p == case.cell.phase}
+        return True
+
+    def check_first_calls(self, survey: Survey) -> None:
+        self._survey = survey
+        timed = self.case.timed
+        for phase in self.first.phases:
+            with self._comparing(timed, "as it is timed"):
+                given, request = self._as_timed(timed, phase)
+                compare = self._comparison_for(given, request)
+                compare(request.tensors(self.first.outcomes.pop(phase)))
 
     def stage_for_timing(self, phase: str) -> StagedTensors:
-        example = Example(self.case.timed.sizes, self._seed + 2)
-        with self._comparing(example):
-            given, request = self._as_timed(example, phase)
-            self._second_check = phase, given, request, self._comparison_for(given, request)
+        with self._comparing(self._other_values):
+            given, request = self._as_timed(self._other_values, phase)
+            compare = self._comparison_for(given, request, self._recognised.pop(phase, None))
+            self._second_check = phase, given, request, compare
         self._timed_tensors = self.case.stage_timed_values()
         return self._timed_tensors
 
@@ -67,7 +108,12 @@ class BaseModelChecker(CallChecker):
         kernel = self.case.kernel
         with self._comparing(request.example, "after timing"), explaining(self.case, phase):
             kernel.refill(self._timed_tensors, given)
-            compare(request.tensors(kernel.execute(self._timed_tensors, request)))
+            got = request.tensors(kernel.execute(self._timed_tensors, request))
+            if not self._settings.digests.recognise(f"{phase} after timing", got):
+                compare(got)
+
+    def record_of_recognition(self) -> Check:
+        return Check.of_recognised_answers(self._seed, time.perf_counter() - self._started)
 
     def with_own_notes(self, earlier: Check | None) -> Check | None:
         """Another phase's record, with what this phase's first calls have added."""
@@ -76,8 +122,13 @@ class BaseModelChecker(CallChecker):
         return replace(earlier, notes=list(dict.fromkeys([*earlier.notes, *self._notes])))
 
     @abstractmethod
-    def _comparison_for(self, given: Values, request: Request) -> Comparison:
-        """What the timed callable's answer to these values is put through."""
+    def _comparison_for(
+        self, given: Values, request: Request, checked: Tensors | None = None
+    ) -> Comparison:
+        """What the timed callable's answer to these values is put through.
+
+        `checked` is an answer to them that is known to be right.
+        """
 
     @contextmanager
     def _comparing(self, example: Example, when: str = "") -> Iterator[None]:
@@ -92,14 +143,6 @@ class BaseModelChecker(CallChecker):
     def _as_timed(self, example: Example, phase: str) -> tuple[Values, Request]:
         request = replace(self.first.timed_request(example, phase), state_only=True)
         return self.case.values(example, self._seed), request
-
-    def _check_first_calls(self) -> None:
-        timed = self.case.timed
-        for phase in self.first.phases:
-            with self._comparing(timed, "as it is timed"):
-                given, request = self._as_timed(timed, phase)
-                compare = self._comparison_for(given, request)
-                compare(request.tensors(self.first.outcomes.pop(phase)))
 
     def _require_first_order(self) -> None:
         if self._settings.order > 1:

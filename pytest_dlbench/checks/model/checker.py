@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ from pytest_dlbench.checks.model.layerwise import LayerwiseCheck
 from pytest_dlbench.checks.model.narrow_gradients import gradient_check
 from pytest_dlbench.checks.model.passes import Passes, again_if_narrowed
 from pytest_dlbench.checks.model.rounding import Rounding
-from pytest_dlbench.checks.model.survey import Survey, with_smaller_batch
+from pytest_dlbench.checks.model.survey import with_smaller_batch
 from pytest_dlbench.checks.model.varied_weights import hides_faults, varied_weight
 from pytest_dlbench.checks.power import POOR_POWER, useful_powers
 from pytest_dlbench.checks.precision import FORMATS
@@ -58,16 +58,10 @@ def _is_as_in_training(run: Callable[[Request], Outcome], request: Request) -> b
 
 
 class ModelChecker(BaseModelChecker):
-    """Checks a model that can be run part by part in float64.
+    """Checks a model that can be run part by part in float64."""
 
-    `fits_in_fp64` says whether there is memory for a forward pass in float64 at the timed shape.
-    """
-
-    def __init__(
-        self, case: Case, settings: CallCheckSettings, survey: Survey, fits_in_fp64: bool
-    ) -> None:
-        super().__init__(case, settings, survey)
-        self._fits_in_fp64 = fits_in_fp64
+    def __init__(self, case: Case, settings: CallCheckSettings) -> None:
+        super().__init__(case, settings)
         self._passes = Passes(case)
         self._powers: list[float] = []
         self._worst_error = 0.0
@@ -77,10 +71,11 @@ class ModelChecker(BaseModelChecker):
         self._followed = self._reference.followed if self._reference else set(case.initial)
         trainable = self._followed.intersection(case.trainable)
         case.varied = {name for name in trainable if hides_faults(case.initial[name])}
-        most_elements = _MOST_ACTIVATIONS / max(survey.activations, 1.0)
-        sizes = with_smaller_batch(case.arguments, most_elements)
-        self._layers_example = Example(sizes, self._seed + 1)
-        self._check_first_calls()
+
+    @cached_property
+    def _layers_example(self) -> Example:
+        most_elements = _MOST_ACTIVATIONS / max(self._survey.activations, 1.0)
+        return Example(with_smaller_batch(self.case.arguments, most_elements), self._seed + 1)
 
     def check(self) -> Check:
         self._require_first_order()
@@ -91,6 +86,9 @@ class ModelChecker(BaseModelChecker):
         examples = [self._survey.example]
         if self._layers_example.sizes != self._survey.example.sizes:
             examples.append(self._layers_example)
+        is_later = self._settings.is_later_process
+        if is_later:
+            examples = examples[-1:]
         # A fault in every precision is found first, so that float64 can vouch for the layers.
         for example, phase in product(examples, passes):
             progress(f"checking the {phase} pass in float64")
@@ -99,13 +97,13 @@ class ModelChecker(BaseModelChecker):
             progress(f"checking the {phase} pass of each layer")
             self._check_layers(phase)
         # The zoo's networks are made of layers that the `layers` level checks in both modes.
-        if "backward" in passes and self.case.has_modes and not self._is_zoo:
+        if "backward" in passes and self.case.has_modes and not (self._is_zoo or is_later):
             progress("checking the backward pass in evaluation mode")
             self._check_evaluation_mode()
         if self._layers_example.sizes != self.case.timed.sizes:
             sizes = ", ".join(f"{name}={size}" for name, size in self._layers_example.sizes.items())
             self._notes.append(f"layers were checked at {sizes}")
-            if self._fits_in_fp64:
+            if self._survey.fits_in_fp64:
                 self._check_timed_shape()
         return self._summary()
 
@@ -229,6 +227,8 @@ class ModelChecker(BaseModelChecker):
         return layers, given, request
 
     def _note_power(self, powers: Mapping[T, float], name: Callable[[T], str], where: str) -> None:
+        if self._settings.is_later_process:
+            return  # The first process's power is the one that is reported.
         useful = useful_powers(powers.values())
         if useful is None:
             limit = percent(POOR_POWER)
@@ -282,7 +282,9 @@ class ModelChecker(BaseModelChecker):
             return False
         return True
 
-    def _agreement(self, given: Values, request: Request) -> AgreementCheck:
+    def _agreement(
+        self, given: Values, request: Request, checked: Tensors | None = None
+    ) -> AgreementCheck:
         request = replace(request, state_only=True)
 
         def expected(model: Implementation, seed_offset: int) -> Tensors:
@@ -298,14 +300,17 @@ class ModelChecker(BaseModelChecker):
                     stack.enter_context(self.case.adapter.exploring(dtype, True))
                 return request.tensors(model.execute(model.stage(given, request.example), request))
 
-        return AgreementCheck(self._passes, self.first.precision, expected, timed)
+        return AgreementCheck(self._passes, self.first.precision, expected, timed, checked=checked)
 
-    def _comparison_for(self, given: Values, request: Request) -> Comparison:
-        agreement = self._agreement(given, request)
+    def _comparison_for(
+        self, given: Values, request: Request, checked: Tensors | None = None
+    ) -> Comparison:
+        agreement = self._agreement(given, request, checked)
         if request.training in self._modes_with_own_draws:
             return agreement.for_own_draws()
 
         def compare(got: Tensors) -> None:
+            agreement.require_unchanged_model(got)
             agreement.require(got)
             if agreement.has_own_draws:
                 case, precision = self.case, self.first.precision

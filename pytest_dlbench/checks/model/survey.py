@@ -26,10 +26,12 @@ class Survey:
     """A small drawn example that a model takes in float64.
 
     `activations` is how many elements its parts return in all, for each element of its arguments.
+    `fits_in_fp64` says whether there is memory for a forward pass in float64 at the timed shape.
     """
 
     example: Example
     activations: float
+    fits_in_fp64: bool = True
 
 
 def is_deep(case: Case) -> bool:

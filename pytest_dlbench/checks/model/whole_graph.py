@@ -4,12 +4,9 @@ from functools import partial
 
 from pytest_dlbench.checks import examples
 from pytest_dlbench.checks.call_errors import explaining
-from pytest_dlbench.checks.case import Case
-from pytest_dlbench.checks.checker import CallCheckSettings
 from pytest_dlbench.checks.closeness import Tensors, require_close
 from pytest_dlbench.checks.faults import Discard
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
-from pytest_dlbench.checks.model.survey import Survey
 from pytest_dlbench.checks.precision import FORMATS
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.results.records import Check
@@ -22,10 +19,6 @@ _GRAPH_MARGIN = 8
 class WholeGraphChecker(BaseModelChecker):
     """Compares a graph's outputs with a NumPy reference."""
 
-    def __init__(self, case: Case, settings: CallCheckSettings, survey: Survey) -> None:
-        super().__init__(case, settings, survey)
-        self._check_first_calls()
-
     def check(self) -> Check:
         self._require_first_order()
         self._settings.progress("checking the outputs")
@@ -36,7 +29,9 @@ class WholeGraphChecker(BaseModelChecker):
             self._compare(given, request, self.case.kernel.run(given, request).outputs)
         return self._record(against=[], regimes=[example.regime, examples.PLAIN])
 
-    def _comparison_for(self, given: Values, request: Request) -> Comparison:
+    def _comparison_for(
+        self, given: Values, request: Request, checked: Tensors | None = None
+    ) -> Comparison:
         return partial(self._compare, given, request)
 
     def _compare(self, given: Values, request: Request, got: Tensors) -> None:

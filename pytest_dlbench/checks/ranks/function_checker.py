@@ -85,12 +85,14 @@ class FunctionOnRanksChecker(Checker):
     def _slope_tolerance(self) -> float:
         return max(tolerance.LEAST_SLOPE_TOLERANCE, tolerance.REFERENCE_MARGIN * self._floor)
 
-    def check(self) -> Check:
+    def check(self, only_timed_shape: bool = False) -> Check:
         start = time.perf_counter()
         if self._reference is None:
             advice = "Give reference=, a NumPy function of every rank's inputs, stacked"
             self._reporter.give_up("on ranks it needs a reference", advice)
-        every = [self.timed, *self._drawn_examples()]
+        every = [self.timed]
+        if not only_timed_shape:
+            every += self._drawn_examples()
         for example in every:
             self._check_example(example, self._function.stage(example))
         sources = list(self._function.sources)

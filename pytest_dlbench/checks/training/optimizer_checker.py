@@ -121,6 +121,7 @@ class OptimizerChecker(Checker):
     """Checks an optimizer against its rule, on weights like `inputs`.
 
     `timed` is the optimizer to time. `check` or `start_unchecked` makes it.
+    `only_timed_shapes` is for a rival, and for a test's later processes.
     """
 
     timed: RunningOptimizer
@@ -132,14 +133,14 @@ class OptimizerChecker(Checker):
         recipe: Recipe,
         seed: int,
         inputs: Sequence[Input],
-        is_rival: bool = False,
+        only_timed_shapes: bool = False,
     ) -> None:
         self._adapter = require(adapter, SupportsTraining)
         self._cell = cell
         self._recipe = recipe
         self._seed = seed
         self._inputs = inputs
-        self._is_rival = is_rival
+        self._only_timed_shapes = only_timed_shapes
         self._reporter = FailureReporter(cell.precision, seed)
         self._dims = list(dict.fromkeys(dim for spec in inputs for dim in dims_in(*spec.dims)))
         self._timed_example = Example({dim.name: dim.size for dim in self._dims}, seed)
@@ -147,9 +148,8 @@ class OptimizerChecker(Checker):
         self._worst_error = 0.0
 
     def check(self) -> Check:
-        """A rival is checked at the timed shapes alone."""
         start = time.perf_counter()
-        if not self._is_rival:
+        if not self._only_timed_shapes:
             self.check_drawn_shapes()
         self.timed = self._new_optimizer(self._timed_example)
         self._follow(self.timed, self._timed_example, _STEPS_AT_TIMED_SHAPE)

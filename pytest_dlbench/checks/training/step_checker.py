@@ -13,6 +13,7 @@ from pytest_dlbench.checks import tolerance, values
 from pytest_dlbench.checks.call_errors import explaining
 from pytest_dlbench.checks.checker import CallChecker, Checker
 from pytest_dlbench.checks.closeness import Tensors, require_close
+from pytest_dlbench.checks.digests import AnswerDigests
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault, beyond
 from pytest_dlbench.checks.implementation import Implementation
@@ -43,11 +44,17 @@ class StepChecker(Checker):
     """
 
     def __init__(
-        self, model: CallChecker, gradient_check: Check | None, recipe: Recipe, seed: int
+        self,
+        model: CallChecker,
+        gradient_check: Check | None,
+        recipe: Recipe,
+        seed: int,
+        digests: AnswerDigests,
     ) -> None:
         self._case = model.case
         self._gradient_check = gradient_check
         self._seed = seed
+        self._digests = digests
         self._reporter = FailureReporter(model.case.cell.precision, seed)
         self._passes = Passes(model.case)
         self._floor = FORMATS[model.first.precision].floor
@@ -66,6 +73,8 @@ class StepChecker(Checker):
         case = self._case
         recipe = self.step.recipe
         with self._comparing():
+            if self._recognises_second_step():
+                return self._gradient_check
             self._check_added_loss()
             if isinstance(recipe.optimizer, Sgd) and not recipe.reference:
                 self._check_with_sgd(recipe, self.step.trainer, self.step.run)
@@ -92,6 +101,21 @@ class StepChecker(Checker):
             explaining(self._case, "backward"),
         ):
             yield
+
+    def _recognises_second_step(self) -> bool:
+        """Whether an earlier process has checked its very loss and updates.
+
+        If not, the optimizer is left as its first step left it.
+        """
+        if not self._digests.are_kept:
+            return False
+        kernel, step = self._case.kernel, self.step
+        got = self._from_first_weights(kernel, step.run)
+        if self._digests.recognise("second step", got):
+            self._first_loss = got[LOSS]
+            return True
+        self._first_step(kernel, step.trainer, step.run)
+        return False
 
     def _check_added_loss(self) -> None:
         """It is no output, so the model's check has not seen its gradient."""
@@ -156,13 +180,18 @@ class StepChecker(Checker):
         if agreement.has_own_draws:
             self._check_own_draws()
 
+    def _first_step(
+        self, model: Implementation, trainer: Stepper, run: Callable[[], Tensor]
+    ) -> None:
+        trainer.reset()
+        model.load(self.step.first_values, self.step.request)
+        run()
+
     def _second_step(
         self, model: Implementation, trainer: Stepper, run: Callable[[], Tensor]
     ) -> Tensors:
         """That of a new optimizer, from the same weights and seed as its first."""
-        trainer.reset()
-        model.load(self.step.first_values, self.step.request)
-        run()
+        self._first_step(model, trainer, run)
         return self._from_first_weights(model, run)
 
     def _check_own_draws(self) -> None:

@@ -16,6 +16,7 @@ import pytest
 
 from pytest_dlbench.plugin import options, pytest_internals, replay
 from pytest_dlbench.plugin.items import is_benchmark, obstacle_of
+from pytest_dlbench.plugin.worker.same_values import SameValues
 from pytest_dlbench.plugin.worker.task import (
     HEARTBEAT,
     WORKER_TASK,
@@ -144,6 +145,7 @@ class WorkerPlugin:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.pluginmanager.register(self._timeouts)
+        config.pluginmanager.register(SameValues())
         if options.times_plain_benchmarks(config):
             from pytest_dlbench.plugin.worker.plain_benchmark import PlainBenchmarks
 
@@ -222,6 +224,7 @@ class WorkerPlugin:
         heap_shuffle.shuffle()
         config.stash[WORKER_TASK] = WorkerTask(
             full_check=order.full_check,
+            digests=order.digests,
             is_first_process=order.is_first_process,
             next_turn=self._next_turn if order.turn_seconds else None,
             turn=order.turn_seconds,

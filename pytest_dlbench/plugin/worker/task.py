@@ -47,7 +47,8 @@ class WorkerTask:
     """How to run one test. The defaults are those of a test that runs in no worker.
 
     Attributes:
-        full_check: Without it, a kernel is checked at the timed shape alone.
+        full_check: Without it, only the timed shape is checked.
+        digests: Of the answers with which the test has passed in earlier workers.
         is_first_process: It also measures what is needed only once, such as rivals and energy.
         next_turn, turn: If it is to take turns, how to wait for one, and its length in seconds.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
@@ -57,6 +58,7 @@ class WorkerTask:
     """
 
     full_check: bool = True
+    digests: list[str] | None = None
     is_first_process: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None

@@ -48,6 +48,11 @@ class Check:
     rounding: list[str] = field(default_factory=list)
 
     @classmethod
+    def of_recognised_answers(cls, seed: int, seconds: float) -> "Check":
+        """The record of a later process whose answers were those of an earlier one."""
+        return cls.of_values("the checked answers of an earlier process", seed, 0, seconds)
+
+    @classmethod
     def of_values(cls, against: str, seed: int, examples: int, seconds: float) -> "Check":
         """The record for code that has no gradient."""
         return cls(

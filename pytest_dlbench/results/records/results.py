@@ -101,6 +101,7 @@ class Result:
         offered_threads: The thread count that the options and the machine gave, whatever the code
             then set.
         decoding: What prefill and decode add.
+        digests: In a worker, the hashes by which later ones recognise its checked answers.
     """
 
     identity: Identity
@@ -120,6 +121,7 @@ class Result:
     offered_threads: int | None = None
     missing: dict[str, str] = field(default_factory=dict)
     decoding: Decoding | None = None
+    digests: list[str] = field(default_factory=list)
 
     @property
     def conditions(self) -> Conditions | None:
