@@ -5,7 +5,7 @@ Every pytest run imports this module, so it imports nothing but the standard lib
 
 import math
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 STORAGE = ".benchmarks/dlbench"
 # The precisions that are number formats. Autocast mixes two of them.
@@ -24,7 +24,9 @@ CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 # The share of the time budget that a worker spends warming up before it takes turns. It can be
 # short, because both sides go on warming up alike during their turns.
-WARMUP_IN_TURNS = 0.4
+_WARMUP_IN_TURNS = 0.4
+# The first sample of a turn is dropped, so a turn needs several.
+_SAMPLES_PER_TURN = 4
 
 
 def storage_dtype(precision: str) -> str:
@@ -84,6 +86,15 @@ class TimingSettings:
     cache: str | None = None
     energy: bool = False
     sustain: float | None = None
+
+    def in_turns(self, turn: float) -> "TimingSettings":
+        """For a worker that takes turns of so many seconds."""
+        return replace(
+            self,
+            max_time=_WARMUP_IN_TURNS * self.max_time,
+            turn=turn,
+            shortest_sample=min(self.shortest_sample, turn / _SAMPLES_PER_TURN),
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pytest_dlbench.checks import AnswerDigests
 from pytest_dlbench.errors import DlbenchError, Failure
 from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import Cell, TimingSettings
-from pytest_dlbench.timing import NextTurn
+from pytest_dlbench.timing import KnownBehaviour, NextTurn
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class BenchmarkSettings:
         shared_checks: The outcomes of checks, which the phases of one test have in common. None if
             this call stands for all of them.
         next_turn: Set when sampling takes turns with another process.
+        known: What an earlier process of the same code found out. It is not looked for again.
+        needs_memory: Whether to measure memory even so, as a gate with a limit on it needs.
         layers: Whether to time each layer too.
         trace: Where to save a profile of one call.
         is_first_process: False in a test's further processes, which measure nothing but its time.
@@ -57,6 +59,8 @@ class BenchmarkSettings:
     offered_threads: int | None = None
     progress: Callable[[str], None] = lambda text: None
     next_turn: NextTurn | None = None
+    known: KnownBehaviour | None = None
+    needs_memory: bool = True
     layers: bool = False
     trace: Path | None = None
     is_first_process: bool = True

@@ -75,18 +75,20 @@ class Stopwatch:
         own = self._workloads.own
         every = [own, *self._workloads.rivals]
         threads = self._adapter.threads()
-        peak_memory = own.peak_memory()
+        known = self._settings.known
+        measures_memory = known is None or self._settings.needs_memory
+        peak_memory = own.peak_memory() if measures_memory else None
         sampled = [self._as_sampled(code.workload) for code in every]
         engine = self._engine(self._timing_settings)
-        memory_before = memory_in_use()
+        memory_before = memory_in_use() if measures_memory else None
         measurement, race = self._sample(engine, sampled)
         for code, workload in zip(every, sampled, strict=True):
-            if code.repeated_calls:
+            if code.repeated_calls and known is None:
                 code.repeated_calls.require_steady_state(partial(engine.rise_with_use, workload))
         self._require_same_threads(threads)
         conditions = self._conditions(threads, sampled[0].timer or self._timer)
         timing = self._timing(measurement, race, conditions, peak_memory)
-        if not self._rank_timer:
+        if memory_before and not self._rank_timer:
             leaks = LeakSearch(self._adapter, self._device, own.workload, self._progress)
             timing = leaks.added_to(timing, memory_growth_since(memory_before))
         timing = self._with_long_runs(timing)
@@ -160,7 +162,7 @@ class Stopwatch:
             longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
             race = self._engine(longer).measure(workloads)
         if next_turn:
-            return engine.take_turns(workloads[0], next_turn), race
+            return engine.take_turns(workloads[0], next_turn, self._settings.known), race
         return race[0], race
 
     def _is_undecided(self, race: Sequence[Measurement]) -> bool:

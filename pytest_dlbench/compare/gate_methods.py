@@ -24,6 +24,7 @@ class Evidence:
         unpaired: Its verdict, once it is known that there is nothing to compare it with.
         may_be_todays_code: What the baseline timed may come from today's test file.
         on_todays_inputs: The baseline was given today's inputs in place of its own.
+        seconds: What measuring it has taken, with its share of starting the workers.
     """
 
     nodeid: str
@@ -33,6 +34,7 @@ class Evidence:
     unpaired: Verdict | None = None
     may_be_todays_code: bool = False
     on_todays_inputs: bool = False
+    seconds: float = 0.0
 
     @property
     def disturbed(self) -> bool:
@@ -47,7 +49,9 @@ class SideBySideMethod:
     def is_settled(self, evidence: Evidence, limits: Limits, suite_size: int) -> bool:
         if _verdict_without_pairs(evidence):
             return True
-        return side_by_side.is_settled(evidence.ratios, limits.time, suite_size, evidence.disturbed)
+        return side_by_side.is_settled(
+            evidence.ratios, limits.time, suite_size, evidence.disturbed, evidence.seconds
+        )
 
     def verdict(self, evidence: Evidence, limits: Limits, suite_size: int) -> Verdict:
         if verdict := _verdict_without_pairs(evidence):

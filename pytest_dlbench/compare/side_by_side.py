@@ -18,6 +18,8 @@ DEFAULT_LIMIT = 0.05
 LEAST_PAIRS, MOST_PAIRS = 3, 12
 # For a test that is inconclusive and looks slower, where stopping could mean a wrong red or green.
 _MOST_PAIRS_IF_SUSPECT = 24
+# Short pairs are rougher and cheaper, so an open test goes on past those counts for this long.
+_PATIENCE_SECONDS, _MOST_SHORT_PAIRS = 10.0, 60
 _CONFIDENCE = 0.99
 # Three pairs can agree by chance far better than processes ever do.
 _LEAST_SPREAD = 0.003
@@ -58,14 +60,20 @@ def _trimmed(ratios: Sequence[float], cut: int, limit: float | None, suite_size:
 
 
 def is_settled(
-    ratios: Sequence[float], limit: float | None, suite_size: int, disturbed: bool = False
+    ratios: Sequence[float],
+    limit: float | None,
+    suite_size: int,
+    disturbed: bool = False,
+    seconds: float = math.inf,
 ) -> bool:
-    """Whether the verdict is decided, or more pairs are not worth their time."""
+    """Whether the verdict is decided, or more pairs are not worth it. These took `seconds`."""
     if len(ratios) < LEAST_PAIRS:
         return False
     found = verdict(ratios, limit, suite_size, disturbed)
     if found.outcome != "inconclusive":
         return True
+    if seconds < _PATIENCE_SECONDS and len(ratios) < _MOST_SHORT_PAIRS:
+        return False
     limit = limit or DEFAULT_LIMIT
     if found.unproven and not disturbed and min(ratios) > 1 - limit:
         return len(ratios) >= MOST_PAIRS  # Noise would have made it look faster at times.

@@ -23,7 +23,7 @@ from pytest_dlbench.plugin.reports import REPORT_DATA, SKIP_PREFIX, ReportData
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WorkerTask
 from pytest_dlbench.report.units import ratio
 from pytest_dlbench.results.records import Result, to_json
-from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
+from pytest_dlbench.settings import TimingSettings
 
 _SHARED_CHECKS = pytest.StashKey[dict[str, SharedChecks]]()
 _PACKAGE = str(Path(__file__).parents[1])
@@ -78,6 +78,7 @@ class BenchmarkRunner:
         task = self._task
         is_first = task.is_first_process
         forward_only = marker.why_forward_only(cell, self._variant.model)
+        memory_limit = marker.max_memory_growth or self._config.getoption("dl_max_memory_growth")
         return BenchmarkSettings(
             adapter=frameworks.load(cell.framework),
             cell=cell,
@@ -91,6 +92,8 @@ class BenchmarkRunner:
             offered_threads=self._threads or options.offered_threads(self._config),
             progress=progress,
             next_turn=task.next_turn,
+            known=task.known,
+            needs_memory=bool(memory_limit),
             layers=is_first and self._config.getoption("dl_layers"),
             trace=self._trace_path() if is_first else None,
             is_first_process=is_first,
@@ -106,19 +109,17 @@ class BenchmarkRunner:
         if self._size == "quick" and max_time == TimingSettings.max_time:
             max_time = _QUICK_MAX_TIME
         max_time = option("dl_max_time") or marker.max_time or max_time
-        if self._task.next_turn:
-            max_time *= WARMUP_IN_TURNS
-        return TimingSettings(
+        settings = TimingSettings(
             max_time=max_time,
             target=option("dl_target"),
             min_samples=min_rounds,
             pin_allocator=option("dl_allocator") == "pinned",
             threads=self._threads,
-            turn=self._task.turn or TimingSettings.turn,
             cache=option("dl_cache") or marker.cache,
             energy=is_first and option("dl_energy"),
             sustain=option("dl_sustain") if is_first and marker.sustained else None,
         )
+        return settings.in_turns(self._task.turn) if self._task.turn else settings
 
     def _trace_path(self) -> Path | None:
         if not self._config.getoption("dl_trace"):

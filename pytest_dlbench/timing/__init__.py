@@ -29,7 +29,9 @@ from pytest_dlbench.timing.retention import retained_per_call
 from pytest_dlbench.timing.stalls import LONGEST_PERIOD
 from pytest_dlbench.timing.turns import (
     Block,
+    KnownBehaviour,
     NextTurn,
+    has_spikes,
     paired_ratio,
     paired_ratio_error,
     turn_orders,
@@ -44,10 +46,12 @@ __all__ = [
     "Endurance",
     "Engine",
     "GrowingContainer",
+    "KnownBehaviour",
     "NextTurn",
     "WaitMeter",
     "Workload",
     "allocator_is_pinned",
+    "has_spikes",
     "is_quicker_when_seen",
     "memory_growth",
     "memory_growth_since",

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 
 from pytest_dlbench.adapter import Timer
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, slowing, stalls
-from pytest_dlbench.timing.turns import Block, NextTurn, turn_orders
+from pytest_dlbench.timing.turns import Block, KnownBehaviour, NextTurn, turn_orders
 
 # The most of a sample that reading the timer may take.
 _TIMER_SHARE = 0.005
@@ -35,6 +36,8 @@ _OUTGROWN = 3
 _NEXT_LOOK = 1.3
 # With others on the cores, the budget may be stretched this far in search of clean samples.
 _PATIENCE = 3
+# Seconds. In a sample this long, waking threads and filling caches hardly show.
+_HIDES_WAKING = 0.008
 # Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
@@ -160,10 +163,12 @@ class Engine:
             for samples, calls, preparation in zip(sampled.series, batches, prepared, strict=True)
         ]
 
-    def take_turns(self, workload: Workload, next_turn: NextTurn) -> Measurement:
+    def take_turns(
+        self, workload: Workload, next_turn: NextTurn, known: KnownBehaviour | None = None
+    ) -> Measurement:
         """Sample one workload in turns with other processes, for as long as `next_turn` says."""
         with undisturbed_interpreter():
-            preparation = self._prepare(workload)
+            preparation = self._prepare_known(workload, known) if known else self._prepare(workload)
             calls = preparation.calls_per_sample
             calls_in_a_row = preparation.stretch
             self._wait_meter = self._new_wait_meter()
@@ -197,6 +202,7 @@ class Engine:
             calls_in_a_row=calls_in_a_row,
             longest_period=preparation.longest_period(calls),
             stall=preparation.stall,
+            cold_calls=_cold_calls(self._history[workload], statistics.median(samples)),
         )
 
     def rise_with_use(self, workload: Workload) -> float | None:
@@ -218,7 +224,9 @@ class Engine:
     def _prepare(self, workload: Workload) -> _Preparation:
         """Warm it up, and look for stalls if its calls are short enough for that."""
         self._wait_meter = self._new_wait_meter()
-        calls, calls_made, seconds = self._warm_up(workload)
+        calls, calls_made, seconds = self._warm_up(
+            workload, _LEAST_WARMUP * self._settings.max_time
+        )
         allowed = min(_STRETCH_SECONDS, _STRETCH_BUDGETS * self._settings.max_time)
         if self._idle and calls_made == 1 and seconds < allowed:
             # The one call of the warm-up may have been a stall.
@@ -240,7 +248,17 @@ class Engine:
             calls = stalls.calls_per_sample(stall, calls)
         return _Preparation(calls, calls_made + stretch, stretch, stall)
 
-    def _warm_up(self, workload: Workload) -> tuple[int, int, float]:
+    def _prepare_known(self, workload: Workload, known: KnownBehaviour) -> _Preparation:
+        """Warm it up for as many calls as it needed before, and take its stall as given."""
+        self._wait_meter = self._new_wait_meter()
+        calls, calls_made, _ = self._warm_up(workload, least_calls=known.cold_calls)
+        if known.stall and not workload.singly:
+            calls = stalls.calls_per_sample(known.stall, calls)
+        return _Preparation(calls, calls_made, 0, known.stall)
+
+    def _warm_up(
+        self, workload: Workload, least_seconds: float = 0.0, least_calls: int = 0
+    ) -> tuple[int, int, float]:
         """Returns the calls per sample, the calls that it made, and the seconds for one."""
         budget = self._settings.max_time
         start = self._clock()
@@ -262,7 +280,8 @@ class Engine:
                 statistics.median(times[-third:])
                 > _SETTLED * statistics.median(times[-2 * third : -third])
             )
-            if elapsed >= budget or (settled and elapsed >= _LEAST_WARMUP * budget):
+            is_long_enough = elapsed >= least_seconds and calls_made >= least_calls
+            if elapsed >= budget or (settled and is_long_enough):
                 return calls, calls_made, statistics.median_low(times[-max(third, 3) :])
 
     def _sample_rounds(self, workloads: Sequence[Workload], batches: Sequence[int]) -> _Sampled:
@@ -323,7 +342,7 @@ class Engine:
         turn = self._settings.turn
         start = self._clock()
         block: Block = []
-        while not block or self._clock() - start < turn:
+        while not _fills_turn(block, self._clock() - start, turn):
             seconds, wait = self._sample(workload, calls)
             if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * turn):
                 continue
@@ -401,6 +420,19 @@ def _was_still_warming_up(sampled: _Sampled, batches: Sequence[int], wanted: Seq
     if any(new > _OUTGROWN * old for new, old in zip(wanted, batches, strict=True)):
         return True
     return min(map(estimates.trend, sampled.series)) <= 1 / _DRIFT
+
+
+def _fills_turn(block: Block, elapsed: float, turn: float) -> bool:
+    """A turn's first sample has to wake the process up, so it stands alone only if it is long."""
+    if len(block) == 1:
+        return elapsed >= max(turn, _HIDES_WAKING)
+    return bool(block) and elapsed >= turn
+
+
+def _cold_calls(history: Sequence[tuple[int, float]], usual: float) -> int:
+    """`history` has each sample's calls, and the seconds for one."""
+    slow = takewhile(lambda sample: sample[1] > _DRIFT * usual, history)
+    return sum(calls for calls, _ in slow)
 
 
 def _is_steady(samples: Sequence[float]) -> bool:

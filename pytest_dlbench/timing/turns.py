@@ -7,7 +7,9 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+from pytest_dlbench.results.records import Stall
 from pytest_dlbench.timing.disturbance import (
     TOLERATED_WAIT,
     most_samples_waited,
@@ -23,6 +25,20 @@ NextTurn = Callable[[Block], bool]
 _SPIKES = math.log(1.5)
 # The standard error of the median of n normal values is this many interquartile ranges over √n.
 _MEDIAN_ERROR = 0.93
+
+
+@dataclass(frozen=True)
+class KnownBehaviour:
+    """What a long process has found out about a workload, so that later ones can be short.
+
+    Attributes:
+        cold_calls: Those that it made before it first ran at its usual speed.
+        caches_values: Whether it is quicker on values that it has seen, if that could be tested.
+    """
+
+    cold_calls: int
+    stall: Stall | None
+    caches_values: bool | None
 
 
 def turn_orders(count: int, rng: random.Random) -> Iterator[list[int]]:
@@ -61,6 +77,14 @@ def paired_ratio_error(new: Sequence[Block], old: Sequence[Block], least_rounds:
         return math.inf
     low, _, high = statistics.quantiles(logs, n=4)
     return _MEDIAN_ERROR * (high - low) / math.sqrt(len(logs))
+
+
+def has_spikes(blocks: Sequence[Block]) -> bool:
+    """Whether some calls are so slow that it takes long turns to tell how often they come."""
+    times = [seconds for block in blocks for seconds, wait in block if wait <= TOLERATED_WAIT]
+    if not times:
+        return False
+    return math.log(statistics.fmean(times) / statistics.median(times)) > _SPIKES / 2
 
 
 def _log_ratios(new: Sequence[Block], old: Sequence[Block]) -> list[float]:

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
-from pytest_dlbench.timing import paired_ratio
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, digests_of, result_of
+from pytest_dlbench.timing import has_spikes, paired_ratio
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after, result_of
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.revisions import counterparts
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
-from pytest_dlbench.workers.scheduler import PAIR, REPETITION, Participant, Scheduler
+from pytest_dlbench.workers.scheduler import REPETITION, Participant, Scheduler
 from pytest_dlbench.workers.supervisor import Supervisor, Worker
 
 _NOT_COLLECTED = (
@@ -114,22 +116,23 @@ class BaselineRunner:
         today: Participant | None,
     ) -> tuple[Finished, float | None]:
         """How the counterpart ended, and the ratio if the two sides took turns."""
-        order = RunTest(
-            counterpart.nodeid,
-            full_check=not state.old,
-            digests=digests_of(state.old),
+        order = msgspec.structs.replace(
+            order_after(counterpart.nodeid, state.old),
+            is_first_process=False,
             todays_call=state.call,
             renamed=counterpart.nodeid != state.nodeid,
         )
-        old = Participant(worker, order, PAIR if today else REPETITION)
+        old = Participant(worker, order, today.schedule if today else REPETITION)
         ratio = None
         while today and old.is_waiting:  # More than once if a plugin runs a failed test again.
-            turns = self._scheduler.run([today, old], PAIR)
+            turns = self._scheduler.run([today, old], today.schedule)
+            state.seconds_in_turns += turns.elapsed
             if today in turns.left:
                 worker.kill()  # It is half-way through the test.
                 raise TodayLeftTurns
             if not turns.left:
                 ratio = paired_ratio(turns.blocks(today), turns.blocks(old))
+                state.has_spikes |= any(has_spikes(turns.blocks(side)) for side in (today, old))
                 old.end_turns()
         try:
             return old.finished(), ratio

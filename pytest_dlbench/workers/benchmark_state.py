@@ -1,11 +1,13 @@
 """What the workers have found out about one test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.results.records import Result, from_json
-from pytest_dlbench.workers.messages import CallDescription, Finished
+from pytest_dlbench.timing import KnownBehaviour
+from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
 
 
@@ -22,6 +24,9 @@ class BenchmarkState(Evidence):
         why_no_counterpart: Why the last counterpart that was tried did not work.
         baseline_timed: Whether the baseline gave a time for a test that today gave none.
         runs_apart: The two sides do not fit in memory together, so they run one after the other.
+        has_spikes: Some of its calls, on either side, are far slower than most.
+        seconds_in_turns: How much of its last process's time went on sampling in turns.
+        seconds_off_turns: The rest of that time, which went on fixtures, checks and warm-up.
     """
 
     reports: list[dict[str, Any]] = field(default_factory=list)
@@ -32,6 +37,9 @@ class BenchmarkState(Evidence):
     why_no_counterpart: str | None = None
     baseline_timed: bool = False
     runs_apart: bool = False
+    has_spikes: bool = False
+    seconds_in_turns: float = 0.0
+    seconds_off_turns: float = 0.0
 
     def add(self, finished: Finished) -> Result | None:
         """Take in one process's run of today's test, and return its result if it has one."""
@@ -48,9 +56,15 @@ class BenchmarkState(Evidence):
         self.ended = True
 
 
-def digests_of(results: list[Result]) -> list[str]:
-    """Of the answers that have passed in any of one side's processes."""
-    return sorted({digest for result in results for digest in result.digests})
+def order_after(nodeid: str, earlier: Sequence[Result]) -> RunTest:
+    """The order for a side's next process, which does not repeat what its `earlier` ones showed."""
+    return RunTest(
+        nodeid,
+        full_check=not earlier,
+        is_first_process=not earlier,
+        known=_known_behaviour(earlier),
+        digests=sorted({digest for result in earlier for digest in result.digests}),
+    )
 
 
 def result_of(finished: Finished) -> Result | None:
@@ -59,3 +73,12 @@ def result_of(finished: Finished) -> Result | None:
         return None
     payload = finished.reports[-1].get("dlbench") or {}
     return from_json(Result, payload["result"]) if payload.get("result") else None
+
+
+def _known_behaviour(results: Sequence[Result]) -> KnownBehaviour | None:
+    """From the first of one side's processes that nothing disturbed. Others may miss a stall."""
+    for timing in (result.timing for result in results if result.timing):
+        measurement = timing.measurements[0]
+        if measurement.cold_calls is not None and not measurement.disturbed:
+            return KnownBehaviour(measurement.cold_calls, measurement.stall, timing.caches_values)
+    return None

@@ -6,6 +6,8 @@ difference would otherwise be a bias between the two sides, for as long as the p
 
 import os
 import sys
+import threading
+from contextlib import suppress
 
 import psutil
 
@@ -24,10 +26,26 @@ def current() -> int | None:
 
 
 def move_to(core: int | None) -> None:
-    """Move the calling thread to that core, and leave it free to move on."""
-    if core is not None and core in (allowed := os.sched_getaffinity(0)):
-        os.sched_setaffinity(0, {core})
-        os.sched_setaffinity(0, allowed)
+    """Move the calling thread to that core and the others off it, and leave all free to move on.
+
+    A pool's idle thread spins. If the two shared a core, each parallel operator would take
+    milliseconds until the system parted them.
+    """
+    allowed = os.sched_getaffinity(0) if core is not None else set()
+    if core not in allowed:
+        return
+    others = [int(thread) for thread in os.listdir("/proc/self/task")]
+    others.remove(threading.get_native_id())
+    for thread in others:
+        with suppress(OSError):  # It has ended, or may run on that core alone.
+            _move(thread, os.sched_getaffinity(thread) - {core})
+    _move(0, {core})
+
+
+def _move(thread: int, cores: set[int]) -> None:
+    allowed = os.sched_getaffinity(thread)
+    os.sched_setaffinity(thread, cores)
+    os.sched_setaffinity(thread, allowed)
 
 
 def are_busy() -> bool:

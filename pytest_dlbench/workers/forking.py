@@ -72,5 +72,6 @@ def _unless_threads_were_lost(pid: int) -> int | None:
 
 def _exit_status(order: WaitForExit) -> int | None:
     with suppress(psutil.TimeoutExpired):
-        return int(psutil.Process(order.pid).wait(order.seconds))
+        status = psutil.Process(order.pid).wait(order.seconds)
+        return None if status is None else int(status)
     return None

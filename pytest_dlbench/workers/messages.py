@@ -24,9 +24,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from pytest_dlbench.timing import KnownBehaviour
+
 # Both ends must be the same release, which the other side of `--dl-against PYTHON` may not be.
 # Raise this whenever a message changes.
-PROTOCOL = 3
+PROTOCOL = 4
 SETUP_VARIABLE = "DLBENCH_WORKER"
 _STALLED_SECONDS = 30
 
@@ -125,6 +127,7 @@ class RunTest(_Tagged, frozen=True):
     full_check: bool = False
     is_first_process: bool = False
     turn_seconds: float | None = None
+    known: KnownBehaviour | None = None
     todays_call: CallDescription | None = None
     renamed: bool = False
     digests: list[str] = []
@@ -290,6 +293,8 @@ def _fields(value: msgspec.Struct) -> dict[str, Any]:
 
 
 def _encodable(value: object) -> object:
+    if isinstance(value, KnownBehaviour):
+        return msgspec.to_builtins(value)
     return _fields(value) if isinstance(value, msgspec.Struct) else repr(value)
 
 

@@ -1,25 +1,41 @@
-"""Runs tests in fresh workers, again and again, until each has been measured enough.
+"""Runs tests in new workers, again and again, until each has been measured enough.
 
-Starting a framework takes seconds, so each worker, or pair of them, runs every unsettled test.
+Starting a worker takes time, so each one, or each pair, runs every unsettled test that has been
+begun. It begins others only while it is young, so that the first tests do not wait for the last.
 """
 
 import random
-from collections.abc import Callable, Collection, Generator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.baseline import BaselineRunner, BaselineTime, TodayLeftTurns, add_pair
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, digests_of, result_of
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after, result_of
 from pytest_dlbench.workers.forker import Forker
-from pytest_dlbench.workers.messages import Finished, RunTest
+from pytest_dlbench.workers.messages import Finished
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
-from pytest_dlbench.workers.scheduler import PAIR, REPETITION, Participant, Schedule, Scheduler
+from pytest_dlbench.workers.scheduler import (
+    FIRST_PAIR,
+    PAIR,
+    REPETITION,
+    SHORT_PAIR,
+    Participant,
+    Schedule,
+    Scheduler,
+)
 from pytest_dlbench.workers.supervisor import Supervisor
+
+# Workers begin further tests until they have run for this many times what it took to set them up.
+_LIFE_PER_SETUP = 5
+# Seconds. If a pair costs a test more than this before any sampling, it has long turns.
+_DEAR_PAIR = 0.3
 
 
 class Repeater:
-    """Measures today's code in one fresh worker after another, beside the baseline's if given.
+    """Measures today's code in one new worker after another, beside the baseline's if given.
 
     `make_command` takes the code that a worker is to run, and its hash seed.
     """
@@ -44,6 +60,7 @@ class Repeater:
         self._hash_seed = 0
         self._extra_environment: dict[str, str] = {}
         self._states: list[BenchmarkState] = []
+        self._share_of_start = 0.0
 
     @property
     def new_tests(self) -> Collection[str]:
@@ -65,16 +82,46 @@ class Repeater:
     ) -> Generator[BenchmarkState, None, None]:
         """Yield each test as soon as it is settled. Close this, and no worker is left."""
         self._states = [BenchmarkState(nodeid) for nodeid in nodeids]
+        waiting = deque(self._states)
         with self._supervisor:
-            while pending := [state for state in self._states if not state.ended]:
-                self._prepare_fresh_workers(pending)
-                for number, state in enumerate(pending, 1):
-                    self._progress(f"process {len(state.new) + 1}, test {number} of {len(pending)}")
-                    self._measure_once(state)
+            while waiting or self.unsettled:
+                for state in self._in_new_workers(waiting):
                     state.ended = state.ended or is_settled(state)
                     if state.ended:
                         yield state
                 self._supervisor.dismiss()
+
+    def _in_new_workers(self, waiting: deque[BenchmarkState]) -> Iterator[BenchmarkState]:
+        """Measure each unsettled test once more, and then some that are `waiting`. Yields each."""
+        begun = self.unsettled
+        self._prepare_fresh_workers(begun)
+        seconds_to_start = self._start_workers(begun)
+        self._share_of_start = seconds_to_start / (len(begun) or len(waiting))
+        started = time.monotonic()
+        # A fixture that many tests share is set up by the first of them, again in every worker.
+        longest_setup = 0.0
+        for state in begun:
+            self._measure_once(state)
+            longest_setup = max(longest_setup, state.seconds_off_turns)
+            yield state
+        while waiting:
+            is_old = time.monotonic() - started > _LIFE_PER_SETUP * (
+                seconds_to_start + longest_setup
+            )
+            if is_old and self.unsettled:
+                return
+            state = waiting.popleft()
+            self._measure_once(state)
+            longest_setup = max(longest_setup, state.seconds_off_turns)
+            yield state
+
+    def _start_workers(self, begun: Sequence[BenchmarkState]) -> float:
+        """Returns the seconds that they took."""
+        if begun and begun[0].runs_apart:
+            return 0.0
+        versions = [self._today, self._baseline.version] if self._baseline else [self._today]
+        self._supervisor.start(*versions)
+        return max(self._supervisor.worker(version).seconds_to_start for version in versions)
 
     def _prepare_fresh_workers(self, pending: Sequence[BenchmarkState]) -> None:
         self._hash_seed = new_hash_seed()
@@ -86,6 +133,16 @@ class Repeater:
         return replace(command, environment={**command.environment, **self._extra_environment})
 
     def _measure_once(self, state: BenchmarkState) -> None:
+        decided = sum(one.ended for one in self._states)
+        self._progress(f"{decided} of {len(self._states)} tests done, process {len(state.new) + 1}")
+        started = time.monotonic()
+        state.seconds_in_turns = 0.0
+        self._add_process(state)
+        seconds = time.monotonic() - started
+        state.seconds_off_turns = seconds - state.seconds_in_turns
+        state.seconds += seconds + self._share_of_start
+
+    def _add_process(self, state: BenchmarkState) -> None:
         """Add one process's result to `state`, with the baseline's beside it if there is one."""
         try:
             finished, old = self._run_both_sides(state)
@@ -120,19 +177,20 @@ class Repeater:
         return self._one_after_the_other(state, self._baseline)
 
     def _start_today(self, state: BenchmarkState, schedule: Schedule) -> Participant:
-        is_first = not state.new
-        order = RunTest(
-            state.nodeid,
-            full_check=is_first,
-            is_first_process=is_first,
-            digests=digests_of(state.new),
-        )
+        order = order_after(state.nodeid, state.new)
         return Participant(self._supervisor.worker(self._today), order, schedule)
+
+    def _pair_schedule(self, state: BenchmarkState) -> Schedule:
+        # The first pair's time off turns is mostly the whole check, which later ones do not make.
+        off_turns = state.seconds_off_turns if len(state.ratios) > 1 else 0.0
+        if state.has_spikes or self._share_of_start + off_turns > _DEAR_PAIR:
+            return PAIR
+        return SHORT_PAIR if state.ratios else FIRST_PAIR
 
     def _side_by_side(
         self, state: BenchmarkState, baseline: BaselineRunner
     ) -> tuple[Finished, BaselineTime | None]:
-        today = self._start_today(state, PAIR)
+        today = self._start_today(state, self._pair_schedule(state))
         if not today.is_waiting:  # It has failed, or cannot take turns, as with `pedantic`.
             finished = today.finished()
             return finished, _measure_afterwards(state, finished, baseline)

@@ -6,7 +6,7 @@ Repetition has one participant, a gate two and a contest many. They differ only 
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import msgspec
@@ -153,20 +153,34 @@ class Schedule:
 
 # One process with the machine to itself.
 REPETITION = Schedule(turn_seconds=None)
-# Today's code and the baseline's.
+_LONG_CALLS = (
+    # For calls so long that ten rounds would take minutes.
+    AfterSampledSeconds(2.0, least_rounds=3),
+    # A sample that spans the period of a stall is many calls, which its time does not tell.
+    AfterElapsedSeconds(4.0, least_rounds=3),
+)
+# Today's code and the baseline's, where another pair of processes would be dear.
 PAIR = Schedule(
     TimingSettings.turn,
     stop_rules=(
         AfterRounds(24),
-        # For calls so long that ten rounds would take minutes.
-        AfterSampledSeconds(2.0, least_rounds=3),
-        # A sample that spans the period of a stall is many calls, which its time does not tell.
-        AfterElapsedSeconds(4.0, least_rounds=3),
+        *_LONG_CALLS,
         # Well below the bias between two processes, which more rounds cannot remove.
         WhenRatioIsPrecise(0.008, least_rounds=10, least_undisturbed_rounds=8),
     ),
     needs_everyone=True,
     shares_core=True,
+)
+# Where pairs are cheap, many short ones decide sooner. The first is long enough to show rare calls.
+FIRST_PAIR = replace(PAIR, stop_rules=(AfterRounds(6), *_LONG_CALLS))
+SHORT_PAIR = replace(
+    PAIR,
+    turn_seconds=0.002,
+    stop_rules=(
+        AfterRounds(12),
+        AfterElapsedSeconds(0.5, least_rounds=3),
+        WhenRatioIsPrecise(0.01, least_rounds=5, least_undisturbed_rounds=4),
+    ),
 )
 # A test that waits for turns owes a result of its own, even with nobody to take them with.
 UNPAIRED = Schedule(PAIR.turn_seconds, stop_rules=(AfterRounds(10),), shares_core=True)
@@ -196,6 +210,7 @@ class Participant:
 
     def __init__(self, worker: AnswersOrders, order: RunTest, schedule: Schedule) -> None:
         self._worker = worker
+        self.schedule = schedule
         self.call: CallDescription | None = None
         self._ask(msgspec.structs.replace(order, turn_seconds=schedule.turn_seconds))
 

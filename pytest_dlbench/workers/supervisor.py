@@ -1,6 +1,7 @@
 """Starts, pauses, watches and ends every worker, be it one process or a group of ranks."""
 
 import signal
+import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Generic, TypeVar
 
@@ -42,12 +43,18 @@ def start_processes(command: WorkerCommand) -> WorkerProcesses:
 
 
 class Worker:
-    """One process, or a group of ranks that answers as one. It is paused between its orders."""
+    """One process, or a group of ranks that answers as one. It is paused between its orders.
+
+    Attributes:
+        seconds_to_start: From its processes' start to its Hello.
+    """
 
     def __init__(
         self, command: WorkerCommand, processes: WorkerProcesses, progress: Callable[[str], None]
     ) -> None:
         self.alive = True
+        self.seconds_to_start = 0.0
+        self._started = time.monotonic()
         self._timeout = command.timeout
         self._has_ranks = command.rank_layout is not None
         self._processes = processes
@@ -67,6 +74,7 @@ class Worker:
             self.kill()
             raise
         assert isinstance(hello, Hello)
+        self.seconds_to_start = time.monotonic() - self._started
         return hello
 
     def ask(self, order: ToWorker) -> Answer:

@@ -10,7 +10,7 @@ from pytest_dlbench.benchmark.calls.unseen import UnseenArguments
 from pytest_dlbench.benchmark.calls.workloads import Timed
 from pytest_dlbench.checks import summary
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.timing import Workload, is_quicker_when_seen, read_and_growing
+from pytest_dlbench.timing import KnownBehaviour, Workload, is_quicker_when_seen, read_and_growing
 
 _NEXT_STEP = "Pass that state as an argument, so that each call starts from it."
 _MOST_NAMED = 3
@@ -23,7 +23,7 @@ class RepeatedCalls:
     `caches_values` is None if that could not be found out, and `reason` then says why.
     """
 
-    def __init__(self, timed: Timed, label: str) -> None:
+    def __init__(self, timed: Timed, label: str, known: KnownBehaviour | None = None) -> None:
         self._timed = timed
         self._case = timed.case
         self._label = label
@@ -31,7 +31,11 @@ class RepeatedCalls:
         self._timer = self._case.adapter.timer(self._case.cell.device)
         self._sizes = state.sizes(self._case)
         self.reason = "it has no tensor argument to give other values"
-        self.caches_values = self._avoid_cache() if self._has_tensors else None
+        self.caches_values: bool | None = None
+        if known and known.caches_values is False:
+            self.caches_values = False
+        elif self._has_tensors:
+            self.caches_values = self._avoid_cache()
 
     def workload(self) -> Workload:
         """The calls to time: on new values each, if the code remembers its answers."""

@@ -26,6 +26,7 @@ from pytest_dlbench.checks import AnswerDigests, CallChecker
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
 from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
+from pytest_dlbench.timing import KnownBehaviour
 from pytest_dlbench.zoo import Layer
 
 _8_BITS = ("int8", "uint8", *FP8_DTYPES)
@@ -130,7 +131,7 @@ class CheckedFunction(CheckedSubject):
         for timed in (*rivals, own):
             timed.load()
         return Workloads(
-            own=_timed_code(own, "this code"),
+            own=_timed_code(own, "this code", self.settings.known),
             rivals=[_timed_code(rival, "the rival") for rival in rivals],
             first_call=first_call,
             work=work,
@@ -147,8 +148,8 @@ class CheckedFunction(CheckedSubject):
         return TimedPass(checker.case, checker.first, self._pass, staged)
 
 
-def _timed_code(timed: Timed, label: str) -> TimedCode:
-    repeated_calls = RepeatedCalls(timed, label)
+def _timed_code(timed: Timed, label: str, known: KnownBehaviour | None = None) -> TimedCode:
+    repeated_calls = RepeatedCalls(timed, label, known)
     workload = repeated_calls.workload()
     name = callable_name(timed.case.kernel.fn)
     return TimedCode(workload, name, partial(timed.peak_memory, workload), repeated_calls)

@@ -27,7 +27,7 @@ from pytest_dlbench.results.records import (
     Timing,
     to_json,
 )
-from pytest_dlbench.settings import WARMUP_IN_TURNS, TimingSettings
+from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import Engine, Workload, spin
 
 
@@ -71,13 +71,14 @@ class _PlainBenchmark:
     def sample_in_turns(self, loop: Callable[[int], float]) -> Measurement | None:
         """None if there is nobody to take turns with, or on ranks, which would get out of step."""
         config = self.item.config
-        next_turn = config.stash[WORKER_TASK].next_turn
-        if next_turn is None or WORLD in config.stash:
+        task = config.stash[WORKER_TASK]
+        if task.next_turn is None or task.turn is None or WORLD in config.stash:
             return None
         max_time, _ = pytest_benchmark_internals.budget(self.fixture)
-        settings = TimingSettings(max_time=WARMUP_IN_TURNS * max_time)
+        settings = TimingSettings(max_time=max_time).in_turns(task.turn)
         workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
-        self.in_turns = Engine(_OwnTimer(), settings, idle=spin).take_turns(workload, next_turn)
+        engine = Engine(_OwnTimer(), settings, idle=spin)
+        self.in_turns = engine.take_turns(workload, task.next_turn, task.known)
         return self.in_turns
 
     def record(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

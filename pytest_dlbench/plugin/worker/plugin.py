@@ -228,6 +228,7 @@ class WorkerPlugin:
             is_first_process=order.is_first_process,
             next_turn=self._next_turn if order.turn_seconds else None,
             turn=order.turn_seconds,
+            known=order.known if order.turn_seconds else None,
             is_outside_tests=self._is_outside_tests if options.gates(config) else None,
             test_file_changed=bool(self._imports and self._imports.changes_test(item.path)),
             todays_call=order.todays_call,

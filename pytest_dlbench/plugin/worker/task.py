@@ -10,7 +10,7 @@ import pytest
 
 if TYPE_CHECKING:
     from pytest_dlbench.benchmark.ranks.world import World
-    from pytest_dlbench.timing import NextTurn
+    from pytest_dlbench.timing import KnownBehaviour, NextTurn
     from pytest_dlbench.workers.messages import CallDescription
 
 
@@ -51,6 +51,7 @@ class WorkerTask:
         digests: Of the answers with which the test has passed in earlier workers.
         is_first_process: It also measures what is needed only once, such as rivals and energy.
         next_turn, turn: If it is to take turns, how to wait for one, and its length in seconds.
+        known: What an earlier process of this side found out about the workload.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
         test_file_changed: Whether the test's file, or a conftest.py, differs between the sides.
         todays_call: On the baseline's side, what today's test gave to dlbench.
@@ -62,6 +63,7 @@ class WorkerTask:
     is_first_process: bool = True
     next_turn: NextTurn | None = None
     turn: float | None = None
+    known: KnownBehaviour | None = None
     is_outside_tests: Callable[[str], bool] | None = None
     test_file_changed: bool = False
     todays_call: CallDescription | None = None

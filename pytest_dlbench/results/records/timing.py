@@ -65,6 +65,7 @@ class Measurement:
         calls_in_a_row: The most calls that were timed with no other process's turn between them.
         longest_period: A stall that comes at least once in this many calls cannot have been missed.
         stall: The one that was found, if any.
+        cold_calls: If it took turns, the calls that it made before it first ran at its usual speed.
     """
 
     samples: list[float]
@@ -79,6 +80,7 @@ class Measurement:
     calls_in_a_row: int | None = None
     longest_period: int | None = None
     stall: Stall | None = None
+    cold_calls: int | None = None
 
 
 @dataclass(frozen=True)
