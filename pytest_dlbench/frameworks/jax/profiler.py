@@ -1,7 +1,5 @@
 """Which operators a call runs in JAX, from its profiler's trace and the programs in it."""
 
-import re
-import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +12,8 @@ import jax
 
 from pytest_dlbench.frameworks.jax import layer_names
 from pytest_dlbench.frameworks.jax.modules import RUN_MODE
-from pytest_dlbench.frameworks.xla.kernels import Kernel, kernels, transfers
+from pytest_dlbench.frameworks.xla.kernels import Kernel, KernelReader, transfers
+from pytest_dlbench.frameworks.xla.programs import function_of, plain_name
 from pytest_dlbench.frameworks.xla.spans import LAUNCH, Level, Span, timed_runs
 from pytest_dlbench.frameworks.xla.trace import Event, Trace, folder_for
 from pytest_dlbench.profiling import Batch, OperatorRole, OperatorRun, Profile
@@ -26,7 +25,6 @@ _HOST_EVENTS: dict[str, tuple[str, OperatorRole]] = {
 }
 _TRACING = "/jax/core/compile/jaxpr_trace_duration"
 _COMPILING = "/jax/core/compile/backend_compile_duration"
-_NOT_THE_USERS = (sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
 
 
 class _CompileStep(NamedTuple):
@@ -57,6 +55,7 @@ class JaxProfiler:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self._reader = KernelReader(device, layer_names.layer_of)
         self._recompilations: dict[str, None] = {}
 
     def profile(self, batch: Batch, trace: Path | None) -> Profile:
@@ -83,7 +82,7 @@ class JaxProfiler:
         is_on_host = self._device == "cpu"
         spans = [step.span for step in steps] + transfers(trace)
         layers = [event for event in trace.host if event.name.startswith(layer_names.PREFIX)]
-        ran = kernels(trace, self._device, layer_names.layer_of)
+        ran = self._reader.kernels(trace)
         for launch, own in _with_launches(_by_program_run(ran), trace.host):
             spans += _program_spans(own, launch, _layer_around(launch, layers), is_on_host)
         for event in trace.host:
@@ -130,15 +129,6 @@ def _compiled_functions(steps: Sequence[_CompileStep]) -> list[str]:
     ]
 
 
-def _plain(name: str) -> str:
-    """A function's name, as far as that of its program keeps it."""
-    return re.sub(r"\W", "_", name).strip("_")
-
-
-def _function_of(kernel: Kernel) -> str:
-    return _plain(kernel.event.text("hlo_module").removeprefix("jit_"))
-
-
 def _by_program_run(ran: Sequence[Kernel]) -> list[list[Kernel]]:
     groups = defaultdict(list)
     for kernel in ran:
@@ -154,11 +144,11 @@ def _with_launches(
     last = None
     for event in host:
         if event.name.startswith(_LAUNCH_EVENT) and not (last and last.holds(event)):
-            launches[_plain(event.name.removeprefix(_LAUNCH_EVENT))].append(event)
+            launches[plain_name(event.name.removeprefix(_LAUNCH_EVENT))].append(event)
             last = event
     by_function = defaultdict(list)
     for own in program_runs:
-        by_function[_function_of(own[0])].append(own)
+        by_function[function_of(own[0].event.text("hlo_module"))].append(own)
     for function, runs in by_function.items():
         if len(runs) == len(launches[function]):
             yield from zip(launches[function], runs, strict=True)
@@ -177,10 +167,7 @@ def _program_spans(
     """The launch of a program with one instruction is a part of that, as in an eager operator."""
     started = launch.start if launch else None
     program = own[0].program
-    runs = [
-        replace(one.run, started=started, layer=layer or one.run.layer, source=_source(one))
-        for one in own
-    ]
+    runs = [replace(one.run, started=started, layer=layer or one.run.layer) for one in own]
     allocated = program.allocated if program else None
     if len(runs) == 1:
         launcher = runs[0] = replace(runs[0], allocated=allocated)
@@ -191,17 +178,3 @@ def _program_spans(
         spans.append(Span(launch.start, launch.end, Level.LAUNCH, launcher))
     spans.append(Span(own[0].event.start, own[0].event.start, Level.LAUNCH, launcher))
     return spans
-
-
-def _source(kernel: Kernel) -> str | None:
-    """The user's line inside the jitted function. Those around it were only its first caller's."""
-    if kernel.program is None:
-        return None
-    function = _function_of(kernel)
-    line = None
-    for frame in kernel.program.frames(kernel.event.text("hlo_op")):
-        if line is None and not frame.file.startswith(_NOT_THE_USERS):
-            line = f"{frame.file}:{frame.line}"
-        if _plain(frame.function.rpartition(".")[2]) == function:
-            return line
-    return None

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from pytest_dlbench.frameworks.tensorflow import layer_names, tensors
-from pytest_dlbench.frameworks.xla.kernels import kernels, transfers
+from pytest_dlbench.frameworks.xla.kernels import KernelReader, transfers
 from pytest_dlbench.frameworks.xla.spans import LAUNCH, Level, Span, timed_runs
 from pytest_dlbench.frameworks.xla.trace import Event, Trace, folder_for
 from pytest_dlbench.profiling import Batch, Operand, OperatorRun, Profile
@@ -67,6 +67,7 @@ class TensorFlowProfiler:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self._reader = KernelReader(device, layer_names.scope_of)
         self._recompilations: dict[str, None] = {}
 
     def profile(self, batch: Batch, trace: Path | None) -> Profile:
@@ -85,7 +86,7 @@ class TensorFlowProfiler:
         spans += _host_spans(recorded.host, operands)
         if self._device != "cpu":
             spans = _on_gpu(spans, recorded)
-        ran = kernels(recorded, self._device, layer_names.scope_of)
+        ran = self._reader.kernels(recorded)
         runs = timed_runs(spans + [kernel.span(kernel.run) for kernel in ran])
         stable = layer_names.renumbered({run.layer for run in runs if run.layer})
         return Profile(

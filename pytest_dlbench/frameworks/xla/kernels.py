@@ -27,28 +27,40 @@ class Kernel:
         return Span(self.event.start, self.end, level, run)
 
 
-def kernels(trace: Trace, device: str, layer_of: LayerOf) -> list[Kernel]:
-    events = trace.host if device == "cpu" else trace.gpus
-    # One that is spread over a pool of threads goes on after its own event has ended.
-    ends = {event.text("_c"): event.start for event in events if event.name.startswith(_END)}
-    programs: dict[str, Program | None] = {}
-    runs: dict[tuple[str, str], OperatorRun] = {}
-    found = []
-    for event in events:
-        if not (instruction := event.text("hlo_op")):
-            continue
-        key = f"{event.text('hlo_module')}({event.text('program_id')})"
-        if key not in programs:
-            proto = trace.program(key)
-            programs[key] = Program(proto) if proto else None
-        program = programs[key]
-        if program and instruction not in program:
-            program = None
-        if (key, instruction) not in runs:
-            runs[key, instruction] = _operator(program, instruction, layer_of)
-        end = max(event.end, ends.get(event.text("_p"), 0))
-        found.append(Kernel(event, end, program, replace(runs[key, instruction])))
-    return found
+class KernelReader:
+    """Reads each program once, since every round of a profile runs the same ones."""
+
+    def __init__(self, device: str, layer_of: LayerOf) -> None:
+        self._device = device
+        self._layer_of = layer_of
+        self._programs: dict[str, Program | None] = {}
+        self._runs: dict[tuple[str, str], OperatorRun] = {}
+
+    def kernels(self, trace: Trace) -> list[Kernel]:
+        events = trace.host if self._device == "cpu" else trace.gpus
+        # One that is spread over a pool of threads goes on after its own event has ended.
+        ends = {event.text("_c"): event.start for event in events if event.name.startswith(_END)}
+        ends.pop("", None)
+        return [
+            self._kernel(trace, event, max(event.end, ends.get(event.text("_p"), 0)))
+            for event in events
+            if event.text("hlo_op")
+        ]
+
+    def _kernel(self, trace: Trace, event: Event, end: int) -> Kernel:
+        name = f"{event.text('hlo_module')}({event.text('program_id')})"
+        if name not in self._programs:
+            proto = trace.program(name)
+            self._programs[name] = Program(proto) if proto else None
+        program, instruction = self._programs[name], event.text("hlo_op")
+        if (name, instruction) not in self._runs:
+            if program and instruction in program:
+                run = program.operator(instruction, self._layer_of)
+            else:
+                run = OperatorRun(_SERIAL_NUMBER.sub("", instruction), 0.0, "compiled")
+            self._runs[name, instruction] = run
+        # Spans that have the very same run are added up, so each gets a copy.
+        return Kernel(event, end, program, replace(self._runs[name, instruction]))
 
 
 def transfers(trace: Trace) -> list[Span]:
@@ -58,9 +70,3 @@ def transfers(trace: Trace) -> list[Span]:
         for event in trace.gpus
         if event.name.startswith("Memcpy") and not event.text("hlo_op")
     ]
-
-
-def _operator(program: Program | None, instruction: str, layer_of: LayerOf) -> OperatorRun:
-    if program:
-        return program.operator(instruction, layer_of)
-    return OperatorRun(_SERIAL_NUMBER.sub("", instruction), 0.0, "compiled")

@@ -1,9 +1,11 @@
 """What each instruction of a compiled program does. Field numbers are those of hlo.proto."""
 
 import math
+import re
+import sysconfig
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 
 from pytest_dlbench.frameworks.xla.protobuf import Message
 from pytest_dlbench.profiling import Operand, OperatorRole, OperatorRun
@@ -46,13 +48,13 @@ CONTROL_FLOW = ("while", "conditional", "call")
 LayerOf = Callable[[str], str | None]
 
 
-@dataclass(frozen=True)
-class Frame:
-    """A line of Python that was running when an instruction was traced."""
+def plain_name(function: str) -> str:
+    """A function's name, as far as that of its program keeps it."""
+    return re.sub(r"\W", "_", function).strip("_")
 
-    file: str
-    line: int
-    function: str
+
+def function_of(program: str) -> str:
+    return plain_name(program.removeprefix("jit_"))
 
 
 class Program:
@@ -62,11 +64,10 @@ class Program:
         self._proto = proto
         self._module = proto.message(1)
         self._computations = {one.number(5): one.messages(2) for one in self._module.messages(3)}
-        self._by_name = {
-            instruction.text(1): (instruction, siblings)
-            for siblings in self._computations.values()
-            for instruction in siblings
-        }
+        self._by_name: dict[str, tuple[Message, dict[int, Message]]] = {}
+        for instructions in self._computations.values():
+            siblings = {one.number(35): one for one in instructions}
+            self._by_name |= {one.text(1): (one, siblings) for one in instructions}
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
@@ -89,8 +90,8 @@ class Program:
         if _COPIES.issuperset(opcodes):
             role = "copy"
             copied = sum(map(_bytes, _arrays(instruction.message(3))))
-        by_id = {sibling.number(35): sibling for sibling in siblings}
-        given = [by_id[key].message(3) for key in instruction.numbers(36) if key in by_id]
+        given = [siblings[key].message(3) for key in instruction.numbers(36) if key in siblings]
+        metadata = self._metadata(instruction)
         return OperatorRun(
             name=f"fusion({', '.join(opcodes)})" if len(opcodes) > 1 else opcodes[0],
             seconds=0.0,
@@ -98,17 +99,25 @@ class Program:
             operands=tuple(_operand(array) for shape in given for array in _arrays(shape)),
             inner=opcodes if len(opcodes) > 1 else (),
             copied=copied,
-            layer=layer_of(self._metadata(instruction).text(2)),
+            layer=layer_of(metadata.text(2)),
+            source=self._source(metadata.number(15)),
         )
 
-    def frames(self, name: str) -> Iterator[Frame]:
-        """Where an instruction was traced, from the innermost call outwards."""
+    def _source(self, frame_id: int) -> str | None:
+        """The user's line inside the compiled function. Those around it were its first caller's."""
         files, functions, places, frames = self._stack_tables
-        key = self._metadata(self._by_name[name][0]).number(15)
-        while key:  # These ids count from 1.
-            place = places[frames[key - 1].number(1) - 1]
-            yield Frame(files[place.number(1) - 1], place.number(3), functions[place.number(2) - 1])
-            key = frames[key - 1].number(2)
+        compiled = function_of(self._module.text(1))
+        line = None
+        while frame_id:  # These ids count from 1, and lead from the innermost call outwards.
+            frame = frames[frame_id - 1]
+            place = places[frame.number(1) - 1]
+            file, function = files[place.number(1) - 1], functions[place.number(2) - 1]
+            if line is None and not _is_installed(file):
+                line = f"{file}:{place.number(3)}"
+            if plain_name(function.rpartition(".")[2]) == compiled:
+                return line
+            frame_id = frame.number(2)
+        return None
 
     @cached_property
     def _stack_tables(self) -> tuple[list[str], list[str], list[Message], list[Message]]:
@@ -132,6 +141,14 @@ class Program:
         candidates = [instruction, *reversed(list(self._fused(instruction)))]
         every = [one.message(7) for one in candidates]
         return next((metadata for metadata in every if metadata.text(2)), every[0])
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    path = Path(file)
+    ours_and_pythons = Path(__file__).parents[2], sysconfig.get_path("stdlib")
+    is_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_package or any(map(path.is_relative_to, ours_and_pythons))
 
 
 def _arrays(shape: Message) -> Iterator[Message]:
