@@ -146,7 +146,7 @@ class Program:
 @cache
 def _is_installed(file: str) -> bool:
     path = Path(file)
-    ours_and_pythons = Path(__file__).parents[2], sysconfig.get_path("stdlib")
+    ours_and_pythons = Path(__file__).parents[2], Path(sysconfig.get_path("stdlib"))
     is_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_package or any(map(path.is_relative_to, ours_and_pythons))
 
