@@ -3,7 +3,8 @@
 python -m experiments.later_processes [WORD ...]
 
 Each case is checked, staged for timing and checked again, with no timing between. A pass is one
-call of the model's first layer. WORDs choose the cases whose names contain one of them.
+call of the model's first layer. A first run, which is not reported, does the importing and
+compiling, since all run in this one process. WORDs choose cases by their names.
 """
 
 import sys
@@ -119,6 +120,7 @@ def main() -> None:
             frameworks.load(framework), cell, [phase], SEED, digests=AnswerDigests([])
         )
         later = replace(first, is_first_process=False, full_check=False)
+        cpu_seconds(make, replace(first, digests=AnswerDigests()))
         figures = []
         for label in ("first", "later", "later with unknown answers"):
             settings = first

@@ -13,7 +13,7 @@ from pytest_dlbench.benchmark.process_state import process_state
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subjects.call import CallSubject
 from pytest_dlbench.benchmark.subjects.optimizer import OptimizerSubject
-from pytest_dlbench.checks import AnswerDigests, search
+from pytest_dlbench.checks import AnswerDigests, TrainingStep, search
 from pytest_dlbench.errors import CheckFailed
 from pytest_dlbench.settings import Cell
 from tests.causal_model import VOCABULARY, CausalModel
@@ -177,9 +177,14 @@ def adam_with_rate(rate):
 
 def test_a_step_whose_optimizer_is_wrong_only_in_a_later_process_fails():
     _, digests = process(model_with(Tuned(), recipe=adam_with_rate(0.001)), "train")
-    process(model_with(Tuned(), recipe=adam_with_rate(0.001)), "train", digests)
     with pytest.raises(CheckFailed):
         process(model_with(Tuned(), recipe=adam_with_rate(0.0011)), "train", digests)
+
+
+def test_a_recognised_step_is_not_worked_out_again(monkeypatch):
+    _, digests = process(model_with(Tuned(), recipe=adam_with_rate(0.001)), "train")
+    monkeypatch.setattr(TrainingStep, "checked_gradients", lambda *_: pytest.fail("it was"))
+    process(model_with(Tuned(), recipe=adam_with_rate(0.001)), "train", digests)
 
 
 def test_a_later_process_checks_an_optimizer_at_the_timed_shapes():

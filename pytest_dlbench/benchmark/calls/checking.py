@@ -28,7 +28,7 @@ from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.settings import INFERENCE_PHASES
 
 # Among the digests, it tells later processes that the model's survey has succeeded.
-_TAKES_FLOAT64 = "it takes float64"
+_TAKES_FLOAT64 = "surveyed"
 
 
 def pass_of(phase: str) -> str:
