@@ -21,10 +21,12 @@ from pytest_dlbench.plugin.worker.command import (
     new_forker,
     worker_command,
 )
+from pytest_dlbench.plugin.worker.early_imports import importing_early
 from pytest_dlbench.results import git
 from pytest_dlbench.results.records import Result, to_json
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.contests import ContenderKind, ContestRunner
+from pytest_dlbench.workers.cores import OtherJobs
 from pytest_dlbench.workers.merging import merge
 from pytest_dlbench.workers.repetition import Repeater
 from pytest_dlbench.workers.revisions import scratch
@@ -42,11 +44,10 @@ class Controller:
         self._progress = Progress(config, "dlbench")
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
+        self._other_jobs = OtherJobs()
         self._forker = new_forker(config)
         if self._forker:
             self._cleanup.callback(self._forker.close)
-            if options.uses_workers(config) and not config.option.collectonly:
-                self._forker.start_early()
         if options.needs_code_snapshot(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             self._copy_working_tree()
@@ -65,6 +66,14 @@ class Controller:
             tree = self._workspace.copy_working_tree(repository, self._config.invocation_params.dir)
         if not self._config.getoption("dl_build"):
             self._cleanup.callback(tree.hand_back)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        """A controller that a marker calls for is made too late for this."""
+        if self._forker is None or self._config.option.collectonly:
+            return (yield)
+        with importing_early(self._forker):
+            return (yield)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected |= {str(item.nodeid) for item in items}
@@ -178,7 +187,7 @@ class Controller:
         # With a server for each side, every pair would have the same luck in its address layouts.
         forker = self._forker if old is None or old.version.python == new.python else None
         make_command = partial(worker_command, self._config, kind)
-        repeater = Repeater(make_command, new, old, self._progress, forker)
+        repeater = Repeater(make_command, new, old, self._progress, self._other_jobs, forker)
         settled = repeater.run(list(items), lambda one: self._is_settled(items[one.nodeid], one))
         try:
             self._report_each(items, settled)

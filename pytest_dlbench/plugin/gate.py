@@ -8,7 +8,7 @@ import pytest
 
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
-from pytest_dlbench.plugin import replay
+from pytest_dlbench.plugin import pytest_internals, replay
 from pytest_dlbench.plugin.gate_baseline import GatePlan
 from pytest_dlbench.plugin.items import VARIANT, is_benchmark
 from pytest_dlbench.plugin.marker import Marker
@@ -130,6 +130,12 @@ class Gate:
             report.dlbench = getattr(report, "dlbench", {})
             _attach(verdict, report)
         return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        """Show each verdict as it is reached."""
+        if verdict := self._verdicts.get(str(nodeid)):
+            pytest_internals.finish_line(self._config, text.one_line(str(nodeid), verdict))
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -102,3 +102,20 @@ def import_built_in_plugins() -> None:
     """Those that pytest imports only once it starts."""
     for name in default_plugins:
         import_module(f"_pytest.{name}")
+
+
+def import_before_pytest_starts(name: str) -> None:
+    """Import a package that has a plugin. pytest would warn that it is too late to rewrite it."""
+    module = import_module(name)
+    module.__doc__ = f"{module.__doc__}\nPYTEST_DONT_REWRITE"
+
+
+def finish_line(config: pytest.Config, text: str) -> None:
+    """Write this after a test's letter or outcome, and have the next test start a line."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None:
+        return
+    if config.option.verbose > 0:  # The line is full.
+        reporter.ensure_newline()
+    reporter.write(f" {text}\n", flush=True)
+    reporter.currentfspath = None

@@ -68,6 +68,13 @@ def sentence(verdict: Verdict, baseline: str) -> str:
     return "\n".join(lines)
 
 
+def one_line(test_id: str, verdict: Verdict) -> str:
+    """For the moment at which it is reached."""
+    numbers = _numbers(verdict)
+    change = f" {numbers.change} ({numbers.interval})" if numbers.change else ""
+    return f"{for_terminal(test_id.partition('::')[2] or test_id)}: {word(verdict)}{change}"
+
+
 def terminal(verdicts: Mapping[str, Verdict], heading: str, objection: str | None) -> list[str]:
     lines = wrapped([heading])
     if verdicts:

@@ -7,6 +7,7 @@ from pytest_dlbench.timing.allocator import allocator_is_pinned, pin_allocator
 from pytest_dlbench.timing.disturbance import (
     TOLERATED_WAIT,
     WaitMeter,
+    busy_seconds,
     most_samples_waited,
     new_wait_meter,
     undisturbed_samples,
@@ -51,6 +52,7 @@ __all__ = [
     "WaitMeter",
     "Workload",
     "allocator_is_pinned",
+    "busy_seconds",
     "has_spikes",
     "is_quicker_when_seen",
     "memory_growth",

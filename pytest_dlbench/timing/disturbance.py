@@ -71,17 +71,26 @@ def _run_queue_waits() -> dict[str, int]:
     waits = {}
     for thread in os.listdir(_TASKS):
         # The thread may have ended.
-        with (
-            suppress(OSError, IndexError),
-            open(f"{_TASKS}/{thread}/schedstat", "rb", buffering=0) as file,
-        ):
-            waits[thread] = int(file.read(100).split()[1])
+        with suppress(OSError, IndexError):
+            # This runs twice for each sample, and `open` would take far longer.
+            file = os.open(f"{_TASKS}/{thread}/schedstat", os.O_RDONLY)
+            try:
+                waits[thread] = int(os.read(file, 100).split()[1])
+            finally:
+                os.close(file)
     return waits
 
 
+def busy_seconds() -> float:
+    """What all processes have used of the cores that this one may run on."""
+    return _usage().busy
+
+
 def _usage() -> _CpuUsage:
-    allowed = os.sched_getaffinity(0)
-    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        cores = [times for core, times in enumerate(cores) if core in allowed]
     busy = sum(times.user + times.nice + times.system for times in cores)
     idle = sum(times.idle for times in cores)
     return _CpuUsage(time.perf_counter(), time.process_time(), busy, idle)

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import wait as wait_until_readable
 from pathlib import Path
@@ -35,9 +35,14 @@ _PROGRAM = "from pytest_dlbench.plugin.worker.plugin import serve_forks; serve_f
 
 
 class ForkServer:
-    """Starts to import pytest at once, and the frameworks when it is told which."""
+    """Starts to import pytest at once, and each framework when it is told to.
+
+    Attributes:
+        imports: Those that it has been told to make, by name.
+    """
 
     def __init__(self, folder: Path, environment: Mapping[str, str], timeout: float) -> None:
+        self.imports: dict[str, FrameworkImport] = {}
         self._timeout = timeout
         self._hash_seed = {"PYTHONHASHSEED": environment["PYTHONHASHSEED"]}
         ours, theirs = socket.socketpair()
@@ -56,9 +61,11 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
             )
 
-    def preload(self, imports: Sequence[FrameworkImport]) -> None:
+    def preload(self, framework: FrameworkImport) -> None:
+        """This does not wait for the import."""
+        self.imports[framework.name] = framework
         with suppress(OSError):  # If it has died, the first fork will say so.
-            self._channel.send(Preload(list(imports)))
+            self._channel.send(Preload(framework))
 
     def fork(
         self, command: WorkerCommand, setup: WorkerSetup, channel: int, log: Path

@@ -1,73 +1,95 @@
 """Decides whether workers are forked, and keeps the servers that they are forked from."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pytest_dlbench.workers.fork_server import ForkServer
 from pytest_dlbench.workers.messages import FrameworkImport, Hello
+from pytest_dlbench.workers.preloading import changes_since
 from pytest_dlbench.workers.processes import LoneProcess, WorkerCommand, WorkerProcesses
 
-
-@dataclass(frozen=True)
-class _Preloaded:
-    """A server, and what it was told to import."""
-
-    server: ForkServer
-    imports: list[FrameworkImport]
-    is_second_try: bool
+# The names of the frameworks that some workers need. Those workers share a server.
+_Frameworks = tuple[str, ...]
 
 
 class Forker:
     """Forks the workers of one run, for as long as they are what fresh ones would be.
 
-    A forked worker reports what a fresh one would have imported its frameworks with. If that is
-    not what its server did, one more server is tried. After that, workers start afresh.
+    A forked worker reports the variables with which a fresh one would have imported its frameworks.
+    If its server had others, one more server is tried. After that, workers start afresh.
 
     Attributes:
         obstacle: Why some workers had to start afresh, if any did.
     """
 
     def __init__(self, folder: Path, environment: Mapping[str, str], timeout: float) -> None:
-        self._new_server = partial(ForkServer, folder, environment, timeout)
-        self._spare: ForkServer | None = None
-        # These are by the frameworks that the workers need.
-        self._servers: dict[tuple[str, ...], _Preloaded] = {}
-        self._given_up: set[tuple[str, ...]] = set()
-        self._retired: list[ForkServer] = []
+        self._folder = folder
+        self._environment = dict(environment)
+        self._timeout = timeout
+        self._started: list[ForkServer] = []
+        self._early: ForkServer | None = None
+        self._servers: dict[_Frameworks, ForkServer] = {}
+        self._tried_again: set[_Frameworks] = set()
+        self._given_up: set[_Frameworks] = set()
         self.obstacle: str | None = None
 
     def start_early(self) -> None:
-        """Import pytest and dlbench now, while it is not yet known which frameworks are needed."""
-        self._spare = self._new_server()
+        """Start a server before it is known which frameworks it needs."""
+        self._early = self._new_server([])
+
+    def import_early(self, name: str) -> None:
+        """This process is about to import a framework, and so will its workers."""
+        if self._early and name not in self._early.imports:
+            variables = changes_since(self._environment)
+            variables.pop("PYTHONHASHSEED", None)
+            self._early.preload(FrameworkImport(name, variables))
+
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        """For all later workers. A framework reads them at its import, so servers start anew."""
+        if variables.items() <= self._environment.items():
+            return
+        self._environment |= variables
+        if self._early:
+            self._early.end()
+            self._early = self._new_server(self._early.imports.values())
+        for frameworks, server in self._servers.items():
+            self._servers[frameworks] = self._new_server(server.imports.values())
 
     def can_fork(self, command: WorkerCommand) -> bool:
         return command.frameworks is not None and command.frameworks not in self._given_up
 
     def prepare(self, command: WorkerCommand) -> None:
         """Start to import its frameworks, and do not wait for that."""
-        if (frameworks := _frameworks(command)) not in self._servers:
-            self._preload(frameworks, [FrameworkImport(name, {}) for name in frameworks])
+        frameworks = _frameworks(command)
+        if frameworks in self._servers:
+            return
+        if self._early and self._early.imports.keys() <= set(frameworks):
+            server, self._early = self._early, None
+        else:
+            server = self._new_server([])
+        for name in frameworks:
+            if name not in server.imports:
+                server.preload(FrameworkImport(name, {}))
+        self._servers[frameworks] = server
 
     def fork(self, command: WorkerCommand) -> WorkerProcesses:
-        return LoneProcess(command, self._servers[_frameworks(command)].server.fork)
+        return LoneProcess(command, self._servers[_frameworks(command)].fork)
 
     def accepts(self, workers: Sequence[tuple[WorkerCommand, Hello]]) -> bool:
         """Whether workers that were forked together may stay. If not, start them again."""
         accepted = True
-        first_tries = {key for key, one in self._servers.items() if not one.is_second_try}
         for command, hello in workers:
             frameworks = _frameworks(command)
+            wanted = {framework.name: framework for framework in hello.framework_imports}
             if hello.fork_obstacle:
                 self.give_up(command, hello.fork_obstacle)
-            elif _by_name(hello.framework_imports) == _by_name(self._servers[frameworks].imports):
+            elif wanted == self._servers[frameworks].imports:
                 continue
-            elif frameworks in first_tries:
-                first_tries.remove(frameworks)
-                self._preload(frameworks, hello.framework_imports)
-            else:
+            elif frameworks in self._tried_again:
                 self.give_up(command, "they set different variables before they import a framework")
+            else:
+                self._tried_again.add(frameworks)
+                self._servers[frameworks] = self._new_server(wanted.values())
             accepted = False
         return accepted
 
@@ -77,23 +99,18 @@ class Forker:
         self.obstacle = self.obstacle or why
 
     def close(self) -> None:
-        servers = [self._spare, *self._retired, *(one.server for one in self._servers.values())]
-        for server in filter(None, servers):
+        """Until now even a server that was replaced has stayed, as its workers end with it."""
+        for server in self._started:
             server.end()
 
-    def _preload(self, frameworks: tuple[str, ...], imports: list[FrameworkImport]) -> None:
-        if earlier := self._servers.get(frameworks):
-            self._retired.append(earlier.server)  # Workers of its own may still be running.
-        server = self._spare or self._new_server()
-        self._spare = None
-        server.preload(imports)
-        self._servers[frameworks] = _Preloaded(server, imports, is_second_try=bool(earlier))
+    def _new_server(self, imports: Iterable[FrameworkImport]) -> ForkServer:
+        server = ForkServer(self._folder, self._environment, self._timeout)
+        self._started.append(server)
+        for framework in imports:
+            server.preload(framework)
+        return server
 
 
-def _frameworks(command: WorkerCommand) -> tuple[str, ...]:
+def _frameworks(command: WorkerCommand) -> _Frameworks:
     assert command.frameworks is not None
     return command.frameworks
-
-
-def _by_name(imports: Sequence[FrameworkImport]) -> dict[str, dict[str, str | None]]:
-    return {one.name: one.variables for one in imports}

@@ -29,24 +29,24 @@ def serve() -> tuple[WorkerSetup, PreloadedFrameworks]:
     """Returns only in a new worker, which has its own folder, environment, output and channel."""
     parent = parent_link.connect(parent_link.read_setup())
     assert isinstance(parent, Channel)
-    preload = parent.receive()
-    assert isinstance(preload, Preload)
-    frameworks = PreloadedFrameworks(preload.imports)
-    gc.freeze()  # A collection in a worker would write to every page, and so copy it.
+    frameworks = PreloadedFrameworks()
     server = os.getpid()
     while True:
         order = parent.receive()
-        if isinstance(order, WaitForExit):
+        if isinstance(order, Preload):
+            frameworks.add(order.framework)
+        elif isinstance(order, WaitForExit):
             parent.send(ExitStatus(_exit_status(order)))
-            continue
-        assert isinstance(order, Fork)
-        channel = parent.receive_descriptor()
-        if not (pid := os.fork()):
-            parent.close()
-            _enter(order)
-            return msgspec.structs.replace(order.setup, channel=channel, parent=server), frameworks
-        os.close(channel)
-        parent.send(Forked(_unless_threads_were_lost(pid)))
+        elif isinstance(order, Fork):
+            channel = parent.receive_descriptor()
+            gc.freeze()  # A collection in a worker would write to every page, and so copy it.
+            if not (pid := os.fork()):
+                parent.close()
+                _enter(order)
+                setup = msgspec.structs.replace(order.setup, channel=channel, parent=server)
+                return setup, frameworks
+            os.close(channel)
+            parent.send(Forked(_unless_threads_were_lost(pid)))
 
 
 def _enter(order: Fork) -> None:

@@ -7,14 +7,16 @@ real change however many pairs are taken.
 
 import os
 import random
+from itertools import compress
 
 _rng = random.Random()
 os.register_at_fork(after_in_child=_rng.seed)
+_SIZES = [int(2 ** (step / 100)) for step in range(300, 1400)]
 _allocated: list[bytes] = []
 
 
 def shuffle() -> None:
     """Swap a megabyte or so of allocations, of every size up to a few pages, for others."""
     _allocated.clear()
-    allocations = [bytes(int(2 ** _rng.uniform(3, 14))) for _ in range(400)]
-    _allocated.extend(_rng.sample(allocations, len(allocations) // 2))
+    allocations = list(map(bytes, _rng.choices(_SIZES, k=400)))
+    _allocated.extend(compress(allocations, _rng.choices((False, True), k=400)))

@@ -12,7 +12,7 @@
     Quit                         ->
 
 A worker may send a Heartbeat whenever it is busy. The other messages are for ranks, and for a
-fork server, which takes one Preload and then answers each Fork and each WaitForExit.
+fork server, which takes Preloads and then answers each Fork and each WaitForExit.
 """
 
 import json
@@ -234,9 +234,9 @@ class Stack(_Tagged, frozen=True):
 
 
 class Preload(_Tagged, frozen=True):
-    """Tells a fork server which frameworks to import, in order."""
+    """Tells a fork server to import one more framework."""
 
-    imports: list[FrameworkImport]
+    framework: FrameworkImport
 
 
 class Fork(_Tagged, frozen=True):

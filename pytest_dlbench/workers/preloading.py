@@ -7,7 +7,7 @@ very change under test. In a forked worker it would come too late, and silently 
 import builtins
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -18,22 +18,24 @@ from pytest_dlbench.workers.messages import FrameworkImport
 class PreloadedFrameworks:
     """Made in a fork server. Each worker calls `watch` before it collects, and `finish` after."""
 
-    def __init__(self, imports: Sequence[FrameworkImport]) -> None:
+    def __init__(self) -> None:
         self._cores = os.sched_getaffinity(0)
         self._set_by_import: dict[str, dict[str, str | None]] = {}
-        modules_before = set(sys.modules)
-        for one in imports:
-            replaced = {name: os.environ.get(name) for name in one.variables}
-            _apply(one.variables)
-            before = dict(os.environ)
-            import_module(one.name)
-            self._set_by_import[one.name] = _changes_since(before)
-            _apply(replaced)
-        self._origins = _origins(set(sys.modules) - modules_before)
+        self._origins: dict[str, str] = {}
         self._real_import = builtins.__import__
         self._start: dict[str, str] = {}
         self._obstacle: str | None = None
         self._seen: list[FrameworkImport] = []
+
+    def add(self, framework: FrameworkImport) -> None:
+        """Import it with its variables set."""
+        replaced = {name: os.environ.get(name) for name in framework.variables}
+        _apply(framework.variables)
+        variables, modules = dict(os.environ), set(sys.modules)
+        import_module(framework.name)
+        self._set_by_import[framework.name] = changes_since(variables)
+        self._origins |= _origins(set(sys.modules) - modules)
+        _apply(replaced)
 
     def watch(self) -> None:
         """Note the environment at the first statement that imports each framework."""
@@ -59,9 +61,7 @@ class PreloadedFrameworks:
         return self._real_import(name, *arguments, **keywords)
 
     def _note(self, name: str) -> None:
-        changes = _changes_since(self._start)
-        variables = {key: value for key, value in changes.items() if not key.startswith("PYTEST_")}
-        self._seen.append(FrameworkImport(name, variables))
+        self._seen.append(FrameworkImport(name, changes_since(self._start)))
         if os.sched_getaffinity(0) != self._cores:
             self._obstacle = f"the project chooses its cores before it imports {name}"
         # Only now does the worker get what the import sets, and it is no change of the project's.
@@ -74,9 +74,9 @@ class PreloadedFrameworks:
             builtins.__import__ = self._real_import
 
 
-def _changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
-    """A variable that has been removed is None."""
-    names = sorted({*before, *os.environ})
+def changes_since(before: Mapping[str, str]) -> dict[str, str | None]:
+    """The variables that have changed, but for pytest's own. One that has been removed is None."""
+    names = sorted(name for name in {*before, *os.environ} if not name.startswith("PYTEST_"))
     return {
         name: os.environ.get(name) for name in names if os.environ.get(name) != before.get(name)
     }

@@ -18,7 +18,7 @@ from pytest_dlbench.workers.messages import Finished
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
 from pytest_dlbench.workers.scheduler import (
-    FIRST_PAIR,
+    MIDDLE_PAIR,
     PAIR,
     REPETITION,
     SHORT_PAIR,
@@ -32,6 +32,8 @@ from pytest_dlbench.workers.supervisor import Supervisor
 _LIFE_PER_SETUP = 5
 # Seconds. If a pair costs a test more than this before any sampling, it has long turns.
 _DEAR_PAIR = 0.3
+# A test that is still open after so many pairs may need longer to get up to speed in each turn.
+_SHORT_PAIRS = 6
 
 
 class Repeater:
@@ -46,8 +48,11 @@ class Repeater:
         today: CodeVersion,
         baseline: BaselineCode | None,
         progress: Callable[[str], None],
-        forker: Forker | None = None,
+        other_jobs: cores.OtherJobs,
+        forker: Forker | None,
     ) -> None:
+        self._other_jobs = other_jobs
+        self._forker = forker
         self._make_command = make_command
         self._today = today
         self._progress = progress
@@ -94,7 +99,7 @@ class Repeater:
     def _in_new_workers(self, waiting: deque[BenchmarkState]) -> Iterator[BenchmarkState]:
         """Measure each unsettled test once more, and then some that are `waiting`. Yields each."""
         begun = self.unsettled
-        self._prepare_fresh_workers(begun)
+        self._prepare_environment()
         seconds_to_start = self._start_workers(begun)
         self._share_of_start = seconds_to_start / (len(begun) or len(waiting))
         started = time.monotonic()
@@ -105,10 +110,8 @@ class Repeater:
             longest_setup = max(longest_setup, state.seconds_off_turns)
             yield state
         while waiting:
-            is_old = time.monotonic() - started > _LIFE_PER_SETUP * (
-                seconds_to_start + longest_setup
-            )
-            if is_old and self.unsettled:
+            life = _LIFE_PER_SETUP * (seconds_to_start + longest_setup)
+            if time.monotonic() - started > life and self.unsettled:
                 return
             state = waiting.popleft()
             self._measure_once(state)
@@ -123,10 +126,12 @@ class Repeater:
         self._supervisor.start(*versions)
         return max(self._supervisor.worker(version).seconds_to_start for version in versions)
 
-    def _prepare_fresh_workers(self, pending: Sequence[BenchmarkState]) -> None:
+    def _prepare_environment(self) -> None:
         self._hash_seed = new_hash_seed()
-        if self._baseline and (any(state.disturbed for state in pending) or cores.are_busy()):
+        if self._baseline and not self._extra_environment and self._other_jobs.have_been_busy():
             self._extra_environment = cores.environment_when_shared()
+            if self._forker:
+                self._forker.add_variables(self._extra_environment)
 
     def _command_for(self, version: CodeVersion) -> WorkerCommand:
         command = self._make_command(version, self._hash_seed)
@@ -185,7 +190,7 @@ class Repeater:
         off_turns = state.seconds_off_turns if len(state.ratios) > 1 else 0.0
         if state.has_spikes or self._share_of_start + off_turns > _DEAR_PAIR:
             return PAIR
-        return SHORT_PAIR if state.ratios else FIRST_PAIR
+        return SHORT_PAIR if 0 < len(state.ratios) < _SHORT_PAIRS else MIDDLE_PAIR
 
     def _side_by_side(
         self, state: BenchmarkState, baseline: BaselineRunner

@@ -172,7 +172,7 @@ PAIR = Schedule(
     shares_core=True,
 )
 # Where pairs are cheap, many short ones decide sooner. The first is long enough to show rare calls.
-FIRST_PAIR = replace(PAIR, stop_rules=(AfterRounds(6), *_LONG_CALLS))
+MIDDLE_PAIR = replace(PAIR, stop_rules=(AfterRounds(6), *_LONG_CALLS))
 SHORT_PAIR = replace(
     PAIR,
     turn_seconds=0.002,

@@ -74,6 +74,7 @@ def serve_forks() -> None:
     for name in _USED_BY_EVERY_WORKER:
         import_module(f"pytest_dlbench.{name}")
     pytest_internals.import_built_in_plugins()
+    pytest_internals.import_before_pytest_starts("hypothesis")
     _work(*forking.serve())
 
 
@@ -134,8 +135,9 @@ class WorkerPlugin:
         self._scratch = scratch
         self._imports = imports
         self._own_code = None
-        if imports and imports.changed is not None:
-            self._own_code = OwnCode(imports, is_working_tree=not setup.is_commit)
+        if imports and setup.changed:
+            record = Path(setup.changed).with_name("files-in-order")
+            self._own_code = OwnCode(imports, not setup.is_commit, record)
         self._timeouts = PausableTimeout()
         self._collection_errors: dict[str, CollectionError] = {}
         self._test_files: set[Path] = set()
@@ -199,9 +201,10 @@ class WorkerPlugin:
         self._test_files = {item.path for item in session.items}
         benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
         following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
-        import_module(
-            "pytest_dlbench.plugin.dlbench_fixture"
-        )  # Now, while both sides may run at once.
+        # These take a while, and for now both sides may run at once.
+        import_module("pytest_dlbench.plugin.dlbench_fixture")
+        if self._own_code:
+            self._own_code.problem()
         gc.freeze()
         gc.enable()
         runnable = [nodeid for nodeid, item in benchmarks.items() if not obstacle_of(item)]

@@ -25,23 +25,46 @@ _BUILD_IT = """pass --dl-build 'pip install --no-deps --target "$DLBENCH_SITE" .
 class OwnCode:
     """Looks among the loaded modules and libraries for any that are not this side's revision.
 
-    `is_working_tree` is true of the side that the checkout's ignored files were built from.
+    `is_working_tree` is true of the side that the checkout's ignored files were built from. The
+    file `record` lists what this side's workers have found to be in order, to spare later ones.
     """
 
-    def __init__(self, imports: ImportRedirector, is_working_tree: bool) -> None:
+    def __init__(self, imports: ImportRedirector, is_working_tree: bool, record: Path) -> None:
         self._imports = imports
         self._is_working_tree = is_working_tree
         self._changed = imports.changed or []
-        self._seen: set[str] = set()
+        self._record = record
+        record.touch()
+        self._in_order = set(os.fsdecode(record.read_bytes()).split("\0"))
+        self._seen_modules: dict[int, object] = {}
         self._problem: str | None = None
 
     def problem(self) -> str | None:
         """How code that is not this side's own came to be loaded, if any has been."""
-        for name, file in _loaded():
-            if file not in self._seen:
-                self._seen.add(file)
-                self._problem = self._problem or self._problem_with(name, file)
+        found = []
+        for name, file in self._newly_loaded():
+            if file not in self._in_order and self._problem is None:
+                self._problem = self._problem_with(name, file)
+                self._in_order.add(file)
+                found.append(f"{file}\0")
+        if found and self._problem is None:
+            with self._record.open("ab") as record:
+                record.write(os.fsencode("".join(found)))
         return self._problem
+
+    def _newly_loaded(self) -> Iterator[tuple[str, str]]:
+        """Each new module's name and file, and every shared library, which has no name."""
+        for name, module in list(sys.modules.items()):
+            if id(module) in self._seen_modules or not isinstance(module, ModuleType):
+                continue
+            self._seen_modules[id(module)] = module
+            # Reading an attribute would make a lazy module load.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str) and os.path.isabs(file):
+                yield name, file
+        if sys.platform == "linux":
+            with open("/proc/self/maps", errors="replace") as maps:
+                yield from (("", line.split(None, 5)[5].strip()) for line in maps if ".so" in line)
 
     def _problem_with(self, name: str, file: str) -> str | None:
         imports = self._imports
@@ -157,20 +180,6 @@ class OwnCode:
         """The names of the projects that those folders declare."""
         folders = (self._imports.files / folder for folder in self._folders)
         return {_normalised(name) for folder in folders for name in project_names(folder)}
-
-
-def _loaded() -> Iterator[tuple[str, str]]:
-    """Each module's name and file. A shared library has no name."""
-    for name, module in list(sys.modules.items()):
-        # Reading an attribute would make a lazy module load.
-        names = (
-            object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
-        )
-        if isinstance(file := names.get("__file__"), str) and os.path.isabs(file):
-            yield name, file
-    if sys.platform == "linux":
-        with open("/proc/self/maps", errors="replace") as maps:
-            yield from (("", line.split(None, 5)[5].strip()) for line in maps if ".so" in line)
 
 
 def _are_alike(one: Path, other: Path) -> bool:
