@@ -35,6 +35,13 @@ def require_known(name: str) -> None:
         raise unknown("framework", name, known())
 
 
+def import_built_in_adapter(name: str) -> None:
+    """Its module alone, which imports nothing that its framework has not, and starts no runtime."""
+    module = _entry_points()[name].module
+    if module.startswith(f"{__name__}."):
+        import_module(module)
+
+
 def _distributed_module(name: str) -> str:
     return f"{type(load(name)).__module__}.distributed"
 

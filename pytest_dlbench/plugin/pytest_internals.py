@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
@@ -106,8 +107,11 @@ def import_built_in_plugins() -> None:
 
 def import_before_pytest_starts(name: str) -> None:
     """Import a package that has a plugin. pytest would warn that it is too late to rewrite it."""
-    module = import_module(name)
-    module.__doc__ = f"{module.__doc__}\nPYTEST_DONT_REWRITE"
+    before = set(sys.modules)
+    import_module(name)
+    for new in sys.modules.keys() - before:
+        if name in new and "." not in new:
+            sys.modules[new].__doc__ = f"{sys.modules[new].__doc__}\nPYTEST_DONT_REWRITE"
 
 
 def finish_line(config: pytest.Config, text: str) -> None:

@@ -34,6 +34,14 @@ from pytest_dlbench.workers.processes import (
 _PROGRAM = "from pytest_dlbench.plugin.worker.plugin import serve_forks; serve_forks()"
 
 
+class StartsThread(WorkerDied):
+    """Importing `name` has left a thread running, so the server cannot fork."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"importing {name} starts a thread")
+        self.name = name
+
+
 class ForkServer:
     """Starts to import pytest at once, and each framework when it is told to.
 
@@ -76,7 +84,7 @@ class ForkServer:
         forked = self._ask(order, channel)
         assert isinstance(forked, Forked)
         if forked.pid is None:
-            raise WorkerDied("importing the framework starts a thread")
+            raise StartsThread(forked.threaded or "")
         return ForkedProcess(self, forked.pid)
 
     def exit_status(self, pid: int, seconds: float | None) -> int | None:

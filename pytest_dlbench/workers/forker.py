@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pytest_dlbench.workers.fork_server import ForkServer
+from pytest_dlbench.workers.fork_server import ForkServer, StartsThread
 from pytest_dlbench.workers.messages import FrameworkImport, Hello
 from pytest_dlbench.workers.preloading import changes_since
 from pytest_dlbench.workers.processes import LoneProcess, WorkerCommand, WorkerProcesses
@@ -73,7 +73,18 @@ class Forker:
         self._servers[frameworks] = server
 
     def fork(self, command: WorkerCommand) -> WorkerProcesses:
-        return LoneProcess(command, self._servers[_frameworks(command)].fork)
+        """A framework that cannot be forked is left for the worker to import."""
+        frameworks = _frameworks(command)
+        server = self._servers[frameworks]
+        try:
+            return LoneProcess(command, server.fork)
+        except StartsThread as threaded:
+            if threaded.name not in server.imports:
+                raise
+            server.end()
+            others = [one for one in server.imports.values() if one.name != threaded.name]
+        self._servers[frameworks] = self._new_server(others)
+        return self.fork(command)
 
     def accepts(self, workers: Sequence[tuple[WorkerCommand, Hello]]) -> bool:
         """Whether workers that were forked together may stay. If not, start them again."""

@@ -5,7 +5,6 @@ It runs none of the project's code and no operator, so it has no thread pool and
 
 import gc
 import os
-import signal
 import sys
 from contextlib import suppress
 
@@ -31,22 +30,25 @@ def serve() -> tuple[WorkerSetup, PreloadedFrameworks]:
     assert isinstance(parent, Channel)
     frameworks = PreloadedFrameworks()
     server = os.getpid()
+    threaded = "pytest" if _has_lasting_threads() else None
     while True:
         order = parent.receive()
-        if isinstance(order, Preload):
+        if isinstance(order, Preload) and not threaded:
             frameworks.add(order.framework)
+            threaded = order.framework.name if _has_lasting_threads() else None
         elif isinstance(order, WaitForExit):
             parent.send(ExitStatus(_exit_status(order)))
         elif isinstance(order, Fork):
             channel = parent.receive_descriptor()
             gc.freeze()  # A collection in a worker would write to every page, and so copy it.
-            if not (pid := os.fork()):
+            pid = None if threaded else os.fork()
+            if pid == 0:
                 parent.close()
                 _enter(order)
                 setup = msgspec.structs.replace(order.setup, channel=channel, parent=server)
                 return setup, frameworks
             os.close(channel)
-            parent.send(Forked(_unless_threads_were_lost(pid)))
+            parent.send(Forked(pid, threaded))
 
 
 def _enter(order: Fork) -> None:
@@ -59,15 +61,15 @@ def _enter(order: Fork) -> None:
             os.dup2(log.fileno(), stream.fileno())
 
 
-def _unless_threads_were_lost(pid: int) -> int | None:
-    """A child has none of its parent's other threads, and may wait for them for ever.
+def _has_lasting_threads() -> bool:
+    """A child has none of its parent's other threads, and might wait for them for ever.
 
-    They are counted after the fork, because a pool that is made for forking stops just before it.
+    They are counted after a fork, because a pool that allows forking stops just before one.
     """
-    if psutil.Process().num_threads() == 1:
-        return pid
-    os.kill(pid, signal.SIGKILL)
-    return None
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return psutil.Process().num_threads() > 1
 
 
 def _exit_status(order: WaitForExit) -> int | None:

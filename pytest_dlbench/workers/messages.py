@@ -249,9 +249,10 @@ class Fork(_Tagged, frozen=True):
 
 
 class Forked(_Tagged, frozen=True):
-    """Answers a Fork. It has no `pid` if the server has other threads, and so is unsafe."""
+    """Answers a Fork. It has no `pid` if importing `threaded` has made forking unsafe."""
 
     pid: int | None
+    threaded: str | None = None
 
 
 class WaitForExit(_Tagged, frozen=True):

@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from pytest_dlbench import frameworks
 from pytest_dlbench.workers.messages import FrameworkImport
 
 
@@ -33,6 +34,7 @@ class PreloadedFrameworks:
         _apply(framework.variables)
         variables, modules = dict(os.environ), set(sys.modules)
         import_module(framework.name)
+        frameworks.import_built_in_adapter(framework.name)
         self._set_by_import[framework.name] = changes_since(variables)
         self._origins |= _origins(set(sys.modules) - modules)
         _apply(replaced)
