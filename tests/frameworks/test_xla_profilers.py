@@ -72,6 +72,7 @@ def test_jax_shows_eager_copies_and_waits(jax):
     x = jax.numpy.ones(SHAPE)
     profile = profile_of("jax", lambda: float(x.astype("bfloat16")[1, 1]))
     assert [(one.role, one.copied) for one in named(profile, "convert")] == [("copy", BYTES // 2)]
+    assert [one.dtype for one in named(profile, "convert")[0].operands] == ["fp32", "bf16"]
     assert [one.role for one in profile.operators].count("wait") == 1
     assert all(one.started and one.source is None for one in profile.operators)
 
@@ -125,11 +126,19 @@ def test_tensorflow_shows_a_copy_with_its_dtype(tf, tmp_path, mode, name):
     x = tf.ones(SHAPE)
     profile = profile_of("tensorflow", lambda: fn(x), tmp_path)
     [cast] = (one for one in profile.operators if name in one.name)
-    assert cast.operands == (Operand("fp32", SHAPE),)
+    assert cast.operands[0] == Operand("fp32", SHAPE)
+    if mode == "eager":
+        assert cast.operands[1:] == (Operand("int32", SHAPE),)
     if mode != "xla":  # XLA adds a clamp.
         assert (cast.role, cast.copied) == ("copy", BYTES)
     assert (profile.graphs, profile.compilations) == (int(mode != "eager"), 0)
     assert list(profile.trace.rglob("*.xplane.pb"))
+
+
+def test_tensorflow_does_not_take_a_permutation_for_data(tf):
+    x = tf.ones(SHAPE)
+    [copy] = named(profile_of("tensorflow", lambda: tf.transpose(x)), "Transpose")
+    assert (copy.operands, copy.copied) == ((Operand("fp32", SHAPE),), BYTES)
 
 
 def test_tensorflow_says_what_it_traces_in_each_call(tf):

@@ -15,6 +15,7 @@ from tensorflow.python.framework import op_callbacks
 
 from pytest_dlbench.frameworks.tensorflow import layer_names, tensors
 from pytest_dlbench.frameworks.xla.kernels import KernelReader, transfers
+from pytest_dlbench.frameworks.xla.programs import operands_of_copy
 from pytest_dlbench.frameworks.xla.spans import LAUNCH, Level, Span, timed_runs
 from pytest_dlbench.frameworks.xla.trace import Event, Trace, folder_for
 from pytest_dlbench.profiling import Batch, Operand, OperatorRun, Profile
@@ -103,9 +104,12 @@ def _eager_operands() -> Iterator[_EagerOperands]:
     """The trace has none for an eager operator. They are filled in on leaving."""
     seen = []
 
-    def note(operator: str, inputs: Any, *rest: Any, graph: Any = None, **named: Any) -> None:
+    def note(
+        operator: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
         if graph is None:
-            seen.append((operator, [(x.dtype, x.shape) for x in inputs if _has_shape(x)]))
+            shown = [*inputs, *outputs] if operator in ("Cast", b"Cast") else inputs
+            seen.append((operator, [(x.dtype, x.shape) for x in shown if _has_shape(x)]))
 
     found: dict[str, list[tuple[Operand, ...]]] = defaultdict(list)
     op_callbacks.add_op_callback(note)
@@ -175,13 +179,14 @@ def _does_work(kind: str) -> bool:
 
 def _operator(kind: str, operands: tuple[Operand, ...] | None) -> OperatorRun:
     name = _KERNEL_PREFIX.sub("", kind)
-    if name in _WHOLE_COPIES and operands:
-        data = [operand for operand in operands if operand.dtype == operands[0].dtype]
-        return OperatorRun(name, 0.0, "copy", operands, copied=sum(map(_bytes, data)))
-    if name in _WHOLE_COPIES | _OTHER_COPIES:
-        return OperatorRun(name, 0.0, "copy", operands)
-    is_fused = kind.startswith("_") and name.startswith("Fused") and "BatchNorm" not in name
-    return OperatorRun(name, 0.0, "compiled" if is_fused else "compute", operands, copied=0)
+    if name not in _WHOLE_COPIES | _OTHER_COPIES:
+        is_fused = kind.startswith("_") and name.startswith("Fused") and "BatchNorm" not in name
+        return OperatorRun(name, 0.0, "compiled" if is_fused else "compute", operands, copied=0)
+    if not operands:
+        return OperatorRun(name, 0.0, "copy")
+    data = operands_of_copy(operands, ())
+    copied = sum(map(_bytes, data)) if name in _WHOLE_COPIES else None
+    return OperatorRun(name, 0.0, "copy", operands if name == "Cast" else data, copied=copied)
 
 
 def _bytes(operand: Operand) -> int:
@@ -216,6 +221,11 @@ class _Allocations:
             own = [one for one in own if one.text("tf_op").lstrip("_").startswith(_CALLS)]
         if not own:
             return run
+        if run.name == "Cast" and run.operands and len(run.operands) == 1:
+            # In a graph, only the allocation of its result shows the dtype that it converts to.
+            with suppress(TypeError, ValueError):
+                result = _operand(tf.as_dtype(int(own[0].text("data_type"))), run.operands[0].shape)
+                run = replace(run, operands=(*run.operands, result))
         return replace(run, allocated=sum(int(one.text("requested_bytes")) for one in own))
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -48,6 +48,15 @@ CONTROL_FLOW = ("while", "conditional", "call")
 LayerOf = Callable[[str], str | None]
 
 
+def operands_of_copy(given: Sequence[Operand], results: Sequence[Operand]) -> tuple[Operand, ...]:
+    """Its data without its indices, and its result if it converts. Only then do dtypes differ."""
+    if not given:
+        return ()
+    dtype = next((one for one in given if one.shape), given[0]).dtype
+    data = [one for one in given if one.dtype == dtype]
+    return (*data, *(one for one in results if one.dtype != dtype))
+
+
 def plain_name(function: str) -> str:
     """A function's name, as far as that of its program keeps it."""
     return re.sub(r"\W", "_", function).strip("_")
@@ -85,18 +94,21 @@ class Program:
         """An instruction with no time yet. A fusion is named for what is in it."""
         instruction, siblings = self._by_name[name]
         opcodes = self._opcodes(instruction)
+        given = [siblings[key].message(3) for key in instruction.numbers(36) if key in siblings]
+        operands = tuple(_operand(array) for shape in given for array in _arrays(shape))
         role: OperatorRole = "compiled" if len(opcodes) > 1 else "compute"
         copied = 0
         if _COPIES.issuperset(opcodes):
+            results = list(_arrays(instruction.message(3)))
             role = "copy"
-            copied = sum(map(_bytes, _arrays(instruction.message(3))))
-        given = [siblings[key].message(3) for key in instruction.numbers(36) if key in siblings]
+            copied = sum(map(_bytes, results))
+            operands = operands_of_copy(operands, [_operand(result) for result in results])
         metadata = self._metadata(instruction)
         return OperatorRun(
             name=f"fusion({', '.join(opcodes)})" if len(opcodes) > 1 else opcodes[0],
             seconds=0.0,
             role=role,
-            operands=tuple(_operand(array) for shape in given for array in _arrays(shape)),
+            operands=operands,
             inner=opcodes if len(opcodes) > 1 else (),
             copied=copied,
             layer=layer_of(metadata.text(2)),
