@@ -37,9 +37,9 @@ def require_known(name: str) -> None:
 
 def import_built_in_adapter(name: str) -> None:
     """Its module alone, which imports nothing that its framework has not, and starts no runtime."""
-    module = _entry_points()[name].module
-    if module.startswith(f"{__name__}."):
-        import_module(module)
+    entry = _entry_points().get(name)
+    if entry and entry.module.startswith(f"{__name__}."):
+        import_module(entry.module)
 
 
 def _distributed_module(name: str) -> str:

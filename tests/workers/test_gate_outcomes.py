@@ -220,7 +220,7 @@ def test_unchanged_code_passes_without_the_cache_provider(plain):
 
 @pytest.mark.parametrize(("own", "expected"), [(None, "3000"), ("7", "7")])
 def test_beside_other_jobs_both_sides_spin_briefly(plain, monkeypatch, own, expected):
-    monkeypatch.setattr("pytest_dlbench.workers.cores.are_busy", lambda: True)
+    monkeypatch.setattr("pytest_dlbench.workers.cores.OtherJobs.have_been_busy", lambda _: True)
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     if own:
