@@ -1,6 +1,6 @@
 """The workloads of `experiments.gate`, which copies this file into a scratch repository.
 
-`MORE` is 0 at the baseline's commit. Each `test_grown` does that many tenths more work.
+Each grown workload makes `CALLS` calls at the baseline's commit, and `MORE` on top of them today.
 """
 
 import pytest
@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+CALLS = 10
 MORE = 0
 
 
 def repeated(module, *shape):
-    """Ten calls, so that an eleventh is exactly 10% more work."""
-
     def run(x):
-        for _ in range(10 + MORE):
+        for _ in range(CALLS + MORE):
             y = module(x)
         return y
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
+    early_config.stash[options.EARLIER_MODULES] = frozenset(sys.modules)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -21,7 +21,7 @@ from pytest_dlbench.plugin.worker.command import (
     new_forker,
     worker_command,
 )
-from pytest_dlbench.plugin.worker.early_imports import importing_early
+from pytest_dlbench.plugin.worker.early_imports import imported_frameworks, importing_early
 from pytest_dlbench.results import git
 from pytest_dlbench.results.records import Result, to_json
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
@@ -72,7 +72,7 @@ class Controller:
         """A controller that a marker calls for is made too late for this."""
         if self._forker is None or self._config.option.collectonly:
             return (yield)
-        with importing_early(self._forker):
+        with importing_early(self._config, self._forker):
             return (yield)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
@@ -186,7 +186,11 @@ class Controller:
             new = self._workspace.today
         # With a server for each side, every pair would have the same luck in its address layouts.
         forker = self._forker if old is None or old.version.python == new.python else None
-        make_command = partial(worker_command, self._config, kind)
+        used = {
+            item.stash[VARIANT].cell.framework for item in items.values() if _uses_dlbench(item)
+        }
+        frameworks = {*used, *imported_frameworks(self._config)}
+        make_command = partial(worker_command, self._config, kind, frameworks)
         repeater = Repeater(make_command, new, old, self._progress, self._other_jobs, forker)
         settled = repeater.run(list(items), lambda one: self._is_settled(items[one.nodeid], one))
         try:

@@ -22,6 +22,8 @@ _BASELINE_PROCESSES = 3
 
 # The environment before any conftest or test module changed it. Workers start with this one.
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
+# The names of the modules that had been imported by then, as by a script that calls pytest.
+EARLIER_MODULES = pytest.StashKey[frozenset[str]]()
 
 
 def given(config: pytest.Config, *names: str) -> list[str]:

@@ -79,9 +79,13 @@ def paired_ratio_error(new: Sequence[Block], old: Sequence[Block], least_rounds:
     return _MEDIAN_ERROR * (high - low) / math.sqrt(len(logs))
 
 
-def has_spikes(blocks: Sequence[Block]) -> bool:
-    """Whether some calls are so slow that it takes long turns to tell how often they come."""
-    times = [seconds for block in blocks for seconds, wait in block if wait <= TOLERATED_WAIT]
+def has_spikes(blocks: Sequence[Block], ignored: int) -> bool:
+    """Whether some calls are so slow that it takes long turns to tell how often they come.
+
+    The `ignored` slowest samples are put down to the machine.
+    """
+    times = sorted(time for block in blocks for time, wait in block if wait <= TOLERATED_WAIT)
+    times = times[: len(times) - ignored]
     if not times:
         return False
     return math.log(statistics.fmean(times) / statistics.median(times)) > _SPIKES / 2

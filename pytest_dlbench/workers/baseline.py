@@ -7,7 +7,7 @@ import msgspec
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
 from pytest_dlbench.timing import has_spikes, paired_ratio
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after, result_of
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.revisions import counterparts
@@ -117,7 +117,7 @@ class BaselineRunner:
     ) -> tuple[Finished, float | None]:
         """How the counterpart ended, and the ratio if the two sides took turns."""
         order = msgspec.structs.replace(
-            order_after(counterpart.nodeid, state.old),
+            state.next_order(counterpart.nodeid, state.old),
             is_first_process=False,
             todays_call=state.call,
             renamed=counterpart.nodeid != state.nodeid,
@@ -132,7 +132,9 @@ class BaselineRunner:
                 raise TodayLeftTurns
             if not turns.left:
                 ratio = paired_ratio(turns.blocks(today), turns.blocks(old))
-                state.has_spikes |= any(has_spikes(turns.blocks(side)) for side in (today, old))
+                # In the first pair, even one spike is worth a longer look.
+                ignored = 1 if state.ratios else 0
+                state.has_spikes = any(has_spikes(turns.blocks(s), ignored) for s in (today, old))
                 old.end_turns()
         try:
             return old.finished(), ratio

@@ -24,7 +24,7 @@ class BenchmarkState(Evidence):
         why_no_counterpart: Why the last counterpart that was tried did not work.
         baseline_timed: Whether the baseline gave a time for a test that today gave none.
         runs_apart: The two sides do not fit in memory together, so they run one after the other.
-        has_spikes: Some of its calls, on either side, are far slower than most.
+        has_spikes: In its last pair, some calls of either side were far slower than most.
         seconds_in_turns: How much of its last process's time went on sampling in turns.
         seconds_off_turns: The rest of that time, which went on fixtures, checks and warm-up.
     """
@@ -55,16 +55,16 @@ class BenchmarkState(Evidence):
         self.failure = why
         self.ended = True
 
-
-def order_after(nodeid: str, earlier: Sequence[Result]) -> RunTest:
-    """The order for a side's next process, which does not repeat what its `earlier` ones showed."""
-    return RunTest(
-        nodeid,
-        full_check=not earlier,
-        is_first_process=not earlier,
-        known=_known_behaviour(earlier),
-        digests=sorted({digest for result in earlier for digest in result.digests}),
-    )
+    def next_order(self, nodeid: str, earlier: Sequence[Result]) -> RunTest:
+        """For a side's next process, which does not repeat what its `earlier` ones have shown."""
+        return RunTest(
+            nodeid,
+            full_check=not earlier,
+            is_first_process=not earlier,
+            # The spikes may be a stall that was missed.
+            known=None if self.has_spikes else _known_behaviour(earlier),
+            digests=sorted({digest for result in earlier for digest in result.digests}),
+        )
 
 
 def result_of(finished: Finished) -> Result | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_dlbench.compare import contests
 from pytest_dlbench.timing import typical_seconds
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.scheduler import CONTEST, Participant, Scheduler
@@ -91,7 +91,7 @@ class ContestRunner:
 
     def _check(self, state: BenchmarkState, kind: ContenderKind) -> Participant:
         self._progress(f"checking {state.nodeid.partition('::')[2]}")
-        order = order_after(state.nodeid, state.new)
+        order = state.next_order(state.nodeid, state.new)
         return Participant(self._supervisor.worker(kind), order, CONTEST)
 
     def _finish(self, state: BenchmarkState, contender: Participant) -> None:

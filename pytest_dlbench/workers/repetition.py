@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.baseline import BaselineRunner, BaselineTime, TodayLeftTurns, add_pair
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after, result_of
+from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
 from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import Finished
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
@@ -182,7 +182,7 @@ class Repeater:
         return self._one_after_the_other(state, self._baseline)
 
     def _start_today(self, state: BenchmarkState, schedule: Schedule) -> Participant:
-        order = order_after(state.nodeid, state.new)
+        order = state.next_order(state.nodeid, state.new)
         return Participant(self._supervisor.worker(self._today), order, schedule)
 
     def _pair_schedule(self, state: BenchmarkState) -> Schedule:

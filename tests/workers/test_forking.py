@@ -160,6 +160,6 @@ def test_variables_that_are_added_later_reach_the_framework(sides):
 def test_code_that_cannot_start_either_way_is_blamed_and_forking_goes_on(sides):
     sides.write("new")
     sides.write("old", "os._exit(3)")
-    with pytest.raises(DlbenchError, match="worker for old did not start.*status 3"):
+    with pytest.raises(DlbenchError, match=r"worker for old did not start.*status 3"):
         sides.start("old")
     assert is_forked(sides.start("new")[0])

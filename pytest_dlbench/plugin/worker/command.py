@@ -5,14 +5,13 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_dlbench import frameworks
 from pytest_dlbench.plugin import options
 from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.contests import ContenderKind
@@ -41,19 +40,21 @@ class WorkerKind:
 
 
 def worker_command(
-    config: pytest.Config, kind: WorkerKind, version: CodeVersion, hash_seed: int
+    config: pytest.Config,
+    kind: WorkerKind,
+    frameworks: Collection[str],
+    version: CodeVersion,
+    hash_seed: int,
 ) -> WorkerCommand:
-    """For one side of a gate, or for repetition."""
+    """For one side of a gate, or for repetition. Its collection imports `frameworks`."""
     overrides: dict[str, Any] = {}
     layout = kind.rank_layout
     if layout is None:
-        # A worker collects as this process did, and so imports the same.
-        imported = tuple(name for name in frameworks.names() if name in sys.modules)
         if kind.gpu_framework:
             overrides["dl_framework"] = [kind.gpu_framework]
-            imported = (kind.gpu_framework,)
+            frameworks = [kind.gpu_framework]
         command = _command(config, version, hash_seed, kind.threads, overrides)
-        return replace(command, frameworks=imported)
+        return replace(command, frameworks=tuple(sorted(frameworks)))
     overrides["dl_framework"] = [layout.framework]
     if options.timing_is_off(config):
         overrides["dl_check_only"] = True

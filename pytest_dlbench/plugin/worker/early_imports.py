@@ -4,7 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import pytest
+
 from pytest_dlbench import frameworks
+from pytest_dlbench.plugin import options
 from pytest_dlbench.workers.forker import Forker
 
 
@@ -21,13 +24,18 @@ class _ImportNotifier:
             self._forker.import_early(name)
 
 
+def imported_frameworks(config: pytest.Config) -> list[str]:
+    """Those that this run has imported. A worker collects as it did, and so imports them too."""
+    earlier = config.stash.get(options.EARLIER_MODULES, frozenset())
+    return [name for name in frameworks.names() if name in sys.modules and name not in earlier]
+
+
 @contextmanager
-def importing_early(forker: Forker) -> Iterator[None]:
+def importing_early(config: pytest.Config, forker: Forker) -> Iterator[None]:
     """Around collection."""
     forker.start_early()
-    for name in frameworks.names():
-        if name in sys.modules:
-            forker.import_early(name)
+    for name in imported_frameworks(config):
+        forker.import_early(name)
     notifier = _ImportNotifier(forker)
     sys.meta_path.insert(0, notifier)
     try:
