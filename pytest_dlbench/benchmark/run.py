@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_dlbench.adapter import SupportsTracing, require
 from pytest_dlbench.benchmark.process_state import process_state
+from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder, ProfileRounds, open_profiler
 from pytest_dlbench.benchmark.roofline import roofline_of
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.stopwatch import Stopwatch
@@ -62,8 +63,12 @@ def run(subject: Subject, settings: BenchmarkSettings) -> Result:
 
 def _check_and_measure(subject: Subject, settings: BenchmarkSettings, device: str) -> Result:
     with ExitStack() as cleanup:
-        checked = subject.checked(settings, cleanup)
-        measured = _measure(subject, checked, settings) if settings.timed else _Measured()
+        if settings.profile:
+            checked = _profile(subject, settings, settings.profile, cleanup)
+            measured = _Measured()
+        else:
+            checked = subject.checked(settings, cleanup)
+            measured = _measure(subject, checked, settings) if settings.timed else _Measured()
     description = checked.description
     return Result(
         identity=_identity(subject, description, settings, device, measured.cache),
@@ -108,6 +113,17 @@ def _measure(subject: Subject, checked: CheckedSubject, settings: BenchmarkSetti
     extra = checked.extra_figures(timing)
     flops = workloads.work.flops
     return _Measured(timing, stopwatch.cache, flops, trace, layers, roofline, extra, missing)
+
+
+def _profile(
+    subject: Subject, settings: BenchmarkSettings, order: ProfileOrder, cleanup: ExitStack
+) -> CheckedSubject:
+    adapter, device = settings.adapter, settings.cell.device
+    profiler = cleanup.enter_context(open_profiler(adapter, device))
+    checked = subject.checked(settings, cleanup)
+    workload = checked.workloads().own.workload
+    ProfileRounds(workload, adapter.timer(device), adapter, profiler).take(order)
+    return checked
 
 
 def _save_trace(subject: Subject, workloads: Workloads, settings: BenchmarkSettings) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_dlbench.adapter import Adapter
+from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder
 from pytest_dlbench.checks import AnswerDigests
 from pytest_dlbench.errors import DlbenchError, Failure
 from pytest_dlbench.results.records import Check
@@ -41,6 +42,7 @@ class BenchmarkSettings:
         needs_memory: Whether to measure memory even so, as a gate with a limit on it needs.
         layers: Whether to time each layer too.
         trace: Where to save a profile of one call.
+        profile: Set when the code has been checked and timed elsewhere, and is only to be profiled.
         is_first_process: False in a test's further processes, which measure nothing but its time.
         full_check: False in those too. They check the timed shape alone.
         digests: Of the answers that have passed in the test's earlier processes, and in this one.
@@ -63,6 +65,7 @@ class BenchmarkSettings:
     needs_memory: bool = True
     layers: bool = False
     trace: Path | None = None
+    profile: ProfileOrder | None = None
     is_first_process: bool = True
     full_check: bool = True
     digests: AnswerDigests = field(default_factory=AnswerDigests)

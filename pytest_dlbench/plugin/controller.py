@@ -186,12 +186,15 @@ class Controller:
             new = self._workspace.today
         # With a server for each side, every pair would have the same luck in its address layouts.
         forker = self._forker if old is None or old.version.python == new.python else None
+        explaining = self._gate.explaining(items) if self._gate else None
         used = {
             item.stash[VARIANT].cell.framework for item in items.values() if _uses_dlbench(item)
         }
         frameworks = {*used, *imported_frameworks(self._config)}
         make_command = partial(worker_command, self._config, kind, frameworks)
-        repeater = Repeater(make_command, new, old, self._progress, self._other_jobs, forker)
+        repeater = Repeater(
+            make_command, new, old, self._progress, self._other_jobs, forker, explaining
+        )
         settled = repeater.run(list(items), lambda one: self._is_settled(items[one.nodeid], one))
         try:
             self._report_each(items, settled)

@@ -1,22 +1,26 @@
 """The regression gate of one run. Every test that either side times gets one verdict here."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
+import os
+import time
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
+from pytest_dlbench.compare.causes import ranking
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
-from pytest_dlbench.plugin import pytest_internals, replay
+from pytest_dlbench.plugin import options, pytest_internals, replay
 from pytest_dlbench.plugin.gate_baseline import GatePlan
 from pytest_dlbench.plugin.items import VARIANT, is_benchmark
 from pytest_dlbench.plugin.marker import Marker
 from pytest_dlbench.plugin.reports import skipped_by_dlbench
 from pytest_dlbench.report import verdicts as text
-from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict, to_json
+from pytest_dlbench.results.records import BenchmarkTime, Explanation, Result, Verdict, to_json
 from pytest_dlbench.settings import Limits
 from pytest_dlbench.workers.benchmark_state import BenchmarkState
+from pytest_dlbench.workers.explanation import Explaining
 
 # The made-up test that fails when the gate as a whole does.
 _NODEID = "dlbench::gate"
@@ -24,6 +28,7 @@ _LOCATION = ("dlbench", None, "gate")
 # These do not fail, and must not look like a pass either.
 _SKIPPED = ("missing", "not comparable")
 _INTERRUPTED = "the run was interrupted before it was decided"
+_FROM_STORED = "stored numbers have no code to profile. Run it side by side, with --dl-against"
 
 
 class Gate:
@@ -37,6 +42,8 @@ class Gate:
         self._timed_by_neither: set[str] = set()
         self._asked_for_fixture_late: list[str] = []
         self._objection: str | None = None
+        run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self._traces = options.storage(config) / "traces" / run_name
         # The benchmarks that each side has, as far as is known. The baseline's are in order.
         self._new_tests: set[str] = set()
         self._old_tests: dict[str, None] = {}
@@ -51,6 +58,9 @@ class Gate:
     def is_settled(self, item: pytest.Item, state: BenchmarkState) -> bool:
         return self.plan.method.is_settled(state, self._limits(item), self._suite_size)
 
+    def explaining(self, items: Mapping[str, pytest.Item]) -> Explaining:
+        return Explaining(lambda state: self._verdict(items[state.nodeid], state), self._traces)
+
     def judge(self, item: pytest.Item, state: BenchmarkState, reports: Sequence[Any]) -> None:
         """Give a test that ran in workers its verdict, and put that in its reports."""
         payload = reports[-1].dlbench
@@ -58,7 +68,7 @@ class Gate:
             self._judge_without_time(state, reports)
             return
         if state.ended:
-            verdict = self.plan.method.verdict(state, self._limits(item), self._suite_size)
+            verdict = _explained(self._verdict(item, state), state, state.explanation)
         else:
             verdict = Verdict("inconclusive", ratios=state.ratios, reason=_INTERRUPTED)
             replay.skip(reports, _INTERRUPTED)
@@ -78,7 +88,7 @@ class Gate:
             limits, suite_size = self._limits(item), len(item.session.items)
             while not stored.is_settled(evidence, limits, suite_size):
                 evidence.new.append(measure())
-            verdict = stored.verdict(evidence, limits, suite_size)
+            verdict = _explained(stored.verdict(evidence, limits, suite_size), evidence, None)
         else:
             reason = "it can only be compared with a saved baseline"
             verdict = Verdict("not comparable", reason=reason)
@@ -148,6 +158,9 @@ class Gate:
             with (self._config.invocation_params.dir / file).open("a", encoding="utf-8") as out:
                 out.write(text.markdown(self._verdicts, self.plan.heading, self._objection))
 
+    def _verdict(self, item: pytest.Item, state: BenchmarkState) -> Verdict:
+        return self.plan.method.verdict(state, self._limits(item), self._suite_size)
+
     def _limits(self, item: pytest.Item) -> Limits:
         marker = item.stash[VARIANT].marker if VARIANT in item.stash else Marker()
         return Limits(
@@ -216,6 +229,14 @@ class Gate:
             and name.startswith(given_name)
             for given_path, _, given_name in (argument.partition("::") for argument in config.args)
         )
+
+
+def _explained(verdict: Verdict, evidence: Evidence, found: Explanation | None) -> Verdict:
+    """Workers explain whatever is slower side by side, so the rest was held to stored numbers."""
+    if verdict.outcome != "slower":
+        return verdict
+    found = found or replace(ranking.with_times(verdict, evidence), reason=_FROM_STORED)
+    return replace(verdict, explanation=found)
 
 
 def _verdict_without_time(reports: Sequence[Any], gave_up: bool) -> Verdict:

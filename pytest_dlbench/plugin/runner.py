@@ -96,6 +96,7 @@ class BenchmarkRunner:
             needs_memory=bool(memory_limit),
             layers=is_first and self._config.getoption("dl_layers"),
             trace=self._trace_path() if is_first else None,
+            profile=task.profile,
             is_first_process=is_first,
             full_check=task.full_check,
             digests=AnswerDigests(task.digests),

@@ -1,6 +1,7 @@
 """The explanation of a slowdown as sentences, which a failure, Markdown and the page share."""
 
 from pytest_dlbench.report import units
+from pytest_dlbench.report.escaping import for_markdown, for_terminal
 from pytest_dlbench.results.records import Cause, Explanation, Total
 
 
@@ -8,7 +9,7 @@ def times(explanation: Explanation) -> str | None:
     old, new = explanation.old_seconds, explanation.new_seconds
     if old is None or new is None:
         return None
-    return f"A call took {units.seconds(old)}, and now takes {units.seconds(new)}."
+    return f"A call took {units.seconds(old, 3)}, and now takes {units.seconds(new, 3)}."
 
 
 def cause(found: Cause) -> str:
@@ -29,7 +30,7 @@ def remarks(explanation: Explanation) -> list[str]:
             "profiles stands out from their noise."
         )
     if changed := [_total(total) for total in explanation.totals if total.old != total.new]:
-        lines.append(f"Before and now: {'; '.join(changed)}.")
+        lines.append(f"Also changed: {'; '.join(changed)}.")
     if explanation.reason:
         label = "No causes were looked for" if explanation.accounted is None else "Note"
         lines.append(f"{label}: {explanation.reason}.")
@@ -41,7 +42,25 @@ def traces(explanation: Explanation) -> list[str]:
     return [f"{label}: {path}" for label, path in kept.items() if path]
 
 
+def for_failure(explanation: Explanation) -> list[str]:
+    numbered = [f"  {place}. {cause(one)}" for place, one in enumerate(explanation.causes, 1)]
+    lines = [times(explanation), *numbered, *remarks(explanation), *traces(explanation)]
+    return [for_terminal(line) for line in lines if line]
+
+
+def markdown(test_id: str, explanation: Explanation) -> list[str]:
+    lines = ["", f"#### Why {for_markdown(test_id)} is slower", ""]
+    if both_times := times(explanation):
+        lines += [for_markdown(both_times), ""]
+    for place, one in enumerate(explanation.causes, 1):
+        lines.append(f"{place}. {for_markdown(cause(one))}")
+    lines.append("")
+    return lines + [
+        f"- {for_markdown(one)}" for one in (*remarks(explanation), *traces(explanation))
+    ]
+
+
 def _total(total: Total) -> str:
     if total.unit == "bytes":
-        return f"{total.name} {units.size(total.old)} and {units.size(total.new)}"
-    return f"{total.name} {total.old:g} and {total.new:g}"
+        return f"{total.name} from {units.size(total.old)} to {units.size(total.new)}"
+    return f"{total.name} from {total.old:g} to {total.new:g}"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pytest_dlbench.compare.verdicts import fails_gate
-from pytest_dlbench.report import labels
+from pytest_dlbench.report import causes, labels
 from pytest_dlbench.report.escaping import for_markdown, for_terminal
 from pytest_dlbench.report.terminal import WIDTH, wrapped
 from pytest_dlbench.report.units import percent_change
@@ -65,6 +65,8 @@ def sentence(verdict: Verdict, baseline: str) -> str:
         lines.append(f"Against {baseline}, this is {verdict.outcome}: about {times}")
     if verdict.reason:
         lines.append(f"Note: {verdict.reason}.")
+    if verdict.explanation:
+        lines += causes.for_failure(verdict.explanation)
     return "\n".join(lines)
 
 
@@ -114,6 +116,9 @@ def markdown(verdicts: Mapping[str, Verdict], heading: str, objection: str | Non
             for_markdown("; ".join(remarks(verdict))),
         ]
         lines.append(f"| {' | '.join(cells)} |")
+    for test_id, verdict in worst_first(verdicts):
+        if verdict.explanation:
+            lines += causes.markdown(test_id, verdict.explanation)
     return "\n".join(lines) + "\n"
 
 

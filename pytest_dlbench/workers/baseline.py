@@ -87,6 +87,12 @@ class BaselineRunner:
         except WorkerDied:
             return False
 
+    def version_of(self, counterpart: Counterpart) -> CodeVersion:
+        """The code in which a counterpart has given a time."""
+        if counterpart.from_todays_file and self._with_todays_tests:
+            return self._with_todays_tests()
+        return self.version
+
     def _find_counterparts(self, state: BenchmarkState) -> None:
         old, new = self._supervisor.tests(self.version), self._supervisor.tests(self._today)
         state.counterparts = counterparts.candidates(state.nodeid, state.call, old, new)

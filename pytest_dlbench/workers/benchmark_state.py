@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench.compare.gate_methods import Evidence
-from pytest_dlbench.results.records import Result, from_json
+from pytest_dlbench.results.records import Explanation, Result, from_json
 from pytest_dlbench.timing import KnownBehaviour
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
@@ -24,6 +24,7 @@ class BenchmarkState(Evidence):
         why_no_counterpart: Why the last counterpart that was tried did not work.
         baseline_timed: Whether the baseline gave a time for a test that today gave none.
         runs_apart: The two sides do not fit in memory together, so they run one after the other.
+        explanation: Why it is slower, once it is settled as that.
         has_spikes: In its last pair, some calls of either side were far slower than most.
         seconds_in_turns: How much of its last process's time went on sampling in turns.
         seconds_off_turns: The rest of that time, which went on fixtures, checks and warm-up.
@@ -37,6 +38,7 @@ class BenchmarkState(Evidence):
     why_no_counterpart: str | None = None
     baseline_timed: bool = False
     runs_apart: bool = False
+    explanation: Explanation | None = None
     has_spikes: bool = False
     seconds_in_turns: float = 0.0
     seconds_off_turns: float = 0.0

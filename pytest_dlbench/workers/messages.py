@@ -28,7 +28,7 @@ from pytest_dlbench.timing import KnownBehaviour
 
 # Both ends must be the same release, which the other side of `--dl-against PYTHON` may not be.
 # Raise this whenever a message changes.
-PROTOCOL = 4
+PROTOCOL = 5
 SETUP_VARIABLE = "DLBENCH_WORKER"
 _STALLED_SECONDS = 30
 
@@ -120,7 +120,8 @@ class _Tagged(msgspec.Struct, frozen=True, tag=True):
 class RunTest(_Tagged, frozen=True):
     """Tells a worker to run one test. `WorkerTask` explains the fields.
 
-    With no `turn_seconds`, the worker measures the test without a pause.
+    With no `turn_seconds`, the worker measures the test without a pause. With `profile`, it
+    profiles the test in its turns, and saves a trace at about that path.
     """
 
     nodeid: str
@@ -130,6 +131,7 @@ class RunTest(_Tagged, frozen=True):
     known: KnownBehaviour | None = None
     todays_call: CallDescription | None = None
     renamed: bool = False
+    profile: str | None = None
     digests: list[str] = []
 
 
@@ -201,6 +203,7 @@ class Finished(_Tagged, frozen=True):
         foreign_code: How code that is not this side's own came to be loaded, if any was.
         on_todays_inputs: It was given today's inputs in place of its own.
         lacks_dependency: It failed for want of a file or a module.
+        profile: Its `SideProfile` as JSON, if it was to take one.
     """
 
     reports: list[dict[str, Any]]
@@ -212,6 +215,7 @@ class Finished(_Tagged, frozen=True):
     on_todays_inputs: bool = False
     lacks_dependency: bool = False
     out_of_memory: bool = False
+    profile: str | None = None
 
 
 class RankConnected(_Tagged, frozen=True):

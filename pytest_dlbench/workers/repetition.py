@@ -13,6 +13,7 @@ from dataclasses import replace
 from pytest_dlbench.workers import cores
 from pytest_dlbench.workers.baseline import BaselineRunner, BaselineTime, TodayLeftTurns, add_pair
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
+from pytest_dlbench.workers.explanation import Explainer, Explaining
 from pytest_dlbench.workers.forker import Forker
 from pytest_dlbench.workers.messages import Finished
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
@@ -50,6 +51,7 @@ class Repeater:
         progress: Callable[[str], None],
         other_jobs: cores.OtherJobs,
         forker: Forker | None,
+        explaining: Explaining | None,
     ) -> None:
         self._other_jobs = other_jobs
         self._forker = forker
@@ -62,6 +64,9 @@ class Repeater:
         self._baseline: BaselineRunner | None = None
         if baseline:
             self._baseline = BaselineRunner(baseline, today, self._supervisor, self._scheduler)
+        self._explainer: Explainer | None = None
+        if explaining and self._baseline:
+            self._explainer = Explainer(explaining, today, self._baseline, self._supervisor)
         self._hash_seed = 0
         self._extra_environment: dict[str, str] = {}
         self._states: list[BenchmarkState] = []
@@ -92,9 +97,14 @@ class Repeater:
             while waiting or self.unsettled:
                 for state in self._in_new_workers(waiting):
                     state.ended = state.ended or is_settled(state)
-                    if state.ended:
+                    if state.ended and self._explainer:
+                        yield from self._explainer.explained(state)
+                    elif state.ended:
                         yield state
-                self._supervisor.dismiss()
+                goes_on = waiting or self.unsettled
+                self._supervisor.dismiss(
+                    self._explainer.keys if self._explainer and goes_on else ()
+                )
 
     def _in_new_workers(self, waiting: deque[BenchmarkState]) -> Iterator[BenchmarkState]:
         """Measure each unsettled test once more, and then some that are `waiting`. Yields each."""

@@ -158,7 +158,7 @@ class Supervisor(Generic[Key]):
             if self._forker and self._fork(commands, self._forker):
                 return
         except WorkerDied as death:
-            self._kill(commands)
+            self.kill(commands)
             self._start_afresh(commands)  # This raises if forking was not to blame.
             assert self._forker
             for command in commands.values():
@@ -177,7 +177,7 @@ class Supervisor(Generic[Key]):
             if forker.accepts([(commands[key], hello) for key, hello in hellos.items()]):
                 self.hellos |= hellos
                 return True
-            self._kill(commands)
+            self.kill(commands)
         return False
 
     def _start_afresh(self, commands: Mapping[Key, WorkerCommand]) -> None:
@@ -208,9 +208,9 @@ class Supervisor(Generic[Key]):
             worker.kill(patient=True)
 
     def kill_all(self) -> None:
-        self._kill(self._workers)
+        self.kill(self._workers)
 
-    def _kill(self, keys: Collection[Key]) -> None:
+    def kill(self, keys: Collection[Key]) -> None:
         for key in keys:
             if key in self._workers:
                 self._workers[key].kill()

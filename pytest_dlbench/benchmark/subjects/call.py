@@ -56,4 +56,6 @@ class CallSubject(Subject):
         call = self.call
         if isinstance(call.fn, Model):
             release_other_models(settings.adapter, call.fn.name)
+        if settings.profile:
+            call = replace(call, check=False)
         return call if settings.is_first_process else replace(call, rival=None)

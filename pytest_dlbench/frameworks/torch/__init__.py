@@ -48,6 +48,7 @@ from pytest_dlbench.frameworks.torch import (
     near_ties,
     networks,
     optimizers,
+    profiler,
     profiling,
     pytrees,
     rounding,
@@ -60,6 +61,7 @@ from pytest_dlbench.frameworks.torch import (
     zoo_decoding,
 )
 from pytest_dlbench.frameworks.torch.modules import TorchModules
+from pytest_dlbench.profiling import SupportsLayerNames, SupportsProfiling
 from pytest_dlbench.zoo import Network, caching
 
 # torch has no exception class for either of these.
@@ -89,6 +91,8 @@ class TorchAdapter(
     SupportsKernelTiming,
     SupportsTransfers,
     SupportsDecoding,
+    SupportsProfiling,
+    SupportsLayerNames,
 ):
     """PyTorch, on CPUs and CUDA devices."""
 
@@ -153,6 +157,8 @@ class TorchAdapter(
     epsilon_at = staticmethod(optimizers.epsilon_at)
     products = staticmethod(profiling.products)
     trace = staticmethod(profiling.trace)
+    layer_names = staticmethod(profiler.layer_names)
+    profiler = staticmethod(profiler.profiler)
     stock_models = staticmethod(stock.names)
     stock_model = staticmethod(stock.build)
     architecture = staticmethod(libraries.architecture)

@@ -27,6 +27,10 @@ def native_dtype(dtype: str) -> torch.dtype:
     return _FLOATS.get(dtype) or getattr(torch, dtype)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return _NAMES.get(dtype, str(dtype).removeprefix("torch."))
+
+
 def native_device(device: str) -> torch.device:
     return torch.device(device.replace("cuda", "cuda:"))
 
@@ -36,7 +40,7 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
     plain = tensor.layout != torch.strided or tensor.is_contiguous()
     return TensorInfo(
         shape=tuple(tensor.shape),
-        dtype=_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch.")),
+        dtype=dtype_name(tensor.dtype),
         device=device.type if device.type == "cpu" else f"{device.type}{device.index or 0}",
         nbytes=sum(part.numel() * part.element_size() for part in subclasses.parts(tensor)),
         strides=None if plain else tuple(tensor.stride()),

@@ -1,5 +1,6 @@
 """In a worker: gives tests of pytest-benchmark's own fixture a result that a gate can compare."""
 
+import sys
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import nullcontext
@@ -9,7 +10,9 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench import frameworks
 from pytest_dlbench.benchmark.calls import plain_arguments
+from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder, ProfileRounds, open_profiler
 from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.plugin import options, pytest_benchmark_internals
 from pytest_dlbench.plugin.reports import REPORT_DATA, ReportData
@@ -77,6 +80,9 @@ class _PlainBenchmark:
         max_time, _ = pytest_benchmark_internals.budget(self.fixture)
         settings = TimingSettings(max_time=max_time).in_turns(task.turn)
         workload = Workload(lambda calls: nullcontext(partial(loop, calls)))
+        if task.profile:
+            _profile(workload, task.profile)
+            return Measurement([loop(1)], 1, 0, True, 0, None, "turns")
         engine = Engine(_OwnTimer(), settings, idle=spin)
         self.in_turns = engine.take_turns(workload, task.next_turn, task.known)
         return self.in_turns
@@ -103,6 +109,14 @@ class _PlainBenchmark:
         self.item.stash[REPORT_DATA] = ReportData(
             self.fixture, str(self.item.nodeid), to_json(result)
         )
+
+
+def _profile(workload: Workload, order: ProfileOrder) -> None:
+    """Such a test names no framework, so the first one that has been imported is asked."""
+    imported = (name for name in frameworks.names() if name in sys.modules)
+    adapter = next(map(frameworks.load, imported), None)
+    with open_profiler(adapter, "cpu") as profiler:
+        ProfileRounds(workload, _OwnTimer(), adapter, profiler).take(order)
 
 
 def _timing(measurement: Measurement, conditions: Conditions) -> Timing:

@@ -14,6 +14,8 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder
+from pytest_dlbench.compare.causes.profiles import SideProfile
 from pytest_dlbench.plugin import options, pytest_internals, replay
 from pytest_dlbench.plugin.items import is_benchmark, obstacle_of
 from pytest_dlbench.plugin.worker.same_values import SameValues
@@ -26,6 +28,7 @@ from pytest_dlbench.plugin.worker.task import (
     lacks_dependency,
 )
 from pytest_dlbench.plugin.worker.timeouts import PausableTimeout
+from pytest_dlbench.results.records import to_json
 from pytest_dlbench.timing import Block
 from pytest_dlbench.workers import cores, forking, heap_shuffle, messages, parent_link
 from pytest_dlbench.workers.messages import (
@@ -232,6 +235,7 @@ class WorkerPlugin:
             next_turn=self._next_turn if order.turn_seconds else None,
             turn=order.turn_seconds,
             known=order.known if order.turn_seconds else None,
+            profile=self._profile_order(order.profile) if order.profile else None,
             is_outside_tests=self._is_outside_tests if options.gates(config) else None,
             test_file_changed=bool(self._imports and self._imports.changes_test(item.path)),
             todays_call=order.todays_call,
@@ -243,6 +247,12 @@ class WorkerPlugin:
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         finished = messages.encode(self._finished(config))
         self._parent.send(messages.decode(self._as_in_checkout(finished)))
+
+    def _profile_order(self, trace: str) -> ProfileOrder:
+        def deliver(profile: SideProfile) -> None:
+            self._details.profile = json.dumps(to_json(profile), ensure_ascii=False)
+
+        return ProfileOrder(self._next_turn, Path(trace), deliver)
 
     def _finished(self, config: pytest.Config) -> Finished:
         serialise = config.hook.pytest_report_to_serializable
@@ -257,6 +267,7 @@ class WorkerPlugin:
             on_todays_inputs=self._details.on_todays_inputs,
             lacks_dependency=self._details.lacks_dependency,
             out_of_memory=self._details.out_of_memory,
+            profile=self._details.profile,
         )
 
     def _next_turn(self, block: Block) -> bool:

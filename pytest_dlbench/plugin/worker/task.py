@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder
     from pytest_dlbench.benchmark.ranks.world import World
     from pytest_dlbench.timing import KnownBehaviour, NextTurn
     from pytest_dlbench.workers.messages import CallDescription
@@ -22,12 +23,14 @@ class TaskDetails:
         call: What it gave to dlbench, if this is a gate.
         on_todays_inputs: It was given today's inputs in place of its own.
         lacks_dependency: It failed for want of a file or a module.
+        profile: Its `SideProfile` as JSON, if it was to take one.
     """
 
     call: CallDescription | None = None
     on_todays_inputs: bool = False
     lacks_dependency: bool = False
     out_of_memory: bool = False
+    profile: str | None = None
 
     def note_error(self, error: BaseException | None) -> None:
         self.lacks_dependency |= lacks_dependency(error)
@@ -52,6 +55,7 @@ class WorkerTask:
         is_first_process: It also measures what is needed only once, such as rivals and energy.
         next_turn, turn: If it is to take turns, how to wait for one, and its length in seconds.
         known: What an earlier process of this side found out about the workload.
+        profile: Set if it is to be profiled in its turns, and not timed.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
         test_file_changed: Whether the test's file, or a conftest.py, differs between the sides.
         todays_call: On the baseline's side, what today's test gave to dlbench.
@@ -64,6 +68,7 @@ class WorkerTask:
     next_turn: NextTurn | None = None
     turn: float | None = None
     known: KnownBehaviour | None = None
+    profile: ProfileOrder | None = None
     is_outside_tests: Callable[[str], bool] | None = None
     test_file_changed: bool = False
     todays_call: CallDescription | None = None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         "lost fusion",
         "graph break",
         "recompilation",
-        "layer",
+        "other kernel",
         "threads",
         "python",
     ]

@@ -1,0 +1,1 @@
+"""Finds the causes of a slowdown in the difference between the two sides' profiles."""
