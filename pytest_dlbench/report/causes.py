@@ -29,7 +29,7 @@ def remarks(explanation: Explanation) -> list[str]:
             "What was found does not account for the slowdown: no difference between the "
             "profiles stands out from their noise."
         )
-    if changed := [_total(total) for total in explanation.totals if total.old != total.new]:
+    if changed := list(filter(None, map(_change, explanation.totals))):
         lines.append(f"Also changed: {'; '.join(changed)}.")
     if explanation.reason:
         label = "No causes were looked for" if explanation.accounted is None else "Note"
@@ -60,7 +60,8 @@ def markdown(test_id: str, explanation: Explanation) -> list[str]:
     ]
 
 
-def _total(total: Total) -> str:
-    if total.unit == "bytes":
-        return f"{total.name} from {units.size(total.old)} to {units.size(total.new)}"
-    return f"{total.name} from {total.old:g} to {total.new:g}"
+def _change(total: Total) -> str | None:
+    """None if the two amounts read the same."""
+    show = units.size if total.unit == "bytes" else "{:g}".format
+    old, new = show(total.old), show(total.new)
+    return f"{total.name} from {old} to {new}" if old != new else None

@@ -93,7 +93,7 @@ class LineTracer:
         return Place(
             file=_as_shown(code.co_filename),
             line=number,
-            function=getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2],
+            function=_function_name(code),
             text=linecache.getline(code.co_filename, number).strip(),
             in_loop=self._hits[line] >= _HITS_IN_A_LOOP * self._entries[code],
         )
@@ -149,6 +149,12 @@ class LineTracer:
         if id(value) not in self._layers and (names := self._naming.layer_names(value)):
             self._layers = {**names, **self._layers}
         return self._layers.get(id(value))
+
+
+def _function_name(code: CodeType) -> str:
+    """A comprehension or a lambda goes by the function that it stands in."""
+    nested = getattr(code, "co_qualname", code.co_name).split(".<locals>.")
+    return next((name for name in reversed(nested) if not name.startswith("<")), code.co_name)
 
 
 @cache

@@ -24,7 +24,8 @@ class Portion:
 
     @property
     def seconds(self) -> Rounds:
-        return np.array(self.use.seconds) * (self.runs / self.use.runs)
+        share = self.runs / self.use.runs
+        return np.array([seconds * share for seconds in self.use.seconds])
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class EventReader:
 
     def _find_kernels(self, results: Any) -> None:
         for event in results.events():
-            on_device = event.device_type() != torch.autograd.DeviceType.CPU
+            on_device = event.device_type().name != "CPU"
             if on_device and not event.is_user_annotation() and event.start_ns() >= self._start:
                 self._kernels[event.linked_correlation_id()].append(event)
 
