@@ -16,7 +16,7 @@ from pytest_dlbench.compare.causes.profiles import SideProfile
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Explanation, Verdict, from_json
 from pytest_dlbench.workers.baseline import BaselineRunner
-from pytest_dlbench.workers.benchmark_state import BenchmarkState, order_after
+from pytest_dlbench.workers.benchmark_state import BenchmarkState
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.revisions.sides import CodeVersion
 from pytest_dlbench.workers.scheduler import (
@@ -119,10 +119,10 @@ class Explainer:
         keys = [self._keys.setdefault(version, replace(version)) for version in versions]
         self._supervisor.start(*keys)
         todays = msgspec.structs.replace(
-            order_after(state.nodeid, state.new), profile=str(folder / "today")
+            state.next_order(state.nodeid, state.new), profile=str(folder / "today")
         )
         baselines = msgspec.structs.replace(
-            order_after(counterpart.nodeid, state.old),
+            state.next_order(counterpart.nodeid, state.old),
             todays_call=state.call,
             renamed=counterpart.nodeid != state.nodeid,
             profile=str(folder / "baseline"),

@@ -33,7 +33,7 @@ def explain(old, new, old_ms=10.1, new_ms=15.1):
         (side(use("mm", 10), use("sort", 5)), "added", "Adds sort"),
         (side(use("mm", 10), use("clone", 5, role="copy")), "copy", "extra copy of fp32[8, 8]"),
         (side(use("mm", 10), use("item", 0, role="wait"), outside=5.1), "wait", "in item"),
-        (side(use("mm", 15, runs=2)), "more calls", "2 times in place of 1"),
+        (side(use("mm", 15, runs=1.5)), "more calls", "1.5 times in place of 1"),
         (side(use("mm", 15)), "slower", "1.50× the time"),
         (side(use("mm", 15), threads=1), "threads", "to 1"),
         (side(use("mm", 15, operands=(Operand("fp64", (8, 8)),))), "dtype", "fp64 for fp32"),
