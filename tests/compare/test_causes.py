@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_dlbench.compare.causes import ranking
-from pytest_dlbench.compare.causes.profiles import LineTime, OperatorUse, Place, SideProfile
+from pytest_dlbench.compare.causes.profiles import CodePlace, LineTime, OperatorUse, SideProfile
 from pytest_dlbench.profiling import Operand
 from pytest_dlbench.report import causes
 from pytest_dlbench.results.records import Explanation
@@ -80,7 +80,7 @@ def test_only_the_slower_layer_is_named():
 
 def test_python_s_line_is_the_one_that_grew_even_if_others_have_moved():
     def line(number, text, seconds):
-        return LineTime(Place("k.py", number, "f", text), seconds, 1)
+        return LineTime(CodePlace("k.py", number, "f", text), seconds, 1)
 
     old = side(use("mm", 10), lines=[line(1, "dear()", 9)])
     new = side(use("mm", 10), outside=5.1, lines=[line(1, "new()", 5), line(2, "dear()", 9)])

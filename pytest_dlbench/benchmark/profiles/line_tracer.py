@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from pytest_dlbench.adapter import Adapter, supports
-from pytest_dlbench.compare.causes.profiles import Place
+from pytest_dlbench.compare.causes.profiles import CodePlace
 from pytest_dlbench.profiling import SupportsLayerNames
 
 _PACKAGE = Path(__file__).parents[2]
@@ -88,9 +88,9 @@ class LineTracer:
         index = bisect_right(self.spans, moment, key=lambda span: span.start) - 1
         return index if index >= 0 and moment <= self.spans[-1].end else None
 
-    def place(self, line: Line) -> Place:
+    def place(self, line: Line) -> CodePlace:
         code, number = line
-        return Place(
+        return CodePlace(
             file=_as_shown(code.co_filename),
             line=number,
             function=_function_name(code),

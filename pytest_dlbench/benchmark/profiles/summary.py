@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from pytest_dlbench.benchmark.profiles.line_tracer import Line, LineTracer
-from pytest_dlbench.compare.causes.profiles import LineTime, OperatorUse, Place, SideProfile
+from pytest_dlbench.compare.causes.profiles import CodePlace, LineTime, OperatorUse, SideProfile
 from pytest_dlbench.profiling import OperatorRun, Profile
 
 # Recording an event costs a profiler 1 to 2 µs. A batch that lost more was disturbed.
@@ -15,7 +15,7 @@ _MOST_SECONDS_AN_EVENT = 3e-6
 # Taking the profiler's cost off leaves at least this share of a time, as that cost is an average.
 _LEAST_LEFT = 0.2
 
-_Site = tuple[str | None, Place | None]
+_Site = tuple[str | None, CodePlace | None]
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,12 @@ def summarise(
 ) -> SideProfile:
     """`plain` has the time of each round's batch with no profiler. All are of so many `calls`."""
     seconds = [batch / calls for batch in plain]
-    lines = _steadiest([_line_times(batch) for batch in traced])
+    lines = _steadiest(list(map(_line_times, traced)))
     profiles = [batch.profile for batch in batches if batch.profile]
     if not profiles:
         return SideProfile(seconds, seconds, lines=lines)
     cost = _cost_of_an_event(plain, batches, profiles)
-    outside = [
-        _less(batch.seconds - sum(run.seconds for run in runs), cost * len(runs)) / calls
-        for batch, runs in zip(batches, (one.operators for one in profiles), strict=True)
-    ]
+    outside = [_outside_operators(batch, cost) / calls for batch in batches]
 
     def usual(amounts: Iterable[int | None]) -> float | None:
         known = [amount for amount in amounts if amount is not None]
@@ -66,14 +63,27 @@ def summarise(
         outside=outside,
         operators=_uses(profiles, calls, cost, _sites(traced[0]) if traced else {}),
         lines=lines,
-        copied=usual(_known_sum(run.copied for run in one.operators) for one in profiles),
-        allocated=usual(_known_sum(run.allocated for run in one.operators) for one in profiles),
+        copied=usual(map(_copied, profiles)),
+        allocated=usual(map(_allocated, profiles)),
         graphs=usual(one.graphs for one in profiles),
         compilations=usual(one.compilations for one in profiles),
         graph_breaks=None if last.graph_breaks is None else list(last.graph_breaks),
         recompilations=None if last.recompilations is None else list(last.recompilations),
         trace=next((str(one.trace) for one in profiles if one.trace), None),
     )
+
+
+def _outside_operators(batch: ProfiledBatch, cost: float) -> float:
+    runs = batch.profile.operators if batch.profile else ()
+    return _less(batch.seconds - sum(run.seconds for run in runs), cost * len(runs))
+
+
+def _copied(profile: Profile) -> int | None:
+    return _known_sum(run.copied for run in profile.operators)
+
+
+def _allocated(profile: Profile) -> int | None:
+    return _known_sum(run.allocated for run in profile.operators)
 
 
 def _known_sum(amounts: Iterable[int | None]) -> int | None:
@@ -131,9 +141,9 @@ def _uses(
     ]
 
 
-def _given_place(source: str | None) -> Place | None:
+def _given_place(source: str | None) -> CodePlace | None:
     file, _, line = (source or "").rpartition(":")
-    return Place(file, int(line)) if line.isdigit() else None
+    return CodePlace(file, int(line)) if line.isdigit() else None
 
 
 def _sites(traced: TracedBatch) -> dict[Hashable, list[_Site]]:

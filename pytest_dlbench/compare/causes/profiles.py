@@ -6,7 +6,7 @@ from pytest_dlbench.profiling import Operand, OperatorRole
 
 
 @dataclass(frozen=True)
-class Place:
+class CodePlace:
     """A line of Python, with its `text`. A profiler that gives "file:line" leaves the rest out."""
 
     file: str
@@ -35,7 +35,7 @@ class OperatorUse:
     operands: tuple[Operand, ...] = ()
     inner: tuple[str, ...] = ()
     layer: str | None = None
-    place: Place | None = None
+    place: CodePlace | None = None
 
     @property
     def converts(self) -> bool:
@@ -46,7 +46,7 @@ class OperatorUse:
 class LineTime:
     """A line's time in a call, less that of its operators. Tracing has inflated it."""
 
-    place: Place
+    place: CodePlace
     seconds: float
     hits: int
     layer: str | None = None

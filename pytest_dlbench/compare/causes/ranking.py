@@ -71,15 +71,8 @@ def explain(times: Explanation, old: SideProfile, new: SideProfile) -> Explanati
 
 def _causes(old: SideProfile, new: SideProfile, slowdown: float) -> list[Cause]:
     matching = match(old.operators or [], new.operators or [])
-    structural = findings.structural(matching, {use.name for use in old.operators or ()})
-    slower = _slower_operators(matching, slowdown)
+    structural, slower = _findings(matching, old, new, slowdown)
     outside = np.array(new.outside) - np.array(old.outside)
-    if kind := _change_in_compiling(old, new):
-        structural = _blamed_on_compiling(kind, structural, matching)
-        slower = [finding for finding in slower if finding.new[0].use.role != "compiled"]
-    elif old.threads != new.threads and slower:
-        structural.append(_merged("threads", slower))
-        slower = []
     python = outside - _share_out(structural, max(float(np.median(outside)), 0.0), old, new)
     wording = Wording(old, new)
     causes = [
@@ -97,6 +90,20 @@ def _causes(old: SideProfile, new: SideProfile, slowdown: float) -> list[Cause]:
         differ = matching.changed or matching.added or matching.removed
         causes.append(wording.python(seconds, bool(matching.same) and not differ))
     return causes
+
+
+def _findings(
+    matching: Matching, old: SideProfile, new: SideProfile, slowdown: float
+) -> tuple[list[Finding], list[Finding]]:
+    """The differences in what runs, and those of time alone."""
+    structural = findings.structural(matching, {use.name for use in old.operators or ()})
+    slower = _slower_operators(matching, slowdown)
+    if kind := _change_in_compiling(old, new):
+        uncompiled = [finding for finding in slower if finding.new[0].use.role != "compiled"]
+        return _blamed_on_compiling(kind, structural, matching), uncompiled
+    if old.threads != new.threads and slower:
+        return [*structural, _merged("threads", slower)], []
+    return structural, slower
 
 
 def _stands_out(growth: Rounds, least: float) -> bool:

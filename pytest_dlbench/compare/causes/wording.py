@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pytest_dlbench.compare.causes.findings import Finding, dearest, usual
 from pytest_dlbench.compare.causes.matching import Portion, runs_by_name
-from pytest_dlbench.compare.causes.profiles import LineTime, OperatorUse, Place, SideProfile
+from pytest_dlbench.compare.causes.profiles import CodePlace, LineTime, OperatorUse, SideProfile
 from pytest_dlbench.profiling import Operand
 from pytest_dlbench.results.records import Cause
 
@@ -223,11 +223,11 @@ def _tensor(operand: Operand) -> str:
     return f"{operand.dtype}{list(operand.shape)}"
 
 
-def _source(place: Place | None) -> str | None:
+def _source(place: CodePlace | None) -> str | None:
     return f"{place.file}:{place.line}" if place else None
 
 
-def _where(layers: Sequence[str], place: Place | None) -> str:
+def _where(layers: Sequence[str], place: CodePlace | None) -> str:
     text = ""
     if layers:
         text += f", in {'layer' if len(layers) == 1 else 'layers'} {_listed(layers)}"

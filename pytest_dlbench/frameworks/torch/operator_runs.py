@@ -118,7 +118,7 @@ class EventReader:
             role=role,
             operands=tuple(map(_operand, given)),
             inner=tuple(names[1:]),
-            copied=sum(_bytes(target) for one in copies for target in _tensors(one)[:1]),
+            copied=sum(map(_bytes_copied, copies)),
             allocated=_allocated(events),
             started=event.start_time_ns,
             forward_started=forward,
@@ -187,8 +187,8 @@ def _tensors(event: Any) -> list[Any]:
     return [one for one in flat if isinstance(one, torch._C._profiler._TensorMetadata)]
 
 
-def _bytes(tensor: Any) -> int:
-    return int(math.prod(tensor.sizes) * tensor.dtype.itemsize)
+def _bytes_copied(copy: Any) -> int:
+    return sum(math.prod(target.sizes) * target.dtype.itemsize for target in _tensors(copy)[:1])
 
 
 def _operand(tensor: Any) -> Operand:
