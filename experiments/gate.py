@@ -97,7 +97,7 @@ def pytest(python: str, folder: Path, *options: str) -> tuple[str, float]:
 
 
 def one_run(name: str, machine: str, python: str, folder: Path) -> dict[str, Any]:
-    """`slower` lists the workloads that turned the run red. `seconds` includes saving a baseline."""
+    """`slower` lists the workloads that turned the run red. `seconds` includes any saving."""
     method = METHODS[name]
     tests = "-k", "theirs" if name == "pytest-benchmark" else "ours"
     save = {"pytest-benchmark": "--benchmark-save=base", "stored": "--dl-save=base"}.get(name)

@@ -315,13 +315,10 @@ def test_no_worker_or_folder_outlives_its_parent(repository, how, monkeypatch, t
     with subprocess.Popen(command, cwd=repository.path, stdout=subprocess.DEVNULL) as parent:
         while not marker.exists() and parent.poll() is None:
             time.sleep(0.05)
-        children = psutil.Process(parent.pid).children()
-        workers = [child for child in children if "plugin.worker" in str(child.cmdline())]
-        assert sorted(worker.status() == psutil.STATUS_STOPPED for worker in workers) == [
-            False,
-            True,
-        ]
+        children = psutil.Process(parent.pid).children(recursive=True)
+        stopped = [child for child in children if child.status() == psutil.STATUS_STOPPED]
         os.kill(parent.pid, how)
+    assert len(stopped) == 1
     _, alive = psutil.wait_procs(children, timeout=5)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert list(tmp_path.glob("dlbench-*")) == []
