@@ -86,6 +86,14 @@ def test_inconclusive_fails_with_an_estimate_past_twice_the_limit(ratios, fails)
 
 
 @pytest.mark.parametrize(
+    ("pairs", "seconds", "settled"), [(12, 3.0, False), (12, 11.0, True), (60, 9.0, True)]
+)
+def test_an_open_test_gets_more_pairs_while_they_are_cheap(pairs, seconds, settled):
+    ratios = [0.9, 1.2] * (pairs // 2)
+    assert side_by_side.is_settled(ratios, None, 12, seconds=seconds) is settled
+
+
+@pytest.mark.parametrize(
     ("ratio", "shown"), [(1.05, "+5.0%"), (0.5, "-50%"), (1 / 460, "-99.78%"), (460, "460×")]
 )
 def test_a_change_keeps_its_digits(ratio, shown):

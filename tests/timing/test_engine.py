@@ -1,13 +1,21 @@
 import gc
 import itertools
 import random
+import statistics
 from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from pytest_dlbench.results import estimates
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, retention, stalls, value_cache
+from pytest_dlbench.timing import (
+    KnownBehaviour,
+    disturbance,
+    has_spikes,
+    retention,
+    stalls,
+    value_cache,
+)
 from pytest_dlbench.timing.engine import Engine, Workload, undisturbed_interpreter
 from pytest_dlbench.workers.scheduler import ratio_in_process
 
@@ -406,3 +414,51 @@ def test_any_number_of_rivals_are_sampled_in_the_same_rounds():
     found = machine.measure(*(machine.workload(lambda _, cost=cost: cost) for cost in costs))
     assert list(map(median, found)) == pytest.approx(costs, rel=0.001)
     assert len({len(measurement.samples) for measurement in found}) == 1
+
+
+def in_turns(cost, turn, known=None):
+    """A worker's measurement, and the blocks of its six turns."""
+    machine, blocks = Machine(), []
+
+    def next_turn(block):
+        blocks.append(block)
+        return len(blocks) <= 6
+
+    settings = vars(TimingSettings().in_turns(turn))
+    engine = machine.engine(idle=machine.idle, **settings)
+    return engine.take_turns(machine.workload(cost), next_turn, known), blocks[1:]
+
+
+def test_a_short_process_warms_up_for_as_many_calls_as_the_first_needed():
+    def cost(call):
+        return 3e-4 if call < 100 else 1e-4
+
+    first, _ = in_turns(cost, 0.008)
+    assert 90 <= first.cold_calls <= 110
+    told, _ = in_turns(cost, 0.002, KnownBehaviour(first.cold_calls, None, None))
+    untold, _ = in_turns(cost, 0.002, KnownBehaviour(0, None, None))
+    assert statistics.median(told.samples) == pytest.approx(1e-4, rel=0.01)
+    assert statistics.median(untold.samples) == pytest.approx(3e-4, rel=0.01)
+    assert untold.warmup_calls < 20
+
+
+def test_a_short_process_spans_the_stall_that_the_first_found():
+    cost = stalling(1e-4, 50)
+    first, _ = in_turns(cost, 0.008)
+    later, _ = in_turns(cost, 0.002, KnownBehaviour(0, first.stall, None))
+    assert statistics.median(later.samples) == pytest.approx(1.4e-4, rel=0.01)
+
+
+def test_a_stall_too_rare_for_the_search_shows_as_spikes_in_the_first_pair():
+    _, blocks = in_turns(lambda call: 2e-5 + 0.02 * (call % 1500 == 1499), 0.008)
+    assert has_spikes(blocks, ignored=0)
+    assert not has_spikes(in_turns(lambda _: 2e-5, 0.008)[1], ignored=0)
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(0.003, 2), (0.01, 1)])
+def test_the_call_that_wakes_a_worker_counts_only_if_it_is_long(seconds, calls):
+    made = []
+    later, _ = in_turns(
+        lambda call: made.append(call) or seconds, 0.002, KnownBehaviour(0, None, None)
+    )
+    assert (len(later.samples), len(made) - later.warmup_calls) == (6, 6 * calls)

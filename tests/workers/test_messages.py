@@ -8,11 +8,19 @@ from typing import get_args
 
 import pytest
 
+from pytest_dlbench.results.records import Stall
+from pytest_dlbench.timing import KnownBehaviour
 from pytest_dlbench.workers import messages
 from pytest_dlbench.workers.messages import CallDescription, Channel, OtherRelease, WorkerSetup
 
 CALL = CallDescription("torch-cpu", ["list", []], "f", {"n": "1"}, True, False, 7)
 EXAMPLES = [
+    messages.RunTest("a", known=KnownBehaviour(3, Stall(10, 0.1, 0.4, True), False)),
+    messages.Preload(messages.FrameworkImport("torch", {"SET": "1", "REMOVED": None})),
+    messages.Fork(messages.WorkerSetup([], {}, True, None, None, None, False), {}, "/a", "/b"),
+    messages.Forked(None, "onnxruntime"),
+    messages.WaitForExit(7, 0.5),
+    messages.ExitStatus(-9),
     messages.RunTest("a.py::test", turn_seconds=0.008, todays_call=CALL),
     messages.TakeTurn(3),
     messages.EndTurns(),
