@@ -2,11 +2,13 @@
 
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pytest_dlbench import frameworks
+from pytest_dlbench.frameworks.xla.kernels import KernelReader
 from pytest_dlbench.frameworks.xla.spans import Level, Span, timed_runs
 from pytest_dlbench.profiling import Operand, OperatorRun
 
@@ -75,6 +77,45 @@ def test_jax_shows_eager_copies_and_waits(jax):
     assert [one.dtype for one in named(profile, "convert")[0].operands] == ["fp32", "bf16"]
     assert [one.role for one in profile.operators].count("wait") == 1
     assert all(one.started and one.source is None for one in profile.operators)
+
+
+def test_jax_counts_a_sort_once_and_finds_launches_inside_others(jax):
+    x = jax.numpy.ones((8, 64))
+
+    def run():
+        with jax.disable_jit():
+            return jax.numpy.sort(x * x).block_until_ready()
+
+    profile = profile_of("jax", run)
+    assert len(named(profile, "sort")) == 1
+    assert named(profile, "multiply")[0].started
+
+
+def test_a_kernel_in_a_thread_pool_has_its_time_though_its_end_is_late_or_lost():
+    def event(name, start, end, **stats):
+        return SimpleNamespace(name=name, start=start, end=end, text=lambda s: stats.get(s, ""))
+
+    events = [
+        event("first", 0, 10, hlo_op="first.1", _p="1"),
+        event("second", 100, 110, hlo_op="second.2", _p="2"),
+        event("end: first", 110, 110, _c="1"),
+        event("the pool's last task", 400, 400),
+    ]
+    trace = SimpleNamespace(host=events, program=lambda name: None)
+    ran = KernelReader("cpu", str).kernels(trace)
+    runs = timed_runs([span for kernel in ran for span in kernel.spans(kernel.run)])
+    times = {run.name: run.seconds * 1e9 for run in runs}
+    assert times == pytest.approx({"first": 100, "second": 300})
+
+
+@pytest.mark.parametrize(
+    ("node", "layer"),
+    [("gradient_tape/net/mix/mul_1/Mul", "net/mix"), ("sort/TopKV2", None), ("a/Cast/Read", "a")],
+)
+def test_tensorflows_own_scopes_are_no_layers(tf, node, layer):
+    from pytest_dlbench.frameworks.tensorflow.layer_names import Scopes
+
+    assert Scopes().layer_of(node) == layer
 
 
 def test_jax_says_what_it_compiles_in_each_call(jax):
@@ -156,14 +197,14 @@ def test_tensorflow_numbers_keras_layers_from_their_models_first(tf):
     import keras
 
     def build():
-        own = keras.layers.Dense(2, name="head_7")
-        return keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(3), own])
+        own = [keras.layers.Dense(2, name=name) for name in ("head_7", "pool")]
+        return keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(3), *own])
 
     build()
     model, x = build(), tf.constant(np.ones((2, 5), "float32"))
     graph = tf.function(lambda: model(x), autograph=False)
     model(x)
-    expected = {"sequential/dense", "sequential/dense_1", "sequential/head_7"}
+    expected = {f"sequential/{name}" for name in ("dense", "dense_1", "head_7", "pool")}
     assert {one.layer for one in profile_of("tensorflow", graph).operators} - {None} == expected
     names = frameworks.load("tensorflow").layer_names(model)
     assert {names[id(layer)] for layer in model.layers} == expected

@@ -97,7 +97,7 @@ def _kind_of_change(old: OperatorUse, new: OperatorUse) -> CauseKind:
 
 
 def _line(use: OperatorUse) -> Hashable:
-    return (use.place.file, use.place.line) if use.place else use.name
+    return (use.place.file, use.place.line) if use.place else use.layer or use.name
 
 
 def _scope(use: OperatorUse) -> Hashable:

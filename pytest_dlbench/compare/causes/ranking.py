@@ -138,8 +138,8 @@ def _change_in_compiling(old: SideProfile, new: SideProfile) -> CauseKind | None
 
 
 def _repeats(old: SideProfile, new: SideProfile) -> bool:
-    """Whether its further graphs are further calls, as a compiler that saw no break shows."""
-    return new.graph_breaks is not None and len(new.graph_breaks) <= len(old.graph_breaks or ())
+    """Whether its further graphs are further calls: no break was seen, or none can happen."""
+    return len(new.graph_breaks or ()) <= len(old.graph_breaks or ())
 
 
 def _blamed_on_compiling(
@@ -171,7 +171,9 @@ def _share_out(
     more_runs = sum(max(finding.more_runs, 0) for finding in structural)
     if not more_runs:
         return 0.0
-    each = min(seconds / more_runs, _MOST_DISPATCH)
+    # Eager Keras takes ten times as long around an operator as torch does.
+    usual = statistics.median(old.outside) / max(old.runs(), 1)
+    each = min(seconds / more_runs, max(_MOST_DISPATCH, usual))
     for finding in structural:
         finding.outside = each * max(finding.more_runs, 0)
     return each * more_runs

@@ -14,7 +14,7 @@ from pytest_dlbench.frameworks.jax import layer_names
 from pytest_dlbench.frameworks.jax.modules import RUN_MODE
 from pytest_dlbench.frameworks.xla.kernels import Kernel, KernelReader, transfers
 from pytest_dlbench.frameworks.xla.programs import function_of, plain_name
-from pytest_dlbench.frameworks.xla.spans import LAUNCH, Level, Span, timed_runs
+from pytest_dlbench.frameworks.xla.spans import Level, Span, timed_runs
 from pytest_dlbench.frameworks.xla.trace import Event, Trace, folder_for
 from pytest_dlbench.profiling import Batch, OperatorRole, OperatorRun, Profile
 
@@ -83,7 +83,7 @@ class JaxProfiler:
         spans = [step.span for step in steps] + transfers(trace)
         layers = [event for event in trace.host if event.name.startswith(layer_names.PREFIX)]
         ran = self._reader.kernels(trace)
-        for launch, own in _with_launches(_by_program_run(ran), trace.host):
+        for launch, own in _with_launches(_by_program_run(ran), _launches(trace.host, steps)):
             spans += _program_spans(own, launch, _layer_around(launch, layers), is_on_host)
         for event in trace.host:
             if event.name in _HOST_EVENTS:
@@ -136,16 +136,21 @@ def _by_program_run(ran: Sequence[Kernel]) -> list[list[Kernel]]:
     return list(groups.values())
 
 
+def _launches(host: Sequence[Event], steps: Sequence[_CompileStep]) -> dict[str, list[Event]]:
+    """By its function, each call that is not being traced. One call may nest several events."""
+    launches: dict[str, list[Event]] = defaultdict(list)
+    for event in (event for event in host if event.name.startswith(_LAUNCH_EVENT)):
+        alike = launches[plain_name(event.name.removeprefix(_LAUNCH_EVENT))]
+        is_traced = any(step.span.start <= event.start <= step.span.end for step in steps)
+        if not (is_traced or (alike and alike[-1].holds(event))):
+            alike.append(event)
+    return launches
+
+
 def _with_launches(
-    program_runs: Sequence[list[Kernel]], host: Sequence[Event]
+    program_runs: Sequence[list[Kernel]], launches: dict[str, list[Event]]
 ) -> Iterator[tuple[Event | None, list[Kernel]]]:
     """A program runs on another thread, and only its name and its turn tie it to its launch."""
-    launches: dict[str, list[Event]] = defaultdict(list)
-    last = None
-    for event in host:
-        if event.name.startswith(_LAUNCH_EVENT) and not (last and last.holds(event)):
-            launches[plain_name(event.name.removeprefix(_LAUNCH_EVENT))].append(event)
-            last = event
     by_function = defaultdict(list)
     for own in program_runs:
         by_function[function_of(own[0].event.text("hlo_module"))].append(own)
@@ -164,17 +169,15 @@ def _layer_around(launch: Event | None, layers: Sequence[Event]) -> str | None:
 def _program_spans(
     own: Sequence[Kernel], launch: Event | None, layer: str | None, is_on_host: bool
 ) -> list[Span]:
-    """The launch of a program with one instruction is a part of that, as in an eager operator."""
+    """The launch of a program with one instruction is a part of that, as in an eager operator.
+
+    All of a program's buffers are allocated before its first instruction.
+    """
     started = launch.start if launch else None
     program = own[0].program
     runs = [replace(one.run, started=started, layer=layer or one.run.layer) for one in own]
-    allocated = program.allocated if program else None
-    if len(runs) == 1:
-        launcher = runs[0] = replace(runs[0], allocated=allocated)
-    else:
-        launcher = OperatorRun(LAUNCH, 0.0, allocated=allocated, layer=layer, started=started)
-    spans = [kernel.span(run) for kernel, run in zip(own, runs, strict=True)]
-    if launch and is_on_host:
-        spans.append(Span(launch.start, launch.end, Level.LAUNCH, launcher))
-    spans.append(Span(own[0].event.start, own[0].event.start, Level.LAUNCH, launcher))
+    runs[0] = replace(runs[0], allocated=program.allocated if program else None)
+    spans = [span for one, run in zip(own, runs, strict=True) for span in one.spans(run)]
+    if launch and is_on_host and len(runs) == 1:
+        spans.append(Span(launch.start, launch.end, Level.LAUNCH, runs[0]))
     return spans

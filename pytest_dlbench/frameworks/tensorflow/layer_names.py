@@ -4,9 +4,12 @@ Keras numbers unnamed layers across a process, so a layer's number depends on wh
 its model. Here they are numbered from the model's first, as they would be in a new process.
 """
 
+import gc
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import keras
@@ -16,7 +19,7 @@ from keras.src.backend.common import global_state
 # What TensorFlow itself puts among the scopes of a node.
 _TENSORFLOW_SCOPES = re.compile(
     r"gradient_tape|gradients(_\d+)?|.*_grad|(Stateful)?PartitionedCall(_\d+)?|\w+Optimizer|"
-    r"while(_\d+)?|body|cond(_\d+)?|then|else|_\d+|"
+    r"while(_\d+)?|body|cond(_\d+)?|then|else|mul(_\d+)?|sub(_\d+)?|_\d+|"
 )
 
 
@@ -34,16 +37,29 @@ def _paths(layer: Any, path: str) -> Iterator[tuple[int, str]]:
         yield from _paths(inner, f"{path}/{inner.name}")
 
 
-def scope_of(node: str) -> str | None:
-    """The layers, or the user's own scopes, that a node of a graph was traced in."""
-    scopes = node.partition(";")[0].split("/")[:-1]
-    return "/".join(scope for scope in scopes if not _is_tensorflows(scope)) or None
+class Scopes:
+    """Tells the layers in a node's name from the scopes of TensorFlow's own functions."""
+
+    def layer_of(self, node: str) -> str | None:
+        """The layers, or the user's own scopes, that a node of a graph was traced in."""
+        scopes = node.partition(";")[0].split("/")[:-1]
+        kept = [one for one in scopes if not _is_tensorflows(one) or one in self._layer_names]
+        return "/".join(kept) or None
+
+    @cached_property
+    def _layer_names(self) -> set[str]:
+        """A layer may be called "pool" or "body", and the profiler is not given the model."""
+        layers = (value for value in gc.get_objects() if issubclass(type(value), keras.Layer))
+        return {getattr(layer, "name", "") for layer in layers} - {""}
 
 
+@cache
 def _is_tensorflows(scope: str) -> bool:
-    """An operator is the scope of its gradient, and of the variables that it reads."""
-    is_operator = scope[:1].isupper() and hasattr(tf.raw_ops, _stem_and_number(scope)[0])
-    return is_operator or bool(_TENSORFLOW_SCOPES.fullmatch(scope))
+    """Its operators and functions open scopes too, as `tf.sort` does."""
+    stem = _stem_and_number(scope)[0]
+    is_function = any(hasattr(module, stem) for module in (tf.raw_ops, tf.math, tf.nn))
+    is_function = is_function or inspect.isfunction(getattr(tf, stem, None))
+    return is_function or bool(_TENSORFLOW_SCOPES.fullmatch(scope))
 
 
 def renumbered(paths: Iterable[str]) -> dict[str, str]:

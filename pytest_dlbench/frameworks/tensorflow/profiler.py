@@ -15,8 +15,8 @@ from tensorflow.python.framework import op_callbacks
 
 from pytest_dlbench.frameworks.tensorflow import layer_names, tensors
 from pytest_dlbench.frameworks.xla.kernels import KernelReader, transfers
-from pytest_dlbench.frameworks.xla.programs import operands_of_copy
-from pytest_dlbench.frameworks.xla.spans import LAUNCH, Level, Span, timed_runs
+from pytest_dlbench.frameworks.xla.programs import LayerOf, operands_of_copy
+from pytest_dlbench.frameworks.xla.spans import Level, Span, timed_runs
 from pytest_dlbench.frameworks.xla.trace import Event, Trace, folder_for
 from pytest_dlbench.profiling import Batch, Operand, OperatorRun, Profile
 
@@ -42,6 +42,8 @@ _WHOLE_COPIES = {
     "Roll",
 }
 _OTHER_COPIES = {"EagerConst", "Tile", "BroadcastTo", "Pad", "PadV2", "Slice", "StridedSlice"}
+# The time that the runtime takes to start a graph, and between its nodes.
+_LAUNCH = "graph launch"
 _COMPILER = "::RunBackend"
 
 # For each type of operator, the tensors of its eager runs in order.
@@ -68,7 +70,8 @@ class TensorFlowProfiler:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._reader = KernelReader(device, layer_names.scope_of)
+        self._layer_of = layer_names.Scopes().layer_of
+        self._reader = KernelReader(device, self._layer_of)
         self._recompilations: dict[str, None] = {}
 
     def profile(self, batch: Batch, trace: Path | None) -> Profile:
@@ -84,11 +87,11 @@ class TensorFlowProfiler:
         compiled = _compilations(recorded.host)
         self._recompilations |= {words: None for _, words in compiled}
         spans = [Span(event.start, event.end, Level.COMPILING, None) for event, _ in compiled]
-        spans += _host_spans(recorded.host, operands)
+        spans += _host_spans(recorded.host, operands, self._layer_of)
         if self._device != "cpu":
             spans = _on_gpu(spans, recorded)
         ran = self._reader.kernels(recorded)
-        runs = timed_runs(spans + [kernel.span(kernel.run) for kernel in ran])
+        runs = timed_runs(spans + [span for kernel in ran for span in kernel.spans(kernel.run)])
         stable = layer_names.renumbered({run.layer for run in runs if run.layer})
         return Profile(
             operators=[replace(run, layer=stable[run.layer]) if run.layer else run for run in runs],
@@ -148,7 +151,7 @@ def _compilations(host: Sequence[Event]) -> list[tuple[Event, str]]:
     return found
 
 
-def _host_spans(host: Sequence[Event], operands: _EagerOperands) -> list[Span]:
+def _host_spans(host: Sequence[Event], operands: _EagerOperands, layer_of: LayerOf) -> list[Span]:
     allocations = _Allocations(host)
     eager = defaultdict(list)
     spans = []
@@ -158,12 +161,12 @@ def _host_spans(host: Sequence[Event], operands: _EagerOperands) -> list[Span]:
 
     for event in host:
         if _calls_function(event):
-            add(event, Level.LAUNCH, OperatorRun(LAUNCH, 0.0, started=event.start))
+            add(event, Level.LAUNCH, OperatorRun(_LAUNCH, 0.0, started=event.start))
         elif event.name == "EagerExecute":
             eager[event.text("eager_op")].append(event)
         elif (node := _NODE.fullmatch(event.name)) and _does_work(node[2]):
             run = _operator(node[2], _node_operands(event.text("shape")))
-            add(event, Level.GRAPH_NODE, replace(run, layer=layer_names.scope_of(node[1])))
+            add(event, Level.GRAPH_NODE, replace(run, layer=layer_of(node[1])))
     for kind, events in eager.items():
         is_known = len(operands.get(kind, ())) == len(events)
         for index, event in enumerate(events):
@@ -217,7 +220,7 @@ class _Allocations:
             bisect_left(self._starts, event.start) : bisect_left(self._starts, event.end)
         ]
         own = [one for one in during if one.thread == event.thread]
-        if run.name == LAUNCH:  # A graph's nodes may run on its caller's thread.
+        if run.name == _LAUNCH:  # A graph's nodes may run on its caller's thread.
             own = [one for one in own if one.text("tf_op").lstrip("_").startswith(_CALLS)]
         if not own:
             return run

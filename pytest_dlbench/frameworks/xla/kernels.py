@@ -22,9 +22,14 @@ class Kernel:
     program: Program | None
     run: OperatorRun
 
-    def span(self, run: OperatorRun) -> Span:
-        level = Level.CONTROL_FLOW if run.name in CONTROL_FLOW else Level.KERNEL
-        return Span(self.event.start, self.end, level, run)
+    def spans(self, run: OperatorRun) -> list[Span]:
+        """Its end may be noted only after its successors have run, so they come first."""
+        if run.name in CONTROL_FLOW:
+            return [Span(self.event.start, self.end, Level.CONTROL_FLOW, run)]
+        return [
+            Span(self.event.start, self.event.end, Level.KERNEL, run),
+            Span(self.event.end, self.end, Level.IN_THREAD_POOL, run),
+        ]
 
 
 class KernelReader:
@@ -40,12 +45,17 @@ class KernelReader:
         events = trace.host if self._device == "cpu" else trace.gpus
         # One that is spread over a pool of threads goes on after its own event has ended.
         ends = {event.text("_c"): event.start for event in events if event.name.startswith(_END)}
-        ends.pop("", None)
-        return [
-            self._kernel(trace, event, max(event.end, ends.get(event.text("_p"), 0)))
-            for event in events
-            if event.text("hlo_op")
-        ]
+        last = max((event.end for event in events), default=0)
+        found: list[Kernel] = []
+        for event in (event for event in events if event.text("hlo_op")):
+            # The profiler may stop before the end of the last one has been noted.
+            end = ends.get(event.text("_p"), last) if event.text("_p") else event.end
+            kernel = self._kernel(trace, event, max(event.end, end))
+            if found and kernel.run.name == "sort" and found[-1].event.name == event.name:
+                # It first copies its argument, in an event of its own.
+                kernel = replace(found.pop(), end=kernel.end)
+            found.append(kernel)
+        return found
 
     def _kernel(self, trace: Trace, event: Event, end: int) -> Kernel:
         name = f"{event.text('hlo_module')}({event.text('program_id')})"

@@ -6,9 +6,6 @@ from enum import IntEnum
 
 from pytest_dlbench.profiling import OperatorRun
 
-# The time that a runtime takes to start a graph or a program, and between its operators.
-LAUNCH = "program launch"
-
 
 class Level(IntEnum):
     """A moment belongs to the spans of the highest level that are under way."""
@@ -18,7 +15,8 @@ class Level(IntEnum):
     COMPILING = 2
     GRAPH_NODE = 3
     CONTROL_FLOW = 4
-    KERNEL = 5
+    IN_THREAD_POOL = 5
+    KERNEL = 6
 
 
 @dataclass(frozen=True)
