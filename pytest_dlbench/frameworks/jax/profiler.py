@@ -54,7 +54,6 @@ class JaxProfiler:
     """JAX has no breaks in a graph: what `jit` cannot trace is an error."""
 
     def __init__(self, device: str) -> None:
-        self._device = device
         self._reader = KernelReader(device, layer_names.layer_of)
         self._recompilations: dict[str, None] = {}
 
@@ -79,12 +78,11 @@ class JaxProfiler:
         )
 
     def _spans(self, trace: Trace, steps: Sequence[_CompileStep]) -> list[Span]:
-        is_on_host = self._device == "cpu"
         spans = [step.span for step in steps] + transfers(trace)
         layers = [event for event in trace.host if event.name.startswith(layer_names.PREFIX)]
         ran = self._reader.kernels(trace)
         for launch, own in _with_launches(_by_program_run(ran), _launches(trace.host, steps)):
-            spans += _program_spans(own, launch, _layer_around(launch, layers), is_on_host)
+            spans += _program_spans(own, launch, _layer_around(launch, layers))
         for event in trace.host:
             if event.name in _HOST_EVENTS:
                 name, role = _HOST_EVENTS[event.name]
@@ -166,18 +164,10 @@ def _layer_around(launch: Event | None, layers: Sequence[Event]) -> str | None:
     return next((layer.name.removeprefix(layer_names.PREFIX) for layer in around), None)
 
 
-def _program_spans(
-    own: Sequence[Kernel], launch: Event | None, layer: str | None, is_on_host: bool
-) -> list[Span]:
-    """The launch of a program with one instruction is a part of that, as in an eager operator.
-
-    All of a program's buffers are allocated before its first instruction.
-    """
+def _program_spans(own: Sequence[Kernel], launch: Event | None, layer: str | None) -> list[Span]:
+    """The launch counts as Python's time, and all buffers as the first instruction's."""
     started = launch.start if launch else None
     program = own[0].program
     runs = [replace(one.run, started=started, layer=layer or one.run.layer) for one in own]
     runs[0] = replace(runs[0], allocated=program.allocated if program else None)
-    spans = [span for one, run in zip(own, runs, strict=True) for span in one.spans(run)]
-    if launch and is_on_host and len(runs) == 1:
-        spans.append(Span(launch.start, launch.end, Level.LAUNCH, runs[0]))
-    return spans
+    return [span for one, run in zip(own, runs, strict=True) for span in one.spans(run)]
