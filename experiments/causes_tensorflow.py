@@ -1,7 +1,5 @@
 """Planted causes in TensorFlow, for `experiments.causes`."""
 
-import itertools
-
 import keras
 import pytest
 import tensorflow as tf
@@ -51,14 +49,16 @@ def test_lost_fusion(dlbench):
 
 @in_mode("eager")
 def test_retracing(dlbench):
-    calls = itertools.count()
+    def new_function():
+        def squash(x):
+            return tf.tanh(x)
 
-    @tf.function(autograph=False)
-    def squash(x, call_number):
-        return tf.tanh(x)
+        return tf.function(squash, autograph=False)
+
+    once = new_function()
 
     def call(x):
-        return squash(x, next(calls) if CHANGED else 0)
+        return (new_function() if CHANGED else once)(x)
 
     dlbench(call, Input(64, 64))
 
