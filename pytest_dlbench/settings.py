@@ -25,8 +25,8 @@ MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 # The share of the time budget that a worker spends warming up before it takes turns. It can be
 # short, because both sides go on warming up alike during their turns.
 _WARMUP_IN_TURNS = 0.4
-# The first sample of a turn is dropped, so a turn needs several.
-_SAMPLES_PER_TURN = 4
+# So that a turn's median can leave out one that was interrupted.
+_SAMPLES_PER_TURN = 3
 
 
 def storage_dtype(precision: str) -> str:

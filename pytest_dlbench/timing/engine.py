@@ -66,11 +66,13 @@ class _Preparation:
     """What a workload's warm-up and the search for its stalls came to.
 
     Attributes:
+        seconds: The time of a call at the end of the warm-up.
         calls_made: The calls of both.
         stretch: The calls that were timed one by one in search of a stall.
     """
 
     calls_per_sample: int
+    seconds: float
     calls_made: int
     stretch: int
     stall: Stall | None
@@ -175,12 +177,12 @@ class Engine:
             block: Block = []
             taken: Block = []
             while self._wait_for_turn(next_turn, block):
+                if calls * preparation.seconds < _HIDES_WAKING:
+                    # The other side has had the caches, and this side's threads have been asleep.
+                    # No stall is lost with this sample, since each of the others holds as many.
+                    self._sample(workload, calls)
                 block, calls = self._sample_block(workload, calls, preparation.stall)
                 calls_in_a_row = max(calls_in_a_row, len(block) * calls)
-                # The other side has had the caches, and this side's threads have been asleep.
-                # No stall goes with that sample, since each of the others holds as many.
-                if len(block) > 1:
-                    del block[0]
                 taken += block
         waits = [wait for _, wait in taken]
         kept, _ = disturbance.undisturbed_samples(waits, False, 2)
@@ -233,7 +235,7 @@ class Engine:
             seconds = min(seconds, self._sample(workload, 1)[0])
             calls_made += 1
         if self._idle is None or seconds * stalls.LONGEST_PERIOD > allowed:
-            return _Preparation(calls, calls_made, 0, None)
+            return _Preparation(calls, seconds, calls_made, 0, None)
         rest = partial(self._idle, seconds)
         resting = Workload(lambda _: nullcontext(rest))
 
@@ -246,15 +248,15 @@ class Engine:
         )
         if stall and not workload.singly:
             calls = stalls.calls_per_sample(stall, calls)
-        return _Preparation(calls, calls_made + stretch, stretch, stall)
+        return _Preparation(calls, seconds, calls_made + stretch, stretch, stall)
 
     def _prepare_known(self, workload: Workload, known: KnownBehaviour) -> _Preparation:
         """Warm it up for as many calls as it needed before, and take its stall as given."""
         self._wait_meter = self._new_wait_meter()
-        calls, calls_made, _ = self._warm_up(workload, least_calls=known.cold_calls)
+        calls, calls_made, seconds = self._warm_up(workload, least_calls=known.cold_calls)
         if known.stall and not workload.singly:
             calls = stalls.calls_per_sample(known.stall, calls)
-        return _Preparation(calls, calls_made, 0, known.stall)
+        return _Preparation(calls, seconds, calls_made, 0, known.stall)
 
     def _warm_up(
         self, workload: Workload, least_seconds: float = 0.0, least_calls: int = 0
@@ -342,7 +344,7 @@ class Engine:
         turn = self._settings.turn
         start = self._clock()
         block: Block = []
-        while not _fills_turn(block, self._clock() - start, turn):
+        while not block or self._clock() - start < turn:
             seconds, wait = self._sample(workload, calls)
             if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * turn):
                 continue
@@ -420,13 +422,6 @@ def _was_still_warming_up(sampled: _Sampled, batches: Sequence[int], wanted: Seq
     if any(new > _OUTGROWN * old for new, old in zip(wanted, batches, strict=True)):
         return True
     return min(map(estimates.trend, sampled.series)) <= 1 / _DRIFT
-
-
-def _fills_turn(block: Block, elapsed: float, turn: float) -> bool:
-    """A turn's first sample has to wake the process up, so it stands alone only if it is long."""
-    if len(block) == 1:
-        return elapsed >= max(turn, _HIDES_WAKING)
-    return bool(block) and elapsed >= turn
 
 
 def _cold_calls(history: Sequence[tuple[int, float]], usual: float) -> int:

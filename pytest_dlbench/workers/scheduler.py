@@ -172,10 +172,10 @@ PAIR = Schedule(
     shares_core=True,
 )
 # Where pairs are cheap, many short ones decide sooner. The first is long enough to show rare calls.
-MIDDLE_PAIR = replace(PAIR, stop_rules=(AfterRounds(6), *_LONG_CALLS))
+MIDDLE_PAIR = replace(PAIR, turn_seconds=0.006, stop_rules=(AfterRounds(6), *_LONG_CALLS))
 SHORT_PAIR = replace(
     PAIR,
-    turn_seconds=0.002,
+    turn_seconds=0.0015,
     stop_rules=(
         AfterRounds(12),
         AfterElapsedSeconds(0.5, least_rounds=3),
