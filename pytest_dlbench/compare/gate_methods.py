@@ -8,6 +8,7 @@ from pytest_dlbench.results.records import BenchmarkTime, Result, Run, Verdict
 from pytest_dlbench.settings import Limits
 
 _ON_TODAYS_INPUTS = "its inputs have changed, and the baseline was given today's"
+_ON_TODAYS_TEST = "both sides ran today's test files, with any settings that those make"
 _MAY_BE_TODAYS_CODE = (
     "it is not slower with the baseline's code, but the repository does not define what it times, "
     "so both sides may have run today's"
@@ -23,6 +24,7 @@ class Evidence:
         ratios: For each pair of processes, the new time over the old.
         unpaired: Its verdict, once it is known that there is nothing to compare it with.
         may_be_todays_code: What the baseline timed may come from today's test file.
+        on_todays_test: The baseline's code ran under today's test files.
         on_todays_inputs: The baseline was given today's inputs in place of its own.
         seconds: What measuring it has taken, with its share of starting the workers.
     """
@@ -33,6 +35,7 @@ class Evidence:
     ratios: list[float] = field(default_factory=list)
     unpaired: Verdict | None = None
     may_be_todays_code: bool = False
+    on_todays_test: bool = False
     on_todays_inputs: bool = False
     seconds: float = 0.0
 
@@ -64,10 +67,12 @@ class SideBySideMethod:
         changed = verdict.outcome == "faster" or verdicts.fails_gate(verdict, strict=False)
         if evidence.may_be_todays_code and not changed:
             return Verdict("new", reason=_MAY_BE_TODAYS_CODE)
+        notes = [verdict.reason] if verdict.reason else []
         if evidence.on_todays_inputs:
-            reasons = filter(None, (verdict.reason, _ON_TODAYS_INPUTS))
-            return replace(verdict, reason="; ".join(reasons))
-        return verdict
+            notes.append(_ON_TODAYS_INPUTS)
+        elif evidence.on_todays_test:
+            notes.append(_ON_TODAYS_TEST)
+        return replace(verdict, reason="; ".join(notes) or None)
 
 
 def _verdict_without_pairs(evidence: Evidence) -> Verdict | None:

@@ -37,9 +37,12 @@ def require_known(name: str) -> None:
 
 def import_built_in_adapter(name: str) -> None:
     """Its module alone, which imports nothing that its framework has not, and starts no runtime."""
-    entry = _entry_points().get(name)
-    if entry and entry.module.startswith(f"{__name__}."):
-        import_module(entry.module)
+    if _is_built_in(name):
+        import_module(_entry_points()[name].module)
+
+
+def _is_built_in(name: str) -> bool:
+    return name in _entry_points() and _entry_points()[name].module.startswith(f"{__name__}.")
 
 
 def _distributed_module(name: str) -> str:
@@ -66,6 +69,8 @@ def load(name: str) -> Adapter:
     require_known(name)
     built_in = EntryPoint(name, f"{__name__}.numpy:NumPyAdapter", "")
     try:
+        if _is_built_in(name):
+            import_module(name)  # A forked worker has the adapter, and gets the framework so.
         adapter: Adapter = _entry_points().get(name, built_in).load()()
     except (ImportError, OSError) as error:
         if isinstance(error, ImportError) and error.name == name:

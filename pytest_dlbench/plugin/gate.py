@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_dlbench.compare.causes import ranking
+from pytest_dlbench.compare.causes.slow_calls import before_profiling
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
 from pytest_dlbench.plugin import options, pytest_internals, replay
@@ -235,7 +235,7 @@ def _explained(verdict: Verdict, evidence: Evidence, found: Explanation | None) 
     """Workers explain whatever is slower side by side, so the rest was held to stored numbers."""
     if verdict.outcome != "slower":
         return verdict
-    found = found or replace(ranking.with_times(verdict, evidence), reason=_FROM_STORED)
+    found = found or replace(before_profiling(verdict, evidence), reason=_FROM_STORED)
     return replace(verdict, explanation=found)
 
 

@@ -27,12 +27,12 @@ from pytest_dlbench.timing.memory import (
     memory_kept,
 )
 from pytest_dlbench.timing.retention import retained_per_call
+from pytest_dlbench.timing.spikes import are_notable
 from pytest_dlbench.timing.stalls import LONGEST_PERIOD
 from pytest_dlbench.timing.turns import (
     Block,
     KnownBehaviour,
     NextTurn,
-    has_spikes,
     paired_ratio,
     paired_ratio_error,
     turn_orders,
@@ -52,8 +52,8 @@ __all__ = [
     "WaitMeter",
     "Workload",
     "allocator_is_pinned",
+    "are_notable",
     "busy_seconds",
-    "has_spikes",
     "is_quicker_when_seen",
     "memory_growth",
     "memory_growth_since",

@@ -16,7 +16,7 @@ from pytest_dlbench.adapter import Timer
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, slowing, stalls
+from pytest_dlbench.timing import disturbance, slowing, spikes, stalls
 from pytest_dlbench.timing.turns import Block, KnownBehaviour, NextTurn, turn_orders
 
 # The most of a sample that reading the timer may take.
@@ -173,6 +173,7 @@ class Engine:
             preparation = self._prepare_known(workload, known) if known else self._prepare(workload)
             calls = preparation.calls_per_sample
             calls_in_a_row = preparation.stretch
+            prepared_samples = len(self._history[workload])
             self._wait_meter = self._new_wait_meter()
             block: Block = []
             taken: Block = []
@@ -188,6 +189,10 @@ class Engine:
         kept, _ = disturbance.undisturbed_samples(waits, False, 2)
         samples = [taken[index][0] for index in kept]
         steady = _is_steady(samples)
+        history, usual = self._history[workload], statistics.median(samples)
+        cold = list(takewhile(lambda sample: sample[1] > _DRIFT * usual, history))
+        # A stall that was found is in every sample of the turns, and so is no spike.
+        watched_from = prepared_samples if preparation.stall else len(cold)
         disturbed = None
         if self._wait_meter:
             disturbed = self._wait_meter.contended() and disturbance.most_samples_waited(waits)
@@ -204,7 +209,8 @@ class Engine:
             calls_in_a_row=calls_in_a_row,
             longest_period=preparation.longest_period(calls),
             stall=preparation.stall,
-            cold_calls=_cold_calls(self._history[workload], statistics.median(samples)),
+            cold_calls=sum(calls for calls, _ in cold),
+            spikes=spikes.spikes_among(history[watched_from:], usual),
         )
 
     def rise_with_use(self, workload: Workload) -> float | None:
@@ -422,12 +428,6 @@ def _was_still_warming_up(sampled: _Sampled, batches: Sequence[int], wanted: Seq
     if any(new > _OUTGROWN * old for new, old in zip(wanted, batches, strict=True)):
         return True
     return min(map(estimates.trend, sampled.series)) <= 1 / _DRIFT
-
-
-def _cold_calls(history: Sequence[tuple[int, float]], usual: float) -> int:
-    """`history` has each sample's calls, and the seconds for one."""
-    slow = takewhile(lambda sample: sample[1] > _DRIFT * usual, history)
-    return sum(calls for calls, _ in slow)
 
 
 def _is_steady(samples: Sequence[float]) -> bool:

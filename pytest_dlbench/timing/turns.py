@@ -79,18 +79,6 @@ def paired_ratio_error(new: Sequence[Block], old: Sequence[Block], least_rounds:
     return _MEDIAN_ERROR * (high - low) / math.sqrt(len(logs))
 
 
-def has_spikes(blocks: Sequence[Block], ignored: int) -> bool:
-    """Whether some calls are so slow that it takes long turns to tell how often they come.
-
-    The `ignored` slowest samples are put down to the machine.
-    """
-    times = sorted(time for block in blocks for time, wait in block if wait <= TOLERATED_WAIT)
-    times = times[: len(times) - ignored]
-    if not times:
-        return False
-    return math.log(statistics.fmean(times) / statistics.median(times)) > _SPIKES / 2
-
-
 def _log_ratios(new: Sequence[Block], old: Sequence[Block]) -> list[float]:
     """One for each round in which both sides have undisturbed samples, or else one for them all."""
     new_times, old_times = _undisturbed_medians(new), _undisturbed_medians(old)

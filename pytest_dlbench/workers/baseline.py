@@ -6,7 +6,7 @@ import msgspec
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
-from pytest_dlbench.timing import has_spikes, paired_ratio
+from pytest_dlbench.timing import paired_ratio
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerDied
@@ -69,6 +69,7 @@ class BaselineRunner:
                 return None
             if result := result_of(finished):
                 state.may_be_todays_code = _may_be_todays_code(counterpart, finished.call)
+                state.on_todays_test = counterpart.from_todays_file
                 state.on_todays_inputs = finished.on_todays_inputs
                 return BaselineTime(result, ratio, finished.call)
             if finished.out_of_memory and not state.runs_apart:
@@ -138,9 +139,6 @@ class BaselineRunner:
                 raise TodayLeftTurns
             if not turns.left:
                 ratio = paired_ratio(turns.blocks(today), turns.blocks(old))
-                # In the first pair, even one spike is worth a longer look.
-                ignored = 1 if state.ratios else 0
-                state.has_spikes = any(has_spikes(turns.blocks(s), ignored) for s in (today, old))
                 old.end_turns()
         try:
             return old.finished(), ratio

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench.compare.gate_methods import Evidence
-from pytest_dlbench.results.records import Explanation, Result, from_json
-from pytest_dlbench.timing import KnownBehaviour
+from pytest_dlbench.results.records import Explanation, Result, Spikes, from_json
+from pytest_dlbench.timing import KnownBehaviour, are_notable
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
 
@@ -25,7 +25,6 @@ class BenchmarkState(Evidence):
         baseline_timed: Whether the baseline gave a time for a test that today gave none.
         runs_apart: The two sides do not fit in memory together, so they run one after the other.
         explanation: Why it is slower, once it is settled as that.
-        has_spikes: In its last pair, some calls of either side were far slower than most.
         seconds_in_turns: How much of its last process's time went on sampling in turns.
         seconds_off_turns: The rest of that time, which went on fixtures, checks and warm-up.
     """
@@ -39,7 +38,6 @@ class BenchmarkState(Evidence):
     baseline_timed: bool = False
     runs_apart: bool = False
     explanation: Explanation | None = None
-    has_spikes: bool = False
     seconds_in_turns: float = 0.0
     seconds_off_turns: float = 0.0
 
@@ -56,6 +54,11 @@ class BenchmarkState(Evidence):
     def fail(self, why: str) -> None:
         self.failure = why
         self.ended = True
+
+    @property
+    def has_spikes(self) -> bool:
+        """Whether some calls of either side are far slower than most."""
+        return any(are_notable(_spikes(side)) for side in (self.new, self.old))
 
     def next_order(self, nodeid: str, earlier: Sequence[Result]) -> RunTest:
         """For a side's next process, which does not repeat what its `earlier` ones have shown."""
@@ -84,3 +87,8 @@ def _known_behaviour(results: Sequence[Result]) -> KnownBehaviour | None:
         if measurement.cold_calls is not None and not measurement.disturbed:
             return KnownBehaviour(measurement.cold_calls, measurement.stall, timing.caches_values)
     return None
+
+
+def _spikes(results: Sequence[Result]) -> list[Spikes]:
+    measurements = (result.timing.measurements[0] for result in results if result.timing)
+    return [one.spikes for one in measurements if one.spikes and not one.disturbed]

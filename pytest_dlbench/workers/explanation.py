@@ -13,6 +13,7 @@ import msgspec
 
 from pytest_dlbench.compare.causes import ranking
 from pytest_dlbench.compare.causes.profiles import SideProfile
+from pytest_dlbench.compare.causes.slow_calls import before_profiling
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Explanation, Verdict, from_json
 from pytest_dlbench.workers.baseline import BaselineRunner
@@ -83,12 +84,12 @@ class Explainer:
             yield state
 
     def _explain(self, state: BenchmarkState) -> None:
-        if state.failure or not state.old or not state.new:
+        if not state.old:
             return
         verdict = self._explaining.verdict_of(state)
         if verdict.outcome != "slower":
             return
-        times = ranking.with_times(verdict, state)
+        times = before_profiling(verdict, state)
         state.explanation = replace(times, reason=self._obstacle(state) or "it was interrupted")
         if self._obstacle(state):
             return

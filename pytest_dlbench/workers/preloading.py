@@ -1,29 +1,31 @@
 """Imports frameworks ahead of a worker, and finds out whether it would have got the same itself.
 
 A project may set a variable or change `sys.path` before it imports a framework, and that may be the
-very change under test. In a forked worker it would come too late, and silently do nothing.
+very change under test. In a forked worker it would come too late, and silently do nothing. So the
+framework is kept out of `sys.modules` until the worker imports it, and that moment is looked at.
 """
 
-import builtins
+import copy
 import os
 import sys
 from collections.abc import Mapping
 from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from typing import Any
+from types import ModuleType
 
 from pytest_dlbench import frameworks
 from pytest_dlbench.workers.messages import FrameworkImport
 
 
-class PreloadedFrameworks:
-    """Made in a fork server. Each worker calls `watch` before it collects, and `finish` after."""
+class PreloadedFrameworks(MetaPathFinder, Loader):
+    """Made in a fork server. Each worker calls `hide` before it collects, and `finish` after."""
 
     def __init__(self) -> None:
         self._cores = os.sched_getaffinity(0)
         self._set_by_import: dict[str, dict[str, str | None]] = {}
         self._origins: dict[str, str] = {}
-        self._real_import = builtins.__import__
+        self._hidden: dict[str, dict[str, ModuleType]] = {}
         self._start: dict[str, str] = {}
         self._obstacle: str | None = None
         self._seen: list[FrameworkImport] = []
@@ -39,41 +41,44 @@ class PreloadedFrameworks:
         self._origins |= _origins(set(sys.modules) - modules)
         _apply(replaced)
 
-    def watch(self) -> None:
-        """Note the environment at the first statement that imports each framework."""
+    def hide(self) -> None:
         self._start = dict(os.environ)
-        builtins.__import__ = self._import
+        self._hidden = {name: {} for name in self._set_by_import}
+        for name in list(sys.modules):
+            if (package := name.partition(".")[0]) in self._hidden:
+                self._hidden[package][name] = sys.modules.pop(name)
+        sys.meta_path.insert(0, self)
 
     def finish(self) -> tuple[list[FrameworkImport], str | None]:
         """How a fresh worker would have imported them, and why no server can do as it would."""
-        for name in list(self._set_by_import):
-            self._note(name)
-        self._stop_watching()
+        for name in list(self._hidden):
+            self._reveal(name)
+        sys.meta_path.remove(self)
         for name, origin in self._origins.items():
             if _is_found_elsewhere(name, origin):
                 return self._seen, f"the project has its own {name}"
         return self._seen, self._obstacle
 
-    def _import(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        __tracebackhide__ = True
-        if (package := name.partition(".")[0]) in self._set_by_import:
-            self._note(package)
-        if not self._set_by_import:
-            self._stop_watching()
-        return self._real_import(name, *arguments, **keywords)
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if name not in self._hidden:
+            return None
+        spec = copy.copy(self._hidden[name][name].__spec__) or ModuleSpec(name, None)
+        spec.loader = self
+        return spec
 
-    def _note(self, name: str) -> None:
+    def exec_module(self, module: ModuleType) -> None:
+        """An import gives whatever is in `sys.modules` after this, and not `module`."""
+        self._reveal(module.__name__)
+
+    def _reveal(self, name: str) -> None:
+        sys.modules.update(self._hidden.pop(name))
         self._seen.append(FrameworkImport(name, changes_since(self._start)))
         if os.sched_getaffinity(0) != self._cores:
             self._obstacle = f"the project chooses its cores before it imports {name}"
         # Only now does the worker get what the import sets, and it is no change of the project's.
-        set_by_import = self._set_by_import.pop(name)
+        set_by_import = self._set_by_import[name]
         _apply(set_by_import)
         self._start |= {key: value for key, value in set_by_import.items() if value is not None}
-
-    def _stop_watching(self) -> None:
-        if builtins.__import__ == self._import:
-            builtins.__import__ = self._real_import
 
 
 def changes_since(before: Mapping[str, str]) -> dict[str, str | None]:

@@ -23,6 +23,7 @@ from pytest_dlbench.workers.scheduler import (
     PAIR,
     REPETITION,
     SHORT_PAIR,
+    SPIKY_PAIR,
     Participant,
     Schedule,
     Scheduler,
@@ -96,11 +97,11 @@ class Repeater:
         with self._supervisor:
             while waiting or self.unsettled:
                 for state in self._in_new_workers(waiting):
-                    state.ended = state.ended or is_settled(state)
-                    if state.ended and self._explainer:
-                        yield from self._explainer.explained(state)
-                    elif state.ended:
+                    if state.ended:  # It failed, or gave no time.
                         yield state
+                    elif is_settled(state):
+                        state.ended = True
+                        yield from self._explainer.explained(state) if self._explainer else [state]
                 goes_on = waiting or self.unsettled
                 self._supervisor.dismiss(
                     self._explainer.keys if self._explainer and goes_on else ()
@@ -198,7 +199,9 @@ class Repeater:
     def _pair_schedule(self, state: BenchmarkState) -> Schedule:
         # The first pair's time off turns is mostly the whole check, which later ones do not make.
         off_turns = state.seconds_off_turns if len(state.ratios) > 1 else 0.0
-        if state.has_spikes or self._share_of_start + off_turns > _DEAR_PAIR:
+        if state.has_spikes:
+            return SPIKY_PAIR
+        if self._share_of_start + off_turns > _DEAR_PAIR:
             return PAIR
         return SHORT_PAIR if 0 < len(state.ratios) < _SHORT_PAIRS else MIDDLE_PAIR
 

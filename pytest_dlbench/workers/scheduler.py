@@ -171,6 +171,8 @@ PAIR = Schedule(
     needs_everyone=True,
     shares_core=True,
 )
+# Calls that are rare and very slow do not show in a ratio's precision, so this takes every round.
+SPIKY_PAIR = replace(PAIR, stop_rules=(AfterRounds(24), *_LONG_CALLS))
 # Where pairs are cheap, many short ones decide sooner. The first is long enough to show rare calls.
 MIDDLE_PAIR = replace(PAIR, turn_seconds=0.006, stop_rules=(AfterRounds(6), *_LONG_CALLS))
 SHORT_PAIR = replace(

@@ -119,8 +119,17 @@ def test_variables_that_both_sides_set_before_the_import_take_effect(sides):
         assert (is_forked(facts), facts["mode"], facts["log_level"]) == (True, "fast", "own")
 
 
-def test_a_variable_that_is_the_change_under_test_reaches_its_own_side_alone(sides):
-    sides.write("new", "os.environ['MODE'] = 'slow'")
+@pytest.mark.parametrize(
+    "before",
+    [
+        "if 'tinywork' not in sys.modules: os.environ['MODE'] = 'slow'",
+        "os.environ['MODE'] = 'slow'; __import__('importlib').import_module('tinywork')\n"
+        "del os.environ['MODE']",
+    ],
+    ids=["unless imported", "for the import alone"],
+)
+def test_a_variable_that_is_the_change_under_test_reaches_its_own_side_alone(sides, before):
+    sides.write("new", before)
     sides.write("old")
     assert [facts["mode"] for facts in sides.start("new", "old")] == ["slow", None]
     assert "different variables" in sides.forker.obstacle

@@ -335,6 +335,59 @@ def test_what_the_working_tree_puts_in_the_environment_does_not_reach_the_baseli
     assert repository.outcomes == {"test_changing": "slower"}
 
 
+def test_a_setting_in_conftest_is_under_test_and_a_fixtures_sizes_are_not(repository):
+    conftest = """
+        import kernels, pytest
+        kernels.MILLISECONDS = {0}
+        @pytest.fixture
+        def sleeper():
+            return kernels.Sleeper({0})
+    """
+    code = """
+        import time
+        def as_set():
+            time.sleep(MILLISECONDS / 1000)
+        class Sleeper:
+            def __init__(self, milliseconds):
+                self.milliseconds = milliseconds
+            def __call__(self):
+                time.sleep(self.milliseconds / 1000)
+    """
+    tests = """
+        import kernels, pytest
+        pytestmark = pytest.mark.dlbench(phases="forward", max_slowdown="100%")
+        def test_setting(dlbench):
+            dlbench(kernels.as_set, check=False)
+        def test_sizes(dlbench, sleeper):
+            dlbench(sleeper, check=False)
+    """
+    repository.write("kernels.py", code)
+    repository.write("test_it.py", tests)
+    repository.write("conftest.py", conftest.format(1))
+    repository.commit()
+    repository.write("conftest.py", conftest.format(10))
+    result = repository.run("--dl-against=HEAD")
+    assert repository.outcomes == {"test_setting": "slower", "test_sizes": "same"}
+    result.stdout.fnmatch_lines(["*both sides ran today's test files*"])
+
+
+def test_a_test_that_fails_in_its_second_process_fails_alone(repository, tmp_path):
+    fails = f"os.path.exists({str(tmp_path / 'ran')!r})"
+    test = f"""
+    def test_once(dlbench):
+        import os
+        assert not (kernels.MILLISECONDS > 1 and {fails}), "the second time"
+        open({str(tmp_path / "ran")!r}, "w").close()
+        dlbench(lambda: kernels.work(1), check=False)
+    """
+    repository.write("test_it.py", SUITE + test)
+    repository.commit()
+    repository.write("kernels.py", KERNELS.format(2))
+    result = repository.run("--dl-against=HEAD", "-k", "once or steady")
+    assert repository.outcomes == {"test_once": "not compared", "test_steady": "same"}
+    result.stdout.fnmatch_lines(["*AssertionError: the second time*"])
+
+
 def test_a_selection_does_not_replace_a_fuller_baseline(repository):
     repository.run("--dl-save=main")
     for selection in (["-k", "steady"], ["test_it.py::test_steady"]):

@@ -14,14 +14,11 @@ from pytest_dlbench.compare.causes.findings import Finding
 from pytest_dlbench.compare.causes.matching import Matching, Rounds, match
 from pytest_dlbench.compare.causes.profiles import SideProfile
 from pytest_dlbench.compare.causes.wording import Wording
-from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.results.records import (
-    BenchmarkTime,
     Cause,
     CauseKind,
     Explanation,
     Total,
-    Verdict,
 )
 
 _MOST_CAUSES = 3
@@ -37,13 +34,6 @@ _OF_OTHER_OPERATORS = ("added", "replaced", "lost fusion", "more calls")
 _ONLY_PYTHON = "no framework's profiler saw it, so operators count as Python's time"
 
 
-def with_times(verdict: Verdict, evidence: Evidence) -> Explanation:
-    """Only the two times. The baseline's follows from the ratio, which drift does not affect."""
-    assert verdict.ratio is not None
-    new = statistics.median(BenchmarkTime.of(result).seconds for result in evidence.new)
-    return Explanation(new / verdict.ratio.value, new)
-
-
 def explain(times: Explanation, old: SideProfile, new: SideProfile) -> Explanation:
     """Add the causes to `times`. The two profiles have the same number of rounds."""
     assert times.old_seconds is not None
@@ -52,12 +42,13 @@ def explain(times: Explanation, old: SideProfile, new: SideProfile) -> Explanati
     # The machine may have been faster or slower during the gate than it is now, and a profiler
     # slows what it watches.
     parts = sum((np.array(use.seconds) for use in new.operators or ()), np.array(new.outside))
-    scale = times.new_seconds / float(np.median(parts))
-    found = sorted(_causes(old, new, slowdown / scale), key=lambda cause: -cause.seconds)
-    causes = [
-        replace(cause, seconds=min(cause.seconds * scale, times.new_seconds))
-        for cause in found[:_MOST_CAUSES]
+    usual_call = times.new_seconds - sum(cause.seconds for cause in times.causes)
+    scale = usual_call / float(np.median(parts))
+    found = [
+        replace(cause, seconds=min(cause.seconds * scale, usual_call))
+        for cause in _causes(old, new, slowdown / scale)
     ]
+    causes = sorted([*times.causes, *found], key=lambda cause: -cause.seconds)[:_MOST_CAUSES]
     return replace(
         times,
         causes=causes,

@@ -91,7 +91,7 @@ def _work(setup: WorkerSetup, preloaded: PreloadedFrameworks | None) -> None:
         sys.path.remove("")
     plugin = WorkerPlugin(setup, parent, scratch, _redirect_imports(setup), preloaded)
     if preloaded:
-        preloaded.watch()
+        preloaded.hide()
     status = pytest.main(setup.arguments, plugins=[plugin])
     if setup.remote:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -204,6 +204,7 @@ class WorkerPlugin:
         self._test_files = {item.path for item in session.items}
         benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
         following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
+        as_if_fresh = self._preloaded.finish() if self._preloaded else ([], None)
         # These take a while, and for now both sides may run at once.
         import_module("pytest_dlbench.plugin.dlbench_fixture")
         if self._own_code:
@@ -211,7 +212,6 @@ class WorkerPlugin:
         gc.freeze()
         gc.enable()
         runnable = [nodeid for nodeid, item in benchmarks.items() if not obstacle_of(item)]
-        as_if_fresh = self._preloaded.finish() if self._preloaded else ([], None)
         self._parent.send(Hello(runnable, self._collection_errors, *as_if_fresh))
         while isinstance(order := self._parent.receive(), RunTest):
             if order.nodeid not in items:
@@ -237,7 +237,7 @@ class WorkerPlugin:
             known=order.known if order.turn_seconds else None,
             profile=self._profile_order(order.profile) if order.profile else None,
             is_outside_tests=self._is_outside_tests if options.gates(config) else None,
-            test_file_changed=bool(self._imports and self._imports.changes_test(item.path)),
+            changed_files=self._imports.changed_for_test(item.path) if self._imports else (),
             todays_call=order.todays_call,
             renamed=order.renamed,
             details=self._details,

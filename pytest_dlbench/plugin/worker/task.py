@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -57,7 +58,7 @@ class WorkerTask:
         known: What an earlier process of this side found out about the workload.
         profile: Set if it is to be profiled in its turns, and not timed.
         is_outside_tests: In a gate: whether a file is this side's own, and no test file.
-        test_file_changed: Whether the test's file, or a conftest.py, differs between the sides.
+        changed_files: Which of the test's file and its conftest.py files differ between the sides.
         todays_call: On the baseline's side, what today's test gave to dlbench.
         renamed: Today's test has another id, so the two may have nothing to do with each other.
     """
@@ -70,7 +71,7 @@ class WorkerTask:
     known: KnownBehaviour | None = None
     profile: ProfileOrder | None = None
     is_outside_tests: Callable[[str], bool] | None = None
-    test_file_changed: bool = False
+    changed_files: Collection[Path] = ()
     todays_call: CallDescription | None = None
     renamed: bool = False
     details: TaskDetails = field(default_factory=TaskDetails)

@@ -56,8 +56,9 @@ def exchange(
         function=fn.__qualname__ if is_stateless and "<" not in fn.__qualname__ else None,
         held=_held(fn, task.is_outside_tests),
         outside_tests=task.is_outside_tests(_defining_file(fn)),
-        file_changed=task.test_file_changed,
+        file_changed=bool(task.changed_files),
         test_checksum=_checksum(item),
+        only_conftest_changed=bool(task.changed_files) and item.path not in task.changed_files,
     )
     todays = task.todays_call
     if todays is None:

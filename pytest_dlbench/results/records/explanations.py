@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         "other kernel",
         "threads",
         "python",
+        "stall",
     ]
 else:
     CauseKind = str

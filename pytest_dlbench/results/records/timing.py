@@ -47,6 +47,21 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class Spikes:
+    """The samples of one process that took over twice the usual time.
+
+    Attributes:
+        usual_seconds: What all its calls would have taken at the usual speed.
+        seconds: What those samples added to that.
+        worst_seconds: What the worst of them added.
+    """
+
+    usual_seconds: float
+    seconds: float
+    worst_seconds: float
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One process's samples. A sample is a timed batch of calls.
 
@@ -66,6 +81,7 @@ class Measurement:
         longest_period: A stall that comes at least once in this many calls cannot have been missed.
         stall: The one that was found, if any.
         cold_calls: If it took turns, the calls that it made before it first ran at its usual speed.
+        spikes: If it took turns, its very slow samples after those calls, in the warm-up too.
     """
 
     samples: list[float]
@@ -81,6 +97,7 @@ class Measurement:
     longest_period: int | None = None
     stall: Stall | None = None
     cold_calls: int | None = None
+    spikes: Spikes | None = None
 
 
 @dataclass(frozen=True)

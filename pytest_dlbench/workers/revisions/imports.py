@@ -54,10 +54,10 @@ class ImportRedirector:
         """Whether a path is in this side's copy, or in what --dl-build has made of it."""
         return f"{path}{os.sep}".startswith(self._own)
 
-    def changes_test(self, file: Path) -> bool:
-        """Whether a test file, or a conftest.py above it, differs between the two revisions."""
-        changed = {self.files / name for name in self.changed or ()}
-        return not changed.isdisjoint([file, *(folder / "conftest.py" for folder in file.parents)])
+    def changed_for_test(self, file: Path) -> frozenset[Path]:
+        """Which of a test file and each conftest.py above it differ between the two revisions."""
+        changed = frozenset(self.files / name for name in self.changed or ())
+        return changed & {file, *(folder / "conftest.py" for folder in file.parents)}
 
     def install(self) -> None:
         """Redirect this process's imports, and those of any Python that it starts."""
