@@ -8,6 +8,7 @@ from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.checks import off_the_deadline, own_random_state
 from pytest_dlbench.errors import OutOfMemory
 from pytest_dlbench.host_memory import trim_heap
+from pytest_dlbench.timing import part_threads
 
 _LONGEST_CAUSE = 200
 
@@ -16,6 +17,7 @@ _LONGEST_CAUSE = 200
 def process_state(settings: BenchmarkSettings) -> Iterator[None]:
     """Sets the device and the threads. Any framework's lack of memory becomes `OutOfMemory`."""
     adapter = settings.adapter
+    part_threads()
     try:
         with (
             off_the_deadline(),

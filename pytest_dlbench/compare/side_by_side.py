@@ -18,7 +18,8 @@ DEFAULT_LIMIT = 0.05
 LEAST_PAIRS, MOST_PAIRS = 3, 12
 # For a test that is inconclusive and looks slower, where stopping could mean a wrong red or green.
 _MOST_PAIRS_IF_SUSPECT = 24
-# Short pairs are rougher and cheaper, so an open test goes on past those counts for this long.
+# Short pairs are rougher and cheaper, so while a test may be past twice the limit, it goes on
+# beyond those counts for this long.
 _PATIENCE_SECONDS, _MOST_SHORT_PAIRS = 10.0, 60
 _CONFIDENCE = 0.99
 # Three pairs can agree by chance far better than processes ever do.
@@ -72,10 +73,11 @@ def is_settled(
     found = verdict(ratios, limit, suite_size, disturbed)
     if found.outcome != "inconclusive":
         return True
-    if seconds < _PATIENCE_SECONDS and len(ratios) < _MOST_SHORT_PAIRS:
-        return False
     limit = limit or DEFAULT_LIMIT
+    suspect = found.unproven or statistics.median(ratios) > 1 + limit
+    may_be_far_past = found.ratio is not None and found.ratio.high > 1 + 2 * limit
+    if (suspect or may_be_far_past) and seconds < _PATIENCE_SECONDS:
+        return len(ratios) >= _MOST_SHORT_PAIRS
     if found.unproven and not disturbed and min(ratios) > 1 - limit:
         return len(ratios) >= MOST_PAIRS  # Noise would have made it look faster at times.
-    suspect = found.unproven or statistics.median(ratios) > 1 + limit
     return len(ratios) >= (_MOST_PAIRS_IF_SUSPECT if suspect else MOST_PAIRS)

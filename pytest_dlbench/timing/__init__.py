@@ -26,6 +26,7 @@ from pytest_dlbench.timing.memory import (
     memory_in_use,
     memory_kept,
 )
+from pytest_dlbench.timing.placement import current_core, move_to_core, part_threads
 from pytest_dlbench.timing.retention import retained_per_call
 from pytest_dlbench.timing.spikes import are_notable
 from pytest_dlbench.timing.stalls import LONGEST_PERIOD
@@ -54,15 +55,18 @@ __all__ = [
     "allocator_is_pinned",
     "are_notable",
     "busy_seconds",
+    "current_core",
     "is_quicker_when_seen",
     "memory_growth",
     "memory_growth_since",
     "memory_in_use",
     "memory_kept",
     "most_samples_waited",
+    "move_to_core",
     "new_wait_meter",
     "paired_ratio",
     "paired_ratio_error",
+    "part_threads",
     "pin_allocator",
     "read_and_growing",
     "retained_per_call",

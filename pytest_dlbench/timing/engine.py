@@ -16,7 +16,7 @@ from pytest_dlbench.adapter import Timer
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
-from pytest_dlbench.timing import disturbance, slowing, spikes, stalls
+from pytest_dlbench.timing import disturbance, placement, slowing, spikes, stalls
 from pytest_dlbench.timing.turns import Block, KnownBehaviour, NextTurn, turn_orders
 
 # The most of a sample that reading the timer may take.
@@ -38,6 +38,8 @@ _NEXT_LOOK = 1.3
 _PATIENCE = 3
 # Seconds. In a sample this long, waking threads and filling caches hardly show.
 _HIDES_WAKING = 0.008
+# A sample that waited for a core for this share of its time says little about the code.
+_HELD_UP = 0.25
 # Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
@@ -123,8 +125,8 @@ class Engine:
         self._is_throttled = is_throttled
         self._idle = idle
         self._wait_meter: disturbance.WaitMeter | None = None
-        # Every sample of each workload: its calls, and the seconds for one, less waits.
-        self._history: dict[Workload, list[tuple[int, float]]] = {}
+        # Every sample of each workload: its calls, the seconds for one, and the share spent waiting.
+        self._history: dict[Workload, list[tuple[int, float, float]]] = {}
         # The samples that were dropped because the card was throttled, and whether any was kept.
         self._throttled: int | None = None
         self._slowed = False
@@ -192,7 +194,7 @@ class Engine:
         history, usual = self._history[workload], statistics.median(samples)
         cold = list(takewhile(lambda sample: sample[1] > _DRIFT * usual, history))
         # A stall that was found is in every sample of the turns, and so is no spike.
-        watched_from = prepared_samples if preparation.stall else len(cold)
+        watched = history[prepared_samples if preparation.stall else len(cold) :]
         disturbed = None
         if self._wait_meter:
             disturbed = self._wait_meter.contended() and disturbance.most_samples_waited(waits)
@@ -209,8 +211,8 @@ class Engine:
             calls_in_a_row=calls_in_a_row,
             longest_period=preparation.longest_period(calls),
             stall=preparation.stall,
-            cold_calls=sum(calls for calls, _ in cold),
-            spikes=spikes.spikes_among(history[watched_from:], usual),
+            cold_calls=sum(calls for calls, _, _ in cold),
+            spikes=spikes.spikes_among([one[:2] for one in watched if one[2] <= _HELD_UP], usual),
         )
 
     def rise_with_use(self, workload: Workload) -> float | None:
@@ -220,7 +222,7 @@ class Engine:
         # Samples that were dropped count here, since their calls added to the state too.
         history = self._history[workload]
         calls = history[-1][0]
-        samples = [seconds for count, seconds in history if count == calls]
+        samples = [disturbance.without_waits(*taken) for count, *taken in history if count == calls]
 
         def sample() -> tuple[float, float]:
             self._progress("watching a time that rises")
@@ -258,24 +260,26 @@ class Engine:
 
     def _prepare_known(self, workload: Workload, known: KnownBehaviour) -> _Preparation:
         """Warm it up for as many calls as it needed before, and take its stall as given."""
+        calls = min(math.ceil(self._shortest_sample / known.seconds), workload.max_calls)
         self._wait_meter = self._new_wait_meter()
-        calls, calls_made, seconds = self._warm_up(workload, least_calls=known.cold_calls)
+        calls, calls_made, seconds = self._warm_up(workload, 0.0, known.cold_calls, calls)
         if known.stall and not workload.singly:
             calls = stalls.calls_per_sample(known.stall, calls)
         return _Preparation(calls, seconds, calls_made, 0, known.stall)
 
     def _warm_up(
-        self, workload: Workload, least_seconds: float = 0.0, least_calls: int = 0
+        self, workload: Workload, least_seconds: float, least_calls: int = 0, calls: int = 1
     ) -> tuple[int, int, float]:
         """Returns the calls per sample, the calls that it made, and the seconds for one."""
         budget = self._settings.max_time
         start = self._clock()
-        calls = 1
         calls_made = 0
         times: list[float] = []
         while True:
             self._progress("warming up")
-            seconds, _ = self._sample(workload, calls)
+            seconds, waited = self._sample(workload, calls)
+            if waited > _HELD_UP:
+                placement.part_threads()
             calls_made += calls
             if (wanted := self._batch_for(workload, seconds, calls)) != calls:
                 calls = wanted
@@ -389,7 +393,7 @@ class Engine:
                 if self._wait_meter:
                     waited += self._wait_meter.waited()
         sample = seconds / calls, waited / seconds
-        self._history.setdefault(workload, []).append((calls, disturbance.without_waits(*sample)))
+        self._history.setdefault(workload, []).append((calls, *sample))
         return sample
 
     @cached_property

@@ -32,10 +32,12 @@ class KnownBehaviour:
     """What a long process has found out about a workload, so that later ones can be short.
 
     Attributes:
+        seconds: About how long a call takes, which sets the calls in a sample.
         cold_calls: Those that it made before it first ran at its usual speed.
         caches_values: Whether it is quicker on values that it has seen, if that could be tested.
     """
 
+    seconds: float
     cold_calls: int
     stall: Stall | None
     caches_values: bool | None

@@ -1,5 +1,6 @@
 """What the workers have found out about one test."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,9 @@ from pytest_dlbench.results.records import Explanation, Result, Spikes, from_jso
 from pytest_dlbench.timing import KnownBehaviour, are_notable
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
+
+# Sides whose times are within this factor can have the same calls in a sample.
+_ALIKE = 1.5
 
 
 @dataclass
@@ -67,7 +71,7 @@ class BenchmarkState(Evidence):
             full_check=not earlier,
             is_first_process=not earlier,
             # The spikes may be a stall that was missed.
-            known=None if self.has_spikes else _known_behaviour(earlier),
+            known=None if self.has_spikes else _known_behaviour(earlier, self.new),
             digests=sorted({digest for result in earlier for digest in result.digests}),
         )
 
@@ -80,13 +84,25 @@ def result_of(finished: Finished) -> Result | None:
     return from_json(Result, payload["result"]) if payload.get("result") else None
 
 
-def _known_behaviour(results: Sequence[Result]) -> KnownBehaviour | None:
-    """From the first of one side's processes that nothing disturbed. Others may miss a stall."""
-    for timing in (result.timing for result in results if result.timing):
-        measurement = timing.measurements[0]
-        if measurement.cold_calls is not None and not measurement.disturbed:
-            return KnownBehaviour(measurement.cold_calls, measurement.stall, timing.caches_values)
-    return None
+def _known_behaviour(own: Sequence[Result], todays: Sequence[Result]) -> KnownBehaviour | None:
+    """From those of one side's processes that nothing disturbed, as others may miss a stall."""
+    timings = [result.timing for result in own if result.timing and not result.timing.disturbed]
+    cold_calls = [one.measurements[0].cold_calls for one in timings]
+    if not timings or None in cold_calls:
+        return None
+    first = timings[0]
+    seconds = first.median.value
+    # Some code speeds up over its first calls of each turn, so both sides should make as many.
+    if (
+        todays
+        and todays[0].timing
+        and 1 / _ALIKE < todays[0].timing.median.value / seconds < _ALIKE
+    ):
+        seconds = todays[0].timing.median.value
+    usual_cold_calls = statistics.median_low(calls or 0 for calls in cold_calls)
+    return KnownBehaviour(
+        seconds, usual_cold_calls, first.measurements[0].stall, first.caches_values
+    )
 
 
 def _spikes(results: Sequence[Result]) -> list[Spikes]:

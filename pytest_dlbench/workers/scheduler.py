@@ -142,7 +142,8 @@ class Schedule:
         turn_seconds: With None, a participant is never interrupted, and stops by the engine's rule.
         stop_rules: The first that is met ends the turns.
         needs_everyone: The turns end as soon as one participant leaves.
-        shares_core: Each turn starts on the core where the last one ended. `cores` says why.
+        shares_core: Each turn starts on the core where the last one ended. Cores differ, in their
+            clock and in who shares them, and a process would otherwise keep its luck.
     """
 
     turn_seconds: float | None

@@ -435,8 +435,8 @@ def test_a_short_process_warms_up_for_as_many_calls_as_the_first_needed():
 
     first, _ = in_turns(cost, 0.008)
     assert 90 <= first.cold_calls <= 110
-    told, _ = in_turns(cost, 0.002, KnownBehaviour(first.cold_calls, None, None))
-    untold, _ = in_turns(cost, 0.002, KnownBehaviour(0, None, None))
+    told, _ = in_turns(cost, 0.002, KnownBehaviour(1e-4, first.cold_calls, None, None))
+    untold, _ = in_turns(cost, 0.002, KnownBehaviour(1e-4, 0, None, None))
     assert statistics.median(told.samples) == pytest.approx(1e-4, rel=0.01)
     assert statistics.median(untold.samples) == pytest.approx(3e-4, rel=0.01)
     assert untold.warmup_calls < 20
@@ -445,7 +445,7 @@ def test_a_short_process_warms_up_for_as_many_calls_as_the_first_needed():
 def test_a_short_process_spans_the_stall_that_the_first_found():
     cost = stalling(1e-4, 50)
     first, _ = in_turns(cost, 0.008)
-    later, _ = in_turns(cost, 0.002, KnownBehaviour(0, first.stall, None))
+    later, _ = in_turns(cost, 0.002, KnownBehaviour(1e-4, 0, first.stall, None))
     assert statistics.median(later.samples) == pytest.approx(1.4e-4, rel=0.01)
     assert not are_notable([first.spikes])
 
@@ -470,6 +470,6 @@ def test_one_hiccup_is_looked_into_once():
 def test_the_call_that_wakes_a_worker_counts_only_if_it_is_long(seconds, calls):
     made = []
     later, _ = in_turns(
-        lambda call: made.append(call) or seconds, 0.002, KnownBehaviour(0, None, None)
+        lambda call: made.append(call) or seconds, 0.002, KnownBehaviour(seconds, 0, None, None)
     )
     assert (len(later.samples), len(made) - later.warmup_calls) == (6, 6 * calls)

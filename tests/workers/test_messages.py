@@ -15,7 +15,7 @@ from pytest_dlbench.workers.messages import CallDescription, Channel, OtherRelea
 
 CALL = CallDescription("torch-cpu", ["list", []], "f", {"n": "1"}, True, False, 7)
 EXAMPLES = [
-    messages.RunTest("a", known=KnownBehaviour(3, Stall(10, 0.1, 0.4, True), False)),
+    messages.RunTest("a", known=KnownBehaviour(0.1, 3, Stall(10, 0.1, 0.4, True), False)),
     messages.Preload(messages.FrameworkImport("torch", {"SET": "1", "REMOVED": None})),
     messages.Fork(messages.WorkerSetup([], {}, True, None, None, None, False), {}, "/a", "/b"),
     messages.Forked(None, "onnxruntime"),

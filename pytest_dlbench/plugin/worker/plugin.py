@@ -29,8 +29,8 @@ from pytest_dlbench.plugin.worker.task import (
 )
 from pytest_dlbench.plugin.worker.timeouts import PausableTimeout
 from pytest_dlbench.results.records import to_json
-from pytest_dlbench.timing import Block
-from pytest_dlbench.workers import cores, forking, heap_shuffle, messages, parent_link
+from pytest_dlbench.timing import Block, current_core, move_to_core
+from pytest_dlbench.workers import forking, heap_shuffle, messages, parent_link
 from pytest_dlbench.workers.messages import (
     Channel,
     CollectionError,
@@ -278,10 +278,10 @@ class WorkerPlugin:
         elif isinstance(self._parent, RankLink):
             self._parent.send(Samples(block))  # With one core named, all ranks would move to it.
         else:
-            self._parent.send(Samples(block, cores.current()))
+            self._parent.send(Samples(block, current_core()))
         order = self._parent.receive()
         if isinstance(order, TakeTurn):
-            cores.move_to(order.core)
+            move_to_core(order.core)
         else:
             self._timeouts.resume()
         heap_shuffle.shuffle()
