@@ -125,7 +125,7 @@ class Engine:
         self._is_throttled = is_throttled
         self._idle = idle
         self._wait_meter: disturbance.WaitMeter | None = None
-        # Every sample of each workload: its calls, the seconds for one, and the share spent waiting.
+        # Every sample of each workload: its calls, the seconds for one, and its share of waiting.
         self._history: dict[Workload, list[tuple[int, float, float]]] = {}
         # The samples that were dropped because the card was throttled, and whether any was kept.
         self._throttled: int | None = None

@@ -33,7 +33,7 @@ from pytest_dlbench.workers.supervisor import Supervisor
 # Workers begin further tests until they have run for this many times what it took to set them up.
 _LIFE_PER_SETUP = 5
 # Seconds. If a pair costs a test more than this before any sampling, it has long turns.
-_DEAR_PAIR = 0.3
+_DEAR_PAIR = 0.6
 # A test that is still open after so many pairs may need longer to get up to speed in each turn.
 _SHORT_PAIRS = 6
 

@@ -180,9 +180,9 @@ SHORT_PAIR = replace(
     PAIR,
     turn_seconds=0.0015,
     stop_rules=(
-        AfterRounds(12),
+        AfterRounds(10),
         AfterElapsedSeconds(0.5, least_rounds=3),
-        WhenRatioIsPrecise(0.01, least_rounds=5, least_undisturbed_rounds=4),
+        WhenRatioIsPrecise(0.015, least_rounds=5, least_undisturbed_rounds=4),
     ),
 )
 # A test that waits for turns owes a result of its own, even with nobody to take them with.
