@@ -12,6 +12,8 @@ import psutil
 _TASKS = "/proc/self/task"
 # The share of a sample that may go on waiting for a core before the sample counts as disturbed.
 TOLERATED_WAIT = 0.02
+# With this share, a sample says little about the code.
+HELD_UP = 0.25
 
 
 class WaitMeter(Protocol):

@@ -38,8 +38,6 @@ _NEXT_LOOK = 1.3
 _PATIENCE = 3
 # Seconds. In a sample this long, waking threads and filling caches hardly show.
 _HIDES_WAKING = 0.008
-# A sample that waited for a core for this share of its time says little about the code.
-_HELD_UP = 0.25
 # Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
@@ -212,7 +210,7 @@ class Engine:
             longest_period=preparation.longest_period(calls),
             stall=preparation.stall,
             cold_calls=sum(calls for calls, _, _ in cold),
-            spikes=spikes.spikes_among([one[:2] for one in watched if one[2] <= _HELD_UP], usual),
+            spikes=spikes.spikes_among(watched, usual),
         )
 
     def rise_with_use(self, workload: Workload) -> float | None:
@@ -278,7 +276,7 @@ class Engine:
         while True:
             self._progress("warming up")
             seconds, waited = self._sample(workload, calls)
-            if waited > _HELD_UP:
+            if waited > disturbance.HELD_UP:
                 placement.part_threads()
             calls_made += calls
             if (wanted := self._batch_for(workload, seconds, calls)) != calls:

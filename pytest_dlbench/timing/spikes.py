@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 
 from pytest_dlbench.results.records import Spikes
+from pytest_dlbench.timing.disturbance import HELD_UP
 
 # Half of what it takes for a pair's ratio to be one of means, since a short look is rough.
 _NOTABLE_SHARE = 0.25
 
 
-def spikes_among(samples: Sequence[tuple[int, float]], usual: float) -> Spikes:
-    """Each sample is its calls, and the seconds for one."""
-    added = [calls * (seconds - usual) for calls, seconds in samples if seconds > 2 * usual]
-    return Spikes(usual * sum(calls for calls, _ in samples), sum(added), max(added, default=0.0))
+def spikes_among(samples: Sequence[tuple[int, float, float]], usual: float) -> Spikes:
+    """Each sample is its calls, the seconds for one, and the share spent waiting for a core."""
+    added = [
+        calls * (seconds - usual)
+        for calls, seconds, waited in samples
+        if seconds > 2 * usual and waited <= HELD_UP
+    ]
+    usual_seconds = usual * sum(calls for calls, _, _ in samples)
+    return Spikes(usual_seconds, sum(added), max(added, default=0.0))
 
 
 def are_notable(processes: Sequence[Spikes]) -> bool:

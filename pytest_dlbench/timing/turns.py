@@ -81,6 +81,15 @@ def paired_ratio_error(new: Sequence[Block], old: Sequence[Block], least_rounds:
     return _MEDIAN_ERROR * (high - low) / math.sqrt(len(logs))
 
 
+def clean_rounds(new: Sequence[Block], old: Sequence[Block]) -> list[int]:
+    """Those in which both sides have a sample that did not wait for a core."""
+    return [
+        index
+        for index, blocks in enumerate(zip(new, old, strict=True))
+        if all(any(wait <= TOLERATED_WAIT for _, wait in block) for block in blocks)
+    ]
+
+
 def _log_ratios(new: Sequence[Block], old: Sequence[Block]) -> list[float]:
     """One for each round in which both sides have undisturbed samples, or else one for them all."""
     new_times, old_times = _undisturbed_medians(new), _undisturbed_medians(old)

@@ -6,14 +6,13 @@ import msgspec
 
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
-from pytest_dlbench.timing import paired_ratio
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.revisions import counterparts
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
-from pytest_dlbench.workers.scheduler import REPETITION, Participant, Scheduler
+from pytest_dlbench.workers.scheduler import REPETITION, Participant, Scheduler, ratio_of_pair
 from pytest_dlbench.workers.supervisor import Supervisor, Worker
 
 _NOT_COLLECTED = (
@@ -138,7 +137,7 @@ class BaselineRunner:
                 worker.kill()  # It is half-way through the test.
                 raise TodayLeftTurns
             if not turns.left:
-                ratio = paired_ratio(turns.blocks(today), turns.blocks(old))
+                ratio = ratio_of_pair(turns, today.schedule)
                 old.end_turns()
         try:
             return old.finished(), ratio

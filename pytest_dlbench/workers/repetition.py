@@ -19,6 +19,7 @@ from pytest_dlbench.workers.messages import Finished
 from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash_seed
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
 from pytest_dlbench.workers.scheduler import (
+    CROWDED_PAIR,
     MIDDLE_PAIR,
     PAIR,
     REPETITION,
@@ -72,6 +73,7 @@ class Repeater:
         self._extra_environment: dict[str, str] = {}
         self._states: list[BenchmarkState] = []
         self._share_of_start = 0.0
+        self._is_crowded = False
 
     @property
     def new_tests(self) -> Collection[str]:
@@ -139,7 +141,8 @@ class Repeater:
 
     def _prepare_environment(self) -> None:
         self._hash_seed = new_hash_seed()
-        if self._baseline and not self._extra_environment and self._other_jobs.have_been_busy():
+        self._is_crowded = bool(self._baseline) and self._other_jobs.have_been_busy()
+        if self._is_crowded:
             self._extra_environment = cores.environment_when_shared()
             if self._forker:
                 self._forker.add_variables(self._extra_environment)
@@ -203,6 +206,8 @@ class Repeater:
             return SPIKY_PAIR
         if self._share_of_start + off_turns > _DEAR_PAIR:
             return PAIR
+        if self._is_crowded:
+            return CROWDED_PAIR
         return SHORT_PAIR if 0 < len(state.ratios) < _SHORT_PAIRS else MIDDLE_PAIR
 
     def _side_by_side(

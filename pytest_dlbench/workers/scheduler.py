@@ -14,6 +14,7 @@ import msgspec
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import (
     Block,
+    clean_rounds,
     paired_ratio,
     paired_ratio_error,
     turn_orders,
@@ -135,12 +136,23 @@ class WhenRatioIsPrecise:
 
 
 @dataclass(frozen=True)
+class AfterCleanRounds:
+    """Stops once two participants have had so many rounds in which neither waited for a core."""
+
+    rounds: int
+
+    def is_met(self, turns: Turns) -> bool:
+        return len(clean_rounds(*map(turns.blocks, turns.participants))) >= self.rounds
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How long turns are, and when they stop.
 
     Attributes:
         turn_seconds: With None, a participant is never interrupted, and stops by the engine's rule.
         stop_rules: The first that is met ends the turns.
+        least_clean_rounds: If a pair has this many in which neither side waited, only those count.
         needs_everyone: The turns end as soon as one participant leaves.
         shares_core: Each turn starts on the core where the last one ended. Cores differ, in their
             clock and in who shares them, and a process would otherwise keep its luck.
@@ -148,6 +160,7 @@ class Schedule:
 
     turn_seconds: float | None
     stop_rules: Sequence[StopRule] = ()
+    least_clean_rounds: int | None = None
     needs_everyone: bool = False
     shares_core: bool = False
 
@@ -184,6 +197,12 @@ SHORT_PAIR = replace(
         AfterElapsedSeconds(0.5, least_rounds=3),
         WhenRatioIsPrecise(0.015, least_rounds=5, least_undisturbed_rounds=4),
     ),
+)
+# A short pair may lie wholly within another job's burst of work, so this one waits for its end.
+CROWDED_PAIR = replace(
+    SHORT_PAIR,
+    stop_rules=(AfterCleanRounds(7), AfterElapsedSeconds(0.7, least_rounds=3)),
+    least_clean_rounds=3,
 )
 # A test that waits for turns owes a result of its own, even with nobody to take them with.
 UNPAIRED = Schedule(PAIR.turn_seconds, stop_rules=(AfterRounds(10),), shares_core=True)
@@ -296,6 +315,15 @@ class Scheduler:
         return samples.block
 
 
+def ratio_of_pair(turns: Turns, schedule: Schedule) -> float:
+    """The first participant's time over the second's."""
+    new, old = map(turns.blocks, turns.participants)
+    clean = clean_rounds(new, old)
+    if schedule.least_clean_rounds and len(clean) >= schedule.least_clean_rounds:
+        return paired_ratio([new[index] for index in clean], [old[index] for index in clean])
+    return paired_ratio(new, old)
+
+
 class _Function:
     """A participant in this process, which samples a block each time that it is called."""
 
@@ -313,5 +341,4 @@ def ratio_in_process(
 ) -> float:
     """The ratio that a pair of workers would give, from two functions that each sample a block."""
     pair = _Function(new), _Function(old)
-    turns = Scheduler(rng).run(pair, PAIR)
-    return paired_ratio(turns.blocks(pair[0]), turns.blocks(pair[1]))
+    return ratio_of_pair(Scheduler(rng).run(pair, PAIR), PAIR)
