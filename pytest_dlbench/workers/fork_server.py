@@ -32,6 +32,9 @@ from pytest_dlbench.workers.processes import (
 )
 
 _PROGRAM = "from pytest_dlbench.plugin.worker.plugin import serve_forks; serve_forks()"
+# NumPy's idle threads spin for 2^28 cycles, which would take the cores from every new worker. With
+# 2^24, or some 5 ms, they still stay awake from one call of a benchmark to the next.
+_SHORT_BLAS_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}
 
 
 class StartsThread(WorkerDied):
@@ -62,7 +65,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM],
                 cwd=folder,
-                env={**environment, SETUP_VARIABLE: setup.encode()},
+                env={**_SHORT_BLAS_SPIN, **environment, SETUP_VARIABLE: setup.encode()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import msgspec
 import psutil
+from threadpoolctl import ThreadpoolController
 
 from pytest_dlbench.workers import parent_link
 from pytest_dlbench.workers.messages import (
@@ -30,6 +31,7 @@ def serve() -> tuple[WorkerSetup, PreloadedFrameworks]:
     assert isinstance(parent, Channel)
     frameworks = PreloadedFrameworks()
     server = os.getpid()
+    blas = ThreadpoolController().select(user_api="blas")
     threaded = "pytest" if _has_lasting_threads() else None
     while True:
         order = parent.receive()
@@ -45,6 +47,9 @@ def serve() -> tuple[WorkerSetup, PreloadedFrameworks]:
             if pid == 0:
                 parent.close()
                 _enter(order)
+                # NumPy's threads stop for a fork, and spin when they start again. Setting their
+                # number starts them now, and not during the first test.
+                blas.limit(limits=1).restore_original_limits()
                 setup = msgspec.structs.replace(order.setup, channel=channel, parent=server)
                 return setup, frameworks
             os.close(channel)

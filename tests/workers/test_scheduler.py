@@ -8,7 +8,7 @@ import pytest
 
 from pytest_dlbench.timing import paired_ratio
 from pytest_dlbench.workers import scheduler
-from pytest_dlbench.workers.messages import EndTurns, Ready, RunTest, TakeTurn
+from pytest_dlbench.workers.messages import EndTurns, Ready, RunTest, Samples, TakeTurn
 from pytest_dlbench.workers.processes import WorkerDied
 from pytest_dlbench.workers.scheduler import (
     CONTEST,
@@ -164,3 +164,10 @@ def test_participants_wait_until_their_turns_are_ended():
 def test_two_functions_of_this_process_are_compared_as_a_pair_is():
     slow, quick = [(0.003, 0.0)] * 3, [(0.001, 0.0)] * 3
     assert scheduler.ratio_in_process(lambda: slow, lambda: quick) == pytest.approx(3)
+
+
+def test_beside_another_job_a_pair_outlasts_its_burst_and_leaves_those_rounds_out():
+    burst = dict.fromkeys(range(1, 25), Samples([(0.009, 0.8)] * 3))
+    run = Run(scheduler.CROWDED_PAIR, {"seconds": 0.0011, "at_turn": burst}, {"seconds": 0.001})
+    assert run.rounds == 24 + 7
+    assert scheduler.ratio_of_pair(run.turns, scheduler.CROWDED_PAIR) == pytest.approx(1.1)
