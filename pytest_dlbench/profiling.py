@@ -70,6 +70,7 @@ class Profile:
         graph_breaks: Since the profiler was opened, the cause of each break in a graph, in words.
         recompilations: Since then too, why each function was compiled once more, in words.
         trace: Where the framework's own trace was saved, if that was asked for.
+        shows_waits: Whether a wait for the device would be among the operators.
     """
 
     operators: Sequence[OperatorRun]
@@ -78,6 +79,7 @@ class Profile:
     graph_breaks: Sequence[str] | None = None
     recompilations: Sequence[str] | None = None
     trace: Path | None = None
+    shows_waits: bool = True
 
 
 class Profiler(Protocol):

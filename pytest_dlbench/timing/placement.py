@@ -21,12 +21,12 @@ def move_to_core(core: int | None) -> None:
     """Move the calling thread to that core, and the others off it."""
     if core is None or core not in os.sched_getaffinity(0):
         return
-    others = [int(thread) for thread in os.listdir("/proc/self/task")]
-    others.remove(threading.get_native_id())
-    for thread in others:
-        with suppress(OSError):  # It has ended, or may run on that core alone.
-            _move(thread, os.sched_getaffinity(thread) - {core})
-    _move(0, {core})
+    own, threads = threading.get_native_id(), list(map(int, os.listdir("/proc/self/task")))
+    if own not in threads:  # This /proc is another container's, and so are its numbers.
+        return
+    for thread in sorted(threads, key=lambda thread: thread == own):
+        with suppress(OSError):  # It has ended, may run on that core alone, or may not be moved.
+            _move(thread, {core} if thread == own else os.sched_getaffinity(thread) - {core})
 
 
 def part_threads() -> None:

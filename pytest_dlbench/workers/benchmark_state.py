@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dlbench.compare.gate_methods import Evidence
-from pytest_dlbench.results.records import Explanation, Result, Spikes, from_json
+from pytest_dlbench.results.records import BenchmarkTime, Explanation, Result, Spikes, from_json
 from pytest_dlbench.timing import KnownBehaviour, are_notable
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
@@ -92,17 +92,13 @@ def _known_behaviour(own: Sequence[Result], todays: Sequence[Result]) -> KnownBe
         return None
     first = timings[0]
     seconds = first.median.value
+    todays_seconds = BenchmarkTime.of(todays[0]).seconds if todays else seconds
     # Some code speeds up over its first calls of each turn, so both sides should make as many.
-    if (
-        todays
-        and todays[0].timing
-        and 1 / _ALIKE < todays[0].timing.median.value / seconds < _ALIKE
-    ):
-        seconds = todays[0].timing.median.value
+    if 1 / _ALIKE < todays_seconds / seconds < _ALIKE:
+        seconds = todays_seconds
     usual_cold_calls = statistics.median_low(calls or 0 for calls in cold_calls)
-    return KnownBehaviour(
-        seconds, usual_cold_calls, first.measurements[0].stall, first.caches_values
-    )
+    stall = first.measurements[0].stall
+    return KnownBehaviour(seconds, usual_cold_calls, stall, first.caches_values)
 
 
 def _spikes(results: Sequence[Result]) -> list[Spikes]:

@@ -26,10 +26,7 @@ from pytest_dlbench.workers.messages import (
     WaitForExit,
     WorkerSetup,
 )
-from pytest_dlbench.workers.processes import (
-    WorkerCommand,
-    WorkerDied,
-)
+from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied
 
 _PROGRAM = "from pytest_dlbench.plugin.worker.plugin import serve_forks; serve_forks()"
 # NumPy's idle threads spin for 2^28 cycles, which would take the cores from every new worker. With

@@ -87,3 +87,9 @@ def test_python_s_line_is_the_one_that_grew_even_if_others_have_moved():
     (cause,) = explain(old, new).causes
     assert (cause.kind, cause.source) == ("python", "k.py:1")
     assert cause.text.startswith("The operators are the same")
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_waits_are_counted_only_if_the_profiler_shows_them(shown):
+    found = explain(side(use("mm", 10), shows_waits=shown), side(use("mm", 15), shows_waits=shown))
+    assert ("waits for the device" in [total.name for total in found.totals]) is shown

@@ -61,6 +61,7 @@ def summarise(
     return SideProfile(
         seconds=seconds,
         outside=outside,
+        shows_waits=profiles[0].shows_waits,
         operators=_uses(profiles, calls, cost, _sites(traced[0]) if traced else {}),
         lines=lines,
         copied=usual(map(_copied, profiles)),

@@ -61,7 +61,7 @@ class SideProfile:
         outside: In each round, the time in which no operator ran.
         operators: None if no framework's profiler watched it.
         copied, allocated: Bytes.
-        graphs, compilations, graph_breaks, recompilations: As in `Profile`.
+        graphs, compilations, graph_breaks, recompilations, shows_waits: As in `Profile`.
     """
 
     seconds: list[float]
@@ -76,6 +76,7 @@ class SideProfile:
     graph_breaks: list[str] | None = None
     recompilations: list[str] | None = None
     trace: str | None = None
+    shows_waits: bool = True
 
     def runs(self, role: OperatorRole | None = None) -> float:
         """How many operators a call runs, of one role or of all."""

@@ -188,7 +188,7 @@ def _counts(side: SideProfile) -> dict[tuple[str, str], float | None]:
         ("copies", "count"): side.runs("copy"),
         ("copied", "bytes"): side.copied,
         ("allocated", "bytes"): side.allocated,
-        ("waits for the device", "count"): side.runs("wait"),
+        ("waits for the device", "count"): side.runs("wait") if side.shows_waits else None,
         ("compiled graphs", "count"): side.graphs,
         ("graph breaks", "count"): None if breaks is None else len(set(breaks)),
         ("recompilations", "count"): None if recompilations is None else len(recompilations),

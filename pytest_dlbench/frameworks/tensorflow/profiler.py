@@ -97,6 +97,7 @@ class TensorFlowProfiler:
             operators=[replace(run, layer=stable[run.layer]) if run.layer else run for run in runs],
             graphs=sum(map(_calls_function, recorded.host)),
             compilations=len(compiled),
+            shows_waits=False,
             recompilations=list(self._recompilations),
             trace=trace,
         )
