@@ -88,7 +88,7 @@ class CallDescription(msgspec.Struct, frozen=True):
         outside_tests: Whether the repository defines the function, and not in a test file.
         file_changed: Whether the test's file, or a conftest.py, differs between the sides.
         test_checksum: Of the test's own source.
-        only_conftest_changed: Whether its own file is the same, though `file_changed` is true.
+        conftest_changed: Whether a conftest.py is among those files.
     """
 
     cell: str
@@ -98,7 +98,7 @@ class CallDescription(msgspec.Struct, frozen=True):
     outside_tests: bool
     file_changed: bool
     test_checksum: int | None
-    only_conftest_changed: bool = False
+    conftest_changed: bool = False
 
 
 class CollectionError(msgspec.Struct, frozen=True):

@@ -366,6 +366,7 @@ def test_a_setting_in_conftest_is_under_test_and_a_fixtures_sizes_are_not(reposi
     repository.write("conftest.py", conftest.format(1))
     repository.commit()
     repository.write("conftest.py", conftest.format(10))
+    repository.write("test_it.py", f"{dedent(tests)}# A comment changes no test.")
     result = repository.run("--dl-against=HEAD")
     assert repository.outcomes == {"test_setting": "slower", "test_sizes": "same"}
     result.stdout.fnmatch_lines(["*both sides ran today's test files*"])

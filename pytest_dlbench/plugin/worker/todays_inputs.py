@@ -58,7 +58,7 @@ def exchange(
         outside_tests=task.is_outside_tests(_defining_file(fn)),
         file_changed=bool(task.changed_files),
         test_checksum=_checksum(item),
-        only_conftest_changed=bool(task.changed_files) and item.path not in task.changed_files,
+        conftest_changed=any(file != item.path for file in task.changed_files),
     )
     todays = task.todays_call
     if todays is None:

@@ -48,7 +48,7 @@ def candidates(
     todays = Counterpart(nodeid, from_todays_file=True)
     if nodeid in old:
         # Today's conftest.py would also give the baseline today's settings, and hide their cost.
-        if call and call.outside_tests and call.file_changed and not call.only_conftest_changed:
+        if call and call.outside_tests and call.file_changed and not call.conftest_changed:
             # The test may have changed what no description shows, such as a module's width.
             return [todays, Counterpart(nodeid)]
         return [Counterpart(nodeid), todays]
@@ -87,7 +87,9 @@ def mismatch(
         return differences.in_benchmark(old_time, new_time, same_test_file=True)
     if new_call and old_call:
         test_changed = new_call.test_checksum != old_call.test_checksum
-        may_be_resized = test_changed or new_call.only_conftest_changed
+        if test_changed and new_call.outside_tests and new_call.conftest_changed:
+            return "the test has changed"
+        may_be_resized = test_changed or new_call.conftest_changed
         if may_be_resized and (old_call.held, old.parameters) != (new_call.held, new.parameters):
             return "the test builds it with other sizes"
     return differences.in_benchmark(old_time, new_time)
