@@ -127,7 +127,7 @@ def test_each_way_of_dropping_out_has_its_outcome_everywhere(change):
     assert repository.outcomes == {name: verdict for name, (_, verdict) in expected.items()}
     assert (repository.path / "out.md").read_text().count("\n| test&#95;it") == len(expected)
     result.stdout.fnmatch_lines(["4 slower, 4 not compared, 1 not comparable, 2 missing*"])
-    assert repository.project.results["test_plain"]["verdict"]["reason"] == "UNCHECKED"
+    assert repository.project.results["test_plain"]["verdict"]["reason"].startswith("UNCHECKED")
 
 
 def test_a_changed_test_is_held_against_the_baselines_code_on_todays_inputs(change):

@@ -26,7 +26,10 @@ def before_profiling(verdict: Verdict, evidence: Evidence) -> Explanation:
     """One side's time follows from the other's and the ratio, which drift does not affect."""
     assert verdict.ratio is not None
     ratio = verdict.ratio.value
-    old, new = _median(evidence.old), _median(evidence.new)
+    new = _median(evidence.new)
+    if not evidence.old:  # Stored numbers stand for the baseline.
+        return Explanation(new / ratio, new)
+    old = _median(evidence.old)
     worst = max((one.spikes.worst_seconds for one in _taken(evidence.new) if one.spikes), default=0)
     if worst and ratio > _RATIO_OF_MEANS * new / old:
         text = f"A few calls take far longer than the rest, by up to {1e3 * worst:,.1f} ms."
