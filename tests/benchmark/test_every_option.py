@@ -257,8 +257,8 @@ ELSEWHERE = {*NEED_A_GPU, "--dl-check-only", "tolerance", "reference", "kwargs"}
 OUTSIDE_THE_LIFECYCLE = """
     --dl-framework --dl-device --dl-precision --dl-phase --dl-mode --dl-size --dl-model --dl-input
     --dl-data --dl-all --dl-ranks --dl-hosts --dl-ssh --dl-open-ports --dl-storage --dl-markdown
-    --dl-save --dl-compare --dl-stored --dl-build --dl-at --dl-timeout --dl-strict --dl-fresh-workers
-    --dl-max-slowdown --dl-max-memory-growth
+    --dl-save --dl-compare --dl-stored --dl-build --dl-at --dl-timeout --dl-strict
+    --dl-max-slowdown --dl-max-memory-growth --dl-fresh-workers
     frameworks devices precisions phases models data by_default forward_only ranks hosts contest
     may_run_out_of_memory max_slowdown max_memory_growth
     max_time threads cache
