@@ -36,7 +36,7 @@ def require_known(name: str) -> None:
 
 
 def import_built_in_adapter(name: str) -> None:
-    """Its module alone, which imports nothing that its framework has not, and starts no runtime."""
+    """Its module alone, which imports no other library than its framework and starts no runtime."""
     if _is_built_in(name):
         import_module(_entry_points()[name].module)
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import msgspec
-
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import BenchmarkTime, Result, Verdict
 from pytest_dlbench.workers.benchmark_state import BenchmarkState, result_of
@@ -122,12 +120,7 @@ class BaselineRunner:
         today: Participant | None,
     ) -> tuple[Finished, float | None]:
         """How the counterpart ended, and the ratio if the two sides took turns."""
-        order = msgspec.structs.replace(
-            state.next_order(counterpart.nodeid, state.old),
-            is_first_process=False,
-            todays_call=state.call,
-            renamed=counterpart.nodeid != state.nodeid,
-        )
+        order = state.next_baseline_order(counterpart)
         old = Participant(worker, order, today.schedule if today else REPETITION)
         ratio = None
         while today and old.is_waiting:  # More than once if a plugin runs a failed test again.

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.results.records import BenchmarkTime, Explanation, Result, Spikes, from_json
 from pytest_dlbench.timing import KnownBehaviour, are_notable
@@ -73,6 +75,15 @@ class BenchmarkState(Evidence):
             # The spikes may be a stall that was missed.
             known=None if self.has_spikes else _known_behaviour(earlier, self.new),
             digests=sorted({digest for result in earlier for digest in result.digests}),
+        )
+
+    def next_baseline_order(self, counterpart: Counterpart) -> RunTest:
+        """The baseline is told what today's test timed, and leaves out what is needed once."""
+        return msgspec.structs.replace(
+            self.next_order(counterpart.nodeid, self.old),
+            is_first_process=False,
+            todays_call=self.call,
+            renamed=counterpart.nodeid != self.nodeid,
         )
 
 

@@ -123,10 +123,7 @@ class Explainer:
             state.next_order(state.nodeid, state.new), profile=str(folder / "today")
         )
         baselines = msgspec.structs.replace(
-            state.next_order(counterpart.nodeid, state.old),
-            todays_call=state.call,
-            renamed=counterpart.nodeid != state.nodeid,
-            profile=str(folder / "baseline"),
+            state.next_baseline_order(counterpart), profile=str(folder / "baseline")
         )
         sides = [
             Participant(self._supervisor.worker(key), order, _PROFILES)
