@@ -137,12 +137,18 @@ class WhenRatioIsPrecise:
 
 @dataclass(frozen=True)
 class AfterCleanRounds:
-    """Stops once two participants have had so many rounds in which neither waited for a core."""
+    """Stops once two participants have had so many rounds in which neither waited for a core.
+
+    If they have begun to wait, `least_rounds` will do, since a new pair costs less than the wait.
+    """
 
     rounds: int
+    least_rounds: int
 
     def is_met(self, turns: Turns) -> bool:
-        return len(clean_rounds(*map(turns.blocks, turns.participants))) >= self.rounds
+        clean = clean_rounds(*map(turns.blocks, turns.participants))
+        is_waiting = len(turns.rounds) - 1 not in clean
+        return len(clean) >= (self.least_rounds if is_waiting else self.rounds)
 
 
 @dataclass(frozen=True)
@@ -201,7 +207,7 @@ SHORT_PAIR = replace(
 # A short pair may lie wholly within another job's burst of work, so this one waits for its end.
 CROWDED_PAIR = replace(
     SHORT_PAIR,
-    stop_rules=(AfterCleanRounds(7), AfterElapsedSeconds(0.7, least_rounds=3)),
+    stop_rules=(AfterCleanRounds(7, least_rounds=4), AfterElapsedSeconds(0.7, least_rounds=3)),
     least_clean_rounds=3,
 )
 # A test that waits for turns owes a result of its own, even with nobody to take them with.

@@ -171,3 +171,11 @@ def test_beside_another_job_a_pair_outlasts_its_burst_and_leaves_those_rounds_ou
     run = Run(scheduler.CROWDED_PAIR, {"seconds": 0.0011, "at_turn": burst}, {"seconds": 0.001})
     assert run.rounds == 24 + 7
     assert scheduler.ratio_of_pair(run.turns, scheduler.CROWDED_PAIR) == pytest.approx(1.1)
+
+
+@pytest.mark.parametrize(("clean", "rounds"), [(3, 24 + 4), (4, 5), (6, 7)])
+def test_a_pair_that_has_most_of_its_rounds_does_not_wait_out_a_burst(clean, rounds):
+    burst = dict.fromkeys(range(clean + 1, 25), Samples([(0.009, 0.8)] * 3))
+    run = Run(scheduler.CROWDED_PAIR, {"seconds": 0.0011, "at_turn": burst}, {"seconds": 0.001})
+    assert run.rounds == rounds
+    assert scheduler.ratio_of_pair(run.turns, scheduler.CROWDED_PAIR) == pytest.approx(1.1)
