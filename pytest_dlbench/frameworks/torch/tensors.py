@@ -8,6 +8,8 @@ import torch
 from pytest_dlbench.adapter import Array, TensorInfo
 from pytest_dlbench.frameworks.torch import subclasses
 
+# torch's type of device for what dlbench calls "cuda0", "cuda1" and so on.
+GPU_TYPE = "cuda"
 _FLOATS = {
     "fp64": torch.float64,
     "fp32": torch.float32,
@@ -32,16 +34,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def native_device(device: str) -> torch.device:
-    return torch.device(device.replace("cuda", "cuda:"))
+    return torch.device(device.replace("cuda", f"{GPU_TYPE}:"))
 
 
 def describe(tensor: torch.Tensor) -> TensorInfo:
     device = tensor.device
+    kind = "cuda" if device.type == GPU_TYPE else device.type
     plain = tensor.layout != torch.strided or tensor.is_contiguous()
     return TensorInfo(
         shape=tuple(tensor.shape),
         dtype=dtype_name(tensor.dtype),
-        device=device.type if device.type == "cpu" else f"{device.type}{device.index or 0}",
+        device=kind if kind == "cpu" else f"{kind}{device.index or 0}",
         nbytes=sum(part.numel() * part.element_size() for part in subclasses.parts(tensor)),
         strides=None if plain else tuple(tensor.stride()),
         wants_gradient=tensor.requires_grad,
