@@ -7,6 +7,8 @@ ENTRYPOINT ["dlbench"]
 CMD ["run", "layers", "devices", "--dl-framework", "torch", "--benchmark-json", "run.json"]
 
 FROM base AS cuda
+# torch hands some operators to Triton, which compiles a launcher in C for each.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN --mount=type=bind,target=/source pip install "/source[torch,digits]"
 

@@ -46,6 +46,7 @@ METHODS = {
     "fresh-workers": Method(("--dl-against=HEAD~1", "--dl-fresh-workers")),
     "tensorflow": Method(suite="gate_suite_tensorflow.py"),
     "jax": Method(suite="gate_suite_jax.py"),
+    "gpu": Method(suite="gate_suite_gpu.py"),
     "stored": Method(("--dl-compare=base", "--dl-stored"), more=10),
     "pytest-benchmark": Method(("--benchmark-compare", "--benchmark-compare-fail=median:5%")),
     # The same as the first, with the pytest-dlbench of --other-python.

@@ -224,6 +224,11 @@ class Timer(Protocol):
         """Seconds from an idle device until all the work that `run` started is done."""
 
 
+def hid_the_host(timer: Timer) -> bool:
+    """Whether its last time was the device's alone, which no delay on the host can change."""
+    return bool(getattr(timer, "hid_the_host", False))
+
+
 @dataclass(frozen=True)
 class Built:
     """A layer or network of the zoo as a framework's own module or function.
@@ -458,6 +463,14 @@ class Adapter(Protocol):
 
     def release(self) -> None:
         """Let go of what was compiled or cached for a model that is done with."""
+        return
+
+    def empty_cache(self) -> None:
+        """Give the GPU back the memory that the framework has kept for later tensors."""
+        return
+
+    def wait(self, device: str) -> None:
+        """Return once every stream is idle, if reading a tensor does not see to that."""
         return
 
     def timer(self, device: str) -> Timer: ...

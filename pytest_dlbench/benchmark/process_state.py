@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from pytest_dlbench.adapter import is_out_of_memory
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
-from pytest_dlbench.checks import off_the_deadline, own_random_state
+from pytest_dlbench.checks import off_the_deadline, own_random_state, reporting_lost_device
 from pytest_dlbench.errors import OutOfMemory
 from pytest_dlbench.host_memory import trim_heap
 from pytest_dlbench.timing import part_threads
@@ -20,6 +20,7 @@ def process_state(settings: BenchmarkSettings) -> Iterator[None]:
     part_threads()
     try:
         with (
+            reporting_lost_device(adapter, settings.cell, settings.seed),
             off_the_deadline(),
             own_random_state(),
             adapter.configured(settings.cell, settings.timing.threads),

@@ -4,6 +4,7 @@ import gc
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from pytest_dlbench import retirement
 from pytest_dlbench.adapter import SupportsTracing, require
 from pytest_dlbench.benchmark.process_state import process_state
 from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder, ProfileRounds, open_profiler
@@ -133,6 +134,8 @@ def _save_trace(subject: Subject, workloads: Workloads, settings: BenchmarkSetti
         return None
     if subject.ranks:
         path = path.with_name(f"{path.name}-rank{subject.ranks.rank}")
+    if settings.gpu:
+        retirement.retire()  # CUPTI stays attached after a profile, and then adds to every launch.
     with workloads.own.workload.batch(1) as call:
         return str(require(settings.adapter, SupportsTracing).trace(call, path))
 

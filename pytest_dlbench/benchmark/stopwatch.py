@@ -24,8 +24,10 @@ from pytest_dlbench.results.records import (
 )
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import (
+    Block,
     Endurance,
     Engine,
+    NextTurn,
     Workload,
     allocator_is_pinned,
     memory_growth_since,
@@ -161,9 +163,16 @@ class Stopwatch:
             settings = self._timing_settings
             longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
             race = self._engine(longer).measure(workloads)
-        if next_turn:
-            return engine.take_turns(workloads[0], next_turn, self._settings.known), race
-        return race[0], race
+        if not next_turn:
+            return race[0], race
+        wait_for_turn = partial(self._wait_for_turn, next_turn)
+        return engine.take_turns(workloads[0], wait_for_turn, self._settings.known), race
+
+    def _wait_for_turn(self, next_turn: NextTurn, last_block: Block) -> bool:
+        """Before the first turn the others make their checks, and need what this one's has used."""
+        if self._settings.gpu and not last_block:
+            self._adapter.empty_cache()
+        return next_turn(last_block)
 
     def _is_undecided(self, race: Sequence[Measurement]) -> bool:
         """Whether the interval of some speed-up straddles `min_speedup`."""

@@ -18,6 +18,7 @@ from pytest_dlbench.adapter import (
     is_fixed,
     require,
 )
+from pytest_dlbench.checks.lost_device import watching_call
 from pytest_dlbench.checks.outputs import has_changed, split_outputs
 from pytest_dlbench.checks.precision import rounded
 from pytest_dlbench.checks.request import Outcome, Request, Values
@@ -62,17 +63,26 @@ class Execution:
             self._fn = implementation.load(staged.values, request)
 
     def run(self) -> Outcome:
-        if self._request.record:
-            tape = self._record_forward()
-            self._read_outputs(tape.outputs)
-            if self._request.sources:
-                self._backward(tape)
-        else:
-            with self._adapter.no_gradients():
-                found = self._timed("forward", partial(self._compute, self._staged.tensors))
-            self._read_outputs(found)
-        self._note_overwritten()
+        device, under_test = self._implementation.device, self._implementation.under_test
+        with watching_call(self._adapter, device, self._request.example, under_test):
+            if self._request.record:
+                tape = self._record_forward()
+                self._read_outputs(tape.outputs)
+                if self._request.sources:
+                    self._backward(tape)
+            else:
+                with self._adapter.no_gradients():
+                    found = self._pass("forward", partial(self._compute, self._staged.tensors))
+                self._read_outputs(found)
+            self._note_overwritten()
         return self._outcome
+
+    def _pass(self, phase: str, run: Callable[[], T]) -> T:
+        """Code may work on a stream of its own, which waits for no other and holds up no other."""
+        self._adapter.wait(self._implementation.device)
+        result = self._timed(phase, run)
+        self._adapter.wait(self._implementation.device)
+        return result
 
     @property
     def _is_first_call(self) -> bool:
@@ -142,7 +152,7 @@ class Execution:
     def _record_forward(self) -> Tape:
         implementation, request = self._implementation, self._request
         record = partial(implementation.record, self._compute, self._staged.tensors, request)
-        tape = self._timed("forward", record)
+        tape = self._pass("forward", record)
         self._outcome.tracked = tape.tracked
         if request.meanwhile is not None:
             # The seed matters only to tensors that are drawn on the device.
@@ -187,7 +197,7 @@ class Execution:
         if upstream and sources:
             if not (self._is_first_call and implementation.reports_first_call):
                 self._sketch_as_they_come(tape, sources, totals)
-            gradients = self._timed("backward", partial(tape.gradients, upstream))
+            gradients = self._pass("backward", partial(tape.gradients, upstream))
             for (name, _), gradient in zip(sources, gradients, strict=True):
                 if gradient is not None:
                     self._add_gradient(totals, name, gradient)

@@ -16,20 +16,18 @@ _PERIOD = 0.1
 _MOST_OF_THE_TIME = 0.1
 # NVBench's rule. A power cap that trims the boost is how a busy card normally runs.
 _THROTTLED = 0.75
+# NVML averages power over so many seconds, so a reading that comes sooner is partly the check's.
+_POWER_WINDOW = 1.0
 
 # How the readings of each kind become one value.
 _SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
     **dict.fromkeys(("utilization", "memory_utilization", "power"), statistics.fmean),
-    **dict.fromkeys(("memory_used", "temperature"), max),
+    **dict.fromkeys(("memory_used", "temperature", "other_processes"), max),
     **dict.fromkeys(("clock", "memory_clock"), statistics.median),
     "throttle_reasons": lambda seen: sorted({reason for now in seen for reason in now}),
-    # A container sees the host's process ids, so this one is told by the count alone.
-    "processes": lambda seen: max(max(seen) - 1, 0),
 }
 # These are read once.
 _FIXED = ("uuid", "usual_clock", "power_limit")
-# The readings whose field in `Telemetry` has another name.
-_FIELDS = {"processes": "other_processes"}
 
 
 class Monitor:
@@ -40,6 +38,7 @@ class Monitor:
 
     def __init__(self, device: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
+        self._started = clock()
         self._readings_due = 0.0
         self._throttle_due = 0.0
         self._seen: dict[str, list[Any]] = defaultdict(list)
@@ -65,14 +64,16 @@ class Monitor:
 
         def read_and_report(text: str) -> None:
             if (start := self._clock()) >= self._readings_due:
-                self._take_readings()
+                self._take_readings(with_power=start - self._started >= _POWER_WINDOW)
                 self._readings_due = start + max(_PERIOD, self._time_to_wait(start))
             progress(text)
 
         return read_and_report
 
-    def _take_readings(self) -> None:
+    def _take_readings(self, with_power: bool = True) -> None:
         for name in _SUMMARIES:
+            if name == "power" and not with_power:
+                continue
             if (value := self.read(name)) is not None:
                 self._seen[name].append(value)
 
@@ -94,12 +95,12 @@ class Monitor:
     def record(self) -> Telemetry:
         if not self._seen:
             self._take_readings()
+        if not self._seen["power"]:
+            too_short = f"NVML averages it over {_POWER_WINDOW:g} s, and the timing was shorter"
+            self.missing.setdefault("power", too_short)
         values = dict(self._fixed)
         for name, summarise in _SUMMARIES.items():
             # One that worked at first and then failed may have missed its peak.
-            value = None if name in self.missing else summarise(self._seen[name])
-            values[_FIELDS.get(name, name)] = value
-        missing = {
-            _FIELDS.get(name, name): why for name, why in self.missing.items() if name != "energy"
-        }
+            values[name] = None if name in self.missing else summarise(self._seen[name])
+        missing = {name: why for name, why in self.missing.items() if name != "energy"}
         return Telemetry(**values, missing=missing)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from pytest_dlbench.devices import driver
+from pytest_dlbench.devices import driver, own_processes
 from pytest_dlbench.devices.driver import Unavailable
 
 # The bits of nvmlClocksEventReasons that mean a card is being held back, and not merely idle.
@@ -22,6 +22,8 @@ _SM, _MEMORY, _GPU_SENSOR = 1, 2, 0
 def _call(name: str, *arguments: Any) -> Any:
     import pynvml
 
+    if not hasattr(pynvml, name):
+        raise Unavailable("this release of nvidia-ml-py does not have it", function=name)
     try:
         return getattr(pynvml, name)(*arguments)
     except pynvml.NVMLError as error:
@@ -71,6 +73,17 @@ class Card:
             bits = self._of_whole("CurrentClocksThrottleReasons")
         return [reason for bit, reason in _REASONS.items() if bits & bit]
 
+    def _temperature(self) -> Any:
+        try:
+            return self._of_whole("TemperatureV", _GPU_SENSOR)
+        except Unavailable:  # Older drivers have only the name that CUDA 14 drops.
+            return self._of_whole("Temperature", _GPU_SENSOR)
+
+    def _other_processes(self) -> int:
+        return own_processes.count_others(
+            [one.pid for one in self._of_own("ComputeRunningProcesses")]
+        )
+
     def _energy(self) -> float:
         if self.is_slice:
             raise Unavailable("the energy counter is that of the whole card, and this is a slice")
@@ -94,11 +107,12 @@ class Card:
             "clock": lambda: 1e6 * self._of_whole("ClockInfo", _SM),
             "memory_clock": lambda: 1e6 * self._of_whole("ClockInfo", _MEMORY),
             "usual_clock": self._usual_clock,
-            "temperature": lambda: self._of_whole("Temperature", _GPU_SENSOR),
+            "temperature": self._temperature,
             "power": lambda: self._of_whole("PowerUsage") / 1000,
             "power_limit": lambda: self._of_whole("EnforcedPowerLimit") / 1000,
             "throttle_reasons": self._reasons,
             "processes": lambda: len(self._of_own("ComputeRunningProcesses")),
+            "other_processes": self._other_processes,
             "energy": self._energy,
         }
 

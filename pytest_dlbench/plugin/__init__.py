@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench import retirement
 from pytest_dlbench.plugin import option_definitions, options, registration
 from pytest_dlbench.plugin.fixtures import (
     dl_data,
@@ -71,6 +72,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Start the features that options ask for, which may be needed even if no test is ours."""
     config = session.config
+    if threads := options.single_thread_count(config):
+        # Merely listing its GPUs, as collection does, makes JAX start its threads.
+        variables = pytest.MonkeyPatch()
+        config.add_cleanup(variables.undo)
+        for name in options.THREAD_VARIABLES:
+            variables.setenv(name, str(threads))
     if options.names_part_of_matrix(config):
         registration.register_matrix(config).require_named_to_exist()
     if options.given(config, "save", "against", "compare", "processes", "markdown", "stored"):
@@ -80,6 +87,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         registration.register_recorder(config)
         if options.uses_workers(config):
             registration.register_controller(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
+    """Once this process has lost its GPU, the rest of the run goes on in workers."""
+    if not retirement.is_retired():
+        return None
+    controller = registration.controller_after_retirement(item.config)
+    return controller.run_after_retirement(item) if controller else None
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -41,6 +41,8 @@ class Controller:
         self._deselected: set[str] = set()
         self._gate: Gate | None = None
         self._frameworks_share_a_card = False
+        self._running_here: Sequence[pytest.Item] | None = None
+        self._moved_to_workers: set[pytest.Item] = set()
         self._progress = Progress(config, "dlbench")
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
@@ -107,6 +109,25 @@ class Controller:
         self._run_in_workers([item])
         return True
 
+    def run_after_retirement(self, item: pytest.Item) -> bool | None:
+        """Run a test in a worker, and with it the others that this process still had to run.
+
+        None for a test that has to stay: a worker could not hand back pytest-benchmark's figures.
+        """
+        if is_benchmark(item) and not _uses_dlbench(item):
+            return None
+        if item in self._moved_to_workers:
+            return True
+        planned = [item] if self._is_xdist_worker else self._running_here or item.session.items
+        rest = planned[planned.index(item) :]
+        moved = [one for one in rest if _uses_dlbench(one) or not is_benchmark(one)]
+        self._moved_to_workers.update(moved)
+        with suppress(Exception):  # A fixture may need the GPU to tear down.
+            pytest_internals.tear_down_fixtures(item.session, next_item=None)
+        with _as_usage_errors():
+            self._run_in_workers(moved)
+        return True
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._forker and self._forker.obstacle:
             line = f"dlbench's workers started afresh, which is slower: {self._forker.obstacle}."
@@ -157,6 +178,7 @@ class Controller:
         return options.uses_workers(self._config)
 
     def _run_here(self, items: Sequence[pytest.Item]) -> None:
+        self._running_here = items
         for item, following in zip(items, [*items[1:], None], strict=False):
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             _stop_if_asked(item.session)

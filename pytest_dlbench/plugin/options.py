@@ -15,6 +15,8 @@ AXES = {
     "dl_phase": "phase",
     "dl_mode": "mode",
 }
+# TensorFlow and JAX read their thread counts from these, once, when they are first used.
+THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_RANK_TIMEOUT = 60.0
 # A baseline must not rest on one process, which may have had a bad moment.

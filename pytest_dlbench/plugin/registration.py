@@ -60,6 +60,15 @@ def register_launched_rank(config: pytest.Config, launcher: Launcher) -> None:
         config.pluginmanager.register(plugin, _LAUNCHED_RANK)
 
 
+def controller_after_retirement(config: pytest.Config) -> Controller | None:
+    """None in a worker, which its parent replaces, and in a rank that a launcher has started."""
+    if config.pluginmanager.has_plugin(_LAUNCHED_RANK):
+        return None
+    register_recorder(config)
+    register_controller(config)
+    return find_controller(config)
+
+
 def find_matrix(config: pytest.Config) -> MatrixPlugin | None:
     matrix: MatrixPlugin | None = config.pluginmanager.get_plugin(_MATRIX)
     return matrix

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
 
-from pytest_dlbench.adapter import Timer
+from pytest_dlbench.adapter import Timer, hid_the_host
 from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
@@ -42,6 +42,9 @@ _HIDES_WAKING = 0.008
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
 _STRETCH_BUDGETS = 12.5
+# Seconds. A throttled card is left to recover, and for longer each time that it has not.
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +117,7 @@ class Engine:
         watch: Callable[[], disturbance.WaitMeter | None] = disturbance.new_wait_meter,
         is_throttled: Callable[[], bool | None] = lambda: None,
         idle: Callable[[float], None] | None = None,
+        sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self._timer = timer
         self._settings = settings
@@ -122,6 +126,8 @@ class Engine:
         self._new_wait_meter = watch
         self._is_throttled = is_throttled
         self._idle = idle
+        self._sleep = sleep
+        self._pause = _FIRST_PAUSE
         self._wait_meter: disturbance.WaitMeter | None = None
         # Every sample of each workload: its calls, the seconds for one, and its share of waiting.
         self._history: dict[Workload, list[tuple[int, float, float]]] = {}
@@ -306,7 +312,7 @@ class Engine:
         next_look = _LEAST_SAMPLING * budget
         while True:
             taken = {at: self._sample(workloads[at], batches[at]) for at in next(orders)}
-            if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * budget):
+            if self._drop_if_throttled(until=start + _PATIENCE * budget):
                 self._progress("waiting for a throttled card")
                 continue
             rounds.append([taken[at] for at in range(len(workloads))])
@@ -354,7 +360,7 @@ class Engine:
         block: Block = []
         while not block or self._clock() - start < turn:
             seconds, wait = self._sample(workload, calls)
-            if self._drop_if_throttled(patient=self._clock() - start < _PATIENCE * turn):
+            if self._drop_if_throttled(until=start + _PATIENCE * turn):
                 continue
             block.append((seconds, wait))
             # If others held up the whole warm-up, its batches are far too small.
@@ -364,31 +370,37 @@ class Engine:
                 block = []
         return block, calls
 
-    def _drop_if_throttled(self, patient: bool) -> bool:
+    def _drop_if_throttled(self, until: float) -> bool:
         """Whether the last sample goes because the card was throttled. It stays if time is up."""
         throttled = self._is_throttled()
         if throttled is None:
             return False
         if self._throttled is None:
             self._throttled = 0
-        if throttled and patient:
-            self._throttled += 1
-            return True
-        if throttled:
+        if not throttled:
+            self._pause = _FIRST_PAUSE
+            return False
+        seconds_left = until - self._clock()
+        if seconds_left <= 0:
             self._slowed = True
-        return False
+            return False
+        self._throttled += 1
+        self._sleep(min(self._pause, seconds_left))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return True
 
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""
         gc.collect(0)  # Or cyclic garbage would pile up for as long as the collector is off.
+        timer = workload.timer or self._timer
         seconds = waited = 0.0
         # A stall's period may be more calls than can be set up at once.
         for made in range(0, calls, workload.max_calls):
             with workload.batch(min(calls - made, workload.max_calls)) as run:
                 if self._wait_meter:
                     self._wait_meter.waited()
-                seconds += max((workload.timer or self._timer)(run), 1e-9)
-                if self._wait_meter:
+                seconds += max(timer(run), 1e-9)
+                if self._wait_meter and not hid_the_host(timer):
                     waited += self._wait_meter.waited()
         sample = seconds / calls, waited / seconds
         self._history.setdefault(workload, []).append((calls, *sample))

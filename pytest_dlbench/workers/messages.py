@@ -206,6 +206,7 @@ class Finished(_Tagged, frozen=True):
         on_todays_inputs: It was given today's inputs in place of its own.
         lacks_dependency: It failed for want of a file or a module.
         profile: Its `SideProfile` as JSON, if it was to take one.
+        is_retired: The worker cannot give another test a fair run, as when its GPU is lost.
     """
 
     reports: list[dict[str, Any]]
@@ -218,6 +219,7 @@ class Finished(_Tagged, frozen=True):
     lacks_dependency: bool = False
     out_of_memory: bool = False
     profile: str | None = None
+    is_retired: bool = False
 
 
 class RankConnected(_Tagged, frozen=True):

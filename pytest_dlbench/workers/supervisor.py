@@ -81,8 +81,13 @@ class Worker:
         """Let it run until it has answered. Raises WorkerDied if it crashes or hangs."""
         self._send(order)
         answer = self._answer(self._timeout)
-        if self._has_ranks and isinstance(answer, Finished) and answer.failure:
+        if not isinstance(answer, Finished):
+            return answer
+        if self._has_ranks and answer.failure:
             self.kill()  # A collective that was left half done must not meet the next test.
+        elif answer.is_retired:
+            self.dismiss()
+            self.kill(patient=True)
         return answer
 
     def dismiss(self) -> None:

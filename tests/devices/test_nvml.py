@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import re
 import subprocess
@@ -14,7 +15,7 @@ import pynvml
 import pytest
 
 from pytest_dlbench.cli.doctor import diagnoses, probes
-from pytest_dlbench.devices import driver, nvml
+from pytest_dlbench.devices import driver, nvml, own_processes
 from pytest_dlbench.devices.monitor import Monitor
 from pytest_dlbench.legacy import summary
 from pytest_dlbench.settings import TimingSettings
@@ -39,6 +40,7 @@ def pretend(monkeypatch, dl_device):
         "describe": lambda tensor: replace(tensors.describe(tensor), device=dl_device),
         "device_name": lambda _: "Pretend",
         "device_memory": lambda *_: 0,
+        "wait": lambda _: None,
         "timer": lambda _: HostTimer(),
         "kernel_timer": lambda *_: HostTimer(),
     }.items():
@@ -130,6 +132,7 @@ class Device:
     def __init__(self, monkeypatch, hot=lambda now: False, setup=0):
         self.now, self._set, self._hot, self._setup = 0, monkeypatch.setenv, hot, setup
         self.workload = Workload(self._batch)
+        self.pauses = []
 
     @contextmanager
     def _batch(self, calls):
@@ -146,6 +149,10 @@ class Device:
     def clock(self):
         return self.now / 1000
 
+    def sleep(self, seconds):
+        self.pauses.append(seconds)
+        self.now += math.ceil(1000 * seconds)
+
     def __call__(self, run):
         start = self.now
         run()
@@ -157,7 +164,8 @@ class Device:
             "progress": monitor.with_readings(lambda _: None),
             "is_throttled": monitor.is_throttled,
         }
-        engine = Engine(self, TimingSettings(), clock=self.clock, watch=lambda: None, **hooks)
+        clocks = {"clock": self.clock, "sleep": self.sleep}
+        engine = Engine(self, TimingSettings(), watch=lambda: None, **clocks, **hooks)
         return engine.measure([self.workload])[0], monitor.record()
 
     def endurance(self):
@@ -171,7 +179,7 @@ def test_a_call_that_fails_costs_only_its_own_readings(machine, monkeypatch, cal
     assert set(measurement.samples) == {0.003}
     nulls = {name for name, value in asdict(found).items() if value is None}
     assert nulls == set(found.missing)
-    assert len(nulls) == 12 if call.endswith(("Flags", "ByUUID")) else len(nulls) <= 2
+    assert len(nulls) == 12 if call.endswith(("Flags", "ByUUID")) else len(nulls - {"power"}) <= 2
     assert list(diagnoses.gpus())
 
 
@@ -180,6 +188,54 @@ def test_throttled_samples_are_dropped_and_a_trimmed_boost_is_not(machine, monke
     assert (set(measurement.samples), measurement.slowed) == ({0.003}, False)
     assert measurement.throttled > 5
     assert "power cap" in found.throttle_reasons or "thermal" in found.throttle_reasons
+
+
+def test_a_throttled_card_is_given_longer_and_longer_pauses(machine, monkeypatch):
+    device = Device(monkeypatch, hot=lambda now: now < 1400)
+    measurement, _ = device.measure()
+    assert device.pauses[:5] == [0.05, 0.1, 0.2, 0.4, 0.5]
+    assert (set(measurement.samples), measurement.throttled) == ({0.003}, len(device.pauses))
+
+
+@pytest.mark.parametrize(("seconds", "power"), [(0.9, None), (1.1, 350)])
+def test_power_is_read_only_once_its_average_has_left_the_check_behind(machine, seconds, power):
+    now = [0.0]
+    monitor = Monitor("cuda0", lambda: now[0])
+    progress = monitor.with_readings(lambda _: None)
+    for now[0] in (0.0, seconds):
+        progress("timing")
+    found = monitor.record()
+    assert (found.power, "power" in found.missing) == (power, power is None)
+
+
+def test_a_function_that_the_bindings_lack_costs_only_its_own_reading(machine, monkeypatch):
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetEnforcedPowerLimit")
+    assert list(Monitor("cuda0").record().missing) == ["power_limit"]
+
+
+def test_no_reading_needs_a_function_that_cuda_14_drops(machine, monkeypatch):
+    for name in ("Temperature", "DefaultApplicationsClock", "CurrentClocksThrottleReasons"):
+        monkeypatch.delattr(pynvml, f"nvmlDeviceGet{name}")
+    found = Monitor("cuda0").record()
+    assert (found.temperature, found.usual_clock, found.missing) == (61, 1.98e9, {})
+
+
+def test_the_processes_of_this_run_are_no_intruders(monkeypatch):
+    outsider, parent = 1, os.getppid()
+    with subprocess.Popen(["sleep", "60"]) as worker:
+        listed = [outsider, parent, os.getpid(), worker.pid]
+        alone = own_processes.count_others(listed)
+        monkeypatch.setenv(own_processes.PARENT_VARIABLE, str(parent))
+        as_worker = own_processes.count_others(listed)
+        worker.kill()
+    assert (alone, as_worker) == (2, 1)
+
+
+def test_a_worker_in_a_container_does_not_guess_who_else_is_on_the_card(machine):
+    machine(PROCESSES=2, **{own_processes.PARENT_VARIABLE: os.getppid()})
+    found = Monitor("cuda0").record()
+    assert found.other_processes is None
+    assert "container" in found.missing["other_processes"]
 
 
 def test_a_card_that_stays_throttled_gives_a_marked_time(machine, monkeypatch):

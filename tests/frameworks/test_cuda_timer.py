@@ -1,9 +1,14 @@
 """The logic of the CUDA timers, against a fake device. It proves nothing about a real one."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from pytest_dlbench.frameworks.torch import cuda
+from pytest_dlbench.settings import TimingSettings
+from pytest_dlbench.timing import Engine, Workload
 
 LAUNCH, KERNEL = 8e-6, 2e-6
 
@@ -23,6 +28,7 @@ class Device:
     """The host takes 8 µs to launch anything. A kernel takes twice as long on a cold cache."""
 
     def __init__(self):
+        self.idle_wait = 5e-6
         self.host, self.main, self.side, self.cold = 0.0, Stream(), Stream(), False
 
     def launch(self, seconds, stream=None):
@@ -39,7 +45,7 @@ class Device:
         self.cold = True
 
     def synchronize(self, _=None):
-        self.host = max(self.host, self.main.free_at, self.side.free_at) + 5e-6
+        self.host = max(self.host, self.main.free_at, self.side.free_at) + self.idle_wait
 
 
 @pytest.fixture
@@ -115,3 +121,25 @@ def test_work_on_a_stream_that_torch_never_names_falls_to_the_wall_clock(device)
 def test_code_that_waits_for_the_device_is_not_charged_for_the_hold(device):
     seconds, name = settled(lambda: (device.kernel(), device.synchronize()))
     assert (seconds < 20e-6, name) == (True, "CUDA events")
+
+
+def test_a_slow_wait_for_an_idle_device_is_not_taken_for_unseen_work(device):
+    device.idle_wait = 60e-6
+    assert settled(device.kernel) == (pytest.approx(KERNEL), "CUDA events, launches hidden")
+
+
+@pytest.mark.parametrize(("waits", "is_disturbed"), [(False, False), (True, True)])
+def test_a_host_that_waits_for_a_core_disturbs_only_what_it_can_delay(device, waits, is_disturbed):
+    def run():
+        device.kernel()
+        if waits:
+            device.synchronize()
+
+    timer = cuda.KernelTimer("cuda0", "warm")
+    for _ in range(12):
+        timer(run)
+    crowded = SimpleNamespace(waited=lambda: 1e-4, contended=lambda: True)
+    settings = TimingSettings(max_time=0.01)
+    engine = Engine(timer, settings, clock=lambda: device.host, watch=lambda: crowded)
+    [measurement] = engine.measure([Workload(lambda _: nullcontext(run), max_calls=1)])
+    assert measurement.disturbed is is_disturbed

@@ -1,4 +1,4 @@
-"""The simulated card. Work is computed at once, but a stream is busy with it for some time after."""
+"""The simulated card. Work is computed at once, but keeps a stream busy for some time after."""
 
 import os
 import time
@@ -9,6 +9,7 @@ import torch
 CYCLES_PER_SECOND = 1e9
 L2_BYTES = 2**16
 _SECONDS_PER_KERNEL = 2e-6
+_SECONDS_PER_EVENT = 1e-6
 _BYTES_PER_SECOND = 20e9
 ILLEGAL_ADDRESS = "an illegal memory access was encountered"
 DEVICE_ASSERT = "device-side assert triggered"
@@ -47,6 +48,7 @@ class Event:
         CARD.require_context()
         self.stream = stream or CARD.current
         self.at = max(self.stream.busy_until, time.perf_counter())
+        self.stream.busy_until = self.at + _SECONDS_PER_EVENT
 
     def query(self):
         CARD.require_context()
@@ -79,7 +81,7 @@ class Card:
     """SIMULATED_GPU_BYTES sets its memory.
 
     Attributes:
-        reserved: What the allocator holds, which is more than `allocated` until its cache is emptied.
+        reserved: What the allocator holds: `allocated`, and its cache.
         captured: While a graph is being captured, the seconds of each of its kernels.
         capture_is_broken: Something has been done that a capture does not allow.
     """

@@ -100,42 +100,58 @@ def _written(op, args, kwargs):
     return [one for one in tree_leaves([given.get(name) for name in names]) if _is_on_card(one)]
 
 
+class _Aliases:
+    """The CPU tensors that stand for the card's during one operator."""
+
+    def __init__(self, written):
+        self._written = written
+        self._by_original = {}
+        self._originals = {}
+
+    def to_host(self, value):
+        if isinstance(value, torch.device):
+            return _CPU
+        if not _is_on_card(value):
+            return value
+        if id(value) not in self._by_original:
+            if not value.numel() and any(value is one for one in self._written):
+                alias = torch.empty(value.shape, dtype=value.dtype)  # The operator will size it.
+            else:
+                alias = on_host(value)
+            self._by_original[id(value)], self._originals[id(alias)] = alias, value
+        return self._by_original[id(value)]
+
+    def to_card(self, value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return self._originals[id(value)] if id(value) in self._originals else _on_card(value)
+
+    def follow_resizes(self):
+        for tensor in self._written:
+            alias = self._by_original[id(tensor)]
+            if alias.data_ptr() != tensor.data_ptr():
+                _point_at(tensor, _storage_on_card(alias.untyped_storage()), alias)
+            elif (alias.shape, alias.stride()) != (tensor.shape, tensor.stride()):
+                _point_at(tensor, tensor.untyped_storage(), alias)
+
+    @property
+    def nbytes(self):
+        return sum(alias.nbytes for alias in self._by_original.values())
+
+
 def _run(op, *args, **kwargs):
     CARD.require_context()
     _refuse_to_mix(op, args, kwargs)
     if _makes_host_wait(op, args):
         CARD.current.synchronize()
     CARD.current.finish_writes()
-    written = _written(op, args, kwargs)
-    aliases, originals = {}, {}
-
-    def to_host(value):
-        if isinstance(value, torch.device):
-            return _CPU
-        if not _is_on_card(value):
-            return value
-        if id(value) not in aliases:
-            is_to_be_sized = not value.numel() and any(value is one for one in written)
-            alias = torch.empty(value.shape, dtype=value.dtype) if is_to_be_sized else on_host(value)
-            aliases[id(value)], originals[id(alias)] = alias, value
-        return aliases[id(value)]
-
-    def to_card(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        return originals[id(value)] if id(value) in originals else _on_card(value)
-
-    host_args, host_kwargs = tree_map(to_host, (args, kwargs))
-    results = tree_map(to_card, _compute(op, host_args, host_kwargs))
-    for tensor in written:
-        alias = aliases[id(tensor)]
-        if alias.data_ptr() != tensor.data_ptr():
-            _point_at(tensor, _storage_on_card(alias.untyped_storage()), alias)
-        elif (alias.shape, alias.stride()) != (tensor.shape, tensor.stride()):
-            _point_at(tensor, tensor.untyped_storage(), alias)
+    aliases = _Aliases(_written(op, args, kwargs))
+    host_args, host_kwargs = tree_map(aliases.to_host, (args, kwargs))
+    results = tree_map(aliases.to_card, _compute(op, host_args, host_kwargs))
+    aliases.follow_resizes()
     if op not in _FACTORIES:
         outputs = [one for one in tree_leaves(results) if _is_on_card(one)]
-        CARD.launch(sum(one.nbytes for one in (*aliases.values(), *outputs)))
+        CARD.launch(aliases.nbytes + sum(one.nbytes for one in outputs))
         _hold_back(outputs)
     return results
 

@@ -1,5 +1,6 @@
 """Importing this installs the simulated card, for the rest of the process."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -27,6 +28,9 @@ operators.register()
 vars(torch.cuda).update(cuda_api.FUNCTIONS)
 torch.Generator = _HostGenerator("Generator", (), {})
 torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == operators.TYPE)
+
+# Inductor cannot write code for this device.
+torch.compile = partial(torch.compile, backend="eager")
 
 tensors.GPU_TYPE = operators.TYPE
 memory_watch._BACKENDS["cuda"] = torch.DispatchKey.PrivateUse1

@@ -34,6 +34,7 @@ from pytest_dlbench.frameworks.jax import (
     compiling,
     layers,
     libraries,
+    memory,
     modules,
     narrowing,
     optimizers,
@@ -50,6 +51,8 @@ from pytest_dlbench.settings import Cell, usable_cores
 from pytest_dlbench.zoo import caching
 
 _THREADS = "PJRT_NPROC"
+# Half precisions keep JAX's default, since XLA does not fuse a product at any other precision.
+_PRODUCTS = {"fp32": "highest", "tf32": "tensorfloat32"}
 # JAX has no exception class for either of these.
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
 _NO_KERNEL = re.compile("Unsupported dtype|The precision .* is not supported by")
@@ -103,6 +106,7 @@ class JaxAdapter(
     optimizer = staticmethod(optimizers.optimizer)
     epsilon_at = staticmethod(optimizers.epsilon_at)
     profiler = staticmethod(profiler.profiler)
+    device_memory = staticmethod(memory.peak_memory)
 
     def __init__(self) -> None:
         # Or it reserves three quarters of the card.
@@ -112,7 +116,6 @@ class JaxAdapter(
         return {"jax": jax.__version__}
 
     def devices(self) -> list[str]:
-        # Asking would start the CPU's threads too, before their number can be set.
         return ["cpu", *(f"cuda{index}" for index in range(len(tensors.gpus())))]
 
     def device_name(self, device: str) -> str | None:
@@ -132,7 +135,7 @@ class JaxAdapter(
                     f"it. Run with {_THREADS}={threads} as well."
                 )
             os.environ[_THREADS] = str(threads)
-        products = "tensorfloat32" if cell.precision == "tf32" else "highest"
+        products = _PRODUCTS.get(cell.precision, jax.config.jax_default_matmul_precision)
         with (
             jax.default_device(self.native_device(cell.device)),
             jax.default_matmul_precision(products),
@@ -140,7 +143,11 @@ class JaxAdapter(
             yield
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
-        return jax.enable_x64(True) if dtype == "fp64" else nullcontext()
+        if dtype == "fp64":
+            return jax.enable_x64(True)
+        if dtype == "fp32" and jax.config.jax_default_matmul_precision is None:
+            return jax.default_matmul_precision("highest")  # An oracle's must not be TF32.
+        return nullcontext()
 
     def in_float64(self) -> AbstractContextManager[None]:
         return self.exploring("fp64")
@@ -175,13 +182,6 @@ class JaxAdapter(
 
     def timer(self, device: str) -> Timer:
         return _BlockingTimer()
-
-    def device_memory(self, device: str, run: Callable[[], object]) -> int | None:
-        """JAX cannot reset its peak, so a call that stays under an earlier one shows nothing."""
-        before = self.native_device(device).memory_stats()
-        run()
-        peak = self.native_device(device).memory_stats()["peak_bytes_in_use"]
-        return int(peak - before["bytes_in_use"]) if peak > before["peak_bytes_in_use"] else None
 
     def trace(self, run: Callable[[], object], path: Path) -> Path:
         with jax.profiler.trace(path, create_perfetto_trace=True):

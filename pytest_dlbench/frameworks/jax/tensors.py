@@ -32,6 +32,7 @@ class Parameter:
 
 @cache
 def gpus() -> list[Any]:
+    """Asking JAX starts the CPU's threads too, so it is asked only if it has a CUDA plugin."""
     if not any(module.name.startswith("jax_cuda") for module in pkgutil.iter_modules()):
         return []
     try:

@@ -64,8 +64,11 @@ from pytest_dlbench.frameworks.torch.modules import TorchModules
 from pytest_dlbench.profiling import SupportsLayerNames, SupportsProfiling
 from pytest_dlbench.zoo import Network, caching
 
-# torch has no exception class for either of these.
-_OUT_OF_HOST_MEMORY = re.compile("can't allocate memory|bad_alloc")
+# torch has no exception class for either of these. The runtime, Triton and each of NVIDIA's
+# libraries allocate past torch's allocator, and have their own words for a full card.
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|bad_alloc|CUDA[^\n]*: out of memory|CU\w+_ALLOC(ATION)?_FAILED"
+)
 _NO_KERNEL = re.compile(
     r"(not implemented for '|Unsupported dtype )(Half|BFloat16)|not create a primitive"
 )
@@ -133,6 +136,8 @@ class TorchAdapter(
     random_state = staticmethod(state.random_state)
     with_eager_draws = staticmethod(state.with_eager_draws)
     kernel_timer = staticmethod(cuda.KernelTimer)
+    wait = staticmethod(cuda.wait)
+    empty_cache = staticmethod(cuda.empty_cache)
     copier = staticmethod(cuda.copier)
     device_memory = staticmethod(cuda.peak_memory)
     watch_memory = staticmethod(memory_watch.TorchMemoryWatch)
@@ -189,7 +194,7 @@ class TorchAdapter(
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
         if not isinstance(error, RuntimeError):
             return None
-        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_HOST_MEMORY.search(str(error)):
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
             return "memory"
         return "dtype" if _NO_KERNEL.search(str(error)) else None
 

@@ -1,5 +1,6 @@
 """Time, memory and copies on a CUDA device."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -8,12 +9,16 @@ from typing import Any
 
 import torch
 
+from pytest_dlbench import retirement
+from pytest_dlbench.errors import CannotRun
 from pytest_dlbench.frameworks.torch.tensors import native_device
 
 # Recording two events and waking from a synchronisation take the host tens of microseconds.
 _HOST_OVERHEAD = 100e-6
-# Waiting for a device that is idle already takes a few.
-_IDLE_WAIT = 30e-6
+# Waiting for a device that is idle already takes a few, and far more in some virtual machines. A
+# wait shows work if it takes this long, and so many times as long as an idle one.
+_LEAST_BUSY_WAIT = 30e-6
+_TIMES_IDLE_WAIT = 3
 # This many samples look for work on unseen streams, and this many misses in a row end holding.
 _PROBES = 5
 # The device is held for a multiple of the host's last time to queue a sample, which varies.
@@ -23,6 +28,15 @@ _SHORTEST_HOLD = 200e-6
 _LONGEST_HOLD = 0.05
 # A few milliseconds of spinning, which events time to a fraction of a percent.
 _TRIAL_CYCLES = 5_000_000
+
+
+def wait(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(native_device(device))
+
+
+def empty_cache() -> None:
+    torch.cuda.empty_cache()
 
 
 def _events() -> Any:
@@ -67,6 +81,15 @@ def _cycles_per_second(device: torch.device) -> float:
     return _TRIAL_CYCLES / _seconds_between(start, end)
 
 
+def _idle_wait(device: torch.device) -> float:
+    times = []
+    for _ in range(_PROBES):
+        began = perf_counter()
+        torch.cuda.synchronize(device)
+        times.append(perf_counter() - began)
+    return statistics.median(times)
+
+
 def _sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
 
@@ -94,6 +117,8 @@ class KernelTimer:
         self._tails: list[float] = []
         self._hold = _SHORTEST_HOLD
         self._misses = 0
+        self._busy_wait = max(_LEAST_BUSY_WAIT, _TIMES_IDLE_WAIT * _idle_wait(self._device))
+        self.hid_the_host = False
 
     @property
     def is_ready(self) -> bool:
@@ -103,7 +128,7 @@ class KernelTimer:
     @property
     def _has_hidden_work(self) -> bool:
         # The second shortest, so that no single reading decides.
-        return self.is_ready and sorted(self._tails)[1] > _IDLE_WAIT
+        return self.is_ready and sorted(self._tails)[1] > self._busy_wait
 
     @property
     def _holds(self) -> bool:
@@ -145,6 +170,7 @@ class KernelTimer:
         now = perf_counter()
         if not self.is_ready:
             self._tails.append(now - ended)
+        self.hid_the_host = holds and was_held
         if holds:
             self._misses = 0 if was_held else self._misses + 1
         # It halves at most, so that one quick sample does not make the next a miss.
@@ -173,8 +199,16 @@ def _noting_streams(streams: set[Any]) -> Iterator[None]:
 def _captured(run: Callable[[], object]) -> Callable[[], object]:
     """`run` as a CUDA graph. The first replay uploads it, so that is made here."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
+    try:
+        with torch.cuda.graph(graph):
+            run()
+    except RuntimeError as error:
+        # torch is left on the capture's stream, with its generators and its allocator set for it.
+        retirement.retire()
+        if retirement.lost_device_error(error) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        cause = str(error.__context__ or error).strip().partition("\n")[0]
+        raise CannotRun(f"it cannot be captured as a CUDA graph ({cause})") from None
     graph.replay()
     return graph.replay
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_dlbench.frameworks.torch import inference, tensors
+from pytest_dlbench.frameworks.torch import inference, tensors, triton_precision
 from pytest_dlbench.frameworks.torch.eager_mode import EagerMode
 from pytest_dlbench.frameworks.torch.subclasses import PlainOperators
 from pytest_dlbench.settings import Cell
@@ -44,6 +44,8 @@ def configured(cell: Cell, threads: int | None) -> Iterator[None]:
         if gpus:
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(_tf32(cell.precision == "tf32"))
+        if gpus and cell.precision == "fp32":
+            stack.enter_context(triton_precision.without_tf32())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(inference.switched_off())
         if "torch._dynamo" in sys.modules:

@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.devices.own_processes import PARENT_VARIABLE
 from pytest_dlbench.plugin import options
 from pytest_dlbench.settings import physical_cores
 from pytest_dlbench.workers.contests import ContenderKind
@@ -22,7 +23,6 @@ from pytest_dlbench.workers.ranks.layout import RankLayout
 from pytest_dlbench.workers.revisions.sides import CodeVersion
 
 _PROGRAM = "from pytest_dlbench.plugin.worker import main; main()"
-_THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def worker_command(
 ) -> WorkerCommand:
     """For one side of a gate, or for repetition. Its collection imports `frameworks`."""
     overrides: dict[str, Any] = {}
+    if options.timing_is_off(config):
+        overrides["dl_check_only"] = True
     layout = kind.rank_layout
     if layout is None:
         if kind.gpu_framework:
@@ -56,8 +58,6 @@ def worker_command(
         command = _command(config, version, hash_seed, kind.threads, overrides)
         return replace(command, frameworks=tuple(sorted(frameworks)))
     overrides["dl_framework"] = [layout.framework]
-    if options.timing_is_off(config):
-        overrides["dl_check_only"] = True
     command = _command(config, version, hash_seed, kind.threads, overrides)
     environment = command.environment.items()
     return replace(
@@ -93,7 +93,8 @@ def new_forker(config: pytest.Config) -> Forker | None:
 
 
 def _environment(config: pytest.Config, hash_seed: int) -> dict[str, str]:
-    return {"PYTHONHASHSEED": str(hash_seed), **config.stash.get(options.ENVIRONMENT, os.environ)}
+    started_with = config.stash.get(options.ENVIRONMENT, os.environ)
+    return {"PYTHONHASHSEED": str(hash_seed), **started_with, PARENT_VARIABLE: str(os.getpid())}
 
 
 def _command(
@@ -108,7 +109,7 @@ def _command(
     folder.mkdir(parents=True, exist_ok=True)
     environment = _environment(config, hash_seed)
     if threads := threads or options.single_thread_count(config):
-        environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        environment |= dict.fromkeys(options.THREAD_VARIABLES, str(threads))
     return WorkerCommand(
         name=version.name,
         python=version.python,

@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench import retirement
 from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder
 from pytest_dlbench.compare.causes.profiles import SideProfile
 from pytest_dlbench.plugin import options, pytest_internals, replay
@@ -203,7 +204,7 @@ class WorkerPlugin:
         items = {self._as_in_checkout(str(item.nodeid)): item for item in session.items}
         self._test_files = {item.path for item in session.items}
         benchmarks = {nodeid: item for nodeid, item in items.items() if is_benchmark(item)}
-        following = dict(zip(benchmarks, list(benchmarks.values())[1:], strict=False))
+        following = _following(items) | _following(benchmarks)
         as_if_fresh = self._preloaded.finish() if self._preloaded else ([], None)
         # These take a while, and for now both sides may run at once.
         import_module("pytest_dlbench.plugin.dlbench_fixture")
@@ -268,6 +269,7 @@ class WorkerPlugin:
             lacks_dependency=self._details.lacks_dependency,
             out_of_memory=self._details.out_of_memory,
             profile=self._details.profile,
+            is_retired=retirement.is_retired(),
         )
 
     def _next_turn(self, block: Block) -> bool:
@@ -296,6 +298,10 @@ class WorkerPlugin:
     def _is_outside_tests(self, file: str) -> bool:
         is_test = Path(file) in self._test_files or Path(file).name == "conftest.py"
         return bool(self._imports and self._imports.is_own(file) and not is_test)
+
+
+def _following(items: dict[str, pytest.Item]) -> dict[str, pytest.Item]:
+    return dict(zip(items, list(items.values())[1:], strict=False))
 
 
 def _remove_option(args: list[str], flag: str) -> None:

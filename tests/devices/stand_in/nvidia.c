@@ -47,6 +47,7 @@ int nvmlDeviceGetClockInfo(Card *card, unsigned kind, unsigned *clock) {
 int nvmlDeviceGetDefaultApplicationsClock(Card *card, unsigned kind, unsigned *clock) { WHOLE *clock = card->megahertz; return SUCCESS; }
 int nvmlDeviceGetMaxClockInfo(Card *card, unsigned kind, unsigned *clock) { WHOLE *clock = card->megahertz; return SUCCESS; }
 int nvmlDeviceGetTemperature(Card *card, unsigned sensor, unsigned *degrees) { WHOLE *degrees = 61; return SUCCESS; }
+int nvmlDeviceGetTemperatureV(Card *card, int *reading) { WHOLE reading[2] = 61; return SUCCESS; }
 int nvmlDeviceGetPowerUsage(Card *card, unsigned *milliwatts) { WHOLE *milliwatts = card->watts * 500; return SUCCESS; }
 int nvmlDeviceGetEnforcedPowerLimit(Card *card, unsigned *milliwatts) { WHOLE *milliwatts = card->watts * 1000; return SUCCESS; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Card *card, big *bits) {

@@ -1,0 +1,103 @@
+"""Tests that run in a process with the simulated card. `test_in_one_process.py` starts it."""
+
+import os
+
+import pytest
+import torch
+
+from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks
+from pytest_dlbench.benchmark.calls.call import Call
+from pytest_dlbench.benchmark.run import run
+from pytest_dlbench.benchmark.settings import BenchmarkSettings
+from pytest_dlbench.benchmark.subjects.call import CallSubject
+from pytest_dlbench.errors import OutOfMemory
+from pytest_dlbench.settings import Cell
+from tests.simulated_gpu.card import CARD
+from tests.simulated_gpu.operators import device
+
+X = Input(Dim("rows", 8), Dim("width", 16))
+FORWARD = {"device": "cuda0", "gradients": False, "seed": 1}
+ON_CARD = pytest.mark.dlbench(devices="cuda", phases="forward")
+
+
+def test_its_tensors_neither_mix_with_the_hosts_nor_become_arrays():
+    x = torch.ones(4, device=device())
+    with pytest.raises(RuntimeError, match="on the same device"):
+        x + torch.ones(4)
+    with pytest.raises(TypeError, match="to host memory first"):
+        x.numpy()
+
+
+def test_it_counts_transfers_and_waits():
+    before = CARD.bytes_to_card, CARD.bytes_to_host, CARD.waits
+    x = torch.ones(4).to(device())
+    x[x > 0].cpu()
+    assert (CARD.bytes_to_card, CARD.bytes_to_host) == (before[0] + 16, before[1] + 16)
+    assert CARD.waits == before[2] + 3
+
+
+def test_work_on_another_stream_is_not_there_before_a_wait():
+    x = torch.ones(4, device=device())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        y = x * 2
+    early = y.tolist()
+    torch.cuda.synchronize()
+    assert (early, y.tolist()) == ([0] * 4, [2] * 4)
+
+
+def test_a_kernel_that_finishes_on_a_stream_of_its_own_is_right():
+    def doubled(x):
+        with CARD.unseen_stream():
+            return x * 2
+
+    assert check(doubled, X, reference=lambda x: x + x, **FORWARD).examples
+
+
+def test_a_large_tensor_is_checked_where_it_is():
+    x = Input(Dim("rows", 2**13), Dim("width", 2**12))
+    before = CARD.bytes_to_host
+    check(torch.sin, x, reference=torch.sin, device="cuda0", seed=1)
+    print("MOVED", CARD.bytes_to_host - before)
+    assert CARD.bytes_to_host - before < 0.01 * 4 * 2**25
+
+
+def test_a_wrong_kernel_is_caught():
+    with pytest.raises(CheckFailed, match="is wrong"):
+        check(lambda x: x.sin() * 1.01, X, reference=torch.sin, **FORWARD)
+
+
+def test_a_full_card_is_named(monkeypatch):
+    monkeypatch.setattr(CARD, "capacity", CARD.allocated + 1000)
+    with pytest.raises(OutOfMemory, match="on cuda0"):
+        check(torch.sin, Input(64, 64), **FORWARD)
+
+
+def test_a_worker_gives_back_what_its_check_used_before_it_waits_for_turns():
+    cached = []
+
+    def next_turn(block):
+        cached.append(CARD.reserved - CARD.allocated)
+        return not block
+
+    cell = Cell("torch", "cuda0", "fp32", "forward")
+    settings = BenchmarkSettings(
+        frameworks.load("torch"), cell, ["forward"], 1, next_turn=next_turn
+    )
+    run(CallSubject(Call(torch.sin, [X])), settings)
+    assert cached[0] == 0
+
+
+@ON_CARD
+def test_tf32_is_off_in_triton(dlbench):
+
+    def kernel(x):
+        assert os.environ["TRITON_F32_DEFAULT"] == "ieee"
+        return x.sin()
+
+    pytest.importorskip("triton")
+    dlbench(kernel, X)
+    assert CARD.reserved > CARD.allocated
+
+
+def test_the_benchmark_before_this_test_has_left_nothing_cached():
+    assert CARD.reserved == CARD.allocated
