@@ -50,6 +50,8 @@ class Controller:
         self._forker = new_forker(config)
         if self._forker:
             self._cleanup.callback(self._forker.close)
+            if options.uses_workers(config) and not config.option.collectonly:
+                self._forker.start_early()  # The first workers will wait for its imports.
         if options.needs_code_snapshot(config) and not config.option.collectonly:
             # Before collection, which can take long enough for someone to save a file.
             self._copy_working_tree()

@@ -92,8 +92,9 @@ FUNCTIONS = {
     "device": lambda device: nullcontext(),
     "get_device_name": lambda device=None: _NAME,
     "get_device_capability": lambda device=None: (8, 0),
+    # torch's compiler would try Triton on any newer card.
     "get_device_properties": lambda device=None: SimpleNamespace(
-        name=_NAME, L2_cache_size=card.L2_BYTES, total_memory=CARD.capacity
+        name=_NAME, major=6, L2_cache_size=card.L2_BYTES, total_memory=CARD.capacity
     ),
     "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
     "manual_seed": lambda seed: None,

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pytest_dlbench import CheckFailed, Dim, Input, check, frameworks
 from pytest_dlbench.benchmark.calls.call import Call
@@ -53,12 +54,25 @@ def test_a_kernel_that_finishes_on_a_stream_of_its_own_is_right():
     assert check(doubled, X, reference=lambda x: x + x, **FORWARD).examples
 
 
-def test_a_large_tensor_is_checked_where_it_is():
-    x = Input(Dim("rows", 2**13), Dim("width", 2**12))
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_large_tensor_is_checked_where_it_is(phase):
+    """Without the small drawn examples, which `experiments.transfers` counts too."""
+    x = Input(Dim("rows", 2**7), Dim("width", 2**16))
+    cell = Cell("torch", "cuda0", "fp32", phase)
+    settings = BenchmarkSettings(
+        frameworks.load("torch"), cell, [phase], 1, timed=False, full_check=False
+    )
     before = CARD.bytes_to_host
-    check(torch.sin, x, reference=torch.sin, device="cuda0", seed=1)
-    print("MOVED", CARD.bytes_to_host - before)
-    assert CARD.bytes_to_host - before < 0.01 * 4 * 2**25
+    result = run(CallSubject(Call(F.silu, [x], reference=lambda x: x * x.sigmoid())), settings)
+    assert "every element" in result.check.compared[0]
+    assert CARD.bytes_to_host - before < 0.01 * 4 * 2**23
+
+
+def test_finite_differences_take_no_more_of_a_large_tensor_than_on_a_cpu():
+    x = Input(Dim("rows", 2**12), Dim("width", 2**11))
+    before = CARD.bytes_to_host
+    check(torch.sin, x, device="cuda0", seed=1)
+    assert CARD.bytes_to_host - before < 2**26
 
 
 def test_a_wrong_kernel_is_caught():

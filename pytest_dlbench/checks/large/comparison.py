@@ -144,6 +144,12 @@ class SlicedComparison:
             note += f", and not the sums over them ({', '.join(self._skipped_sums)})"
         summary.left_out.append(note)
 
+    def end_of(self, part: Slice, elements: int) -> Slice:
+        """Its last rows, with about so many elements."""
+        counts = self._slicing.rows_beside_shared(self._call.shapes, elements)
+        along = zip(self._slicing.axes, part.rows, counts, strict=True)
+        return Slice(tuple(axis.ranges(*rows, count)[-1] for axis, rows, count in along))
+
     def expectation(self, part: Slice) -> Expectation | None:
         """The host's, if the slice fits there."""
         return self._expectation(self._call, part) if self._fits_on_host(part) else None

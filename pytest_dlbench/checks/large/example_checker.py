@@ -137,7 +137,8 @@ class LargeExampleChecker(ExampleChecker):
             summary.sizes |= {(phase, n): size for n, size in comparison.tolerance.sizes.items()}
             comparison.describe(summary, phase, len(parts))
             if request.sources:
-                self._confirm_gradients(comparison, parts[0], summary, measure_power)
+                for_host = comparison.end_of(parts[0], self._slice_elements("cpu"))
+                self._confirm_gradients(comparison, for_host, summary, measure_power)
         return summary
 
     def _repeats_backward(self, outcomes: Mapping[str, Outcome]) -> bool:
@@ -181,23 +182,22 @@ class LargeExampleChecker(ExampleChecker):
     ) -> Iterator[tuple[Oracle, Slicing, list[int]]]:
         """The usual slices, then smaller ones, and then those in ever narrower dtypes."""
         widest = self.oracle_of(request, phase)
-        usual = max(thresholds.piece_size(self.case.cell.device), 2 * self._variable_elements)
-        slicing = self.slicing(request, phase, shapes, usual)
-        # What all rows share is worked on again for every slice, so a slice is at least as large.
-        shared = slicing.slice_elements(shapes, [0] * len(slicing.axes))
-        rows = slicing.rows_for(shapes, max(usual, 2 * shared))
+        usual = self._slice_elements(self.case.cell.device)
+        # A GPU's slices are larger, but the host has to be able to take a part of one.
+        slicing = self.slicing(request, phase, shapes, self._slice_elements("cpu"))
+        rows = slicing.rows_beside_shared(shapes, usual)
         yield widest, slicing, rows
         fewer = int(usual * _SMALLER_SLICES)
-        finer = self.slicing(request, phase, shapes, fewer)
-        fewer_rows = finer.rows_for(shapes, shared + fewer)
+        finer = self.slicing(request, phase, shapes, min(fewer, self._slice_elements("cpu")))
+        fewer_rows = finer.rows_for(shapes, slicing.shared_elements(shapes) + fewer)
         if fewer_rows != rows:
             yield widest, finer, fewer_rows
         for oracle in widest.narrower(self.case.cell.dtype):
             yield oracle, finer, fewer_rows
 
-    @cached_property
-    def _variable_elements(self) -> int:
-        return sum(array.size for array in self.case.initial.values())
+    def _slice_elements(self, device: str) -> int:
+        variables = sum(array.size for array in self.case.initial.values())
+        return max(thresholds.piece_size(device), 2 * variables)
 
     @cached_property
     def _axis_finders(self) -> dict[tuple[str, tuple[str, ...], bool], AxisFinder]:

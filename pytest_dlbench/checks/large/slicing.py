@@ -151,6 +151,14 @@ class Slicing:
                 rows[at] = max(rows[at] // 2, axis.least)
         return rows
 
+    def shared_elements(self, shapes: Mapping[str, Shape]) -> int:
+        """In the arguments that every slice has whole."""
+        return self.slice_elements(shapes, [0] * len(self.axes))
+
+    def rows_beside_shared(self, shapes: Mapping[str, Shape], elements: int) -> list[int]:
+        """What all rows share is worked on again for each slice, so one is at least as large."""
+        return self.rows_for(shapes, max(elements, 2 * self.shared_elements(shapes)))
+
     def whole(self, shapes: Mapping[str, Shape]) -> Slice:
         return Slice(tuple((0, axis.length(shapes)) for axis in self.axes))
 

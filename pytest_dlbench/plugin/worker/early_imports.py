@@ -33,7 +33,6 @@ def imported_frameworks(config: pytest.Config) -> list[str]:
 @contextmanager
 def importing_early(config: pytest.Config, forker: Forker) -> Iterator[None]:
     """Around collection."""
-    forker.start_early()
     for name in imported_frameworks(config):
         forker.import_early(name)
     notifier = _ImportNotifier(forker)
