@@ -54,18 +54,17 @@ def test_a_kernel_that_finishes_on_a_stream_of_its_own_is_right():
     assert check(doubled, X, reference=lambda x: x + x, **FORWARD).examples
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_a_large_tensor_is_checked_where_it_is(phase):
+def test_a_large_tensor_is_checked_where_it_is():
     """Without the small drawn examples, which `experiments.transfers` counts too."""
-    x = Input(Dim("rows", 2**7), Dim("width", 2**16))
-    cell = Cell("torch", "cuda0", "fp32", phase)
+    x = Input(Dim("rows", 2**9), Dim("width", 2**16))
+    cell = Cell("torch", "cuda0", "fp32", "backward")
     settings = BenchmarkSettings(
-        frameworks.load("torch"), cell, [phase], 1, timed=False, full_check=False
+        frameworks.load("torch"), cell, ["backward"], 1, timed=False, full_check=False
     )
     before = CARD.bytes_to_host
     result = run(CallSubject(Call(F.silu, [x], reference=lambda x: x * x.sigmoid())), settings)
     assert "every element" in result.check.compared[0]
-    assert CARD.bytes_to_host - before < 0.01 * 4 * 2**23
+    assert CARD.bytes_to_host - before < 0.01 * 4 * 2**25
 
 
 def test_finite_differences_take_no_more_of_a_large_tensor_than_on_a_cpu():

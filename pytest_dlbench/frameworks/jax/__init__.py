@@ -143,11 +143,12 @@ class JaxAdapter(
             yield
 
     def exploring(self, dtype: str, may_compile: bool = False) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = nullcontext()
         if dtype == "fp64":
-            return jax.enable_x64(True)
-        if dtype == "fp32" and jax.config.jax_default_matmul_precision is None:
-            return jax.default_matmul_precision("highest")  # An oracle's must not be TF32.
-        return nullcontext()
+            context = jax.enable_x64(True)
+        elif dtype == "fp32" and jax.config.jax_default_matmul_precision is None:
+            context = jax.default_matmul_precision("highest")  # An oracle's must not be TF32.
+        return context
 
     def in_float64(self) -> AbstractContextManager[None]:
         return self.exploring("fp64")
