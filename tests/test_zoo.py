@@ -250,3 +250,12 @@ def test_layers_are_timed_and_a_trace_is_saved(framework, tmp_path):
     }
     assert Path(result.trace).exists()
     assert any(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_the_backward_pass_of_a_sum_is_not_said_to_move_any_bytes():
+    from pytest_dlbench.benchmark.calls.call import Call
+    from pytest_dlbench.benchmark.calls.from_zoo import least_traffic
+    from pytest_dlbench.settings import Cell
+
+    call = Call(zoo.Add(), [Input(8), Input(8)])
+    assert least_traffic(call, Cell("torch", "cpu", "fp32", "backward"), 32) == {"forward": 96}

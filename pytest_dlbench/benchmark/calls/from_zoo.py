@@ -11,7 +11,7 @@ from pytest_dlbench.dims import timed_size
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.inputs import Input
 from pytest_dlbench.settings import Cell
-from pytest_dlbench.zoo import Layer, Network, Weights
+from pytest_dlbench.zoo import Add, Layer, Network, Weights
 
 _TO_NHWC = (0, 2, 3, 1)
 _TO_NCHW = (0, 3, 1, 2)
@@ -82,6 +82,8 @@ def least_traffic(call: Call, cell: Cell, output_bytes: int) -> dict[str, float]
         forward += size
         if spec.floating and spec.grad:
             backward += size
+    if isinstance(layer, Add):  # Both its gradients may be the upstream tensor itself.
+        return {"forward": forward}
     return {"forward": forward, "backward": backward}
 
 
