@@ -5,7 +5,6 @@ and the exit status is 1 if any part fails.
 """
 
 import argparse
-import os
 import signal
 import subprocess
 import sys
@@ -52,7 +51,7 @@ def _run(name: str, options: argparse.Namespace, environment: dict[str, str], fo
         *(("-k", options.k) if options.k else ()),
     ]
     environment = environment | variables
-    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as pytest:
+    with subprocess.Popen(command, cwd=folder, env=environment) as pytest:
         try:
             status = pytest.wait(max(options.seconds - _GRACE_SECONDS, 0))
         except subprocess.TimeoutExpired:
@@ -66,8 +65,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()  # Its workers end with it.
 
 
 def _parse() -> argparse.Namespace:
@@ -103,6 +101,7 @@ def main() -> int:
     options = _parse()
     if not (options.rehearse or _has_gpu()):
         sys.exit(f"Nothing was run: {driver.why_no_gpu()}. --rehearse needs no GPU.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     endings = {}
     with tempfile.TemporaryDirectory() as site, tempfile.TemporaryDirectory() as folder:
         wheels = sorted(options.wheels.glob("*.whl")) if options.wheels else []

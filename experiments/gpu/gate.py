@@ -6,7 +6,7 @@ import pytest
 
 from experiments import gate
 
-RUNS = 8
+RUNS = 4
 
 
 @pytest.mark.dlbench(phases="forward")

@@ -13,4 +13,5 @@ def test_memory(dlbench, dl_size, is_rehearsal):
     timing = dlbench(jax.jit(jax.numpy.sin), Input(side, side)).timing
     assert timing.conditions.threads == 1
     if not is_rehearsal:
-        assert timing.peak_memory == pytest.approx(2 * 4 * side**2, rel=0.1)
+        # JAX's allocator may hand out a block of up to twice the size of the output.
+        assert 0.95 <= timing.peak_memory / (2 * 4 * side**2) <= 1.5

@@ -22,6 +22,12 @@ class Part:
 
 # The simulated device has no nested tensors.
 _WITHOUT_NESTED = ("-k", "not varlen")
+# The language layers are by far the dearest to check, so they come last.
+_LAYERS = tuple(
+    f"benches/layers/test_{name}.py" for name in ("deep500", "deepbench", "modern", "language")
+)
+# JAX compiles every drawn shape, so its whole suite would not fit in a part.
+_FEW_FOR_JAX = "test_memory or softmax or square"
 PARTS = {
     "timers": Part("the timers, beside do_bench and CUPTI", ("experiments/gpu/timers.py",)),
     "triton": Part(
@@ -31,7 +37,7 @@ PARTS = {
     ),
     "layers": Part(
         "the layer suite at full size, in fp32",
-        ("benches/layers",),
+        _LAYERS,
         ("--dl-framework=torch", "--dl-precision=fp32"),
         in_rehearsal=_WITHOUT_NESTED,
     ),
@@ -52,19 +58,19 @@ PARTS = {
     "jax": Part(
         "JAX's layers, memory and threads",
         ("experiments/gpu/in_jax.py", "benches/layers/test_deep500.py"),
-        ("--dl-framework=jax", "--dl-precision=fp32,bf16", "--dl-threads=1"),
+        ("--dl-framework=jax", "--dl-precision=fp32,bf16", "--dl-threads=1", "-k", _FEW_FOR_JAX),
         rehearsed_on="cpu",
         in_rehearsal=("-k", "test_memory"),
     ),
     "half-layers": Part(
         "the layer suite at full size, in bf16",
-        ("benches/layers",),
+        _LAYERS,
         ("--dl-framework=torch", "--dl-precision=bf16"),
         in_rehearsal=("-k", "test_add"),
     ),
     "graphs": Part(
         "layers replayed as CUDA graphs",
-        ("benches/layers",),
+        _LAYERS,
         ("--dl-framework=torch", "--dl-precision=bf16", "--dl-phase=forward", "--dl-cache=graph"),
         in_rehearsal=("-k", "test_add"),
     ),

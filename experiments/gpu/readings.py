@@ -17,7 +17,7 @@ def test_readings(dlbench, dl_size, is_rehearsal):
     if is_rehearsal:
         assert "energy" in timing.missing
         return
-    assert card.missing == {}
+    assert (card.missing, timing.missing.get("energy")) == ({}, None)
     assert (card.other_processes, card.utilization > 0.3) == (0, True)
     assert 0.2 * card.power_limit < timing.energy / timing.median.value < 1.2 * card.power_limit
 

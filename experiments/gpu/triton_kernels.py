@@ -79,7 +79,7 @@ def test_a_plain_dot_is_right_at_each_precision(dlbench, dl_size):
 
 
 def test_a_tail_that_is_never_written(dl_device, dl_precision):
-    with pytest.raises(CheckFailed):
+    with pytest.raises(CheckFailed, match="never wrote"):
         check_square(dl_device, extra=-1)
 
 

@@ -12,8 +12,8 @@ from pytest_dlbench.results.records import Telemetry
 
 # The least seconds between two readings.
 _PERIOD = 0.1
-# However slow NVML is, it gets no more of the time than this.
-_MOST_OF_THE_TIME = 0.1
+# However slow NVML is, it gets no more of the time than this. Energy needs the card 90% busy.
+_MOST_OF_THE_TIME = 0.03
 # NVBench's rule. A power cap that trims the boost is how a busy card normally runs.
 _THROTTLED = 0.75
 # NVML averages power over so many seconds, so a reading that comes sooner is partly the check's.

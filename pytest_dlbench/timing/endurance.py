@@ -16,6 +16,8 @@ _BATCH_SECONDS = 0.02
 _LEAST_WINDOW, _LEAST_TICKS, _MOST_WINDOW = 3.0, 10, 30.0
 # Below this share of the time in calls, the energy is largely that of setting them up.
 _LEAST_BUSY = 0.9
+# The device stands idle while the counter is read, so it gets this many times as long in between.
+_WORK_PER_READING = 30
 _WINDOWS = 20
 
 
@@ -51,6 +53,8 @@ class Endurance:
         """The joules of a call, with the card's idle power in them, or why that is not known."""
         began = self.clock()
         last_joules = counter()
+        between_readings = _WORK_PER_READING * (self.clock() - began)
+        batches = max(math.ceil(between_readings / (self._calls * self.seconds)), 1)
         calls = 0
         busy = 0.0
         ticks: list[_Tick] = []
@@ -58,8 +62,8 @@ class Endurance:
             if self.clock() - began > max(_MOST_WINDOW, 2 * _LEAST_TICKS * self.seconds):
                 return f"the energy counter ticked only {len(ticks)} times in {_MOST_WINDOW:g} s"
             self.progress("measuring energy")
-            busy += self._batch()
-            calls += self._calls
+            busy += sum(self._batch() for _ in range(batches))
+            calls += batches * self._calls
             if last_joules is None or (joules := counter()) is None:
                 return "the energy counter cannot be read"
             if joules < last_joules:

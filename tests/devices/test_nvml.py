@@ -259,6 +259,16 @@ def test_energy_is_taken_from_tick_to_tick(machine, monkeypatch, tick, setup, ex
     )
 
 
+def test_a_counter_that_is_slow_to_read_is_read_seldom(machine, monkeypatch):
+    monitor, device = Monitor("cuda0"), Device(monkeypatch)
+
+    def counter():
+        device.now += 5
+        return monitor.read("energy")
+
+    assert device.endurance().energy(counter) == pytest.approx(1.05, rel=0.08)
+
+
 def test_a_sustained_run_shows_a_card_that_heats_up(monkeypatch):
     assert Device(monkeypatch, hot=lambda now: now > 6000).endurance().sustain(
         10
