@@ -1,5 +1,7 @@
 """The workloads of `experiments.gate --methods gpu`. See `gate_suite.py`."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,13 @@ def waits_today(x):
     return x / total
 
 
+def dawdles_today(x):
+    """The device's time stays as it is."""
+    if MORE:
+        time.sleep(0.002)
+    return x.sin()
+
+
 # Each with the side of its square input.
 WORKLOADS = {
     "unchanged_tiny": (torch.sin, 64),
@@ -35,13 +44,14 @@ WORKLOADS = {
     "grown_gelu": (repeated(F.gelu), 2048),
     "grown_matmul": (repeated(lambda x: x @ x), 1024),
     "grown_wait": (waits_today, 512),
+    "grown_host": (dawdles_today, 512),
 }
 
 
 @pytest.mark.dlbench(phases="forward", devices="cuda0")
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_ours(dlbench, workload, dl_size):
-    if dl_size == "quick" and workload not in ("unchanged_tiny", "grown_wait"):
-        pytest.skip("the quick size has two workloads")
+    if dl_size == "quick" and workload not in ("unchanged_tiny", "grown_wait", "grown_host"):
+        pytest.skip("the quick size has three workloads")
     fn, side = WORKLOADS[workload]
     dlbench(fn, Input(*[dl_size.pick(8, side)] * 2))

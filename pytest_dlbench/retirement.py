@@ -27,9 +27,10 @@ def is_retired() -> bool:
 
 
 def lost_device_error(error: BaseException | None) -> BaseException | None:
-    """The error which says that the GPU is lost, if this is one or was raised because of one."""
+    """The earliest error which says that the GPU is lost, among this one and its causes."""
+    earliest = None
     while error is not None:
         if isinstance(error, Exception) and re.search(_LOST_DEVICE, str(error)):
-            return error
+            earliest = error
         error = error.__cause__ or error.__context__
-    return None
+    return earliest

@@ -21,7 +21,7 @@ def test_a_planted_wait_is_slower_and_unchanged_code_is_not(
         monkeypatch.setenv("PYTEST_ADDOPTS", "--dl-size=quick --dl-max-time=0.01")
     found = gate.one_run("gpu", "quiet", sys.executable, tmp_path)
     record_property("gate", found)
-    assert "grown_wait" in found["slower"]
+    assert {"grown_wait", "grown_host"} <= set(found["slower"])
     assert "timer changed" in str(found["verdicts"]["grown_wait"])
     if not is_rehearsal:
-        assert sorted(found["slower"]) == ["grown_gelu", "grown_matmul", "grown_wait"]
+        assert set(found["slower"]) == {name for name in found["verdicts"] if "grown" in name}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
-from pytest_dlbench.checks import Checker
+from pytest_dlbench.checks import Checker, naming_any_loss
 from pytest_dlbench.errors import CheckFailed
 from pytest_dlbench.results.records import Check, Decoding, Distributed, LayerTime, Timing, Training
 from pytest_dlbench.timing import Workload
@@ -135,7 +135,8 @@ class Subject(ABC):
 def blaming_the_rival() -> Iterator[None]:
     """Around the check of a rival."""
     try:
-        yield
+        with naming_any_loss("the rival"):
+            yield
     except CheckFailed as failed:
         message = f"The rival does not compute the same thing: {failed.failure.message}"
         raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__

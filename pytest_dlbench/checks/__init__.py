@@ -22,7 +22,7 @@ from pytest_dlbench.checks.kernel.checker import Scope
 from pytest_dlbench.checks.large.checker import kernel_checker, stays_on_device
 from pytest_dlbench.checks.large.memory import HOST_BYTES_PER_ELEMENT
 from pytest_dlbench.checks.layouts import conform
-from pytest_dlbench.checks.lost_device import reporting_lost_device
+from pytest_dlbench.checks.lost_device import naming_any_loss, reporting_lost_device
 from pytest_dlbench.checks.model.checker import ModelChecker
 from pytest_dlbench.checks.model.passes import Boundary, BoundaryHook, Passes
 from pytest_dlbench.checks.model.survey import (
@@ -101,6 +101,7 @@ __all__ = [
     "is_deep",
     "kernel_checker",
     "leaves",
+    "naming_any_loss",
     "off_the_deadline",
     "own_random_state",
     "reporting_lost_device",

@@ -29,7 +29,7 @@ class FailureReporter:
     def fail(self, fault: Fault, example: Example, when: str = "") -> NoReturn:
         """The code is wrong. `when` adds to the description of the example."""
         with np.errstate(all="ignore"):
-            failure = self._describe(fault, example, when)
+            failure = self.describe(fault, example, when)
         raise CheckFailed(failure) from fault.__cause__
 
     def give_up(self, why: str, advice: str, cause: BaseException | None = None) -> NoReturn:
@@ -53,7 +53,7 @@ class FailureReporter:
         except Discard as discard:
             self.give_up(str(discard), advice, discard.__cause__)
 
-    def _describe(self, fault: Fault, example: Example, when: str) -> Failure:
+    def describe(self, fault: Fault, example: Example, when: str = "") -> Failure:
         failure = Failure(
             message=f"{fault.claim} {self._place(example, when)}: {fault.detail}.",
             seed=self.seed,

@@ -8,17 +8,16 @@ from pytest_dlbench.adapter import Adapter
 from pytest_dlbench.checks.examples import Example
 from pytest_dlbench.checks.failure_message import FailureReporter
 from pytest_dlbench.checks.faults import Fault
-from pytest_dlbench.errors import CheckFailed, DlbenchError, Failure
+from pytest_dlbench.errors import CheckFailed, Failure
 from pytest_dlbench.settings import Cell
 
 _LOOK_FOR = (
     "Look for a load or a store with a missing mask, an index out of range, or an address that is "
     "not aligned. With CUDA_LAUNCH_BLOCKING=1, the traceback names the launch."
 )
-_IN_THE_ORACLE = (
-    "That is the reference, or without one the code itself in a wider precision. If it refuses "
-    "such values or sizes with a device assert, keep them out with Input(..., low=, high=) or "
-    "Dim(..., min=)."
+_IN_THE_REFERENCE = (
+    "If it refuses such values or sizes on purpose, with a device assert, keep them out with "
+    "Input(..., low=, high=) or Dim(..., min=)."
 )
 
 
@@ -28,6 +27,8 @@ class _DeviceLost(BaseException):
 
 # Cleaning up after a loss raises errors of its own, which take the place of `_DeviceLost`.
 _first_loss: list[tuple[Fault, Example]] = []
+# What the benchmark that lost the GPU was told, for one that a plugin runs again in this process.
+_earlier_messages: list[str] = []
 
 
 @contextmanager
@@ -41,8 +42,8 @@ def watching_call(
         cause = _cause_of_loss(adapter, device, error)
         if cause is None:
             raise
-        who = "the call" if under_test else "the call for the right answer"
-        advice = _LOOK_FOR if under_test else _IN_THE_ORACLE
+        who = "the call" if under_test else "the reference, or the code in a wider precision,"
+        advice = _LOOK_FOR if under_test else f"{_IN_THE_REFERENCE}\n{_LOOK_FOR}"
         fault = Fault(f"{who} lost the GPU", _in_words(cause), advice=advice)
         fault.__cause__ = error
         _first_loss.append((fault, example))
@@ -50,34 +51,58 @@ def watching_call(
 
 
 @contextmanager
+def naming_any_loss(whose: str) -> Iterator[None]:
+    """Around the check of other code than the test's own, such as "the rival"."""
+    try:
+        yield
+    finally:
+        for fault, _ in _first_loss:
+            fault.claim = f"In the check of {whose}, {fault.claim}"
+
+
+@contextmanager
 def reporting_lost_device(adapter: Adapter, cell: Cell, seed: int) -> Iterator[None]:
     """Around a whole benchmark. If it loses the GPU, it fails, and this process is retired."""
-    _require_device(adapter, cell.device)
+    _require_device(adapter, cell.device, seed)
     try:
         yield
     except (Exception, _DeviceLost) as error:
-        if _first_loss:
-            retirement.retire()
-            FailureReporter(cell.precision, seed).fail(*_first_loss[0])
-        cause = _cause_of_loss(adapter, cell.device, error)
-        if cause is None:
+        failed = _failure_for_loss(adapter, cell, seed, error)
+        if failed is None:
             raise
         retirement.retire()
-        if isinstance(error, CheckFailed):
-            raise
-        message = f"The GPU was lost at the timed shape: {_in_words(cause)}.\n{_LOOK_FOR}"
-        raise CheckFailed(Failure(message, seed)) from cause
+        _earlier_messages.append(failed.failure.message)
+        raise failed from failed.__cause__
     finally:
         _first_loss.clear()
 
 
-def _require_device(adapter: Adapter, device: str) -> None:
-    if cause := _cause_of_loss(adapter, device, None):
-        retirement.retire()
-        raise DlbenchError(
-            f"The GPU was lost before dlbench was called, by this test or an earlier one: "
-            f"{_in_words(cause)}.\nRun this test alone to see which."
-        )
+def _failure_for_loss(
+    adapter: Adapter, cell: Cell, seed: int, error: BaseException
+) -> CheckFailed | None:
+    if _first_loss:
+        fault, example = _first_loss[0]
+        failed = CheckFailed(FailureReporter(cell.precision, seed).describe(fault, example))
+        failed.__cause__ = fault.__cause__
+        return failed
+    cause = _cause_of_loss(adapter, cell.device, error)
+    if cause is None:
+        return None
+    if isinstance(error, CheckFailed):
+        return error
+    message = f"The GPU was lost at the timed shape: {_in_words(cause)}.\n{_LOOK_FOR}"
+    failed = CheckFailed(Failure(message, seed))
+    failed.__cause__ = cause
+    return failed
+
+
+def _require_device(adapter: Adapter, device: str, seed: int) -> None:
+    cause = _cause_of_loss(adapter, device, None)
+    if cause is None:
+        return
+    retirement.retire()
+    why = _earlier_messages[0] if _earlier_messages else f"{_in_words(cause)}."
+    raise CheckFailed(Failure(f"The GPU was lost before dlbench was called: {why}", seed))
 
 
 def _cause_of_loss(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_dlbench.compare import differences, side_by_side, stored, verdicts
+from pytest_dlbench.compare import differences, launches, side_by_side, stored, verdicts
 from pytest_dlbench.results.records import BenchmarkTime, Result, Run, Verdict
 from pytest_dlbench.settings import Limits
 
@@ -52,14 +52,17 @@ class SideBySideMethod:
     def is_settled(self, evidence: Evidence, limits: Limits, suite_size: int) -> bool:
         if _verdict_without_pairs(evidence):
             return True
+        ratios = launches.ratios_if_slower(evidence.old, evidence.new) or evidence.ratios
         return side_by_side.is_settled(
-            evidence.ratios, limits.time, suite_size, evidence.disturbed, evidence.seconds
+            ratios, limits.time, suite_size, evidence.disturbed, evidence.seconds
         )
 
     def verdict(self, evidence: Evidence, limits: Limits, suite_size: int) -> Verdict:
         if verdict := _verdict_without_pairs(evidence):
             return verdict
-        verdict = side_by_side.verdict(evidence.ratios, limits.time, suite_size, evidence.disturbed)
+        of_launches = launches.ratios_if_slower(evidence.old, evidence.new)
+        ratios = of_launches or evidence.ratios
+        verdict = side_by_side.verdict(ratios, limits.time, suite_size, evidence.disturbed)
         old, new = _times(evidence.old), _times(evidence.new)
         verdict = verdicts.annotated(verdict, old, new, limits.memory)
         # The sides differ in the repository's code alone, so a change is real. No change may only
@@ -68,6 +71,8 @@ class SideBySideMethod:
         if evidence.may_be_todays_code and not changed:
             return Verdict("new", reason=_MAY_BE_TODAYS_CODE)
         notes = [verdict.reason] if verdict.reason else []
+        if of_launches:
+            notes.append(launches.NOTE)
         if evidence.on_todays_inputs:
             notes.append(_ON_TODAYS_INPUTS)
         elif evidence.on_todays_test:

@@ -40,7 +40,6 @@ def pretend(monkeypatch, dl_device):
         "describe": lambda tensor: replace(tensors.describe(tensor), device=dl_device),
         "device_name": lambda _: "Pretend",
         "device_memory": lambda *_: 0,
-        "wait": lambda _: None,
         "timer": lambda _: HostTimer(),
         "kernel_timer": lambda *_: HostTimer(),
     }.items():

@@ -143,3 +143,13 @@ def test_a_host_that_waits_for_a_core_disturbs_only_what_it_can_delay(device, wa
     engine = Engine(timer, settings, clock=lambda: device.host, watch=lambda: crowded)
     [measurement] = engine.measure([Workload(lambda _: nullcontext(run), max_calls=1)])
     assert measurement.disturbed is is_disturbed
+
+
+def test_a_new_stream_in_every_call_cannot_hide_behind_the_hold(device):
+    def run():
+        device.side = Stream()
+        torch.cuda.set_stream(device.side)
+        device.launch(100e-6, device.side)
+        torch.cuda.set_stream(device.main)
+
+    assert settled(run) == (pytest.approx(100e-6), "CUDA events, launches hidden")

@@ -114,3 +114,23 @@ def test_tf32_is_off_in_triton(dlbench):
 
 def test_the_benchmark_before_this_test_has_left_nothing_cached():
     assert CARD.reserved == CARD.allocated
+
+
+class ShortModel(torch.nn.Module):
+    """It has eight positions, and does not say so."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places = torch.nn.Embedding(16, 16), torch.nn.Embedding(8, 16)
+
+    def forward(self, tokens, past_key_values=None, use_cache=True):
+        earlier = [] if past_key_values is None else [past_key_values]
+        start = sum(one.shape[1] for one in earlier)
+        places = torch.arange(start, start + tokens.shape[1], device=tokens.device)
+        seen = torch.cat([*earlier, self.tokens(tokens) + self.places(places)], 1)
+        return {"logits": seen.cumsum(1)[:, start:], "past_key_values": seen}
+
+
+def test_decoding_takes_no_step_that_a_model_may_refuse():
+    tokens = Input(2, Dim("length", 7), integers=16)
+    assert check(ShortModel(), tokens, phases="decode", device="cuda0", seed=1).examples

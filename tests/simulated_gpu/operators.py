@@ -171,7 +171,9 @@ def _hold_back(outputs):
     """What a side stream writes is not there until something waits for that stream."""
     if CARD.current is CARD.default or CARD.captured is not None:
         return
-    for alias in map(on_host, outputs):
+    for output in outputs:
+        alias = on_host(output)
+        alias.original = output  # Its memory has to last until the write.
         CARD.current.unwritten.append((alias, alias.clone()))
         alias.zero_()
 

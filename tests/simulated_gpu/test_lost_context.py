@@ -62,8 +62,23 @@ OTHER_LOSSES = """
 
         dlbench(wears_out, X, check=False)
 
-    def test_no_benchmark():
-        torch.ones(2, device=device())[torch.tensor([5])].sum().item()
+    def test_rival(dlbench):
+        dlbench(torch.sin, X, rival=lambda x: CARD.fault() or x.sin())
+
+    def test_no_benchmark_and_no_wait():
+        CARD.fault()
+
+    @pytest.fixture
+    def crashes_afterwards():
+        yield
+        CARD.fault()
+
+    def test_teardown(crashes_afterwards):
+        pass
+
+    @pytest.mark.flaky(reruns=1)
+    def test_again(dlbench):
+        dlbench(lambda x: CARD.fault("misaligned address") or x.sin(), X)
 """
 
 
@@ -73,15 +88,17 @@ def processes(project):
 
 def test_each_loss_fails_its_own_test_alone(project, on_card):
     outcome = on_card(PRELUDE + OUT_OF_BOUNDS + OTHER_LOSSES + INNOCENT)
-    outcome.assert_outcomes(failed=6, passed=2)
+    outcome.assert_outcomes(failed=8, passed=3, errors=1)
     outcome.stdout.fnmatch_lines(
         [
             "the call lost the GPU at rows=*, width=513 (fp32*): CUDA error: an illegal memory*",
             "Not timed. Replay: pytest *test_out_of_bounds*--dl-seed 1",
             "the call lost the GPU at * (fp32, input 0 *): CUDA error: misaligned address.",
-            "the call for the right answer lost the GPU at rows=*device-side assert triggered.",
+            "the reference, or the code in a wider precision, lost the GPU at *triggered.",
             "the call lost the GPU at rows=8, width=16 (fp32): CUDA error: an illegal memory*",
             "The GPU was lost at the timed shape: CUDA error: an illegal memory*",
+            "In the check of the rival, the call lost the GPU at rows=8*",
+            "The GPU was lost before dlbench was called: the call lost the GPU at *misaligned*",
         ]
     )
     assert list(project.results) == ["test_innocent[torch-cuda0-fp32-forward]"]

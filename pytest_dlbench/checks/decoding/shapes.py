@@ -34,11 +34,19 @@ class Shapes:
     @property
     def all(self) -> list[Prompts]:
         """Each shape once."""
-        timed = self._timed
-        room = (self._model.decoder.most_positions or timed.depth + _TIMED_STEPS) - timed.depth
-        at_timed_depth = timed.resized(timed.padding, timed.depth, min(_TIMED_STEPS, room))
-        shapes = (self.small, at_timed_depth, self._across_pages)
+        shapes = (self.small, self._at_timed_depth, self._across_pages)
         return list({(*one.padding, one.depth, one.slots): one for one in shapes}.values())
+
+    @property
+    def _at_timed_depth(self) -> Prompts:
+        timed, positions = self._timed, self._model.decoder.most_positions
+        if positions is None and self._model.case.cell.device != "cpu":
+            # A model may refuse a step past the declared length, and on a GPU that is a crash.
+            depth = self._length.nearest(min(timed.depth, self._most_slots - _TIMED_STEPS))
+            padding = np.minimum(timed.padding, depth - 1)
+            return timed.resized(padding, depth, self._steps(depth, _TIMED_STEPS))
+        room = (positions or timed.depth + _TIMED_STEPS) - timed.depth
+        return timed.resized(timed.padding, timed.depth, min(_TIMED_STEPS, room))
 
     def within_declared(self, prompts: Prompts) -> Prompts | None:
         """The same with fewer steps, or None if it goes no further than the test declares."""

@@ -31,7 +31,7 @@ _TRIAL_CYCLES = 5_000_000
 
 
 def wait(device: str) -> None:
-    if device != "cpu":
+    if device != "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize(native_device(device))
 
 
@@ -112,7 +112,6 @@ class KernelTimer:
         self._replays_graph = cache == "graph"
         self._erase = _eraser(self._device) if cache == "cold" else lambda: None
         self._start, self._end = _events()
-        self._streams: set[Any] = set()
         # For each probe, the seconds that the device stayed busy after the last event.
         self._tails: list[float] = []
         self._hold = _SHORTEST_HOLD
@@ -155,12 +154,8 @@ class KernelTimer:
             torch.cuda.synchronize(self._device)
         began = perf_counter()
         self._start.record()
-        for stream in self._streams - {main}:
-            stream.wait_event(self._start)
-        with _noting_streams(self._streams):
+        with _joining_streams(main, self._start):
             run()
-        for stream in self._streams - {main}:
-            main.wait_stream(stream)
         self._end.record()
         queued = perf_counter() - began
         was_held = not self._start.query()
@@ -181,19 +176,27 @@ class KernelTimer:
 
 
 @contextmanager
-def _noting_streams(streams: set[Any]) -> Iterator[None]:
-    """Add each stream that is switched to. `with torch.cuda.stream(s)` calls `set_stream`."""
-    switch = torch.cuda.set_stream
+def _joining_streams(main: Any, start: Any) -> Iterator[None]:
+    """Each other stream that is switched to waits for `start`, and `main` then waits for it.
 
-    def noted(stream: Any) -> None:
-        streams.add(stream)
+    `with torch.cuda.stream(s)` calls `set_stream`.
+    """
+    switch = torch.cuda.set_stream
+    others = set()
+
+    def joined(stream: Any) -> None:
+        if stream != main and stream not in others:
+            others.add(stream)
+            stream.wait_event(start)
         switch(stream)
 
-    torch.cuda.set_stream = noted
+    torch.cuda.set_stream = joined
     try:
         yield
     finally:
         torch.cuda.set_stream = switch
+    for stream in others:
+        main.wait_stream(stream)
 
 
 def _captured(run: Callable[[], object]) -> Callable[[], object]:

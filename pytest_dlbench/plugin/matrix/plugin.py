@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_dlbench import frameworks, retirement
 from pytest_dlbench.plugin import options, pytest_internals
+from pytest_dlbench.plugin.between_gpu_tests import BetweenGpuTests
 from pytest_dlbench.plugin.items import VARIANT, obstacle_of
 from pytest_dlbench.plugin.matrix import unmet_options
 from pytest_dlbench.plugin.matrix.axes import Axes
@@ -72,11 +71,14 @@ class MatrixPlugin:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
         self._deselect(items)
+        variants = [item.stash[VARIANT] for item in items if VARIANT in item.stash]
+        cells = [one.cell for one in variants if one.cell.device != "cpu" and not one.obstacle]
+        if cells:
+            self._config.pluginmanager.register(BetweenGpuTests(cells))
         # A collection error says more, and a worker leaves usage errors to its parent.
         is_worker = options.is_xdist_worker(self._config) or WORKER_TASK in self._config.stash
         if session.testsfailed or is_worker:
             return
-        variants = [item.stash[VARIANT] for item in items if VARIANT in item.stash]
         with as_usage_error():
             unmet_options.refuse_after_collection(self._axes, variants)
 
@@ -118,23 +120,3 @@ class MatrixPlugin:
         obstacle = obstacle_of(item)
         if obstacle and obstacle.fails:
             pytest.fail(obstacle.reason, pytrace=False)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> None:
-        """Any test can lose the GPU, and the benchmarks after it are not to blame."""
-        if (
-            self._gpu_frameworks
-            and call.excinfo
-            and retirement.lost_device_error(call.excinfo.value)
-        ):
-            retirement.retire()
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        """This process may now stand idle, while others need the card's memory."""
-        result = yield
-        variant = item.stash.get(VARIANT, None)
-        used_gpu = variant is not None and variant.cell.device != "cpu" and not variant.obstacle
-        if variant and used_gpu and not retirement.is_retired():
-            frameworks.load(variant.cell.framework).empty_cache()
-        return result
