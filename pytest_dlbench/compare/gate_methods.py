@@ -45,6 +45,16 @@ class Evidence:
         timings = (result.timing for result in (*self.new, *self.old))
         return any(timing and timing.disturbed for timing in timings)
 
+    @property
+    def slower_launches(self) -> launches.SlowerLaunches | None:
+        return launches.slower(self.old, self.new, self.ratios)
+
+    @property
+    def deciding_ratios(self) -> list[float]:
+        """On a GPU, those of the host's time if that has slowed more."""
+        found = self.slower_launches
+        return found.ratios if found else self.ratios
+
 
 class SideBySideMethod:
     """Compares with a baseline that is run again, in turns with today's code."""
@@ -52,16 +62,14 @@ class SideBySideMethod:
     def is_settled(self, evidence: Evidence, limits: Limits, suite_size: int) -> bool:
         if _verdict_without_pairs(evidence):
             return True
-        ratios = launches.ratios_if_slower(evidence.old, evidence.new) or evidence.ratios
         return side_by_side.is_settled(
-            ratios, limits.time, suite_size, evidence.disturbed, evidence.seconds
+            evidence.deciding_ratios, limits.time, suite_size, evidence.disturbed, evidence.seconds
         )
 
     def verdict(self, evidence: Evidence, limits: Limits, suite_size: int) -> Verdict:
         if verdict := _verdict_without_pairs(evidence):
             return verdict
-        of_launches = launches.ratios_if_slower(evidence.old, evidence.new)
-        ratios = of_launches or evidence.ratios
+        ratios = evidence.deciding_ratios
         verdict = side_by_side.verdict(ratios, limits.time, suite_size, evidence.disturbed)
         old, new = _times(evidence.old), _times(evidence.new)
         verdict = verdicts.annotated(verdict, old, new, limits.memory)
@@ -71,7 +79,7 @@ class SideBySideMethod:
         if evidence.may_be_todays_code and not changed:
             return Verdict("new", reason=_MAY_BE_TODAYS_CODE)
         notes = [verdict.reason] if verdict.reason else []
-        if of_launches:
+        if evidence.slower_launches:
             notes.append(launches.NOTE)
         if evidence.on_todays_inputs:
             notes.append(_ON_TODAYS_INPUTS)

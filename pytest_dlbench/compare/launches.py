@@ -1,6 +1,8 @@
 """Whether launching a kernel has become slower than running it, which its time would not show."""
 
+import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pytest_dlbench.results.records import Result
 
@@ -10,17 +12,33 @@ _LEAST_GROWTH = 1.5
 NOTE = "the host now takes longer over a call than the device does, so its time is compared"
 
 
-def ratios_if_slower(old: Sequence[Result], new: Sequence[Result]) -> list[float] | None:
-    """Each pair's ratio for a call in a loop, which takes the host's or the device's time.
+@dataclass(frozen=True)
+class SlowerLaunches:
+    """For each pair, the seconds of a call in a loop: the longer of the host's and the device's."""
 
-    None unless the host holds up every new process, to well past every old one's time.
+    old: list[float]
+    new: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [new / old for new, old in zip(self.new, self.old, strict=True)]
+
+
+def slower(
+    old: Sequence[Result], new: Sequence[Result], device_ratios: Sequence[float]
+) -> SlowerLaunches | None:
+    """None unless the host holds up every new process, and has slowed more than the device has.
+
+    A graph's replay runs none of the host's code.
     """
     before = [result.timing for result in old if result.timing]
     after = [result.timing for result in new if result.timing]
-    if not before or len(before) != len(after):
+    if not before or len(before) != len(after) or new[0].identity.cache == "graph":
         return None
-    hosts = [timing.host for timing in after if timing.host and timing.host > timing.median.value]
-    earlier = [max(timing.host or 0.0, timing.median.value) for timing in before]
-    if len(hosts) < len(after) or min(hosts) <= _LEAST_GROWTH * max(earlier):
+    found = SlowerLaunches(
+        old=[max(timing.host or 0.0, timing.median.value) for timing in before],
+        new=[timing.host for timing in after if timing.host and timing.host > timing.median.value],
+    )
+    if len(found.new) < len(after) or min(found.new) <= _LEAST_GROWTH * max(found.old):
         return None
-    return [host / seconds for host, seconds in zip(hosts, earlier, strict=True)]
+    return found if statistics.median(found.ratios) > statistics.median(device_ratios) else None

@@ -20,18 +20,16 @@ class BetweenGpuTests:
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         """A crash shows only at the next wait, which must not be another test's."""
         result = yield
-        self._wait()
+        if error := self._wait():
+            raise error
         return result
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
-        result = yield
-        self._wait()
-        return result
+    pytest_runtest_teardown = pytest_runtest_call
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> None:
-        if call.excinfo and retirement.lost_device_error(call.excinfo.value):
+        """What has raised already needs no second error."""
+        if call.excinfo and (retirement.lost_device_error(call.excinfo.value) or self._wait()):
             retirement.retire()
 
     @pytest.hookimpl(wrapper=True)
@@ -43,7 +41,13 @@ class BetweenGpuTests:
                 frameworks.load(framework).empty_cache()
         return result
 
-    def _wait(self) -> None:
-        if not retirement.is_retired():
+    def _wait(self) -> BaseException | None:
+        """The error, if a GPU has just been lost. Any other may come from a test's own mock."""
+        if retirement.is_retired():
+            return None
+        try:
             for framework, device in self._gpus:
                 frameworks.load(framework).wait(device)
+        except Exception as error:
+            return retirement.lost_device_error(error)
+        return None

@@ -105,6 +105,8 @@ class Explainer:
     def _obstacle(self, state: BenchmarkState) -> str | None:
         if state.new[0].identity.ranks:
             return "a test on ranks is not profiled. --dl-trace saves a trace of each rank"
+        if state.slower_launches:
+            return "a profile on a GPU has the device's times. --dl-trace shows the host's too"
         if state.runs_apart:
             return "the two sides do not fit in memory together. --dl-trace saves a side's trace"
         if self._deaths >= _MOST_DEATHS:

@@ -5,9 +5,10 @@ import pytest
 from pytest_dlbench.compare import launches
 
 
-def side(device, *hosts):
-    median = SimpleNamespace(value=device)
-    return [SimpleNamespace(timing=SimpleNamespace(median=median, host=host)) for host in hosts]
+def side(device, *hosts, cache="cold"):
+    median, identity = SimpleNamespace(value=device), SimpleNamespace(cache=cache)
+    timings = [SimpleNamespace(median=median, host=host) for host in hosts]
+    return [SimpleNamespace(timing=timing, identity=identity) for timing in timings]
 
 
 @pytest.mark.parametrize(
@@ -19,8 +20,12 @@ def side(device, *hosts):
         (side(2, 40, 60), side(2, 80, 200), None),
         (side(2, 40, 40), side(400, 80, 80), None),
         (side(2, None, None), side(9, None, None), None),
+        (side(200, 40, 40, cache="graph"), side(200, 1000, 1000, cache="graph"), None),
+        (side(50, 500, 500), side(200, 900, 900), None),
     ],
-    ids=["slower", "short kernel", "hidden by the device", "noise", "slower kernel", "cpu"],
+    ids=["slower", "short", "hidden", "noise", "slower kernel", "cpu", "graph", "both slower"],
 )
 def test_the_hosts_time_counts_once_it_clearly_holds_the_calls_up(old, new, ratios):
-    assert launches.ratios_if_slower(old, new) == ratios
+    of_device = new[0].timing.median.value / old[0].timing.median.value
+    found = launches.slower(old, new, [of_device] * 2)
+    assert (found and found.ratios) == ratios

@@ -21,7 +21,6 @@ class Stream:
     def __init__(self, device=None, priority=0):
         self.busy_until = 0.0
         self.unwritten = []
-        CARD.streams.append(self)
 
     def wait_event(self, event):
         self.busy_until = max(self.busy_until, event.at)
@@ -90,7 +89,7 @@ class Card:
         self.capacity = int(os.environ.get("SIMULATED_GPU_BYTES", 2**33))
         self.allocated = self.peak = self.reserved = 0
         self.bytes_to_host = self.bytes_to_card = self.waits = 0
-        self.streams = []
+        self.used_streams = set()
         self.default = self.current = None
         self.captured = None
         self.capture_is_broken = False
@@ -112,12 +111,14 @@ class Card:
         if self.captured is not None:
             self.captured.append(seconds)
         else:
+            self.used_streams.add(self.current)
             self.current.busy_until = max(self.current.busy_until, time.perf_counter()) + seconds
 
     def wait_for(self, streams):
         self.wait_until(max(stream.busy_until for stream in streams))
         for stream in streams:
             stream.finish_writes()
+        self.used_streams -= set(streams)
 
     def wait_until(self, moment):
         if self.captured is not None:

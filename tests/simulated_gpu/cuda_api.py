@@ -62,7 +62,7 @@ def set_stream(chosen):
 
 
 def synchronize(device=None):
-    CARD.wait_for(CARD.streams)
+    CARD.wait_for([CARD.default, CARD.current, *CARD.used_streams])
 
 
 def empty_cache():

@@ -117,20 +117,32 @@ def test_the_benchmark_before_this_test_has_left_nothing_cached():
 
 
 class ShortModel(torch.nn.Module):
-    """It has eight positions, and does not say so."""
+    """It does not say how many positions it has. Its cache is wrong at one length, if any."""
 
-    def __init__(self):
+    def __init__(self, positions, wrong_at=None):
         super().__init__()
-        self.tokens, self.places = torch.nn.Embedding(16, 16), torch.nn.Embedding(8, 16)
+        self.tokens, self.places = torch.nn.Embedding(16, 16), torch.nn.Embedding(positions, 16)
+        self.wrong_at = wrong_at
 
     def forward(self, tokens, past_key_values=None, use_cache=True):
         earlier = [] if past_key_values is None else [past_key_values]
         start = sum(one.shape[1] for one in earlier)
         places = torch.arange(start, start + tokens.shape[1], device=tokens.device)
         seen = torch.cat([*earlier, self.tokens(tokens) + self.places(places)], 1)
-        return {"logits": seen.cumsum(1)[:, start:], "past_key_values": seen}
+        cache = 2 * seen if seen.shape[1] == self.wrong_at else seen
+        return {"logits": seen.cumsum(1)[:, start:], "past_key_values": cache}
+
+
+def check_decoding(model):
+    tokens = Input(2, Dim("length", 24), integers=16)
+    return check(model, tokens, phases="decode", device="cuda0", seed=1)
 
 
 def test_decoding_takes_no_step_that_a_model_may_refuse():
-    tokens = Input(2, Dim("length", 7), integers=16)
-    assert check(ShortModel(), tokens, phases="decode", device="cuda0", seed=1).examples
+    assert check_decoding(ShortModel(25)).examples
+
+
+@pytest.mark.parametrize(("positions", "wrong_at"), [(25, 24), (32, 25)])
+def test_a_cache_that_is_wrong_at_the_timed_length_is_caught(positions, wrong_at):
+    with pytest.raises(CheckFailed, match="cached decoding differs"):
+        check_decoding(ShortModel(positions, wrong_at))

@@ -173,7 +173,7 @@ def _hold_back(outputs):
         return
     for output in outputs:
         alias = on_host(output)
-        alias.original = output  # Its memory has to last until the write.
+        alias.memory = output.untyped_storage()  # It has to last until the write.
         CARD.current.unwritten.append((alias, alias.clone()))
         alias.zero_()
 

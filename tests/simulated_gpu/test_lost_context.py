@@ -76,6 +76,18 @@ OTHER_LOSSES = """
     def test_teardown(crashes_afterwards):
         pass
 
+    @pytest.fixture
+    def crashes_and_raises():
+        yield
+        CARD.fault()
+        raise OSError
+
+    def test_teardown_raises(crashes_and_raises):
+        pass
+
+    def test_forbids_waiting(monkeypatch):
+        monkeypatch.setattr(torch.cuda, "synchronize", None)
+
     @pytest.mark.flaky(reruns=1)
     def test_again(dlbench):
         dlbench(lambda x: CARD.fault("misaligned address") or x.sin(), X)
@@ -88,7 +100,7 @@ def processes(project):
 
 def test_each_loss_fails_its_own_test_alone(project, on_card):
     outcome = on_card(PRELUDE + OUT_OF_BOUNDS + OTHER_LOSSES + INNOCENT)
-    outcome.assert_outcomes(failed=8, passed=3, errors=1)
+    outcome.assert_outcomes(failed=8, passed=5, errors=2)
     outcome.stdout.fnmatch_lines(
         [
             "the call lost the GPU at rows=*, width=513 (fp32*): CUDA error: an illegal memory*",

@@ -12,6 +12,8 @@ from pytest_dlbench.dims import Dim
 _SMALL_PADDING, _SMALL_DEPTH, _SMALL_STEPS = (0, 5, 2), 7, 11
 # At the timed depth. The second step reads what the first has written.
 _TIMED_STEPS = 2
+# A table of positions may begin with rows that no token gets, as OPT's does.
+_SPARE_POSITIONS = (0, 1, 2)
 # The pages of a paged cache are powers of two, seldom larger than this.
 _LARGEST_PAGE = 256
 # One step fills a page, one begins the next, and one reads what that has written.
@@ -34,19 +36,30 @@ class Shapes:
     @property
     def all(self) -> list[Prompts]:
         """Each shape once."""
-        shapes = (self.small, self._at_timed_depth, self._across_pages)
+        shapes = (self.small, *self._at_timed_depth, self._across_pages)
         return list({(*one.padding, one.depth, one.slots): one for one in shapes}.values())
 
     @property
-    def _at_timed_depth(self) -> Prompts:
-        timed, positions = self._timed, self._model.decoder.most_positions
-        if positions is None and self._model.case.cell.device != "cpu":
-            # A model may refuse a step past the declared length, and on a GPU that is a crash.
-            depth = self._length.nearest(min(timed.depth, self._most_slots - _TIMED_STEPS))
-            padding = np.minimum(timed.padding, depth - 1)
-            return timed.resized(padding, depth, self._steps(depth, _TIMED_STEPS))
-        room = (positions or timed.depth + _TIMED_STEPS) - timed.depth
-        return timed.resized(timed.padding, timed.depth, min(_TIMED_STEPS, room))
+    def _at_timed_depth(self) -> list[Prompts]:
+        timed = self._timed
+        if not self._second_step_may_crash:
+            room = (self._model.decoder.most_positions or timed.depth + _TIMED_STEPS) - timed.depth
+            return [timed.resized(timed.padding, timed.depth, min(_TIMED_STEPS, room))]
+        depth = self._length.nearest(timed.depth - 1)
+        padding = np.minimum(timed.padding, depth - 1)
+        return [
+            timed.resized(timed.padding, timed.depth, 1),
+            timed.resized(padding, depth, self._steps(depth, _TIMED_STEPS)),
+        ]
+
+    @property
+    def _second_step_may_crash(self) -> bool:
+        """On a GPU, a model refuses a position past the end of a table with a device assert."""
+        case = self._model.case
+        if case.cell.device == "cpu" or self._model.decoder.most_positions is not None:
+            return False
+        sizes = {size for array in case.initial.values() for size in array.shape}
+        return any(self._timed.depth + 1 + spare in sizes for spare in _SPARE_POSITIONS)
 
     def within_declared(self, prompts: Prompts) -> Prompts | None:
         """The same with fewer steps, or None if it goes no further than the test declares."""

@@ -25,6 +25,8 @@ _LEAST_SHARE = 0.2
 def before_profiling(verdict: Verdict, evidence: Evidence) -> Explanation:
     """One side's time follows from the other's and the ratio, which drift does not affect."""
     assert verdict.ratio is not None
+    if launches := evidence.slower_launches:
+        return Explanation(statistics.median(launches.old), statistics.median(launches.new))
     ratio = verdict.ratio.value
     new = _median(evidence.new)
     if not evidence.old:  # Stored numbers stand for the baseline.
