@@ -8,7 +8,7 @@ from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.checks import off_the_deadline, own_random_state, reporting_lost_device
 from pytest_dlbench.errors import OutOfMemory
 from pytest_dlbench.host_memory import trim_heap
-from pytest_dlbench.timing import part_threads
+from pytest_dlbench.timing import spread_threads
 
 _LONGEST_CAUSE = 200
 
@@ -17,7 +17,7 @@ _LONGEST_CAUSE = 200
 def process_state(settings: BenchmarkSettings) -> Iterator[None]:
     """Sets the device and the threads. Any framework's lack of memory becomes `OutOfMemory`."""
     adapter = settings.adapter
-    part_threads()
+    spread_threads()
     try:
         with (
             reporting_lost_device(adapter, settings.cell, settings.seed),

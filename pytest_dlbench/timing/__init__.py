@@ -26,9 +26,9 @@ from pytest_dlbench.timing.memory import (
     memory_in_use,
     memory_kept,
 )
-from pytest_dlbench.timing.placement import current_core, move_to_core, part_threads
+from pytest_dlbench.timing.placement import current_core, move_to_core, spread_threads
 from pytest_dlbench.timing.retention import retained_per_call
-from pytest_dlbench.timing.spikes import are_notable
+from pytest_dlbench.timing.spikes import spikes_are_notable
 from pytest_dlbench.timing.stalls import LONGEST_PERIOD
 from pytest_dlbench.timing.turns import (
     Block,
@@ -54,7 +54,6 @@ __all__ = [
     "WaitMeter",
     "Workload",
     "allocator_is_pinned",
-    "are_notable",
     "busy_seconds",
     "clean_rounds",
     "current_core",
@@ -68,11 +67,12 @@ __all__ = [
     "new_wait_meter",
     "paired_ratio",
     "paired_ratio_error",
-    "part_threads",
     "pin_allocator",
     "read_and_growing",
     "retained_per_call",
+    "spikes_are_notable",
     "spin",
+    "spread_threads",
     "turn_orders",
     "typical_seconds",
     "undisturbed_interpreter",

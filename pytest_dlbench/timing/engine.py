@@ -17,6 +17,7 @@ from pytest_dlbench.results import estimates
 from pytest_dlbench.results.records import Measurement, Stall, StopReason
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import disturbance, placement, slowing, spikes, stalls
+from pytest_dlbench.timing.throttling import Throttling
 from pytest_dlbench.timing.turns import Block, KnownBehaviour, NextTurn, turn_orders
 
 # The most of a sample that reading the timer may take.
@@ -42,9 +43,6 @@ _HIDES_WAKING = 0.008
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
 _STRETCH_BUDGETS = 12.5
-# Seconds. A throttled card is left to recover, and for longer each time that it has not.
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,16 +122,11 @@ class Engine:
         self._progress = progress
         self._clock = clock
         self._new_wait_meter = watch
-        self._is_throttled = is_throttled
+        self._throttling = Throttling(is_throttled, sleep)
         self._idle = idle
-        self._sleep = sleep
-        self._pause = _FIRST_PAUSE
         self._wait_meter: disturbance.WaitMeter | None = None
         # Every sample of each workload: its calls, the seconds for one, and its share of waiting.
         self._history: dict[Workload, list[tuple[int, float, float]]] = {}
-        # The samples that were dropped because the card was throttled, and whether any was kept.
-        self._throttled: int | None = None
-        self._slowed = False
 
     def measure(self, workloads: Sequence[Workload]) -> list[Measurement]:
         """Sample any number of workloads in turn, in this process.
@@ -162,8 +155,8 @@ class Engine:
                 dropped=sampled.dropped,
                 disturbed=sampled.disturbed,
                 stopped_by=sampled.stopped_by,
-                throttled=self._throttled,
-                slowed=self._slowed,
+                throttled=self._throttling.dropped,
+                slowed=self._throttling.slowed,
                 calls_in_a_row=max(preparation.stretch, (len(samples) + sampled.dropped) * calls),
                 longest_period=preparation.longest_period(calls),
                 stall=preparation.stall,
@@ -210,8 +203,8 @@ class Engine:
             dropped=len(taken) - len(kept),
             disturbed=disturbed,
             stopped_by="turns",
-            throttled=self._throttled,
-            slowed=self._slowed,
+            throttled=self._throttling.dropped,
+            slowed=self._throttling.slowed,
             calls_in_a_row=calls_in_a_row,
             longest_period=preparation.longest_period(calls),
             stall=preparation.stall,
@@ -283,7 +276,7 @@ class Engine:
             self._progress("warming up")
             seconds, waited = self._sample(workload, calls)
             if waited > disturbance.HELD_UP:
-                placement.part_threads()
+                placement.spread_threads()
             calls_made += calls
             if (wanted := self._batch_for(workload, seconds, calls)) != calls:
                 calls = wanted
@@ -312,7 +305,7 @@ class Engine:
         next_look = _LEAST_SAMPLING * budget
         while True:
             taken = {at: self._sample(workloads[at], batches[at]) for at in next(orders)}
-            if self._drop_if_throttled(until=start + _PATIENCE * budget):
+            if self._throttling.drops_last_sample(start + _PATIENCE * budget - self._clock()):
                 self._progress("waiting for a throttled card")
                 continue
             rounds.append([taken[at] for at in range(len(workloads))])
@@ -360,7 +353,7 @@ class Engine:
         block: Block = []
         while not block or self._clock() - start < turn:
             seconds, wait = self._sample(workload, calls)
-            if self._drop_if_throttled(until=start + _PATIENCE * turn):
+            if self._throttling.drops_last_sample(start + _PATIENCE * turn - self._clock()):
                 continue
             block.append((seconds, wait))
             # If others held up the whole warm-up, its batches are far too small.
@@ -369,25 +362,6 @@ class Engine:
                 calls = wanted
                 block = []
         return block, calls
-
-    def _drop_if_throttled(self, until: float) -> bool:
-        """Whether the last sample goes because the card was throttled. It stays if time is up."""
-        throttled = self._is_throttled()
-        if throttled is None:
-            return False
-        if self._throttled is None:
-            self._throttled = 0
-        if not throttled:
-            self._pause = _FIRST_PAUSE
-            return False
-        seconds_left = until - self._clock()
-        if seconds_left <= 0:
-            self._slowed = True
-            return False
-        self._throttled += 1
-        self._sleep(min(self._pause, seconds_left))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        return True
 
     def _sample(self, workload: Workload, calls: int) -> tuple[float, float]:
         """Seconds per call, and the share of the sample that was spent waiting for a core."""

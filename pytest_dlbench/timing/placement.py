@@ -29,7 +29,7 @@ def move_to_core(core: int | None) -> None:
             _move(thread, {core} if thread == own else os.sched_getaffinity(thread) - {core})
 
 
-def part_threads() -> None:
+def spread_threads() -> None:
     """For just after code that may have started a pool, or woken one."""
     move_to_core(current_core())
 

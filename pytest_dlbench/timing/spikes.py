@@ -20,7 +20,7 @@ def spikes_among(samples: Sequence[tuple[int, float, float]], usual: float) -> S
     return Spikes(usual_seconds, sum(added), max(added, default=0.0))
 
 
-def are_notable(processes: Sequence[Spikes]) -> bool:
+def spikes_are_notable(processes: Sequence[Spikes]) -> bool:
     """Whether one side's spikes so far are worth long turns, which tell how often they come.
 
     In a first process even one is. After that, the worst is put down to the machine.

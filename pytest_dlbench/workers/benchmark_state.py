@@ -9,7 +9,7 @@ import msgspec
 
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.results.records import BenchmarkTime, Explanation, Result, Spikes, from_json
-from pytest_dlbench.timing import KnownBehaviour, are_notable
+from pytest_dlbench.timing import KnownBehaviour, spikes_are_notable
 from pytest_dlbench.workers.messages import CallDescription, Finished, RunTest
 from pytest_dlbench.workers.revisions.counterparts import Counterpart
 
@@ -64,7 +64,7 @@ class BenchmarkState(Evidence):
     @property
     def has_spikes(self) -> bool:
         """Whether some calls of either side are far slower than most."""
-        return any(are_notable(_spikes(side)) for side in (self.new, self.old))
+        return any(spikes_are_notable(_spikes(side)) for side in (self.new, self.old))
 
     def next_order(self, nodeid: str, earlier: Sequence[Result]) -> RunTest:
         """For a side's next process, which does not repeat what its `earlier` ones have shown."""

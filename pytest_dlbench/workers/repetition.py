@@ -20,7 +20,7 @@ from pytest_dlbench.workers.processes import WorkerCommand, WorkerDied, new_hash
 from pytest_dlbench.workers.revisions.sides import BaselineCode, CodeVersion
 from pytest_dlbench.workers.scheduler import (
     CROWDED_PAIR,
-    MIDDLE_PAIR,
+    MEDIUM_PAIR,
     PAIR,
     REPETITION,
     SHORT_PAIR,
@@ -208,7 +208,7 @@ class Repeater:
             return PAIR
         if self._is_crowded:
             return CROWDED_PAIR
-        return SHORT_PAIR if 0 < len(state.ratios) < _SHORT_PAIRS else MIDDLE_PAIR
+        return SHORT_PAIR if 0 < len(state.ratios) < _SHORT_PAIRS else MEDIUM_PAIR
 
     def _side_by_side(
         self, state: BenchmarkState, baseline: BaselineRunner

@@ -194,7 +194,7 @@ PAIR = Schedule(
 # Calls that are rare and very slow do not show in a ratio's precision, so this takes every round.
 SPIKY_PAIR = replace(PAIR, stop_rules=(AfterRounds(24), *_LONG_CALLS))
 # Where pairs are cheap, many short ones decide sooner. The first is long enough to show rare calls.
-MIDDLE_PAIR = replace(PAIR, turn_seconds=0.006, stop_rules=(AfterRounds(6), *_LONG_CALLS))
+MEDIUM_PAIR = replace(PAIR, turn_seconds=0.006, stop_rules=(AfterRounds(6), *_LONG_CALLS))
 SHORT_PAIR = replace(
     PAIR,
     turn_seconds=0.0015,

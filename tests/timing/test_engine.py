@@ -10,9 +10,9 @@ from pytest_dlbench.results import estimates
 from pytest_dlbench.settings import TimingSettings
 from pytest_dlbench.timing import (
     KnownBehaviour,
-    are_notable,
     disturbance,
     retention,
+    spikes_are_notable,
     stalls,
     value_cache,
 )
@@ -447,23 +447,23 @@ def test_a_short_process_spans_the_stall_that_the_first_found():
     first, _ = in_turns(cost, 0.008)
     later, _ = in_turns(cost, 0.002, KnownBehaviour(1e-4, 0, first.stall, None))
     assert statistics.median(later.samples) == pytest.approx(1.4e-4, rel=0.01)
-    assert not are_notable([first.spikes])
+    assert not spikes_are_notable([first.spikes])
 
 
 def test_a_stall_too_rare_for_the_search_shows_as_spikes_in_the_first_pair():
     first, _ = in_turns(lambda call: 8e-5 + 0.04 * (call % 500 == 499), 0.006)
     steady, _ = in_turns(lambda _: 8e-5, 0.006)
     assert first.stall is None
-    assert are_notable([first.spikes])
-    assert are_notable([first.spikes, first.spikes, steady.spikes])
-    assert not are_notable([steady.spikes])
+    assert spikes_are_notable([first.spikes])
+    assert spikes_are_notable([first.spikes, first.spikes, steady.spikes])
+    assert not spikes_are_notable([steady.spikes])
 
 
 def test_one_hiccup_is_looked_into_once():
     first, _ = in_turns(lambda call: 8e-5 + 0.04 * (call == 300), 0.006)
     steady, _ = in_turns(lambda _: 8e-5, 0.008)
-    assert are_notable([first.spikes])
-    assert not are_notable([first.spikes, steady.spikes])
+    assert spikes_are_notable([first.spikes])
+    assert not spikes_are_notable([first.spikes, steady.spikes])
 
 
 @pytest.mark.parametrize(("seconds", "calls"), [(0.003, 2), (0.01, 1)])

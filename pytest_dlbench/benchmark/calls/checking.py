@@ -26,7 +26,7 @@ from pytest_dlbench.checks import (
 )
 from pytest_dlbench.errors import CannotRun, DlbenchError
 from pytest_dlbench.settings import INFERENCE_PHASES
-from pytest_dlbench.timing import part_threads
+from pytest_dlbench.timing import spread_threads
 
 # Among the digests, it tells later processes that the model's survey has succeeded.
 _TAKES_FLOAT64 = "surveyed"
@@ -70,7 +70,7 @@ def check_call(
     if earlier:
         return kernel_checker(case, replace(wanted, passes=wanted.own_passes), scope), earlier
     checker = kernel_checker(case, wanted, scope)
-    part_threads()
+    spread_threads()
     return checker, PassedCheck(checker.check() if call.check else None, checker.first.seconds)
 
 
