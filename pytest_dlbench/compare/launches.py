@@ -33,7 +33,8 @@ def slower(
     """
     before = [result.timing for result in old if result.timing]
     after = [result.timing for result in new if result.timing]
-    if not before or len(before) != len(after) or new[0].identity.cache == "graph":
+    are_paired = 0 < len(device_ratios) == len(before) == len(after)
+    if not are_paired or new[0].identity.cache == "graph":
         return None
     found = SlowerLaunches(
         old=[max(timing.host or 0.0, timing.median.value) for timing in before],
