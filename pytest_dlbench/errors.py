@@ -20,6 +20,7 @@ class Failure:
         worst_index: Where in it the largest error is.
         l1, l2, max: Its error, by each of these norms.
         error_map: A coarse grid of the largest errors over it. One that is not finite is None.
+        gave_up: The code may be right, but the check could not show it.
     """
 
     message: str
@@ -34,6 +35,7 @@ class Failure:
     l2: float | None = None
     max: float | None = None
     error_map: list[list[float | None]] | None = None
+    gave_up: bool = False
 
 
 class DlbenchError(Exception):

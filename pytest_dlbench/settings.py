@@ -20,6 +20,8 @@ DECODING_PHASES = ("prefill", "decode")
 PHASES = (*GENERAL_PHASES, *DECODING_PHASES)
 # Those that need no gradient.
 INFERENCE_PHASES = ("forward", *DECODING_PHASES)
+# What a report can plot against a parameter.
+PLOTS = ("time", "throughput", "speedup", "memory")
 CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 # The share of the time budget that a worker spends warming up before it takes turns. It can be

@@ -98,6 +98,7 @@ def _measure(subject: Subject, checked: CheckedSubject, settings: BenchmarkSetti
     if checked.check:
         settings.progress("checking again")
         checked.check_again()
+    timing = stopwatch.race.settled(timing)
     missing = {}
     layers = None
     if settings.layers:

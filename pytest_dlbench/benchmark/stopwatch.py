@@ -2,12 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pytest_dlbench.adapter import SupportsKernelTiming, Timer, require, supports
+from pytest_dlbench.benchmark.calls.checking import timed_error
 from pytest_dlbench.benchmark.memory_leaks import LeakSearch
+from pytest_dlbench.benchmark.rivals import RivalDroppedOut, Rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subject import TimedCode, Workloads
 from pytest_dlbench.devices.cpu import cpu_name
@@ -43,8 +47,9 @@ _MOST_HELD_CALLS = 64
 _SETTLING_CALLS = 12
 _HOST_TIME_CALLS = 9
 _FOR_CALLABLES = "it is for a function or a model"
+_NO_OWN_CHECK = "it is for a function, a model or an optimizer that was checked"
+_ON_RANKS = "it is not measured on ranks"
 _NOT_ON_RANKS = (
-    "peak_memory",
     "caches_values",
     "workspace_memory",
     "retained_memory",
@@ -52,6 +57,18 @@ _NOT_ON_RANKS = (
     "host",
     "disturbed",
 )
+
+
+class _Pair(NamedTuple):
+    """The benchmark's samples and one rival's, from the same rounds."""
+
+    ours: Measurement
+    theirs: Measurement
+
+    @property
+    def speedup(self) -> Estimate:
+        rounds = zip(self.ours.samples, self.theirs.samples, strict=True)
+        return estimates.median([their_time / our_time for our_time, their_time in rounds])
 
 
 class Stopwatch:
@@ -72,24 +89,29 @@ class Stopwatch:
         if self._monitor:
             self._progress = self._monitor.with_readings(settings.progress)
         self.cache = self._choose_cache()
+        self.race = workloads.race or Rivals(self._adapter)
 
     def take(self) -> Timing:
         own = self._workloads.own
-        every = [own, *self._workloads.rivals]
         threads = self._adapter.threads()
         known = self._settings.known
         measures_memory = known is None or self._settings.needs_memory
         peak_memory = own.peak_memory() if measures_memory else None
-        sampled = [self._as_sampled(code.workload) for code in every]
+        their_memory = self.race.each(self._workloads.rivals, lambda code: code.peak_memory())
+        sampled = self._as_sampled(own.workload)
+        theirs = self._rivals_as_sampled()
         engine = self._engine(self._timing_settings)
         memory_before = memory_in_use() if measures_memory else None
-        measurement, race = self._sample(engine, sampled)
-        for code, workload in zip(every, sampled, strict=True):
-            if code.repeated_calls and known is None:
-                code.repeated_calls.require_steady_state(partial(engine.rise_with_use, workload))
+        measurement, pairs = self._sample(engine, sampled, theirs)
+        if known is None:
+            _require_steady_state(engine, own, sampled)
+            for name in pairs:
+                with suppress(RivalDroppedOut), self.race.blaming(name):
+                    _require_steady_state(engine, self._workloads.rivals[name], theirs[name])
         self._require_same_threads(threads)
-        conditions = self._conditions(threads, sampled[0].timer or self._timer)
-        timing = self._timing(measurement, race, conditions, peak_memory)
+        conditions = self._conditions(threads, sampled.timer or self._timer)
+        rivals = [self._rival(name, pair, their_memory[name]) for name, pair in pairs.items()]
+        timing = self._timing(measurement, rivals, conditions, peak_memory)
         if memory_before and not self._rank_timer:
             leaks = LeakSearch(self._adapter, self._device, own.workload, self._progress)
             timing = leaks.added_to(timing, memory_growth_since(memory_before))
@@ -135,6 +157,11 @@ class Stopwatch:
             workload = replace(workload, max_calls=1, singly=self._settings.next_turn is None)
         return workload
 
+    def _rivals_as_sampled(self) -> dict[str, Workload]:
+        race = self.race
+        sampled = race.each(self._workloads.rivals, lambda code: self._as_sampled(code.workload))
+        return {name: race.watched(name, workload) for name, workload in sampled.items()}
+
     def _with_kernel_timer(self, workload: Workload, cache: str) -> Workload:
         timer = require(self._adapter, SupportsKernelTiming).kernel_timer(self._device, cache)
         for _ in range(_SETTLING_CALLS):
@@ -152,21 +179,31 @@ class Stopwatch:
         )
 
     def _sample(
-        self, engine: Engine, workloads: Sequence[Workload]
-    ) -> tuple[Measurement, list[Measurement]]:
+        self, engine: Engine, own: Workload, rivals: Mapping[str, Workload]
+    ) -> tuple[Measurement, dict[str, _Pair]]:
         """The result's own measurement, and those that were taken in alternation with rivals."""
         next_turn = self._settings.next_turn
-        race = []
-        if len(workloads) > 1 or not next_turn:
-            race = engine.measure(workloads)
-        if self._is_undecided(race):
+        pairs: dict[str, _Pair] = {}
+        if rivals or not next_turn:
+            measurement, pairs = self._race(engine, own, rivals)
+        if self._is_undecided(pairs):
             settings = self._timing_settings
             longer = replace(settings, max_time=settings.max_time * _OVERTIME, target=0.0)
-            race = self._engine(longer).measure(workloads)
-        if not next_turn:
-            return race[0], race
-        wait_for_turn = partial(self._wait_for_turn, next_turn)
-        return engine.take_turns(workloads[0], wait_for_turn, self._settings.known), race
+            measurement, pairs = self._race(self._engine(longer), own, rivals)
+        if next_turn:
+            wait_for_turn = partial(self._wait_for_turn, next_turn)
+            measurement = engine.take_turns(own, wait_for_turn, self._settings.known)
+        return measurement, pairs
+
+    def _race(
+        self, engine: Engine, own: Workload, rivals: Mapping[str, Workload]
+    ) -> tuple[Measurement, dict[str, _Pair]]:
+        while True:
+            remaining = self.race.remaining(rivals)
+            with suppress(RivalDroppedOut):
+                ours, *theirs = engine.measure([own, *remaining.values()])
+                pairs = (_Pair(ours, measurement) for measurement in theirs)
+                return ours, dict(zip(remaining, pairs, strict=True))
 
     def _wait_for_turn(self, next_turn: NextTurn, last_block: Block) -> bool:
         """Before the first turn the others make their checks, and need what this one's has used."""
@@ -174,13 +211,13 @@ class Stopwatch:
             self._adapter.empty_cache()
         return next_turn(last_block)
 
-    def _is_undecided(self, race: Sequence[Measurement]) -> bool:
-        """Whether the interval of some speed-up straddles `min_speedup`."""
+    def _is_undecided(self, pairs: Mapping[str, _Pair]) -> bool:
+        """Whether the interval of the speed-up over the fastest rival straddles `min_speedup`."""
         least = self._settings.min_speedup
-        if not least:
+        if not (least and pairs):
             return False
-        speedups = (_speedup(race[0], theirs) for theirs in race[1:])
-        return any(speedup.low < least <= speedup.high for speedup in speedups)
+        speedups = [pair.speedup for pair in pairs.values()]
+        return min(one.low for one in speedups) < least <= min(one.high for one in speedups)
 
     def _require_same_threads(self, before: int) -> None:
         if (now := self._adapter.threads()) != before:
@@ -201,16 +238,12 @@ class Stopwatch:
     def _timing(
         self,
         measurement: Measurement,
-        race: Sequence[Measurement],
+        rivals: list[Rival],
         conditions: Conditions,
         peak_memory: int | None,
     ) -> Timing:
         workloads = self._workloads
         median = estimates.median(measurement.samples)
-        rivals = [
-            _rival(code, race[0], theirs)
-            for code, theirs in zip(workloads.rivals, race[1:], strict=True)
-        ]
         repetition = workloads.own.repeated_calls
 
         def per_second(amount: float | None) -> float | None:
@@ -225,12 +258,31 @@ class Stopwatch:
             flops_per_second=per_second(workloads.work.flops),
             bytes_per_second=per_second(workloads.work.bytes),
             peak_memory=peak_memory or None,
-            rival=rivals[0] if rivals else None,
+            rival=None,
+            rivals=rivals,
+            name=workloads.own.name,
+            error=timed_error(workloads.own.check, self._settings.cell.phase),
             missing={},
             percentiles=estimates.percentiles([measurement]) if workloads.percentiles else None,
             caches_values=repetition.caches_values if repetition else None,
             workspace_memory=repetition.workspace_memory if repetition else None,
         )
+
+    def _rival(self, name: str, pair: _Pair, peak_memory: int | None) -> Rival:
+        code = self._workloads.rivals[name]
+        rival = Rival(
+            name=name,
+            median=estimates.median(pair.theirs.samples),
+            speedup=pair.speedup,
+            samples=pair.theirs.samples,
+            caches_values=code.repeated_calls.caches_values if code.repeated_calls else None,
+            peak_memory=peak_memory or None,
+            error=timed_error(code.check, self._settings.cell.phase),
+            against=code.check.against if code.check else None,
+        )
+        reasons = self._reasons_of_any_code(code, peak_memory) | {"against": _NO_OWN_CHECK}
+        missing = {field: why for field, why in reasons.items() if vars(rival)[field] is None}
+        return replace(rival, missing=missing)
 
     def _with_long_runs(self, timing: Timing) -> Timing:
         """Adds what is measured in runs with no pause: throttling, the host's time and energy."""
@@ -260,20 +312,19 @@ class Stopwatch:
         """For each field that is null."""
         phase = self._settings.cell.phase
         repetition = self._workloads.own.repeated_calls
-        hidden = f"{self._adapter.name} does not show it in its memory pool"
         for_gpus = "it is for GPUs"
         reasons = {
             f"{name}_per_second": f"{name}= does not give the work of the {phase} pass"
             for name in ("items", "flops", "bytes")
         }
+        reasons |= self._reasons_of_any_code(self._workloads.own, peak_memory)
         reasons |= {
-            "rival": "no rival= was given",
-            "peak_memory": hidden if peak_memory is None else "less than a page",
+            "name": _FOR_CALLABLES,
             "percentiles": "percentiles= was not given",
             "caches_values": repetition.reason if repetition else _FOR_CALLABLES,
             "workspace_memory": _FOR_CALLABLES,
             "retained_memory": "this system does not report it",
-            "retained_device_memory": hidden if self._monitor else for_gpus,
+            "retained_device_memory": self._hidden_by_the_pool if self._monitor else for_gpus,
             "host": for_gpus,
             "telemetry": for_gpus,
             "energy": for_gpus if self._settings.timing.energy else ENERGY_NOT_REQUESTED,
@@ -283,24 +334,26 @@ class Stopwatch:
         if self._workloads.percentiles:
             reasons["percentiles"] = "too few calls"
         if self._rank_timer:
-            reasons |= dict.fromkeys(_NOT_ON_RANKS, "it is not measured on ranks")
+            reasons |= dict.fromkeys(_NOT_ON_RANKS, _ON_RANKS)
         figures = vars(timing) | {"disturbed": timing.measurements[0].disturbed}
         return {name: why for name, why in reasons.items() if figures[name] is None}
 
+    def _reasons_of_any_code(self, code: TimedCode, peak_memory: int | None) -> dict[str, str]:
+        """For the figures that rivals have too."""
+        no_memory = self._hidden_by_the_pool if peak_memory is None else "less than a page"
+        return {
+            "peak_memory": _ON_RANKS if self._rank_timer else no_memory,
+            "error": "it could only be compared with itself" if code.check else _NO_OWN_CHECK,
+        }
 
-def _speedup(ours: Measurement, theirs: Measurement) -> Estimate:
-    pairs = zip(ours.samples, theirs.samples, strict=True)
-    return estimates.median([their_time / our_time for our_time, their_time in pairs])
+    @property
+    def _hidden_by_the_pool(self) -> str:
+        return f"{self._adapter.name} does not show it in its memory pool"
 
 
-def _rival(code: TimedCode, ours: Measurement, theirs: Measurement) -> Rival:
-    return Rival(
-        name=code.name,
-        median=estimates.median(theirs.samples),
-        speedup=_speedup(ours, theirs),
-        samples=theirs.samples,
-        caches_values=code.repeated_calls.caches_values if code.repeated_calls else None,
-    )
+def _require_steady_state(engine: Engine, code: TimedCode, sampled: Workload) -> None:
+    if code.repeated_calls:
+        code.repeated_calls.require_steady_state(partial(engine.rise_with_use, sampled))
 
 
 def _host_time(workload: Workload, timer: Timer) -> float:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pytest_dlbench.benchmark.rivals import Rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
-from pytest_dlbench.checks import Checker, naming_any_loss
-from pytest_dlbench.errors import CheckFailed
 from pytest_dlbench.results.records import Check, Decoding, Distributed, LayerTime, Timing, Training
 from pytest_dlbench.timing import Workload
 
@@ -53,12 +52,19 @@ class Work:
 
 @dataclass(frozen=True)
 class TimedCode:
-    """One implementation, ready to be timed. Only a user's callable has a `repeated_calls`."""
+    """One implementation, ready to be timed.
+
+    Attributes:
+        name: What its function or module is called.
+        repeated_calls: Only a user's callable has one.
+        check: Its own, if it was checked apart from the others.
+    """
 
     workload: Workload
-    name: str = ""
+    name: str | None = None
     peak_memory: Callable[[], int | None] = lambda: None
     repeated_calls: RepeatedCalls | None = None
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ class Workloads:
 
     Attributes:
         first_call: The seconds that the subject's first call took.
+        rivals: By name, those that have passed their check.
+        race: Has all of the rivals, and takes out any that fails later.
         usual_cache: On a GPU, the state of the cache unless another is asked for. With "cold" the
             launches are hidden too, as suits a single layer.
         rank_timer: On ranks, the timer that they share.
@@ -75,7 +83,8 @@ class Workloads:
     own: TimedCode
     first_call: float
     work: Work
-    rivals: Sequence[TimedCode] = ()
+    rivals: Mapping[str, TimedCode] = field(default_factory=dict)
+    race: Rivals | None = None
     percentiles: bool = False
     usual_cache: str | None = None
     rank_timer: RankTimer | None = None
@@ -129,21 +138,3 @@ class Subject(ABC):
     @abstractmethod
     def checked(self, settings: BenchmarkSettings, cleanup: ExitStack) -> CheckedSubject:
         """Make the first calls, and check them. What is borrowed is handed back by `cleanup`."""
-
-
-@contextmanager
-def blaming_the_rival() -> Iterator[None]:
-    """Around the check of a rival."""
-    try:
-        with naming_any_loss("the rival"):
-            yield
-    except CheckFailed as failed:
-        message = f"The rival does not compute the same thing: {failed.failure.message}"
-        raise CheckFailed(replace(failed.failure, message=message)) from failed.__cause__
-
-
-def check_again_with_rivals(own: Checker, rivals: Iterable[Checker]) -> None:
-    own.check_again()
-    with blaming_the_rival():
-        for rival in rivals:
-            rival.check_again()

@@ -38,7 +38,7 @@ class FailureReporter:
             f"The check cannot vouch for this code: {why}.\n"
             f"{advice}. To time it unchecked, pass check=False."
         )
-        raise CheckFailed(Failure(message, self.seed)) from cause
+        raise CheckFailed(Failure(message, self.seed, gave_up=True)) from cause
 
     @contextmanager
     def comparing(

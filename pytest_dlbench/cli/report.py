@@ -1,4 +1,4 @@
-"""Turns run files into a page that opens offline, a table, or a picture of one trend.
+"""Turns run files into a page that opens offline, a table, or a picture of a trend or a plot.
 
 A damaged file is named, and the rest are shown.
 """
@@ -7,9 +7,9 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_dlbench.errors import DlbenchError
+from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.results.series import History
-from pytest_dlbench.settings import STORAGE
+from pytest_dlbench.settings import PLOTS, STORAGE
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,16 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     option("--html", type=Path, metavar="OUT", help="the page")
     option("--csv", type=Path, metavar="OUT", help="a row for each benchmark in each run")
-    option("--image", type=Path, metavar="OUT", help="one trend, as .svg or .png")
-    option("--benchmark", default="", metavar="WORDS", help="which trend that is")
+    option("--image", type=Path, metavar="OUT", help="a trend or some plots, as .svg or .png")
+    option("--benchmark", default="", metavar="WORDS", help="words of the image's captions")
+    option(
+        "--plot",
+        type=lambda text: text.lower().replace("-", "").split(","),
+        action="extend",
+        default=[],
+        metavar="KIND[,KIND]",
+        help=f"what the image plots against a test's parameter: {', '.join(PLOTS)}",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -50,8 +58,11 @@ def _require_usable_options(options: argparse.Namespace, outputs: list[Path]) ->
         raise DlbenchError("Say what to write, as in `dlbench report --html report.html`.")
     if options.image and options.image.suffix.lower() not in (".svg", ".png"):
         raise DlbenchError("--image takes a file that ends in .svg or .png.")
-    if options.benchmark and not options.image:
-        raise DlbenchError("--benchmark chooses the trend for --image. The page has a filter.")
+    if (options.benchmark or options.plot) and not options.image:
+        raise DlbenchError("--benchmark and --plot choose for --image. The page has a filter.")
+    for kind in options.plot:
+        if kind not in PLOTS:
+            raise unknown("plot", kind, PLOTS)
     written = {path.resolve() for path in outputs}
     read = {path.resolve() for path in options.paths or [Path(STORAGE)]}
     is_run_file = written & read or any(path.suffix.lower() == ".json" for path in written)
@@ -82,7 +93,7 @@ def _contents(history: History, options: argparse.Namespace) -> dict[str, bytes]
     contents = {}
     if options.image:
         suffix = options.image.suffix.lower()
-        contents["--image"] = picture.draw(history, found, options.benchmark, suffix)
+        contents["--image"] = picture.draw(history, found, options.benchmark, options.plot, suffix)
     if options.html:
         contents["--html"] = web_page.html(history, found).encode()
     if options.csv:

@@ -61,7 +61,7 @@ class Dlbench:
         order: int = 1,
         tolerance: float | str | None = None,
         output_dtype: str | None = None,
-        rival: Callable[..., Any] | None = None,
+        rival: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         items: float | None = None,
         flops: float | Mapping[str, float] | None = None,
         bytes: float | Mapping[str, float] | None = None,
@@ -85,6 +85,7 @@ class Dlbench:
             tolerance: For a deliberate approximation: the relative error to allow, such as "0.1%".
             output_dtype: For an operator that returns another dtype than it is given.
             rival: Another implementation, checked at the timed shape and timed in alternation.
+                Give several as a dict by name. One of a dict that fails marks only its own cell.
             items: How many items a call handles. By default, the size of a `Dim` called "batch".
             flops: The FLOPs of the forward pass, or a dict of them by phase.
             bytes: The bytes that the forward pass moves, or a dict of them by phase.
@@ -187,7 +188,7 @@ class Dlbench:
             optimizer: A rule from `pytest_dlbench.optimizers`, or what makes your own optimizer.
             weights: The shape of each tensor. The default is one small transformer block.
             reference: The update rule that your own optimizer should follow.
-            rival: Another optimizer with the same rule, timed in alternation.
+            rival: Another optimizer with the same rule, or a dict of them, timed in alternation.
             check: False times it unchecked.
         """
         __tracebackhide__ = True

@@ -11,7 +11,7 @@ import pytest
 from pytest_dlbench.compare.causes.slow_calls import before_profiling
 from pytest_dlbench.compare.gate_methods import Evidence
 from pytest_dlbench.compare.verdicts import fails_gate, gate_objection
-from pytest_dlbench.plugin import options, pytest_internals, replay
+from pytest_dlbench.plugin import markdown_file, options, pytest_internals, replay
 from pytest_dlbench.plugin.gate_baseline import GatePlan
 from pytest_dlbench.plugin.items import VARIANT, is_benchmark
 from pytest_dlbench.plugin.marker import Marker
@@ -154,9 +154,12 @@ class Gate:
         terminalreporter.section("dlbench gate")
         for line in text.terminal(self._verdicts, self.plan.heading, self._objection):
             terminalreporter.write_line(line)
-        if file := self._config.getoption("dl_markdown"):
-            with (self._config.invocation_params.dir / file).open("a", encoding="utf-8") as out:
-                out.write(text.markdown(self._verdicts, self.plan.heading, self._objection))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        if self._verdicts or self._objection:
+            markdown = text.markdown(self._verdicts, self.plan.heading, self._objection)
+            self._config.stash[markdown_file.VERDICTS] = markdown
 
     def _verdict(self, item: pytest.Item, state: BenchmarkState) -> Verdict:
         return self.plan.method.verdict(state, self._limits(item), self._suite_size)

@@ -51,6 +51,11 @@ def _add_general(parser: pytest.Parser) -> None:
         help="Where each run's results are written. Default: %(default)s.",
     )
     option(
+        "--dl-markdown",
+        metavar="FILE",
+        help="Append the tables of results, and any verdicts, to this file as Markdown.",
+    )
+    option(
         "--dl-max-time",
         type=_parse_seconds,
         metavar="SECONDS",
@@ -173,7 +178,6 @@ def _add_gate(parser: pytest.Parser) -> None:
     )
     option("--dl-build", metavar="COMMAND", help="Run this in a copy of each revision first.")
     option("--dl-at", help=argparse.SUPPRESS)  # For `dlbench bisect`: a commit as the new side.
-    option("--dl-markdown", metavar="FILE", help="Append the verdicts to this file, as Markdown.")
     option(
         "--dl-processes",
         type=_parse_count,

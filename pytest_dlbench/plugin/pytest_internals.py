@@ -40,6 +40,18 @@ def parameters(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
     return callspec.params if callspec else {}
 
 
+def parameter_indices(item: pytest.Item) -> dict[str, int]:
+    """The place of each of those values in its list."""
+    callspec = getattr(item, "callspec", None)
+    return callspec.indices if callspec else {}
+
+
+def parameter_ids(item: pytest.Item) -> Sequence[str]:
+    """The part of the test's id that each `parametrize` gave, in the order of `parameters`."""
+    callspec = getattr(item, "callspec", None)
+    return callspec._idlist if callspec else ()
+
+
 def direct_arguments(item: pytest.Function) -> Sequence[str]:
     """The fixtures that the test function itself asks for."""
     return item._fixtureinfo.argnames

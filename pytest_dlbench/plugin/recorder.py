@@ -3,7 +3,6 @@
 It reads only reports, so it does not matter whether a test ran here, in a worker or under xdist.
 """
 
-import textwrap
 from collections import Counter
 from collections.abc import Generator, Sequence
 from functools import cached_property
@@ -11,8 +10,10 @@ from typing import Any
 
 import pytest
 
+from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.plugin import (
     inventory,
+    markdown_file,
     options,
     pytest_benchmark_internals,
     pytest_internals,
@@ -30,7 +31,8 @@ from pytest_dlbench.plugin.reports import (
     skipped_by_dlbench,
 )
 from pytest_dlbench.plugin.worker.task import WORKER_TASK
-from pytest_dlbench.report import terminal
+from pytest_dlbench.report import labels, terminal
+from pytest_dlbench.report.wrapping import wrapped
 from pytest_dlbench.results import disk, git
 from pytest_dlbench.results.records import BenchmarkTime, Result, Source, from_json
 from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, non_finite_to_null, top_level
@@ -45,12 +47,12 @@ class Recorder:
         self._config = config
         self._in_worker = WORKER_TASK in config.stash
 
-        self._benchmarks: set[str] = set()
+        self._benchmarks: dict[str, int] = {}  # The place of each in the run.
         self._unfinished: set[str] = set()
         self._running_test: str | None = None
         self._reports: dict[str, list[pytest.TestReport]] = {}
 
-        self._results: list[tuple[str, Result]] = []  # Each with its group.
+        self._results_by_test: dict[str, tuple[str, Result]] = {}
         self._timed: set[str] = set()
         self._untimed: dict[str, list[dict[str, Any]]] = {name: [] for name in UNTIMED_LISTS}
         self._failed_count = 0
@@ -59,6 +61,7 @@ class Recorder:
         self._run_file: RunFile | None = None
         self._run_file_error: OSError | None = None
         self._benchmark_json_error: OSError | None = None
+        self._markdown_error: DlbenchError | None = None
         self._baseline_saver: BaselineSaver | None = None
         if self._in_worker:
             return
@@ -71,6 +74,12 @@ class Recorder:
     def _source(self) -> Source:
         return git.source(self._config.rootpath, options.storage(self._config))
 
+    @property
+    def _results(self) -> list[tuple[str, Result]]:
+        """Each with its group, in the order of the tests, though workers may finish in another."""
+        tests = sorted(self._results_by_test, key=lambda test: self._benchmarks.get(test, 0))
+        return [self._results_by_test[test] for test in tests]
+
     def _top_level(self) -> dict[str, Any]:
         return top_level(self._source, inventory.matrix_options(self._config))
 
@@ -78,7 +87,7 @@ class Recorder:
         config = self._config
         pytest_benchmark_internals.on_failed_save(config, self._note_benchmark_json_error)
         benchmarks = list(filter(is_benchmark, session.items))
-        self._benchmarks = {str(item.nodeid) for item in benchmarks}
+        self._benchmarks = {str(item.nodeid): place for place, item in enumerate(benchmarks)}
         self._unfinished = set(self._benchmarks)
         if self._in_worker or config.option.collectonly:
             return
@@ -135,7 +144,7 @@ class Recorder:
 
     def _record_result(self, nodeid: str, payload: dict[str, Any]) -> None:
         result = from_json(Result, payload["result"])
-        self._results.append((payload["group"], result))
+        self._results_by_test[nodeid] = payload["group"], result
         if not result.conditions:  # It was only checked.
             return
         description = payload["entry"]
@@ -224,9 +233,34 @@ class Recorder:
                 self._run_file_error = error
         run_passed = session.exitstatus == pytest.ExitCode.OK
         baseline_is_in_order = self._save_baseline(run_passed)
-        file_was_lost = self._run_file_error or self._benchmark_json_error
+        self._write_markdown()
+        file_was_lost = self._run_file_error or self._benchmark_json_error or self._markdown_error
         if run_passed and (file_was_lost or not baseline_is_in_order or self._layers_are_refused):
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _write_markdown(self) -> None:
+        config = self._config
+        if self._in_worker or config.option.collectonly or not config.getoption("dl_markdown"):
+            return
+        closing = self._closing()
+        failed = [entry["fullname"] for entry in self._untimed["failures"]]
+        failed += [
+            one["fullname"] for one in self._untimed["untimed"] if one["outcome"] == "failed"
+        ]
+        closing += [f"Failed: {labels.without_file(test)}" for test in failed]
+        if self._unfinished:
+            closing.append(f"The run stopped with {len(self._unfinished)} benchmarks left.")
+        try:
+            markdown_file.append(config, terminal.timed_tests(self._results), closing, self._source)
+        except DlbenchError as error:
+            self._markdown_error = error
+
+    def _closing(self) -> list[str]:
+        too_large = [labels.without_file(one["fullname"]) for one in self._untimed["out_of_memory"]]
+        timing_off = options.timing_is_off(self._config)
+        return terminal.closing(
+            self._results, self._failed_count, self._skip_reasons, timing_off, too_large
+        )
 
     @property
     def _layers_are_refused(self) -> bool:
@@ -249,16 +283,14 @@ class Recorder:
     def pytest_terminal_summary(
         self, terminalreporter: "pytest.TerminalReporter", exitstatus: int
     ) -> None:
-        too_large = [
-            entry["fullname"].partition("::")[2] for entry in self._untimed["out_of_memory"]
-        ]
+        too_large = self._untimed["out_of_memory"]
         file_lines = self._lines_about_files()
         has_outcomes = self._results or self._failed_count or self._skip_reasons or too_large
         if not (has_outcomes or self._running_test or file_lines):
             return
-        timing_off = options.timing_is_off(self._config)
+        verbose = self._config.option.verbose > 0
         lines = terminal.summary(
-            self._results, self._failed_count, self._skip_reasons, timing_off, too_large
+            self._results, self._closing(), verbose, terminalreporter.hasmarkup
         )
         if self._layers_are_refused:
             lines.append("--dl-layers needs a benchmark with layers, and none was selected.")
@@ -280,6 +312,8 @@ class Recorder:
         if self._benchmark_json_error:
             cause = disk.cause(self._benchmark_json_error)
             lines.append(f"The file of --benchmark-json or -save could not be written: {cause}.")
+        if self._markdown_error:
+            lines.append(str(self._markdown_error))
         if self._baseline_saver and self._baseline_saver.message:
-            lines += textwrap.wrap(self._baseline_saver.message, terminal.WIDTH)
+            lines += wrapped([self._baseline_saver.message])
         return lines

@@ -5,6 +5,7 @@ import re
 import shlex
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from pytest_dlbench.checks import AnswerDigests
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, OutOfMemory
 from pytest_dlbench.plugin import options, pytest_benchmark_internals, pytest_internals
 from pytest_dlbench.plugin.items import VARIANT
+from pytest_dlbench.plugin.parametrization import parametrization_of
 from pytest_dlbench.plugin.progress import Progress
 from pytest_dlbench.plugin.reports import REPORT_DATA, SKIP_PREFIX, ReportData
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WorkerTask
@@ -63,6 +65,7 @@ class BenchmarkRunner:
             self._skip_if_allowed(error)
             message = f"{error}\nNot timed."
         else:
+            result = replace(result, parametrization=parametrization_of(self._item))
             self._require_speedup(result)
             self._report.result = to_json(result)
             return result
@@ -176,6 +179,8 @@ class BenchmarkRunner:
         if why_off := options.timing_is_off(self._config):
             self._report.untested = f"it is right, but min_speedup was not tested ({why_off})"
         rival = result.timing.rival if result.timing else None
+        if result.timing and result.timing.untimed_rivals and not rival:
+            self._report.untested = "it is right, but min_speedup was not tested (no rival ran)"
         if rival and rival.speedup.value < least:
             _fail(
                 f"The speed-up over {rival.name} is {ratio(rival.speedup)}, "

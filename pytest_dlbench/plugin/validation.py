@@ -31,13 +31,11 @@ def require_consistent_options(config: pytest.Config) -> None:
 def _refuse_contradictions(config: pytest.Config) -> None:
     if len(options.given(config, "against", "compare")) > 1:
         raise DlbenchError("--dl-against and --dl-compare each name a baseline. Choose one.")
-    need_timing = options.given(config, "against", "compare", "save", "processes")
+    need_timing = options.given(config, "against", "compare", "save", "processes", "markdown")
     if need_timing and (why := options.timing_is_off(config)):
         raise DlbenchError(
             f"{need_timing[0]} needs timing, which is off ({why}). Run it on its own."
         )
-    if options.given(config, "markdown") and not options.gates(config):
-        raise DlbenchError("--dl-markdown does nothing without --dl-against or --dl-compare.")
     if options.given(config, "stored") and not options.given(config, "compare"):
         raise DlbenchError("--dl-stored needs --dl-compare NAME.")
     if options.uses_workers(config) and os.name != "posix":

@@ -9,8 +9,11 @@ def for_terminal(text: str) -> str:
 
 
 def for_markdown(text: str) -> str:
-    """Nothing is left that could make markup, a link or a mention."""
-    special = r"[^\w ,.:;()%+=/×-]|_|(?<=:)/|(?<=www)\."
+    """Nothing is left that could make markup, a link or a mention.
+
+    An underscore inside a word makes none, and stays.
+    """
+    special = r"[^\w ,.:;()%+=/×±†!'-]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/|(?<=www)\."
     escaped = re.sub(special, lambda match: f"&#{ord(match[0])};", for_terminal(text))
     # GitHub finds a mention even in an escaped @, unless a zero-width space follows it.
     return escaped.replace("&#64;", "&#64;&#8203;")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from pytest_dlbench.results.records import Identity
+from pytest_dlbench.results.records import Identity, Timing
 from pytest_dlbench.settings import PHASES
 
 
@@ -27,6 +27,22 @@ def shortened(test_ids: Collection[str]) -> dict[str, str]:
 
 def framework_and_mode(identity: Identity) -> str:
     return joined(" ", identity.framework, identity.mode)
+
+
+def cache_state(identity: Identity) -> str | None:
+    if identity.cache is None:
+        return None
+    return "graph replay" if identity.cache == "graph" else f"{identity.cache} cache"
+
+
+def main_rate(timing: Timing) -> tuple[float, str] | None:
+    """The rate to show where there is room for one, and its unit."""
+    rates = {
+        "FLOP/s": timing.flops_per_second,
+        "bytes/s": timing.bytes_per_second,
+        "items/s": timing.items_per_second,
+    }
+    return next(((rate, unit) for unit, rate in rates.items() if rate), None)
 
 
 def phase_order(identity: Identity) -> int:

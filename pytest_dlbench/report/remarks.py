@@ -1,4 +1,4 @@
-"""What the terminal's table says under a result's row."""
+"""What a table says about a result, beside its numbers."""
 
 import statistics
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from pytest_dlbench.results.records import (
     Decoding,
     Identity,
     Result,
-    Rival,
     Timing,
 )
 
@@ -22,19 +21,28 @@ _MEAN_WORTH_NOTING = 1.5
 
 
 def about(result: Result, timing: Timing) -> Iterator[str]:
+    """Everything, for a result's full row."""
+    yield from figures(result, timing)
+    yield from caveats(result, timing)
+    if timing.host is not None:
+        host = f"host {units.seconds(timing.host)} a call"
+        yield labels.joined(", ", labels.cache_state(result.identity), host)
+    for rival in timing.rivals:
+        theirs = units.estimated_seconds(rival.median)
+        yield f"speed-up {units.ratio(rival.speedup)} over {rival.name}, which takes {theirs}"
+    for untimed in timing.untimed_rivals:
+        yield f"{untimed.name} ({untimed.outcome}): {untimed.reason}"
+
+
+def figures(result: Result, timing: Timing) -> Iterator[str]:
+    """What stays with its row: that it is unchecked, and what only some benchmarks measure."""
     if result.check is None:
         yield "UNCHECKED"
-    else:
-        yield from result.check.left_out
-        yield from result.check.rounding
     if result.decoding:
         yield _on_decoding(result.decoding, timing)
-    yield from _on_dtypes(result.identity)
-    yield from _on_noise(timing)
-    yield from _on_repetition(timing)
-    yield from _on_slow_calls(timing)
-    yield from _on_the_device(result, timing)
-    yield from _on_throttling(timing)
+    if timing.percentiles:
+        tail = (f"{name} {units.seconds(value, 3)}" for name, value in timing.percentiles.items())
+        yield f"latency: {', '.join(tail)}"
     yield from _on_long_runs(timing)
     if result.training:
         yield from training.sentences(result.training)
@@ -42,8 +50,19 @@ def about(result: Result, timing: Timing) -> Iterator[str]:
         yield from distributed.sentences(result.distributed)
     if result.trace:
         yield f"trace: {result.trace}"
-    if timing.rival:
-        yield from _on_the_rival(timing.rival)
+
+
+def caveats(result: Result, timing: Timing) -> Iterator[str]:
+    """Reasons to take its check or its time with care."""
+    if result.check:
+        yield from result.check.left_out
+        yield from result.check.rounding
+    yield from _on_dtypes(result.identity)
+    yield from _on_noise(timing)
+    yield from _on_repetition(timing)
+    yield from _on_slow_calls(timing)
+    yield from _on_the_roofline(result)
+    yield from _on_throttling(timing)
 
 
 def _on_decoding(decoding: Decoding, timing: Timing) -> str:
@@ -77,6 +96,7 @@ def _on_repetition(timing: Timing) -> Iterator[str]:
     """What shows only in many calls: a cache, a stall or a leak."""
     if timing.caches_values:
         yield f"it {_CACHES}"
+    yield from (f"{rival.name} {_CACHES}" for rival in timing.rivals if rival.caches_values)
     stalled = next((one for one in timing.measurements if one.stall), None)
     if stalled and (stall := stalled.stall):
         every = str(stall.every) if stall.regular else f"about {stall.every}"
@@ -95,26 +115,14 @@ def _on_slow_calls(timing: Timing) -> Iterator[str]:
     mean = statistics.fmean(timing.samples)
     if mean > _MEAN_WORTH_NOTING * timing.median.value:
         yield f"some calls are far slower than the median: the mean is {units.seconds(mean)}"
-    if timing.percentiles:
-        tail = (f"{name} {units.seconds(value, 3)}" for name, value in timing.percentiles.items())
-        yield f"latency: {', '.join(tail)}"
 
 
-def _on_the_device(result: Result, timing: Timing) -> Iterator[str]:
+def _on_the_roofline(result: Result) -> Iterator[str]:
     if (roof := result.roofline) and roof.impossible:
         yield (
             f"FASTER THAN POSSIBLE: {roof.share:.2g} times the device's measured {roof.bound} "
             "ceiling. Either the work is overstated, or some of it is not being done or waited for"
         )
-    if timing.host is not None:
-        host = f"host {units.seconds(timing.host)} a call"
-        yield labels.joined(", ", _cache_state(result.identity.cache), host)
-
-
-def _cache_state(cache: str | None) -> str | None:
-    if cache is None:
-        return None
-    return "graph replay" if cache == "graph" else f"{cache} cache"
 
 
 def _on_throttling(timing: Timing) -> Iterator[str]:
@@ -139,10 +147,3 @@ def _on_long_runs(timing: Timing) -> Iterator[str]:
         if timing.telemetry and timing.telemetry.throttle_reasons:
             text += f" ({', '.join(timing.telemetry.throttle_reasons)})"
         yield text
-
-
-def _on_the_rival(rival: Rival) -> Iterator[str]:
-    theirs = units.estimated_seconds(rival.median)
-    yield f"speed-up {units.ratio(rival.speedup)} over {rival.name}, which takes {theirs}"
-    if rival.caches_values:
-        yield f"{rival.name} {_CACHES}"

@@ -1,85 +1,83 @@
 """The summary at the end of a run."""
 
-import io
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Mapping, Sequence
 
 from pytest_dlbench.compare.cards import SlowCard, slow_cards
-from pytest_dlbench.report import contests, distributed, labels, remarks, training, units
-from pytest_dlbench.results.records import LayerTime, Result, StopReason, Timing
-
-WIDTH = 100
-_ROW_INDENT, _REMARK_INDENT = " " * 2, " " * 6
-_LAYERS_SHOWN = 8
-
-# The phase, device, precision and framework need no heading.
-_HEADINGS = (
-    *("", "", "", ""),
-    *("median", "95%", "stop", "first", "items/s", "FLOP/s", "bytes/s", "roof", "memory"),
-)
-# Left out in this order if the table is too wide, so that no number is cut short.
-_OPTIONAL_HEADINGS = ("stop", "bytes/s", "first")
-_STOPS: dict[StopReason, str] = {"precision": "target", "time": "budget", "turns": "turns"}
-
-
-class _Row(NamedTuple):
-    """A result that was timed, with its group."""
-
-    group: str
-    result: Result
-    timing: Timing
+from pytest_dlbench.report import contests, distributed, rows, training
+from pytest_dlbench.report.tables import aligned, text
+from pytest_dlbench.report.tables.pivots import TimedTest, pivots
+from pytest_dlbench.report.wrapping import wrapped
+from pytest_dlbench.results.records import Result
 
 
 def summary(
+    results: Sequence[tuple[str, Result]],
+    ending: Sequence[str] = (),
+    verbose: bool = False,
+    colour: bool = False,
+) -> list[str]:
+    """The tables of results, and the contests' rankings.
+
+    Args:
+        results: Each with its group, which is the test's id without the words of the matrix.
+        ending: What `closing` gives.
+        verbose: Show each result's full row in place of the tables.
+        colour: Highlight the fastest time of each row.
+    """
+    tests = timed_tests(results)
+    in_full = [test for test in tests if verbose or _needs_full_row(test.result)]
+    in_tables = [
+        test
+        for test in tests
+        if not (verbose or _needs_full_row(test.result) or test.result.standing)
+    ]
+    every = pivots(in_tables)
+    names = text.short_names(every)
+    tables = [text.table(pivot, names) for pivot in every]
+    legend = list(dict.fromkeys(sentence for table in tables for sentence in table.legend))
+    if tables:
+        legend.append("-v shows every figure of each result.")
+    return [
+        *(line for table in tables for line in aligned.lines(table, colour)),
+        *rows.lines(in_full),
+        *contests.rankings([result for _, result in results]),
+        *wrapped([*legend, *rows.legend(in_full), *ending]),
+    ]
+
+
+def timed_tests(results: Sequence[tuple[str, Result]]) -> list[TimedTest]:
+    return [TimedTest(group, result, result.timing) for group, result in results if result.timing]
+
+
+def closing(
     results: Sequence[tuple[str, Result]],
     failed: int,
     skipped: Mapping[str, int],
     timing_off: str | None,
     out_of_memory: Sequence[str] = (),
 ) -> list[str]:
-    """The table of results, the contests' rankings, and what else there is to say of the run.
+    """What there is to say of a run beside its tables.
 
     Args:
-        results: Each with its group, which is the test's id without the words of the matrix.
         failed: How many benchmarks failed.
         skipped: How many dlbench skipped, by its reason.
         timing_off: Why nothing was timed, if timing was off.
         out_of_memory: The tests that did not fit.
     """
     plain = [result for _, result in results]
-    rows = [_Row(group, result, result.timing) for group, result in results if result.timing]
-    tools = [training.of_tool(group, one.reported) for group, one in results if one.reported]
-    closing = [
-        *_legend(rows),
+    return [
+        *(training.of_tool(group, one.reported) for group, one in results if one.reported),
         *map(_slow_card, slow_cards(results)),
         *distributed.caveats(plain),
         *(f"{count} skipped: {reason}." for reason, count in skipped.items()),
         *(f"Out of memory: {name}." for name in out_of_memory),
         _tally(plain, failed, timing_off),
     ]
-    return [*_table(rows), *wrapped(tools), *contests.rankings(plain), *wrapped(closing)]
 
 
-def wrapped(paragraphs: Iterable[str], indent: str = "") -> list[str]:
-    wrapper = textwrap.TextWrapper(WIDTH, initial_indent=indent, subsequent_indent=indent)
-    return [line for text in paragraphs for line in wrapper.wrap(text)]
-
-
-def _legend(rows: Sequence[_Row]) -> list[str]:
-    if not rows:
-        return []
-    legend = (
-        "stop: sampling ended on the precision target, or on the time budget. "
-        "first: the first call, which the median leaves out."
-    )
-    if any(row.result.roofline for row in rows):
-        legend += " roof: the share of the device's measured ceiling."
-    return [legend]
+def _needs_full_row(result: Result) -> bool:
+    """Whether it has a table of its own to show: of its layers, or of its pairs of ranks."""
+    return bool(result.layers or (result.distributed and result.distributed.latency_matrix))
 
 
 def _slow_card(card: SlowCard) -> str:
@@ -101,107 +99,3 @@ def _tally(results: Sequence[Result], failed: int, timing_off: str | None) -> st
     if timing_off:
         text += f". Nothing was timed: {timing_off}"
     return f"{text}."
-
-
-def _table(rows: Sequence[_Row]) -> list[str]:
-    if not rows:
-        return []
-    groups = list(dict.fromkeys(row.group for row in rows))
-    positions = {group: index for index, group in enumerate(groups)}
-
-    def order(row: _Row) -> tuple[int, int, str, tuple[bool, str]]:
-        """Within a group and a phase, the frameworks of one precision are neighbours."""
-        identity = row.result.identity
-        phase, precision = labels.phase_order(identity), labels.precision_order(identity)
-        return positions[row.group], phase, identity.device, precision
-
-    ordered = sorted(rows, key=order)
-    header, *rendered = _render([_cells(row) for row in ordered])
-    titles = labels.shortened(groups)
-    lines = [_ROW_INDENT + header]
-    previous_group = None
-    for row, line in zip(ordered, rendered, strict=True):
-        if row.group != previous_group:
-            lines += wrapped([titles[row.group] + _model_size(row.result)])
-        lines += [_ROW_INDENT + line, *_details(row)]
-        previous_group = row.group
-    return lines
-
-
-def _model_size(result: Result) -> str:
-    is_model = result.parameters and result.identity.model and result.identity.mode
-    return f", {result.parameters:,} parameters" if is_model else ""
-
-
-def _details(row: _Row) -> Iterator[str]:
-    """The lines under a row."""
-    for remark in remarks.about(row.result, row.timing):
-        # A trace's path has to stay in one piece.
-        yield from textwrap.wrap(
-            remark,
-            WIDTH,
-            initial_indent=_REMARK_INDENT,
-            subsequent_indent=_REMARK_INDENT,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    if row.result.layers:
-        yield from _slowest_layers(row.result.layers)
-    if row.result.distributed:
-        yield from distributed.matrices(row.result.distributed)
-
-
-def _slowest_layers(layers: Sequence[LayerTime]) -> Iterator[str]:
-    total = sum(layer.seconds for layer in layers)
-    for layer in sorted(layers, key=lambda layer: -layer.seconds)[:_LAYERS_SHOWN]:
-        share, seconds = layer.seconds / total, units.seconds(layer.seconds)
-        yield f"{share:10.0%} {seconds:>7}  {layer.name or 'the model itself'} ({layer.kind})"
-
-
-def _cells(row: _Row) -> list[str]:
-    """One for each of `_HEADINGS`."""
-    identity, roofline, timing = row.result.identity, row.result.roofline, row.timing
-    stopped_by = timing.measurements[-1].stopped_by
-
-    def rate(value: float | None) -> str:
-        return units.rate(value, min(units.digits(value, timing.median.margin), 3)) if value else ""
-
-    return [
-        identity.phase,
-        identity.device,
-        identity.precision,
-        labels.framework_and_mode(identity),
-        units.estimated_seconds(timing.median),
-        units.margin(timing.median),
-        _STOPS.get(stopped_by, stopped_by),
-        units.seconds(timing.first_call),
-        rate(timing.items_per_second),
-        rate(timing.flops_per_second),
-        rate(timing.bytes_per_second),
-        f"{roofline.share:.0%}" if roofline else "",
-        units.size(timing.peak_memory) if timing.peak_memory else "",
-    ]
-
-
-def _render(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The headings and then each row, in aligned columns."""
-    width = WIDTH - len(_ROW_INDENT)
-    columns = _columns_that_fit(rows, width)
-    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
-    for column in columns:
-        heading = _HEADINGS[column]
-        table.add_column(heading, justify="right" if heading else "left", no_wrap=True)
-    for row in rows:
-        table.add_row(*(Text(row[column]) for column in columns))
-    text = io.StringIO()
-    Console(file=text, width=width, color_system=None, force_jupyter=False).print(table)
-    return [line.rstrip() for line in text.getvalue().splitlines()]
-
-
-def _columns_that_fit(rows: Sequence[Sequence[str]], width: int) -> list[int]:
-    columns = [column for column in range(len(_HEADINGS)) if any(row[column] for row in rows)]
-    widths = [1 + max(map(len, cells)) for cells in zip(_HEADINGS, *rows, strict=True)]
-    for optional in map(_HEADINGS.index, _OPTIONAL_HEADINGS):
-        if sum(widths[column] for column in columns) > width and optional in columns:
-            columns.remove(optional)
-    return columns

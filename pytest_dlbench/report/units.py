@@ -11,6 +11,7 @@ _TIME_UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
 _PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0))
 _NO_UNIT = (("", 1.0),)
 _MOST_DIGITS = 4
+_WIDEST_MARGIN = 0.3
 
 
 def digits(value: float, margin: float) -> int:
@@ -74,6 +75,27 @@ def ratio(estimate: Estimate) -> str:
         _scaled(x, count, _NO_UNIT)[0] for x in (estimate.value, estimate.low, estimate.high)
     )
     return f"{value}× (95% interval {low} to {high})"
+
+
+def times(ratio: float, count: int = 2) -> str:
+    """As in "1.5×". Near 1 it takes a third digit to show a difference."""
+    return f"{_scaled(ratio, max(count, 3 if 1 <= ratio < 2 else 2), _NO_UNIT)[0]}×"
+
+
+def short_ratio(estimate: Estimate) -> str:
+    """As in "1.52× ±3%". A wide interval is lopsided, so it gets its bounds."""
+    if estimate.margin > _WIDEST_MARGIN:
+        value, low, high = (
+            _scaled(x, 2, _NO_UNIT)[0] for x in (estimate.value, estimate.low, estimate.high)
+        )
+        return f"{value}× ({low}-{high})"
+    count = min(digits(estimate.value, estimate.margin), 3)
+    return f"{times(estimate.value, count)} {margin(estimate)}"
+
+
+def relative_error(error: float) -> str:
+    """As in "1.2e-7"."""
+    return f"{error:.1e}".replace("e-0", "e-") if error else "0"
 
 
 def percent_change(ratio: float) -> str:

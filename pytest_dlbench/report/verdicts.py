@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pytest_dlbench.compare.verdicts import fails_gate
 from pytest_dlbench.report import causes, labels
 from pytest_dlbench.report.escaping import for_markdown, for_terminal
-from pytest_dlbench.report.terminal import WIDTH, wrapped
 from pytest_dlbench.report.units import percent_change
+from pytest_dlbench.report.wrapping import WIDTH, wrapped
 from pytest_dlbench.results.records import Verdict
 
 _UNPROVEN = "not shown to be within the limit"

@@ -1,6 +1,7 @@
 """Reads many run files into a `History`."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_dlbench.errors import DlbenchError, Failure
-from pytest_dlbench.results import gate_reader, outline, reader
-from pytest_dlbench.results.outline import BenchmarkOutline, FileOutline
+from pytest_dlbench.results import gate_reader, outline, param_values, reader
+from pytest_dlbench.results.outline import BenchmarkOutline, FileOutline, TimingOutline
 from pytest_dlbench.results.records import Conditions, Identity, Result, from_json
 from pytest_dlbench.results.series import (
     RATES,
@@ -128,7 +129,8 @@ class _Collector:
         versions = self._versions.setdefault(tuple(versions.items()), versions)
         checked = result is not None and result.check != outline.NULL
         rates = _rates_of(timing) if timing else _NO_RATES
-        return SeriesPoint(run, *entry.median_and_bounds, versions, checked, rates)
+        race = _race(timing) if timing and (timing.rival or timing.untimed_rivals) else None
+        return SeriesPoint(run, *entry.median_and_bounds, versions, checked, rates, race)
 
     def _is_copy(
         self,
@@ -149,6 +151,21 @@ class _Collector:
             return True
         alike.append((run.when, is_original))
         return False
+
+
+def _race(timing: TimingOutline) -> dict[str, float | str | None]:
+    figures: dict[str, float | str | None] = {"error": timing.error}
+    for rival in timing.rivals or filter(None, [timing.rival]):
+        figures |= {
+            f"{rival.name} outcome": "timed",
+            f"{rival.name} median": rival.median.value,
+            f"{rival.name} speedup": rival.speedup.value,
+            f"{rival.name} speedup_low": rival.speedup.low,
+            f"{rival.name} speedup_high": rival.speedup.high,
+            f"{rival.name} peak_memory": rival.peak_memory,
+            f"{rival.name} error": rival.error,
+        }
+    return figures | {f"{rival.name} outcome": rival.outcome for rival in timing.untimed_rivals}
 
 
 def _run_info(path: Path, file: FileOutline) -> RunInfo:
@@ -305,6 +322,10 @@ def _add_last_result(series: Series, entry: Mapping[str, Any]) -> None:
         series.result = result
     if entry.get("group"):
         series.group = str(entry["group"])
+    if series.result and series.result.parametrization:
+        series.params = series.result.parametrization.values
+    else:
+        series.params = param_values.from_entry(entry.get("params") or {})
     samples = entry["stats"].get("data") or ()
     series.samples = [float(sample) for sample in samples if sample and sample > 0]
 
@@ -321,10 +342,13 @@ def _require_drawable(result: Result) -> None:
         raise ValueError("a training run has no curve")
     if any(matrix is not None and not any(map(any, matrix)) for matrix in matrices):
         raise ValueError("a matrix of ranks is empty")
-    if result.timing and result.timing.items_per_second:
-        # The chart by batch size reads these shapes.
+    if timing := result.timing:
+        # Charts read these shapes, and divide by these numbers.
         Identity.shapes(result.identity.inputs)
         Identity.shapes(result.identity.outputs)
+        estimates = [one for rival in timing.rivals for one in (rival.median, rival.speedup)]
+        if not all(0 < one.low <= one.value <= one.high < math.inf for one in estimates):
+            raise ValueError("a rival has no possible time")
 
 
 def _still_failing(

@@ -15,10 +15,20 @@ from msgspec import Raw, Struct
 
 from pytest_dlbench.results import reader
 from pytest_dlbench.results.file_schema import SavedStats
-from pytest_dlbench.results.records import Estimate
+from pytest_dlbench.results.records import Estimate, UntimedRival
 from pytest_dlbench.results.run_file import non_finite_to_null
 
 NULL = Raw(b"null")
+
+
+class RivalOutline(Struct):
+    """A `Rival` without its samples."""
+
+    name: str
+    median: Estimate
+    speedup: Estimate
+    peak_memory: int | None = None
+    error: float | None = None
 
 
 class TimingOutline(Struct):
@@ -30,6 +40,10 @@ class TimingOutline(Struct):
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
     peak_memory: int | None = None
+    error: float | None = None
+    rival: RivalOutline | None = None
+    rivals: tuple[RivalOutline, ...] = ()
+    untimed_rivals: tuple[UntimedRival, ...] = ()
 
 
 class ResultOutline(Struct):

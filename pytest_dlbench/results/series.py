@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_dlbench.errors import Failure
-from pytest_dlbench.results.records import Result, Verdict
+from pytest_dlbench.results.records import ParamValue, Result, Verdict
 
 # The fields of `Timing` that a point keeps beside its time.
 RATES = ("items_per_second", "flops_per_second", "bytes_per_second", "peak_memory")
@@ -29,7 +29,10 @@ class RunInfo:
 
 
 class SeriesPoint(NamedTuple):
-    """One benchmark's time in one run, with its interval and the values of `RATES`."""
+    """One benchmark's time in one run, with its interval and the values of `RATES`.
+
+    `race` has its figures against rivals, by their headings in a spreadsheet.
+    """
 
     run: RunInfo
     seconds: float
@@ -38,6 +41,7 @@ class SeriesPoint(NamedTuple):
     versions: dict[str, str]
     checked: bool
     rates: tuple[float | None, ...]
+    race: dict[str, float | str | None] | None = None
 
 
 @dataclass(eq=False)
@@ -48,7 +52,7 @@ class Series:
         name: Its test's id.
         setting: The fields of its identity and conditions.
         variant: How `setting` differs from that of other series with this name and hardware.
-        group, samples, result: Those of its last point.
+        group, params, samples, result: Those of its last point.
     """
 
     name: str
@@ -57,6 +61,7 @@ class Series:
     points: list[SeriesPoint] = field(default_factory=list)
     variant: str = ""
     group: str | None = None
+    params: dict[str, ParamValue] = field(default_factory=dict)
     samples: list[float] = field(default_factory=list)
     result: Result | None = None
 

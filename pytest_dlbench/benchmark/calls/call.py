@@ -4,9 +4,11 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
+from pytest_dlbench.benchmark.rivals import require_names
 from pytest_dlbench.benchmark.subject import Work
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import FLOAT_DTYPES
@@ -32,7 +34,7 @@ class Call:
     output_dtype: str | None = None
     tolerance: float | str | None = None
     check: bool = True
-    rival: Callable[..., Any] | None = None
+    rival: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
     items: float | None = None
     flops: Amount = None
     bytes: Amount = None
@@ -42,9 +44,9 @@ class Call:
     parameters: int | None = None
 
     def __post_init__(self) -> None:
-        for name, fn in (("reference", self.reference), ("rival", self.rival)):
-            if not (fn is None or callable(fn)):
-                raise DlbenchError(f"{name}= takes a function or a module, not its result.")
+        if not (self.reference is None or callable(self.reference)):
+            raise DlbenchError("reference= takes a function or a module, not its result.")
+        _require_rivals(self.rival)
         if self.order not in (1, 2):
             raise DlbenchError(f"order={self.order!r}: gradients are checked to order 1 or 2.")
         _require_tolerance(self.tolerance)
@@ -92,6 +94,11 @@ def refuse_keywords(given: Collection[str], function: Callable[..., Any]) -> Non
 
 
 def callable_name(fn: object) -> str:
+    """`Norm.apply` goes by its class, and a `partial` by its function."""
+    if isinstance(fn, partial):
+        return callable_name(fn.func)
+    if isinstance(owner := getattr(fn, "__self__", None), type):
+        return owner.__name__
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
@@ -109,6 +116,19 @@ def flops_by_phase(products: Sequence[int], first_reads_data: bool) -> dict[str,
 
 def _by_phase(amount: Amount) -> Mapping[str, float | None]:
     return amount if isinstance(amount, Mapping) else {"forward": amount}
+
+
+def _require_rivals(rival: object) -> None:
+    require_names(rival)
+    if isinstance(rival, Mapping):
+        for name, fn in rival.items():
+            if not callable(fn):
+                raise DlbenchError(
+                    f"The rival {name!r} is {type(fn).__name__}, where a function or a module "
+                    "belongs. Give the function itself, or leave the rival out of the dict."
+                )
+    elif not (rival is None or callable(rival)):
+        raise DlbenchError("rival= takes a function or a module, not its result.")
 
 
 def _require_tolerance(tolerance: float | str | None) -> None:

@@ -25,6 +25,7 @@ from pytest_dlbench.checks import (
     survey_model,
 )
 from pytest_dlbench.errors import CannotRun, DlbenchError
+from pytest_dlbench.results.records import Check
 from pytest_dlbench.settings import INFERENCE_PHASES
 from pytest_dlbench.timing import spread_threads
 
@@ -41,8 +42,20 @@ def is_model(case: Case, call: Call) -> bool:
     return is_deep(case) if call.model is None else call.model
 
 
-def open_case(settings: BenchmarkSettings, call: Call, fn: Callable[..., Any]) -> closing[Case]:
-    """Borrows `fn`, which is the call's own callable or its rival, and the call's arguments."""
+def timed_error(check: Check | None, phase: str) -> float | None:
+    """The error to show beside a rival's. A model's is the largest of any of its layers."""
+    if check is None:
+        return None
+    if check.timed_errors is None:
+        return check.worst_error
+    return check.timed_errors.get(phase, check.timed_errors.get(pass_of(phase)))
+
+
+def open_case(
+    settings: BenchmarkSettings, call: Call, rival: Callable[..., Any] | None = None
+) -> closing[Case]:
+    """Borrows the call's own callable or else this rival, and the call's arguments."""
+    fn = call.fn if rival is None else rival
     if not callable(fn):
         raise DlbenchError(
             f"dlbench got {type(fn).__name__} where a function or a module belongs. "
@@ -50,7 +63,7 @@ def open_case(settings: BenchmarkSettings, call: Call, fn: Callable[..., Any]) -
         )
     derived = DerivedArguments(settings.adapter, settings.cell, call.args, call.kwargs)
     arguments = derived.arguments(call.inplace)
-    is_rival = fn is call.rival and call.reference is None
+    is_rival = rival is not None and call.reference is None
     memory_limits.require_to_hold(arguments, settings.cell)
     return closing(
         Case(settings.adapter, settings.cell, fn, arguments, call.allowed_error, is_rival, derived)
@@ -74,17 +87,17 @@ def check_call(
     return checker, PassedCheck(checker.check() if call.check else None, checker.first.seconds)
 
 
-def check_rival(case: Case, call: Call, settings: BenchmarkSettings) -> CallChecker:
+def check_rival(
+    case: Case, call: Call, settings: BenchmarkSettings
+) -> tuple[CallChecker, Check | None]:
     """Against the call's reference. A kernel's rival is checked at the timed shape alone."""
     settings = replace(settings, digests=AnswerDigests())
     if call.check and is_model(case, call):
-        checker, _ = check_call(case, call, settings)
-        return checker
+        checker, passed = check_call(case, call, settings)
+        return checker, passed.check
     wanted = _check_settings(case, call, settings)
     checker = kernel_checker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
-    if call.check:
-        checker.check()
-    return checker
+    return checker, checker.check() if call.check else None
 
 
 def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> CallCheckSettings:

@@ -48,7 +48,7 @@ class OpenedCall:
         if isinstance(asked.fn, Layer):
             keywords["layer"] = vars(asked.fn)
         described = plain_arguments.describe(loaded.args, keywords)
-        case = cleanup.enter_context(open_case(settings, native, native.fn))
+        case = cleanup.enter_context(open_case(settings, native))
         described |= plain_arguments.describe_named(case.derived_when_timed)
         return cls(choices, asked, loaded, native, described, case)
 

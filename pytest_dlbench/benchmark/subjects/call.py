@@ -7,6 +7,7 @@ whether one pass of it is timed, a training step, or a language model's prefill 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from pytest_dlbench.benchmark import rivals
 from pytest_dlbench.benchmark.calls.call import Call
 from pytest_dlbench.benchmark.calls.opened import OpenedCall
 from pytest_dlbench.benchmark.models import Model
@@ -28,7 +29,7 @@ class CallSubject(Subject):
 
     @property
     def has_rival(self) -> bool:
-        return self.call.rival is not None
+        return rivals.has_any(self.call.rival)
 
     def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
         """A `Model` runs in its framework's usual mode, and a user's callable as it was given.

@@ -19,8 +19,6 @@ from pytest_dlbench.benchmark.subject import (
     ExtraFigures,
     Work,
     Workloads,
-    blaming_the_rival,
-    check_again_with_rivals,
 )
 from pytest_dlbench.benchmark.subjects.model import CheckedModel
 from pytest_dlbench.checks import CallChecker, DecodingChecker, LanguageModel, require_tokens
@@ -44,7 +42,7 @@ class CheckedDecoding(CheckedSubject):
     def __init__(self, call: Call, settings: BenchmarkSettings, cleanup: ExitStack) -> None:
         self._settings = settings
         self._phase = settings.cell.phase
-        self._rivals: list[DecodingChecker] = []
+        self._rivals: dict[str, DecodingChecker] = {}
         keywords = dict(call.kwargs)
         given = [keywords.pop(name) for name in CACHE_KEYWORDS if name in keywords]
         self._empty_cache = next(iter(given), None)
@@ -62,18 +60,14 @@ class CheckedDecoding(CheckedSubject):
 
     def workloads(self) -> Workloads:
         work = self._work()
-        for rival in self._model.check_rivals():
-            fn = rival.case.kernel.fn
-            with blaming_the_rival(), _refusing_other_models(fn):
-                self._rivals.append(self._start(rival, self._decoder_of(fn)))
-                if self.check:
-                    self._rivals[-1].check()
-                    self._rivals[-1].check_timed_calls()
-        own, *rivals = map(TimedDecoding, (self._checker, *self._rivals))
+        race = self._model.race
+        self._rivals = race.each(self._model.check_rivals(), self._check_rival)
+        own, rivals = TimedDecoding(self._checker), race.each(self._rivals, TimedDecoding)
         return self._model.workloads_of(own, rivals, self._checker.first_call, work, "warm")
 
     def check_again(self) -> None:
-        check_again_with_rivals(self._checker, self._rivals)
+        self._checker.check_again()
+        self._model.race.each(self._rivals, DecodingChecker.check_again)
 
     def layer_times(self) -> list[LayerTime] | None:
         model, prompts = self._checker.model, self._checker.prompts
@@ -93,6 +87,15 @@ class CheckedDecoding(CheckedSubject):
         sizes = checker.prompts.batch, checker.prompts.depth, decoding_work.tokens_of(checker)
         decoding = Decoding(*sizes, checker.cache_bytes)
         return ExtraFigures(decoding=decoding.timed(self._phase, timing.median.value))
+
+    def _check_rival(self, forward: CallChecker) -> DecodingChecker:
+        fn = forward.case.kernel.fn
+        with _refusing_other_models(fn):
+            checker = self._start(forward, self._decoder_of(fn))
+            if self.check:
+                checker.check()
+                checker.check_timed_calls()
+        return checker
 
     def _decoder_of(self, fn: Any) -> Decoder:
         adapter = self._settings.adapter

@@ -1,6 +1,6 @@
 """The forward or backward pass of a function, such as a kernel or a layer."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,16 +13,10 @@ from pytest_dlbench.benchmark.calls.layer_times import time_layers
 from pytest_dlbench.benchmark.calls.opened import OpenedCall
 from pytest_dlbench.benchmark.calls.repeated_calls import RepeatedCalls
 from pytest_dlbench.benchmark.calls.workloads import Timed, TimedPass
+from pytest_dlbench.benchmark.rivals import Rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck, SharedChecks
-from pytest_dlbench.benchmark.subject import (
-    CheckedSubject,
-    TimedCode,
-    Work,
-    Workloads,
-    blaming_the_rival,
-    check_again_with_rivals,
-)
-from pytest_dlbench.checks import AnswerDigests, CallChecker
+from pytest_dlbench.benchmark.subject import CheckedSubject, TimedCode, Work, Workloads
+from pytest_dlbench.checks import AnswerDigests, CallChecker, Case
 from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
 from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
@@ -45,7 +39,10 @@ class CheckedFunction(CheckedSubject):
         self.settings = settings
         self._cleanup = cleanup
         self._pass = pass_of(settings.cell.phase)
-        self._rivals: list[CallChecker] = []
+        has_reference = opened.loaded.reference is not None or self.call.reference is not None
+        self.race = Rivals(settings.adapter, self.call.rival, callable_name, has_reference)
+        self._rivals: dict[str, CallChecker] = {}
+        self._rival_checks: dict[str, Check | None] = {}
         shared = {} if settings.shared_checks is None else settings.shared_checks
         key = opened.check_key()
         earlier = shared.get(key)
@@ -76,14 +73,14 @@ class CheckedFunction(CheckedSubject):
 
     def workloads(self) -> Workloads:
         work = self.work()
-        self._rivals = self.check_rivals()
+        checkers = self.check_rivals()
         own = self._timed_pass(self.checker)
-        with blaming_the_rival():
-            rivals = [self._timed_pass(rival) for rival in self._rivals]
+        rivals = self.race.each(checkers, self._timed_pass)
         return self.workloads_of(own, rivals, self._first_call, work, self.usual_cache)
 
     def check_again(self) -> None:
-        check_again_with_rivals(self.checker, self._rivals)
+        self.checker.check_again()
+        self.race.each(self._rivals, lambda rival: rival.check_again())
 
     def layer_times(self) -> list[LayerTime] | None:
         return time_layers(self.case) if len(self.case.parts) > 1 else None
@@ -105,34 +102,47 @@ class CheckedFunction(CheckedSubject):
     def reference_for_rivals(self) -> Callable[..., Any]:
         return self.call.reference or self.call.fn
 
-    def check_rivals(self) -> list[CallChecker]:
-        if self.call.rival is None:
-            return []
-        self.case.put_back()
-        case = self._cleanup.enter_context(open_case(self.settings, self.call, self.call.rival))
+    def check_rivals(self) -> dict[str, CallChecker]:
+        """By name, the checkers of those that pass."""
+        for name, fn in self.race.given.items():
+            # Rivals may share modules, and each has to borrow them as the test made them.
+            for checker in reversed([self.checker, *self._rivals.values()]):
+                checker.case.put_back()
+            with self.race.blaming(name), ExitStack() as unless_it_passes:
+                case = unless_it_passes.enter_context(open_case(self.settings, self.call, fn))
+                self._rivals[name], self._rival_checks[name] = self._check_rival(case)
+                self._cleanup.enter_context(unless_it_passes.pop_all())
+        return self._rivals
+
+    def _check_rival(self, case: Case) -> tuple[CallChecker, Check | None]:
         call = replace(self.call, reference=self.reference_for_rivals)
-        with blaming_the_rival():
-            checker = check_rival(case, call, self.settings)
+        checker, check = check_rival(case, call, self.settings)
         if self._pass not in checker.first.seconds:
             raise DlbenchError(
-                "The rival has no gradient. Declare phases=['forward'], or use another."
+                "The rival has no gradient.\nDeclare phases=['forward'], or use another."
             )
-        return [checker]
+        return checker, check
 
     def workloads_of(
         self,
         own: Timed,
-        rivals: Sequence[Timed],
+        rivals: Mapping[str, Timed],
         first_call: float,
         work: Work,
         usual_cache: str,
     ) -> Workloads:
         """Of its passes or its steps. Its own code is loaded last, as a rival may share parts."""
-        for timed in (*rivals, own):
-            timed.load()
+        self.race.each(rivals, lambda timed: timed.load())
+        own.load()
+        own_code = _timed_code(own, "this code", self.check, self.settings.known)
+        rival_code = {}
+        for name, timed in self.race.remaining(rivals).items():
+            with self.race.blaming(name):
+                rival_code[name] = _timed_code(timed, "the rival", self._rival_checks[name])
         return Workloads(
-            own=_timed_code(own, "this code", self.settings.known),
-            rivals=[_timed_code(rival, "the rival") for rival in rivals],
+            own=replace(own_code, name=self.description.model or callable_name(self.call.fn)),
+            rivals=rival_code,
+            race=self.race,
             first_call=first_call,
             work=work,
             percentiles=self.call.percentiles,
@@ -148,11 +158,13 @@ class CheckedFunction(CheckedSubject):
         return TimedPass(checker.case, checker.first, self._pass, staged)
 
 
-def _timed_code(timed: Timed, label: str, known: KnownBehaviour | None = None) -> TimedCode:
+def _timed_code(
+    timed: Timed, label: str, check: Check | None, known: KnownBehaviour | None = None
+) -> TimedCode:
     repeated_calls = RepeatedCalls(timed, label, known)
     workload = repeated_calls.workload()
-    name = callable_name(timed.case.kernel.fn)
-    return TimedCode(workload, name, partial(timed.peak_memory, workload), repeated_calls)
+    peak_memory = partial(timed.peak_memory, workload)
+    return TimedCode(workload, None, peak_memory, repeated_calls, check)
 
 
 @contextmanager

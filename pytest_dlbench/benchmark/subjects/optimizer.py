@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pytest_dlbench.benchmark import batches, memory_limits
+from pytest_dlbench.benchmark import batches, memory_limits, rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings
 from pytest_dlbench.benchmark.subject import (
     CheckedSubject,
@@ -16,8 +16,6 @@ from pytest_dlbench.benchmark.subject import (
     TimedCode,
     Work,
     Workloads,
-    blaming_the_rival,
-    check_again_with_rivals,
 )
 from pytest_dlbench.checks import OptimizerChecker, RunningOptimizer
 from pytest_dlbench.errors import DlbenchError
@@ -38,10 +36,11 @@ class OptimizerSubject(Subject):
 
     @property
     def has_rival(self) -> bool:
-        return self.rival is not None
+        return rivals.has_any(self.rival)
 
     def adjusted(self, settings: BenchmarkSettings) -> BenchmarkSettings:
         settings.require_train_phase("optimizer")
+        rivals.require_names(self.rival)
         if not all(isinstance(spec, Input) and spec.floating for spec in self.weights):
             raise DlbenchError("Give the weights' shapes as Input(...), one for each tensor.")
         return settings.in_usual_mode()
@@ -64,13 +63,9 @@ class CheckedOptimizer(CheckedSubject):
         memory_limits.require_for_optimizer(self._count, subject.check)
         settings.progress("checking the updates")
         self.check = self._start(self._checker)
-        self._rivals: list[OptimizerChecker] = []
-        if subject.has_rival and settings.is_first_process:
-            recipe = Recipe(subject.rival, reference=subject.recipe.rule)
-            self._rivals.append(self._new_checker(recipe, is_rival=True))
-        with blaming_the_rival():
-            for rival in self._rivals:
-                self._start(rival)
+        rival = subject.rival if settings.is_first_process else None
+        self._race = rivals.Rivals(self._adapter, rival, name_of)
+        self._rivals = self._race.each(self._race.given, self._check_rival)
         dtype = settings.cell.dtype
         self.description = Description(
             inputs={f"tensor {index}": f"{dtype}{list(one)}" for index, one in enumerate(shapes)},
@@ -84,16 +79,23 @@ class CheckedOptimizer(CheckedSubject):
         # A step has to read the gradients, and to read and write the weights and its state.
         updated = batches.bytes_of(self._adapter, [*optimizer.weights, *optimizer.stepper.state()])
         traffic = 2 * updated + batches.bytes_of(self._adapter, optimizer.gradients)
-        rival_name = name_of(self._subject.rival)
+        own = self._timed_code(self._checker, self.check)
         return Workloads(
-            own=self._timed_code(optimizer),
-            rivals=[self._timed_code(rival.timed, rival_name) for rival in self._rivals],
+            own=replace(own, name=name_of(self._subject.recipe.optimizer).partition("(")[0]),
+            rivals=self._race.each(self._rivals, lambda rival: self._timed_code(*rival)),
+            race=self._race,
             first_call=optimizer.first_call,
             work=Work(items=self._count, bytes=traffic),
         )
 
     def check_again(self) -> None:
-        check_again_with_rivals(self._checker, self._rivals)
+        self._checker.check_again()
+        self._race.each(self._rivals, lambda rival: rival[0].check_again())
+
+    def _check_rival(self, rival: Any) -> tuple[OptimizerChecker, Check | None]:
+        recipe = Recipe(rival, reference=self._subject.recipe.rule)
+        checker = self._new_checker(recipe, is_rival=True)
+        return checker, self._start(checker)
 
     def _new_checker(self, recipe: Recipe, is_rival: bool) -> OptimizerChecker:
         cell = self._settings.cell
@@ -107,14 +109,15 @@ class CheckedOptimizer(CheckedSubject):
         checker.start_unchecked()
         return None
 
-    def _timed_code(self, optimizer: RunningOptimizer, name: str = "") -> TimedCode:
+    def _timed_code(self, checker: OptimizerChecker, check: Check | None) -> TimedCode:
+        optimizer = checker.timed
         steps = partial(self._steps, optimizer)
         workload = Workload(steps, 1) if optimizer.changes_gradients else Workload(steps)
         tensors = [*optimizer.weights, *optimizer.gradients, *optimizer.stepper.state()]
         held = batches.bytes_of(self._adapter, tensors)
         device = self._settings.cell.device
         peak_memory = partial(batches.peak_memory, self._adapter, device, held, workload)
-        return TimedCode(workload, name, peak_memory)
+        return TimedCode(workload, peak_memory=peak_memory, check=check)
 
     @contextmanager
     def _steps(self, optimizer: RunningOptimizer, calls: int) -> Iterator[Callable[[], object]]:

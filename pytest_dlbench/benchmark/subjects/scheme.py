@@ -152,14 +152,14 @@ class CheckedScheme(CheckedSubject):
         first_call = time.perf_counter() - start
         self._own = self._workload(self._replicas)
         self._twin: tuple[Replicas, Workload] | None = None
-        rivals = []
+        rivals = {}
         if self._subject.has_rival and self._settings.is_first_process:
             twin = self._model.replicas(UNCOMPRESSED)
             self._twin = twin, self._workload(twin)
-            rivals.append(TimedCode(self._twin[1], str(UNCOMPRESSED)))
+            rivals[str(UNCOMPRESSED)] = TimedCode(self._twin[1])
         self._timer = RankTimer(self._settings, self._ranks, steps)
         return Workloads(
-            own=TimedCode(self._own),
+            own=TimedCode(self._own, "compressed" if self._subject.has_rival else None),
             rivals=rivals,
             first_call=self._timer.slowest(first_call),
             work=work,

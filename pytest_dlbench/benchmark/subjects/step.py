@@ -3,12 +3,7 @@
 from dataclasses import replace
 
 from pytest_dlbench.benchmark.calls.workloads import TimedStep
-from pytest_dlbench.benchmark.subject import (
-    CheckedSubject,
-    Workloads,
-    blaming_the_rival,
-    check_again_with_rivals,
-)
+from pytest_dlbench.benchmark.subject import CheckedSubject, Workloads
 from pytest_dlbench.benchmark.subjects.function import CheckedFunction
 from pytest_dlbench.checks import AnswerDigests, CallChecker, StepChecker
 from pytest_dlbench.optimizers import Recipe
@@ -23,7 +18,7 @@ class CheckedStep(CheckedSubject):
         self.check = model.check
         self._recipe = model.call.recipe or Recipe()
         self._checker, self.check = self._check_step(model.checker, model.settings.digests)
-        self._rivals: list[StepChecker] = []
+        self._rivals: dict[str, StepChecker] = {}
         self.step = self._checker.step
         self.description = replace(model.description, recipe=self._recipe.described)
 
@@ -31,13 +26,15 @@ class CheckedStep(CheckedSubject):
         work = self.model.work()
         rival_models = self.model.check_rivals()
         own = TimedStep(self.step)
-        with blaming_the_rival():
-            self._rivals = [self._check_step(rival, AnswerDigests())[0] for rival in rival_models]
-        rivals = [TimedStep(rival.step) for rival in self._rivals]
+        self._rivals = self.model.race.each(
+            rival_models, lambda rival: self._check_step(rival, AnswerDigests())[0]
+        )
+        rivals = self.model.race.each(self._rivals, lambda rival: TimedStep(rival.step))
         return self.model.workloads_of(own, rivals, self.step.first_call, work, "warm")
 
     def check_again(self) -> None:
-        check_again_with_rivals(self._checker, self._rivals)
+        self._checker.check_again()
+        self.model.race.each(self._rivals, StepChecker.check_again)
 
     def layer_times(self) -> list[LayerTime] | None:
         return self.model.layer_times()

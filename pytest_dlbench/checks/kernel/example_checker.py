@@ -36,7 +36,7 @@ class ExampleSummary:
     """What a passed example showed.
 
     Attributes:
-        error: The largest relative L2 error.
+        errors: By phase, the largest relative L2 error.
         sizes: By phase and tensor, the truth's root mean square.
         power: By source, the smallest relative error in its gradient that would have failed.
             Gradients that are truly zero are left out.
@@ -44,7 +44,7 @@ class ExampleSummary:
         left_out: What memory or time did not allow to be compared.
     """
 
-    error: float = 0.0
+    errors: dict[str, float] = field(default_factory=dict)
     sizes: dict[tuple[str, str], float] = field(default_factory=dict)
     power: dict[str, float] = field(default_factory=dict)
     compared: list[str] = field(default_factory=list)
@@ -186,8 +186,7 @@ class ExampleChecker:
         summary = ExampleSummary()
         for phase in requests:
             expected = expectations[phase]
-            error = compare(expected, outcomes[phase], closely=measure_power)
-            summary.error = max(summary.error, error)
+            summary.errors[phase] = compare(expected, outcomes[phase], closely=measure_power)
             summary.sizes |= {(phase, name): size for name, size in expected.sizes.items()}
         backward = expectations.get("backward")
         if backward and backward.request.sources and not example.frozen:

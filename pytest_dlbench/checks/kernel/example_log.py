@@ -45,8 +45,10 @@ class ExampleLog:
         oracle = checker.oracles[first.phases[-1]]
         source, power = self.worst_power()
         in_examples = [text for _, summary in self.passed for text in summary.left_out]
+        errors = [error for _, summary in self.passed for error in summary.errors.values()]
+        reference = "the test's own code" if checker.case.is_rival else "reference"
         return Check(
-            against=oracle.describe(first.has_backward),
+            against=oracle.describe(first.has_backward, reference),
             seed=checker.seed,
             examples=len(self.passed),
             discarded=len(self.discards),
@@ -55,7 +57,8 @@ class ExampleLog:
             refused=list(dict.fromkeys(self.refused)),
             gradients=list(first.sources) if first.has_backward else [],
             order=order,
-            worst_error=max(summary.error for _, summary in self.passed),
+            worst_error=max(errors, default=0.0),
+            timed_errors=self._timed_errors(checker),
             power=None if source is None else power,
             seconds=seconds,
             notes=self._all_notes(checker, has_power=source is not None) + oracle.shared.notes,
@@ -67,6 +70,15 @@ class ExampleLog:
                 for text in summary.compared
             ],
         )
+
+    def _timed_errors(self, checker: ExampleChecker) -> dict[str, float]:
+        _, timed = self.passed[0]
+        errors = {}
+        for phase, error in timed.errors.items():
+            oracle = checker.oracles[phase]
+            if oracle.has_reference or oracle.outputs.dtype != checker.case.cell.dtype:
+                errors[phase] = error
+        return errors
 
     def _layouts(self, first: FirstCalls) -> list[str]:
         """An upstream gradient's layout counts only if some output has a shape that can take it."""

@@ -66,8 +66,8 @@ class Oracle:
         sources = [replace(source, dtype=narrow) for narrow in dtypes]
         return [replace(self, outputs=one, gradients=one) for one in sources]
 
-    def describe(self, backward: bool) -> str:
-        """What the kernel is checked against, for the record."""
+    def describe(self, backward: bool, reference: str = "reference") -> str:
+        """What the kernel is checked against, for the record. `reference` is what to call one."""
         source = self.outputs
         if isinstance(source, WithoutGradients):
             source = source.reference
@@ -76,7 +76,7 @@ class Oracle:
         elif isinstance(source, NumPyReference):
             text = f"NumPy reference in {source.dtype}"
         else:
-            text = f"reference in {source.dtype}"
+            text = f"{reference} in {source.dtype}"
         if self.differenced and backward:
             text += ", finite differences"
         return text

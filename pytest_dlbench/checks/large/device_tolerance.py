@@ -61,12 +61,12 @@ class DeviceTolerance:
         }
 
     @property
-    def largest_error(self) -> float:
-        """The largest relative L2 error of any tensor, over the slices so far."""
+    def errors(self) -> dict[str, float]:
+        """The relative L2 error of each tensor, over the slices so far."""
         if self._example.regime in examples.SCALES:
-            return 0.0
-        errors = (self._error_squares[name] / self._counts[name] for name in self.sizes)
-        return math.sqrt(max(errors, default=0.0))
+            return {}
+        squares = self._error_squares
+        return {name: math.sqrt(squares[name] / self._counts[name]) for name in self.sizes}
 
     def outside(self, got: Tensors, truth: Tensors) -> dict[str, Difference]:
         """The tensors that are outside the tolerance as it stands."""

@@ -123,9 +123,12 @@ class LargeExampleChecker(ExampleChecker):
     ) -> ExampleSummary:
         """`staged` has the values that the kernel was given."""
         summary = ExampleSummary()
+        errors: dict[str, float] = {}
         for phase in reversed(list(requests)):
             if phase == "forward" and self._repeats_backward(outcomes):
                 summary.sizes |= {(phase, name): size for (_, name), size in summary.sizes.items()}
+                of_outputs = (errors.get(name, 0.0) for name in outcomes[phase].outputs)
+                summary.errors[phase] = max(of_outputs, default=0.0)
                 continue
             request = self.for_the_truth(requests[phase])
             outcome = outcomes[phase]
@@ -133,7 +136,8 @@ class LargeExampleChecker(ExampleChecker):
                 if request.sources and outcome.infos[name].dtype in FLOATS:
                     self.case.kernel.upstream(staged, request, name, outcome.infos[name])
             comparison, parts = self._compare_within_memory(staged, request, phase, outcome)
-            summary.error = max(summary.error, comparison.tolerance.largest_error)
+            errors = comparison.tolerance.errors
+            summary.errors[phase] = max(errors.values(), default=0.0)
             summary.sizes |= {(phase, n): size for n, size in comparison.tolerance.sizes.items()}
             comparison.describe(summary, phase, len(parts))
             if request.sources:

@@ -186,8 +186,8 @@ class SharedCalls:
             own_values, _ = next(iter(cut.values()))
             own_requests = {phase: request for phase, (_, request) in cut.items()}
             try:
-                error = self._compare_some(own_values, own_requests, outcomes, slicing, part)
-                passed.append((block, ExampleSummary(error)))
+                errors = self._compare_some(own_values, own_requests, outcomes, slicing, part)
+                passed.append((block, ExampleSummary(errors)))
             except Discard as discard:
                 discards.append(str(discard))
         names = (name for p in requests for name in requests[p].tensors(outcomes[p]))
@@ -205,9 +205,9 @@ class SharedCalls:
         outcomes: Mapping[str, Outcome],
         slicing: Slicing,
         part: Slice | None,
-    ) -> float:
+    ) -> dict[str, float]:
         """The rows of one `part`, or with none the sums. The truth stands in for the rest."""
-        errors = []
+        errors = {}
         for phase, expected in self.checker.expectations(values, requests).items():
 
             def read(name: str, array: Array, truth: Values = expected.truth) -> Array:
@@ -215,8 +215,8 @@ class SharedCalls:
                     return truth.get(name, array)
                 return array if part is None else np.asarray(slicing.cut(name, array, part))
 
-            errors.append(compare(expected, mapped(outcomes[phase], requests[phase], read)))
-        return max(errors)
+            errors[phase] = compare(expected, mapped(outcomes[phase], requests[phase], read))
+        return errors
 
 
 def _layout_groups(plan: Sequence[Example]) -> list[dict[str, str]]:

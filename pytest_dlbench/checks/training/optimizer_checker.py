@@ -151,12 +151,18 @@ class OptimizerChecker(Checker):
         start = time.perf_counter()
         if not self._only_timed_shapes:
             self.check_drawn_shapes()
+        drawn_error, self._worst_error = self._worst_error, 0.0
         self.timed = self._new_optimizer(self._timed_example)
         self._follow(self.timed, self._timed_example, _STEPS_AT_TIMED_SHAPE)
         seconds = time.perf_counter() - start
         record = Check.of_values("NumPy update rule", self._seed, len(self._regimes), seconds)
         regimes = list(dict.fromkeys(self._regimes))
-        return replace(record, regimes=regimes, worst_error=self._worst_error)
+        return replace(
+            record,
+            regimes=regimes,
+            worst_error=max(drawn_error, self._worst_error),
+            timed_errors={"train": self._worst_error},
+        )
 
     def start_unchecked(self) -> None:
         self.timed = self._new_optimizer(self._timed_example)

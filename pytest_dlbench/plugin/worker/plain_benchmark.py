@@ -15,6 +15,7 @@ from pytest_dlbench.benchmark.calls import plain_arguments
 from pytest_dlbench.benchmark.profiles.rounds import ProfileOrder, ProfileRounds, open_profiler
 from pytest_dlbench.devices.cpu import cpu_name
 from pytest_dlbench.plugin import options, pytest_benchmark_internals
+from pytest_dlbench.plugin.parametrization import parametrization_of
 from pytest_dlbench.plugin.reports import REPORT_DATA, ReportData
 from pytest_dlbench.plugin.worker import todays_inputs
 from pytest_dlbench.plugin.worker.task import WORKER_TASK, WORLD
@@ -106,6 +107,7 @@ class _PlainBenchmark:
         result = Result(
             identity, {}, None, _timing(measurement, conditions), offered_threads=threads
         )
+        result = replace(result, parametrization=parametrization_of(self.item))
         self.item.stash[REPORT_DATA] = ReportData(
             self.fixture, str(self.item.nodeid), to_json(result)
         )

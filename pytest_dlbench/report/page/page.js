@@ -166,23 +166,73 @@
     }
   }
 
+  function addChart(tab, grid, chart, uncounted = false) {
+    const figure = add(grid, "figure");
+    add(figure, "h2", chart.title);
+    add(figure, "p", chart.note, "note");
+    charts.set(add(figure, "div", "", "plot"), chart);
+    tab.items.push({ element: figure, text: [chart.title, chart.note, chart.words].join(" ").toLowerCase(), uncounted });
+  }
+
   function addView(view) {
     const tab = addTab(view.name);
     add(tab.section, "p", view.about);
     const grid = add(tab.section, "div", "", "grid");
-    for (const chart of view.charts) {
-      const figure = add(grid, "figure");
-      add(figure, "h2", chart.title);
-      add(figure, "p", chart.note, "note");
-      charts.set(add(figure, "div", "", "plot"), chart);
-      tab.items.push({ element: figure, text: [chart.title, chart.note, chart.words].join(" ").toLowerCase() });
+    for (const chart of view.charts) addChart(tab, grid, chart);
+  }
+
+  function addHeadings(table, { label_headings, columns }) {
+    if (columns.some((column) => column.group)) {
+      const groups = add(table, "tr");
+      for (const _ of label_headings) add(groups, "th");
+      columns.forEach(({ group }, at) => {
+        if (group && group === columns[at - 1]?.group) groups.lastChild.colSpan += 1;
+        else add(groups, "th", group, group ? "group" : "");
+      });
+    }
+    const head = add(table, "tr");
+    for (const name of label_headings) add(head, "th", name, "label");
+    for (const column of columns) add(head, "th", column.heading, column.is_number ? "" : "label");
+  }
+
+  function addGrid(parent, grid) {
+    const table = add(add(parent, "div", "", "scrolls"), "table", "", "pivot");
+    addHeadings(table, grid);
+    for (const { labels, cells } of grid.rows) {
+      const row = add(table, "tr", "", cells.length ? "" : "section");
+      for (const label of labels) add(row, "td", label, "label");
+      if (!cells.length) row.lastChild.colSpan = grid.label_headings.length + grid.columns.length;
+      cells.forEach((cell, at) => {
+        const tone = cell.is_best ? "best" : cell.is_untimed ? "untimed" : "";
+        add(add(row, "td", cell.text, grid.columns[at].is_number ? tone : "label"), "span", cell.mark, "mark");
+      });
+    }
+  }
+
+  function addResults() {
+    const tab = addTab("Results");
+    add(tab.section, "p", "Each test's last run. The fastest time of a row is green.");
+    if (data.failed.length) add(tab.section, "p", `Failed their check, and so have no time: ${data.failed.join(", ")}`, "warning");
+    for (const result of data.results) {
+      const sheet = add(tab.section, "div", "", "sheet result");
+      add(sheet, "h2", result.title);
+      add(sheet, "p", result.note, "note");
+      for (const grid of result.grids) addGrid(sheet, grid);
+      for (const text of result.notes) add(sheet, "p", text);
+      const rows = result.grids.flatMap((grid) => [...grid.rows.flatMap((row) => row.labels), ...grid.columns.flatMap((column) => [column.group, column.heading])]);
+      tab.items.push({ element: sheet, text: [result.title, result.note, result.words, ...rows].join(" ").toLowerCase() });
+      for (const text of result.small_print) add(sheet, "p", text, "note");
+      const grid = add(tab.section, "div", "", "grid");
+      for (const [, chart] of result.plots) addChart(tab, grid, chart, true);
     }
   }
 
   document.getElementById("about").textContent = data.about;
   damaged.hidden = !data.damaged.length;
   for (const text of data.damaged) add(damaged, "p", `Left out: ${text}`);
+  if (data.results.length && data.opens_on_results) addResults();
   addChanges();
+  if (data.results.length && !data.opens_on_results) addResults();
   data.views.forEach(addView);
   filter.oninput = applyFilter;
   themeButton.onclick = () => {

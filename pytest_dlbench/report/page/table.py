@@ -1,4 +1,7 @@
-"""The history as CSV, with a row for each benchmark in each run. Times are seconds."""
+"""The history as CSV, with a row for each benchmark in each run. Times are seconds.
+
+After the fixed columns there is one for each parameter, and some for each rival.
+"""
 
 import csv
 import io
@@ -21,19 +24,27 @@ _HEADINGS = (
 def as_csv(history: History, trends: Mapping[Series, Trend]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(_HEADINGS)
+    params = list(dict.fromkeys(name for series in history.series for name in series.params))
+    races = (point.race for series in history.series for point in series.points if point.race)
+    of_rivals = list(dict.fromkeys(name for race in races for name in race))
+    taken = {*_HEADINGS, *of_rivals}
+    of_params = [f"param {name}" if name in taken else name for name in params]
+    writer.writerow((*_HEADINGS, *map(for_spreadsheet, (*of_params, *of_rivals))))
     # Escaping is slow beside the rest, so it is done once for what many rows share.
     run_cells = {run: _run_cells(run) for run in history.runs}
     version_cells = _version_cells(history)
     for series in history.series:
         series_cells = _series_cells(series)
+        param_cells = [for_spreadsheet(series.params.get(name)) for name in params]
         trend = trends[series]
         steps = {step.at: step.ratio for step in trend.steps}
         creep = {trend.creep.end: trend.creep.ratio} if trend.creep else {}
         for at, point in enumerate(series.points):
             numbers = point.seconds, point.low, point.high, *point.rates, int(point.checked)
             changes = version_cells[id(point.versions)], steps.get(at), creep.get(at)
-            writer.writerow((*series_cells, *run_cells[point.run], *numbers, *changes))
+            race = (for_spreadsheet((point.race or {}).get(name)) for name in of_rivals)
+            shared = *series_cells, *run_cells[point.run]
+            writer.writerow((*shared, *numbers, *changes, *param_cells, *race))
     return out.getvalue()
 
 

@@ -128,9 +128,12 @@ def mark(kind: str, encoding: Spec | None = None, **style: Any) -> Spec:
     }
 
 
-def lines(rows: Sequence[Spec], x: Spec, y: Spec) -> Spec:
-    """A line for each value of the field "line", told apart by shape as well as by colour."""
-    every = list(dict.fromkeys(row["line"] for row in rows))
+def lines(rows: Sequence[Spec], x: Spec, y: Spec, names: Sequence[str] = ()) -> Spec:
+    """A line for each value of the field "line", told apart by shape as well as by colour.
+
+    `names` gives their order, if that is not the order of the rows.
+    """
+    every = list(names or dict.fromkeys(row["line"] for row in rows))
     columns = max(68 // (6 + max(map(len, every))), 1)
     key = category(
         "line", scale={"domain": every}, legend={"columns": columns, "columnPadding": 14}

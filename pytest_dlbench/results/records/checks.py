@@ -27,6 +27,9 @@ class Check:
         left_out: What memory or time did not allow at large sizes, in words.
         choices: The values that each `Choice` had, for each combination that was checked.
         rounding: Where the framework's own rounding is beyond the tolerance, and by how much.
+        timed_errors: By phase, the largest relative L2 error at the timed shape alone. It is None
+            for a model, whose errors are those of its layers, and leaves out a phase in which the
+            code could only be compared with itself.
     """
 
     against: str
@@ -46,6 +49,7 @@ class Check:
     left_out: list[str] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
     rounding: list[str] = field(default_factory=list)
+    timed_errors: dict[str, float] | None = None
 
     @classmethod
     def of_recognised_answers(cls, seed: int, seconds: float) -> "Check":

@@ -19,6 +19,8 @@ from pytest_dlbench.results.records.training import Reported, Training
 # The framework in the identity of a test of pytest-benchmark's own fixture.
 PLAIN_BENCHMARK = "pytest-benchmark"
 
+ParamValue = bool | int | float | str | None
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -66,6 +68,19 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Parametrization:
+    """A test's parameters, other than its framework, device, precision, phase and mode.
+
+    Attributes:
+        values: Each by its name. What is no number has been turned into text.
+        labels: What a table shows, by heading: each value, or the id that the test gave to several.
+    """
+
+    values: dict[str, ParamValue]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Source:
     """Which code was under test.
 
@@ -102,6 +117,7 @@ class Result:
             then set.
         decoding: What prefill and decode add.
         digests: In a worker, the hashes by which later ones recognise its checked answers.
+        parametrization: The parameters of its test. None if they were not recorded.
     """
 
     identity: Identity
@@ -122,6 +138,7 @@ class Result:
     missing: dict[str, str] = field(default_factory=dict)
     decoding: Decoding | None = None
     digests: list[str] = field(default_factory=list)
+    parametrization: Parametrization | None = None
 
     @property
     def conditions(self) -> Conditions | None:

@@ -1,14 +1,15 @@
 """How long a call took, and under what conditions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 # mypy holds the code to these words. At run time any string will do, since a later release may
 # save one that this release does not know.
 if TYPE_CHECKING:
     StopReason = Literal["precision", "time", "turns"]
+    RivalOutcome = Literal["wrong", "differs", "unverified", "unsupported", "out of memory"]
 else:
-    StopReason = str
+    StopReason = RivalOutcome = str
 
 # The reasons in `Timing.missing["energy"]` that are no fault, and that a summary does not mention.
 ENERGY_NOT_REQUESTED = "--dl-energy was not given"
@@ -105,11 +106,15 @@ class Rival:
     """Another implementation, timed in alternation with the benchmark's own.
 
     Attributes:
-        name: Its function's name.
+        name: Its key in `rival=`, or its function's name.
         median: Its seconds per call.
         speedup: Its time over the benchmark's. Above 1, the benchmark is the faster.
         samples: The seconds per call of each of its samples.
         caches_values: Whether it is quicker on values that it has seen, and was timed on new ones.
+        peak_memory: The most bytes that a call of it needs, as for the benchmark's own.
+        error: Its largest relative L2 error at the timed shape.
+        against: What its check compared it with, in words.
+        missing: Why each of the last three is None, by its name.
     """
 
     name: str
@@ -117,6 +122,27 @@ class Rival:
     speedup: Estimate
     samples: list[float]
     caches_values: bool | None = None
+    peak_memory: int | None = None
+    error: float | None = None
+    against: str | None = None
+    missing: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class UntimedRival:
+    """A rival that dropped out, and so has no time.
+
+    Attributes:
+        name: Its key in `rival=`.
+        outcome: "wrong" against the reference, "differs" from the benchmark's own code where there
+            is no reference, "unverified" if the check could not tell, "unsupported" if it raised
+            or cannot be timed, or "out of memory".
+        reason: What happened, in one line.
+    """
+
+    name: str
+    outcome: RivalOutcome
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -220,7 +246,7 @@ class Timing:
         flops_per_second: The rate of floating-point operations, where the work is known.
         bytes_per_second: The rate at which memory is read and written, where the work is known.
         peak_memory: The most bytes that a call adds.
-        rival: The other implementation that it was timed against.
+        rival: The fastest of `rivals`.
         missing: Why each field is None, by its name.
         percentiles: "p50", "p90" and "p99" of single calls, in seconds.
         host: On a GPU, the seconds for which a call keeps the host busy.
@@ -231,6 +257,10 @@ class Timing:
         retained_memory: The bytes of the host's memory that each call keeps for good.
         retained_device_memory: The same, of the device's memory.
         workspace_memory: The bytes of the tensors, other than variables, that it holds on to.
+        name: What its function or module is called.
+        error: Its largest relative L2 error at the timed shape.
+        rivals: The other implementations that it was timed against.
+        untimed_rivals: Those that dropped out.
     """
 
     median: Estimate
@@ -252,6 +282,14 @@ class Timing:
     retained_memory: int | None = None
     retained_device_memory: int | None = None
     workspace_memory: int | None = None
+    name: str | None = None
+    error: float | None = None
+    rivals: list[Rival] = field(default_factory=list)
+    untimed_rivals: list[UntimedRival] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.rival and not self.rivals:  # A file of release 0.1.0 has only the one.
+            object.__setattr__(self, "rivals", [self.rival])
 
     @property
     def disturbed(self) -> bool:

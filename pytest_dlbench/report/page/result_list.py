@@ -1,0 +1,72 @@
+"""The page's view of the latest results: each table, with its plots."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from pytest_dlbench.report import labels
+from pytest_dlbench.report.page import parameter_charts, trend_charts
+from pytest_dlbench.report.page.charts import Chart, LastResult, last_results, run_label
+from pytest_dlbench.report.tables import provenance, text
+from pytest_dlbench.report.tables.pivots import TimedTest, grouped, pivots
+from pytest_dlbench.report.tables.text import TextGrid
+from pytest_dlbench.results.series import History
+
+
+@dataclass(frozen=True)
+class ResultSheet:
+    """One table as page.js reads it. The filter searches `title`, `note` and `words` too.
+
+    Attributes:
+        plots: Each with its kind.
+    """
+
+    title: str
+    note: str
+    words: str
+    grids: list[TextGrid]
+    notes: list[str]
+    small_print: list[str]
+    plots: list[tuple[str, Chart]]
+
+
+def sheets(history: History) -> Iterator[ResultSheet]:
+    for hardware, results in grouped(_latest(history), lambda one: one.series.hardware).items():
+        tests = [TimedTest(_group(one), one.result, one.timing) for one in results]
+        runs = {id(one.result): one.series.points[-1].run for one in results}
+        every = pivots(tests)
+        names = text.short_names(every)
+        for pivot in every:
+            table = text.table(pivot, names)
+            when = ", ".join(dict.fromkeys(run_label(runs[id(t.result)]) for t in pivot.tests))
+            yield ResultSheet(
+                title=table.title or "Results",
+                note=labels.joined(" · ", hardware, provenance.versions(pivot.tests), when),
+                words=" ".join(pivot.functions),
+                grids=table.grids,
+                notes=[*text.details(table), *table.notes],
+                small_print=[" ".join(table.legend), *provenance.checks(pivot)],
+                plots=list(parameter_charts.charts(pivot, names, hardware)),
+            )
+
+
+def _latest(history: History) -> list[LastResult]:
+    """From the last run of each test function in each setting, so that no line mixes two codes."""
+    positions = trend_charts.run_positions(history)
+
+    def setting(one: LastResult) -> Hashable:
+        identity = one.result.identity
+        cell = labels.framework_and_mode(identity), identity.device, identity.precision
+        return one.series.hardware, one.function, *cell, identity.phase
+
+    def position(one: LastResult) -> int:
+        return positions[one.series.points[-1].run]
+
+    every = last_results(history.series)
+    last = {key: max(map(position, own)) for key, own in grouped(every, setting).items()}
+    return [one for one in every if position(one) == last[setting(one)]]
+
+
+def _group(one: LastResult) -> str:
+    """A test may have named a group of its own for pytest-benchmark."""
+    group = one.series.group or ""
+    return group if group.partition("[")[0] == one.function else one.series.name

@@ -1,0 +1,1 @@
+"""Results as tables. `pivots` arranges the numbers, `text` words them, and the rest lay out."""
