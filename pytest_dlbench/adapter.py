@@ -7,6 +7,7 @@ Dtypes are named "fp64", "fp32", "fp16", "bf16", "bool" or as NumPy names its in
 Devices are named as in test ids: "cpu", "cuda0".
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_dlbench.errors import CannotRun
-from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.inputs import Dim
 from pytest_dlbench.optimizers import Recipe, Update
 from pytest_dlbench.settings import Cell
 
@@ -259,12 +260,65 @@ class Stepper:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model that was read from a file, with a NumPy reference for it."""
+    """A model that was read from a file, with its arguments and a NumPy reference for it."""
 
     fn: Callable[..., Any]
-    inputs: Sequence[Input]
+    inputs: Sequence[Any]
     reference: Callable[..., Any]
     parameters: int
+    output_dtype: str | None = None
+
+
+# Which of the runtime's values inside a graph its reference goes on from: none, those where
+# rounding can change a decision, or every operator's.
+Following = Literal["nothing", "decisions", "operators"]
+
+
+@dataclass(frozen=True)
+class GraphStep:
+    """A value inside a graph, as the runtime and the reference compute it.
+
+    Attributes:
+        is_quantised: Whether it was rounded to whole numbers, which may rightly differ by one.
+        perturbed: Gives `truth` again, with the operator's inputs moved by one rounding.
+    """
+
+    name: str
+    got: Array
+    truth: Array
+    is_quantised: bool
+    perturbed: Callable[[], Array]
+
+
+class GraphReference(ABC):
+    """A file's reference that can also look inside the graph.
+
+    Attributes:
+        description: What it is, in words.
+        precision: The coarsest that it has seen the graph compute in.
+        advice: How the user can give the graph other inputs.
+        notes: What limits the check, in words.
+    """
+
+    description: str
+    precision: str
+    advice: str
+    notes: list[str]
+
+    @abstractmethod
+    def __call__(
+        self,
+        *inputs: Any,
+        got: Mapping[str, Array] | None = None,
+        following: Following = "nothing",
+        compare: Callable[[GraphStep], None] = lambda step: None,
+    ) -> Any:
+        """The right outputs. Raises `DlbenchError` with the cause if it cannot give them.
+
+        Args:
+            got: The outputs to be checked, by name. Only random draws are taken from them.
+            compare: Is given each value that is followed, and raises if it is wrong.
+        """
 
 
 @dataclass(frozen=True)

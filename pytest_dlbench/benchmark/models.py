@@ -199,7 +199,14 @@ def _from_library(
 def _from_file(path: Path, sample: Shape | None, adapter: Adapter, quick: bool) -> Call:
     batch = Dim("batch", (QUICK_IMAGENET if quick else IMAGENET)[0])
     file = require(adapter, SupportsModelFiles).open_model(path, batch, sample)
-    return Call(file.fn, file.inputs, file.reference, model=True, parameters=file.parameters)
+    return Call(
+        file.fn,
+        file.inputs,
+        file.reference,
+        output_dtype=file.output_dtype,
+        model=True,
+        parameters=file.parameters,
+    )
 
 
 def _users_model(name: str, folder: Path, sample: Shape | None) -> Model:

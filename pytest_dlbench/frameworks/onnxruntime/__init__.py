@@ -29,8 +29,6 @@ from pytest_dlbench.settings import Cell
 
 _FLOATS = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
 _NAMES = {native: name for name, native in _FLOATS.items()}
-# The runtime has no exception class for this.
-_OUT_OF_MEMORY = ("Failed to allocate", "bad_alloc")
 
 
 class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
@@ -80,7 +78,7 @@ class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
         return sessions.threads()
 
     def classify(self, error: BaseException) -> Literal["memory", "dtype"] | None:
-        return "memory" if any(text in str(error) for text in _OUT_OF_MEMORY) else None
+        return "memory" if sessions.is_out_of_memory(error) else None
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, OnnxTensor)
@@ -102,6 +100,8 @@ class OnnxRuntimeAdapter(SupportsTracing, SupportsZoo, SupportsModelFiles):
         return tensor.copy()
 
     def to_numpy(self, tensor: OnnxTensor) -> Array:
+        if tensor.dtype == object:
+            return np.array(tensor, str)  # An array of objects has only their addresses to hash.
         return np.array(tensor, np.float32 if tensor.dtype == np.float16 else None)
 
     def timer(self, device: str) -> Timer:

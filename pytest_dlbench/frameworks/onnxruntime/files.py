@@ -1,77 +1,98 @@
-"""A user's .onnx file. ONNX's own evaluator, which is written in NumPy, is its reference."""
+"""Opens a user's .onnx file. The runtime decides whether it is valid, and not ONNX's checker."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx.reference import ReferenceEvaluator
+import onnx.inliner
+from google.protobuf.message import DecodeError
 
-from pytest_dlbench.adapter import Array, ModelFile, Shape
+from pytest_dlbench.adapter import ModelFile, Shape
 from pytest_dlbench.errors import DlbenchError
-from pytest_dlbench.frameworks.onnxruntime.sessions import OnnxSession
-from pytest_dlbench.inputs import Dim, Input
+from pytest_dlbench.frameworks.onnxruntime import sessions
+from pytest_dlbench.frameworks.onnxruntime.feeds import Feeds, dtype_of
+from pytest_dlbench.frameworks.onnxruntime.reference import FileReference, with_outputs
+from pytest_dlbench.inputs import Dim
 
-# Before this, the evaluator runs batch norm in training mode if the file records a momentum.
-_TRUSTED_OPSET = 14
-# The checker's error may hold the whole graph.
-_LONGEST_QUOTE = 200
+_GIT_LFS_POINTER = b"version https://git-lfs"
+_FLOATS = (onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+
+
+class FileSession(sessions.OnnxSession):
+    """Says why the runtime does not load the file, or does not run it."""
+
+    def __init__(self, model: bytes | str, path: Path, feeds: Feeds) -> None:
+        super().__init__(model, path.parent, feeds.fixed)
+        self._name = path.name
+        self._advice = feeds.advice
+
+    def loading_error(self, error: Exception) -> Exception:
+        cause = sessions.quote(error)
+        advice = "Export it again, with operators and an opset that this release has."
+        if "locale" in cause:
+            advice = "Install the locale that it names."
+        return DlbenchError(f"{sessions.RUNTIME} cannot load {self._name}: {cause}.\n{advice}")
+
+    def running_error(self, error: Exception) -> Exception:
+        return DlbenchError(
+            f"{sessions.RUNTIME} loads {self._name}, but fails on the inputs that it was given: "
+            f"{sessions.quote(error)}.\n{self._advice}"
+        )
 
 
 def open_model(path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
     """Its floating-point constants count as its parameters."""
-    try:
-        model = onnx.load(path, format="protobuf")
-        onnx.checker.check_model(path)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:_LONGEST_QUOTE]
-        raise DlbenchError(
-            f"{path} is not a valid ONNX model ({cause}). Export it again."
-        ) from None
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    given = [value for value in model.graph.input if value.name not in constants]
-    inputs = [_input(path, value, batch, sample) for value in given]
-    if any(o.version < _TRUSTED_OPSET for o in model.opset_import if o.domain in ("", "ai.onnx")):
-        model = onnx.version_converter.convert_version(model, _TRUSTED_OPSET)
-
-    def reference(*arrays: Array) -> Any:
-        feed = {v.name: array.astype(_dtype(v)) for v, array in zip(given, arrays, strict=True)}
-        outputs = list(ReferenceEvaluator(model).run(None, feed))
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    floats = (t for t in constants.values() if t.data_type == onnx.TensorProto.FLOAT)
+    model = _read(path)
+    _require_external_data(path, model.graph)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    feeds = Feeds(path, model.graph, batch, sample)
+    reference = FileReference(path, model, feeds)
+    timed: bytes | str = str(path)
+    if reference.extra_outputs:
+        timed = with_outputs(model, reference.extra_outputs).SerializeToString()
+    floats = (tensor for tensor in model.graph.initializer if tensor.data_type in _FLOATS)
     parameters = sum(math.prod(tensor.dims) for tensor in floats)
-    return ModelFile(OnnxSession(str(path)), inputs, reference, parameters)
+    output_dtype = _output_dtype(model.graph)
+    if output_dtype:
+        reference.notes.append(f"the file returns {output_dtype}, although the test's id says fp32")
+    session = FileSession(timed, path, feeds)
+    return ModelFile(session, list(feeds.arguments.values()), reference, parameters, output_dtype)
 
 
-def _dtype(value: Any) -> Any:
-    return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+def _read(path: Path) -> Any:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise DlbenchError(f"{path} cannot be read: {error.strerror}.") from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    if model.graph.output:
+        return model
+    with path.open("rb") as file:
+        start = file.read(len(_GIT_LFS_POINTER))
+    if start == _GIT_LFS_POINTER:
+        raise DlbenchError(f"{path} is only a Git LFS pointer to a model. Run `git lfs pull`.")
+    cause = "it is cut short, or in another format" if start else "it is empty"
+    if model.HasField("graph"):
+        cause = "its graph has no output"
+    raise DlbenchError(f"{path} is not a valid ONNX model: {cause}. Download or export it again.")
 
 
-def _dims(path: Path, value: Any, batch: Dim, sample: Shape | None) -> list[Dim | int]:
-    """The file gives 0 for a size that it leaves open."""
-    sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-    if not all(sizes[1:]):
-        if sample is None or len(sample) != len(sizes) - 1:
-            shape = "x".join(str(size or "N") for size in sizes[1:])
+def _require_external_data(path: Path, graph: Any) -> None:
+    for tensor in filter(onnx.external_data_helper.uses_external_data, graph.initializer):
+        info = onnx.external_data_helper.ExternalDataInfo(tensor)
+        data = path.parent / info.location
+        if not data.is_file() or data.stat().st_size < (info.offset or 0) + (info.length or 0):
             raise DlbenchError(
-                f"{path.name} leaves the shape of {value.name} open. Give it as --dl-input {shape}."
+                f"{path.name} keeps its weights in {data}, which is "
+                f"{'cut short' if data.is_file() else 'missing'}. Copy or download that file too."
             )
-        sizes[1:] = sample
-    return [size or batch for size in sizes]
 
 
-def _input(path: Path, value: Any, batch: Dim, sample: Shape | None) -> Input:
-    dims = _dims(path, value, batch, sample)
-    dtype = _dtype(value) if value.type.HasField("tensor_type") else None
-    if dtype is not None and dtype.kind == "b":
-        return Input(*dims, mask=True)
-    if dtype is not None and dtype.kind in "iu":
-        # The file does not say how many tokens there are. 0 and 1 suit masks and segments too.
-        return Input(*dims, integers=2, dtype=dtype.name)
-    if dtype != "float32":
-        raise DlbenchError(
-            f"{path.name} takes {value.name} as {dtype or 'no tensor'}, and ONNX Runtime computes "
-            "in fp32 on the CPU. Export the model in fp32."
-        )
-    return Input(*dims, grad=False)
+def _output_dtype(graph: Any) -> str | None:
+    dtypes = {str(dtype_of(value)) for value in graph.output}
+    if "float16" in dtypes:
+        return "fp16"
+    return "fp64" if "float64" in dtypes else None
