@@ -33,7 +33,7 @@ DOWNLOADS = {
         (16,),
     ),
 }
-# These were not run while the check was being written.
+# These were first run once the check was written. Two of them then led to fixes.
 HELD_BACK = {
     "light_shufflenet",
     "light_inception_v1",

@@ -1,5 +1,6 @@
 """A user's .onnx file is timed, or refused for the true cause. A wrong runtime is caught."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,7 @@ SOFTMAX = "(float[N, 64] x) => (float[N, 64] y) { s = MatMul(x, w) y = Softmax(s
 NOISY = "(float[N, 512] x) => (float[N, 512] y) { r = RandomNormalLike(x) y = Add(x, r) }"
 STRINGS = "(string[N] x) => (string[N] y) { y = StringConcat(x, x) }"
 SPLIT = "(float[N, 4] x) => (seq(float[]) y) { y = SplitToSequence<axis=1>(x) }"
+WORDS = "(string[N] x) => (seq(string[N]) y) { y = SequenceConstruct(x, x) }"
 CHAOTIC = "(float[N, 64] x) => (float[N, 64] y) { s = MatMul(x, w) y = Sin(s) }"
 # Every column has the same terms in another order, so only rounding tells the sums apart.
 TIED = np.stack([np.roll(normal(64), shift) for shift in range(64)])
@@ -129,6 +131,11 @@ def test_a_softmax_of_huge_equal_logits():
         "else_branch = b () => (float[N, 4] v) { v = Add(t, x) }> }",
         "(float[N, 4] x) => (float[N, 4] y) { y = own.Twice(x) }"
         '<domain: "own", opset_import: ["" : 20]> Twice (a) => (b) { b = Add(a, a) }',
+        "(float[N, 4] x, double[0] like) => (double[N, 4] y) { y = CastLike(x, like) }",
+        "(float[N, 4] x) => (optional(float[N, 4]) y) { y = Optional(x) }",
+        "(optional(seq(float[2])) x) => (bool b, seq(float[2]) y) "
+        "{ b = OptionalHasElement(x) y = OptionalGetElement(x) }",
+        WORDS,
         STRINGS,
         SPLIT,
         NOISY,
@@ -242,9 +249,30 @@ def test_a_graph_whose_right_answers_differ_wholly_is_refused(saved, monkeypatch
         timed(saved(CHAOTIC, w=normal(64, 64) * 1e7))
 
 
+@pytest.mark.parametrize(
+    ("every", "steps", "is_right"), [(1000, 1, True), (2, 1, False), (1000, 9, False)]
+)
+def test_few_quantised_values_may_be_one_step_off(saved, monkeypatch, every, steps, is_right):
+    def change(name, value):
+        if name == "y":
+            value.flat[::every] += steps
+        return value
+
+    plant(monkeypatch, change)
+    graph = "(float[N, 4096] x) => (uint8[N, 4096] y) { e = Tanh(x) y = QuantizeLinear(e, s, z) }"
+    with nullcontext() if is_right else pytest.raises(CheckFailed, match="QuantizeLinear node"):
+        timed(saved(graph, s=np.float32(0.01), z=np.uint8(128)))
+
+
 def test_a_quantised_graph(saved):
     graph = """(float[N, 4096] x) => (float[N, 4096] y) {
         e = Tanh(x) q = QuantizeLinear(e, s, z) y = DequantizeLinear(q, s, z) }"""
+    timed(saved(graph, 13, s=np.float32(0.01), z=np.uint8(128)))
+
+
+def test_a_quantised_graph_of_an_older_opset(saved):
+    graph = """(float[N, 64] x) => (float[N, 64] y) {
+        q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"""
     timed(saved(graph, 13, s=np.float32(0.01), z=np.uint8(128)))
 
 
@@ -259,6 +287,24 @@ def test_external_data(tmp_path):
     data.unlink()
     with pytest.raises(DlbenchError, match=r"weights\.bin, which is missing"):
         timed(path)
+
+
+def test_external_data_behind_links_as_in_hugging_faces_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    model = model_of(CHAOTIC, w=normal(64, 64) * 1e5)
+    onnx.save(model, blobs / "net.onnx", save_as_external_data=True, location="weights.bin")
+    for name in "net.onnx", "weights.bin":
+        (snapshot / name).symlink_to(blobs / name)
+    timed(snapshot / "net.onnx")
+
+
+def test_dtypes_that_numpy_lacks(saved):
+    with pytest.raises(DlbenchError, match="takes x as bfloat16"):
+        timed(saved("(bfloat16[N] x) => (float[N] y) { y = Cast<to=1>(x) }"))
+    with pytest.raises(DlbenchError, match="returns y as bfloat16"):
+        timed(saved("(float[N] x) => (bfloat16[N] y) { y = Cast<to=16>(x) }"))
 
 
 @pytest.mark.parametrize(
@@ -323,8 +369,9 @@ def test_the_command_gives_no_advice_that_does_not_apply(project):
         (STRINGS, lambda name, y: y + "!"),
         (SPLIT, lambda name, y: [part * 2 for part in y]),
         (SPLIT, lambda name, y: y[1:]),
+        (WORDS, lambda name, y: [part + "!" for part in y]),
     ],
-    ids=["dense", "nan", "softmax", "random", "labels", "strings", "sequence", "short sequence"],
+    ids=["dense", "nan", "softmax", "random", "labels", "strings", "sequence", "short", "words"],
 )
 def test_a_wrong_output_is_caught(saved, monkeypatch, graph, change, only_timed):
     plant(monkeypatch, change, only_timed)

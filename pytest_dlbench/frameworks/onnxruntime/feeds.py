@@ -32,12 +32,26 @@ def dtype_of(value: Any) -> Any:
     return None if tensor is None else onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
 
 
+def is_supported(dtype: Any) -> bool:
+    """Whether the runtime takes and gives it as a NumPy array."""
+    return dtype.name in _VARIED_DTYPES or dtype.kind in "uO"
+
+
+def _is_sequence(value: Any) -> bool:
+    return any(
+        t.HasField("sequence_type") for t in (value.type, value.type.optional_type.elem_type)
+    )
+
+
 def _declared_sizes(value: Any) -> list[int | str] | None:
     """An open size is its name, or "N" if it has none. None if even the rank is open."""
     tensor = tensor_type(value.type)
     if not tensor.HasField("shape"):
         return None
-    return [d.dim_value if d.dim_value > 0 else d.dim_param or "N" for d in tensor.shape.dim]
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "N"
+        for dim in tensor.shape.dim
+    ]
 
 
 def _written(sizes: Sequence[object]) -> str:
@@ -70,14 +84,13 @@ class Feeds:
         saved, self._source = samples.read(path, inputs)
         saved = {v.name: self._checked(v, saved[v.name]) for v in inputs if v.name in saved}
         for value in inputs:
-            is_varied = self._dtypes[value.name].name in _VARIED_DTYPES
-            if value.name not in saved:
-                given = self._drawn(value)
+            name = value.name
+            given = saved[name] if name in saved else self._drawn(value)
+            parts = given if isinstance(given, list) else [given]
+            if any(isinstance(part, np.ndarray) and not _can_vary(part) for part in parts):
+                self.fixed[name] = given
             else:
-                given = saved[value.name]
-                is_varied = is_varied and not _is_empty(given)
-                given = _as_argument(given) if is_varied else given
-            (self.arguments if is_varied else self.fixed)[value.name] = given
+                self.arguments[name] = _as_argument(given) if name in saved else given
         drawn = [name for name in self._dtypes if name not in saved]
         self.advice = samples.advice(path, drawn)
         if saved and not drawn:
@@ -93,7 +106,7 @@ class Feeds:
 
     def _dtype(self, value: Any) -> Any:
         dtype = dtype_of(value)
-        if dtype is None or not (dtype.name in _VARIED_DTYPES or dtype.kind in "uO"):
+        if dtype is None or not is_supported(dtype):
             kind = dtype or (value.type.WhichOneof("value") or "no type").removesuffix("_type")
             raise DlbenchError(
                 f"{self._path.name} takes {value.name} as {kind}, which dlbench cannot pass to "
@@ -104,7 +117,7 @@ class Feeds:
     def _checked(self, value: Any, saved: Any) -> Any:
         """Saved values in the input's dtype. Their shape settles the sizes that have names."""
         dtype, sizes = self._dtypes[value.name], _declared_sizes(value)
-        if value.type.HasField("sequence_type"):
+        if _is_sequence(value):
             return _cast(list(saved), dtype)
         kinds = {"f": "fiub", "O": "UO", "b": "b"}.get(dtype.kind, "iub")
         if saved.dtype.kind not in kinds or not (sizes is None or _fits(sizes, saved.shape)):
@@ -146,13 +159,13 @@ class Feeds:
 
     def _drawn(self, value: Any) -> Any:
         dims, dtype = self._dims(value), self._dtypes[value.name]
-        if value.type.HasField("sequence_type"):
+        if _is_sequence(value):
             return [_to_draw(dims, dtype) for _ in range(_SEQUENCE_LENGTH)]
         return _to_draw(dims, dtype)
 
 
-def _is_empty(saved: Any) -> bool:
-    return not (all(part.size for part in saved) if isinstance(saved, list) else saved.size)
+def _can_vary(array: Array) -> bool:
+    return array.size > 0 and array.dtype.name in _VARIED_DTYPES
 
 
 def _cast(given: Any, dtype: Any) -> Any:
@@ -177,7 +190,10 @@ def _in_fp64(tensor: Array) -> Array:
 
 
 def _to_draw(dims: Sequence[Any], dtype: Any) -> Any:
-    """An argument that dlbench draws, or the values themselves for a dtype that it does not."""
+    """An argument that dlbench draws, or the values themselves if it cannot vary them."""
+    shape = [dim.size if isinstance(dim, Dim) else dim for dim in dims]
+    if 0 in shape:
+        return np.empty(shape, dtype)
     if dtype.kind == "b":
         return Input(*dims, mask=True)
     if dtype.name in INTEGER_DTYPES:
@@ -187,6 +203,5 @@ def _to_draw(dims: Sequence[Any], dtype: Any) -> Any:
         return Derived(_in_fp64, Input(*dims, grad=False))
     if dtype.kind == "f":
         return Input(*dims, grad=False, dtype="fp16" if dtype.name == "float16" else None)
-    shape = [dim.size if isinstance(dim, Dim) else dim for dim in dims]
     choices = np.array(_WORDS if dtype.kind == "O" else (0, 1), dtype)
     return np.asarray(np.random.default_rng(0).choice(choices, shape), dtype)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from pytest_dlbench.adapter import ModelFile, Shape
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.frameworks.onnxruntime import sessions
-from pytest_dlbench.frameworks.onnxruntime.feeds import Feeds, dtype_of
+from pytest_dlbench.frameworks.onnxruntime.feeds import Feeds, dtype_of, is_supported
 from pytest_dlbench.frameworks.onnxruntime.reference import FileReference, with_outputs
 from pytest_dlbench.inputs import Dim
 
@@ -22,8 +22,8 @@ _FLOATS = (onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT, onnx.TensorProto.FLO
 class FileSession(sessions.OnnxSession):
     """Says why the runtime does not load the file, or does not run it."""
 
-    def __init__(self, model: bytes | str, path: Path, feeds: Feeds) -> None:
-        super().__init__(model, path.parent, feeds.fixed)
+    def __init__(self, model: bytes | str, path: Path, folder: Path, feeds: Feeds) -> None:
+        super().__init__(model, folder, feeds.fixed)
         self._name = path.name
         self._advice = feeds.advice
 
@@ -45,10 +45,12 @@ def open_model(path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
     """Its floating-point constants count as its parameters."""
     model = _read(path)
     _require_external_data(path, model.graph)
+    folder = _follow_links(path, model.graph)
+    _require_readable_outputs(path, model.graph)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     feeds = Feeds(path, model.graph, batch, sample)
-    reference = FileReference(path, model, feeds)
+    reference = FileReference(path, folder, model, feeds)
     timed: bytes | str = str(path)
     if reference.extra_outputs:
         timed = with_outputs(model, reference.extra_outputs).SerializeToString()
@@ -57,7 +59,7 @@ def open_model(path: Path, batch: Dim, sample: Shape | None) -> ModelFile:
     output_dtype = _output_dtype(model.graph)
     if output_dtype:
         reference.notes.append(f"the file returns {output_dtype}, although the test's id says fp32")
-    session = FileSession(timed, path, feeds)
+    session = FileSession(timed, path, folder, feeds)
     return ModelFile(session, list(feeds.arguments.values()), reference, parameters, output_dtype)
 
 
@@ -88,6 +90,32 @@ def _require_external_data(path: Path, graph: Any) -> None:
             raise DlbenchError(
                 f"{path.name} keeps its weights in {data}, which is "
                 f"{'cut short' if data.is_file() else 'missing'}. Copy or download that file too."
+            )
+
+
+def _follow_links(path: Path, graph: Any) -> Path:
+    """Returns the folder that the graph's external data is named from, and may rename that data.
+
+    In Hugging Face's cache, a file and its data are links into one folder. The runtime accepts that
+    when it is given the path, but a changed copy of the model has to name the real files.
+    """
+    entries = [e for t in graph.initializer for e in t.external_data if e.key == "location"]
+    files = [(path.parent / entry.value).resolve() for entry in entries]
+    folder = path.resolve().parent
+    if not all(file.is_relative_to(folder) for file in files):
+        return path.parent
+    for entry, file in zip(entries, files, strict=True):
+        entry.value = str(file.relative_to(folder))
+    return folder
+
+
+def _require_readable_outputs(path: Path, graph: Any) -> None:
+    for value in graph.output:
+        dtype = dtype_of(value)
+        if dtype is not None and not is_supported(dtype):
+            raise DlbenchError(
+                f"{path.name} returns {value.name} as {dtype}, which dlbench cannot read from "
+                "ONNX Runtime. Export it with a Cast to float at its end."
             )
 
 

@@ -219,6 +219,13 @@ class ConvTranspose(_Windowed):
         return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
+class Optional(_Operator):
+    """The evaluator wraps the value in a list, which would pass for a sequence."""
+
+    def run(self, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+        return (inputs[0] if inputs else None,)
+
+
 class LinearClassifier(_Operator):
     op_domain = "ai.onnx.ml"
 
@@ -246,6 +253,7 @@ OPERATORS = [
     LinearClassifier,
     LogSoftmax,
     MaxPool,
+    Optional,
     Resize,
     Scatter,
     Softmax,

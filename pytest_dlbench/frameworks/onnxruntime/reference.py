@@ -44,12 +44,12 @@ def with_outputs(model: Any, names: Collection[str]) -> Any:
 
 
 class FileReference(GraphReference):
-    """`model` is the file's, with its functions inlined and without its external data."""
+    """`model` is the file's, with its functions inlined and with its external data in `folder`."""
 
     description = "ONNX's reference evaluator"
 
-    def __init__(self, path: Path, model: Any, feeds: Feeds) -> None:
-        self._path, self._model, self._feeds = path, model, feeds
+    def __init__(self, path: Path, folder: Path, model: Any, feeds: Feeds) -> None:
+        self._path, self._folder, self._model, self._feeds = path, folder, model, feeds
         self._outputs = [value.name for value in model.graph.output]
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._drawing = {
@@ -91,7 +91,7 @@ class FileReference(GraphReference):
                 if last_reader[name] is evaluator and name not in kept:
                     values.pop(name, None)
         outputs = self._feed(kept, values)
-        if any(map(_has_nan, outputs.values())):
+        if _has_nan(list(outputs.values())) and _has_nan(list((got or {}).values())):
             start = describe(first_nan) if first_nan else "an input"
             raise self._refusal(f"on these inputs it returns NaN, which starts at {start}")
         return sessions.returned([outputs[name] for name in kept])
@@ -139,9 +139,7 @@ class FileReference(GraphReference):
         feed = {name: values[name] for name in names if name in values}
         for name in names:
             if name in self._constants and name not in feed:
-                tensor = onnx.TensorProto()
-                tensor.CopyFrom(self._constants[name])  # Reading external data changes it.
-                feed[name] = onnx.numpy_helper.to_array(tensor, str(self._path.parent))
+                feed[name] = _values_of(self._constants[name], self._folder)
         return feed
 
     def _run(self, evaluator: NodeEvaluator, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,7 +185,7 @@ class FileReference(GraphReference):
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, None))
             model.graph.node.remove(node)
         try:
-            session = sessions.start(model.SerializeToString(), self._path.parent)
+            session = sessions.start(model.SerializeToString(), self._folder)
             found = session.run(list(names), feed)
         except Exception as error:
             why = (
@@ -216,6 +214,14 @@ class FileReference(GraphReference):
 
         feed = {key: moved(x) if is_float(x) else x for key, x in sorted(feed.items())}
         return np.asarray(self._run(evaluator, feed)[name])
+
+
+def _values_of(constant: Any, folder: Path) -> Any:
+    if not onnx.external_data_helper.uses_external_data(constant):
+        return onnx.numpy_helper.to_array(constant)
+    tensor = onnx.TensorProto()
+    tensor.CopyFrom(constant)  # Reading external data changes it.
+    return onnx.numpy_helper.to_array(tensor, str(folder))
 
 
 def _has_nan(value: Any) -> bool:

@@ -64,9 +64,18 @@ def start(model: bytes | str, folder: Path | None = None, trace: Path | None = N
 
 
 def returned(outputs: Sequence[Any]) -> Any:
-    """A graph's outputs as its callable returns them. Sequences and maps are left as they are."""
-    values = [y.view(OnnxTensor) if isinstance(y, np.ndarray) else y for y in outputs]
+    """A graph's outputs as its callable returns them."""
+    values = [_as_tensors(y) for y in outputs]
     return values[0] if len(values) == 1 else values
+
+
+def _as_tensors(value: Any) -> Any:
+    """Maps are left as they are, since walking through them would be on the clock."""
+    if isinstance(value, np.ndarray):
+        return value.view(OnnxTensor)
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return [part.view(OnnxTensor) for part in value]
+    return value
 
 
 def is_out_of_memory(error: BaseException) -> bool:
