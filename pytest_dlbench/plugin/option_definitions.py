@@ -97,7 +97,7 @@ def _add_models(parser: pytest.Parser) -> None:
         "--dl-input",
         type=_parse_shape,
         metavar="3x224x224",
-        help="One sample for your own model, or for one of hf: or timm:.",
+        help="One sample for your own model, an .onnx file, or one of hf: or timm:.",
     )
     option(
         "--dl-data",

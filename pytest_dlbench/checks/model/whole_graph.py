@@ -74,8 +74,8 @@ class WholeGraphChecker(BaseModelChecker):
         record = self._record([], [example.regime, examples.PLAIN], self._worst_error)
         if self._graph is None:
             return record
-        notes = [*self._graph.notes, *record.notes]
-        return replace(record, against=self._graph.description, notes=notes)
+        # A summary shows `left_out`, and what limits a file's check limits its time too.
+        return replace(record, against=self._graph.description, left_out=self._graph.notes)
 
     def _comparison_for(
         self, given: Values, request: Request, checked: Tensors | None = None

@@ -26,7 +26,8 @@ def refuse_before_collection(axes: Axes) -> None:
     takers = [model for model in axes.named_models if model.takes_dl_input]
     if axes.config.getoption("dl_input") and not takers:
         raise DlbenchError(
-            "--dl-input is for your own model, hf:NAME or timm:NAME. Name one with --dl-model."
+            "--dl-input is for your own model, an .onnx file, hf:NAME or timm:NAME. "
+            "Name one with --dl-model."
         )
     _require_named_gpus(axes)
 

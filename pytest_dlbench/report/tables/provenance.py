@@ -39,7 +39,7 @@ def checks(pivot: Pivot) -> Iterator[str]:
 def _as_a_rival(cells: Sequence[PivotCell]) -> str:
     if not all(cell.test.result.check for cell in cells):
         return "UNCHECKED"
-    against = "; or ".join(dict.fromkeys(cell.against for cell in cells if cell.against))
+    against = _either([cell.against for cell in cells if cell.against])
     if not against:
         return "this result does not say how it was checked"
     return f"checked at the timed shape, before and after timing, against {against}"
@@ -55,13 +55,20 @@ def _as_own(cells: Sequence[PivotCell]) -> str:
     elif any(check.gradients for check in records):
         what = "outputs, and gradients in some tests,"
     examples = _range([check.examples for check in records], "example")
-    against = "; or ".join(dict.fromkeys(check.against for check in records))
+    against = _either([check.against for check in records])
     text = f"{what} checked on {examples} and again after timing, against {against}"
     raised = (note for check in records for note in check.notes if note.startswith("tolerance"))
     text = ", with the ".join([text, *dict.fromkeys(raised)])
     if unchecked := len(cells) - len(records):
         text += f". {unchecked} UNCHECKED"
     return text
+
+
+def _either(oracles: Sequence[str]) -> str:
+    """A backward pass may add finite differences to what its forward pass was compared with."""
+    distinct = list(dict.fromkeys(oracles))
+    fullest = [one for one in distinct if not any(o.startswith(f"{one}, ") for o in distinct)]
+    return "; or ".join(fullest)
 
 
 def _range(counts: Sequence[int], noun: str) -> str:

@@ -24,7 +24,8 @@ class Check:
         notes: What limited the check, in words.
         compared: At large sizes, which elements were compared with what, in words. It is empty
             for a small kernel, of which every element is compared.
-        left_out: What memory or time did not allow at large sizes, in words.
+        left_out: What memory or time did not allow at large sizes, or what limits the check of an
+            ONNX file, in words.
         choices: The values that each `Choice` had, for each combination that was checked.
         rounding: Where the framework's own rounding is beyond the tolerance, and by how much.
         timed_errors: By phase, the largest relative L2 error at the timed shape alone. It is None
