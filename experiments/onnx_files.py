@@ -75,7 +75,8 @@ def outcome_of(path: Path, sample: tuple[int, ...] | None, seed: int) -> tuple[s
     except OutOfTime:
         return "out of time", ""
     assert check is not None
-    return "timed", f"error {check.worst_error:.1e}; {check.against}; {'; '.join(check.notes)}"
+    facts = f"error {check.worst_error:.1e}", check.against, *check.left_out, *check.notes
+    return "timed", "; ".join(facts)
 
 
 def _stop(*_: object) -> None:

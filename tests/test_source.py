@@ -27,6 +27,8 @@ def keywords_of(function):
 def test_no_public_class_name_has_two_meanings():
     homes = defaultdict(list)
     for path, module in MODULES.items():
+        if path == "frameworks/onnxruntime/operators.py":
+            continue  # ONNX's evaluator finds an operator by the name of its class.
         for node in module.body:
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 homes[node.name].append(path)

@@ -24,5 +24,5 @@ def test_a_card_that_lags_its_like_is_named(project):
 
     cards = [on("cuda0", 1), on("cuda1", 1.2), on("cuda2", 1.01), on("cuda3", 5, "Small")]
     results = [(f"test_it.py::{name}", card) for name in "ab" for card in cards]
-    [line] = (line for line in terminal.summary(results, 0, {}, None) if "longer than" in line)
+    [line] = (line for line in terminal.closing(results, 0, {}, None) if "longer than" in line)
     assert line == "cuda1 takes 19% longer than its like (Big), and is slower in 2 of 2 benchmarks."

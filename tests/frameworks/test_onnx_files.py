@@ -53,7 +53,7 @@ def timed(path, sample=None):
 
 
 def notes(result):
-    return "; ".join(result.check.notes)
+    return "; ".join([*result.check.left_out, *result.check.notes])
 
 
 def plant(monkeypatch, change, only_timed=False):

@@ -218,7 +218,7 @@ def test_a_rival_is_checked_and_raced(project):
         def test_alone(dlbench):
             dlbench(torch.sin, X)
     """
-    result = project.run(source)
+    result = project.run(source, "-v")
     result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines(
         [

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_dlbench import cli
+from pytest_dlbench.report.page import result_list
 from pytest_dlbench.results import history_reader
 
 pytest.importorskip("vl_convert")
@@ -139,11 +140,13 @@ def test_every_view_of_a_real_run_draws_with_units_on_its_axes(project, opened):
     project.run(REAL).assert_outcomes(passed=7, failed=2)
     page = opened(project.path / ".benchmarks/dlbench")
     assert tabs(page) == [
-        *("What changed", "Side by side", "Samples", "Roofline", "Scaling", "Bandwidth"),
-        *("Rank to rank", "Loss", "Failed checks"),
+        *("Results", "What changed", "Side by side", "Samples", "Roofline", "Scaling"),
+        *("Bandwidth", "Rank to rank", "Loss", "Failed checks"),
     ]
+    assert "test_wrong" in page.inner_text(".warning:visible")
+    page.locator("nav button").nth(1).click()
     assert "failed its check" in page.locator("tr:visible").nth(1).inner_text()
-    for button in page.locator("nav button").all()[1:]:
+    for button in page.locator("nav button").all()[2:]:
         button.click()
         chart = page.locator("figure:visible svg").first
         chart.wait_for()
@@ -151,6 +154,49 @@ def test_every_view_of_a_real_run_draws_with_units_on_its_axes(project, opened):
         assert titles
         assert all(title.endswith(")") for title in titles)
         assert chart.locator(".role-mark path").count()
+
+
+def test_one_run_opens_on_its_table_and_exports_its_plots_and_parameters(project, opened, capsys):
+    source = f"""
+        @pytest.mark.dlbench(phases="forward")
+        @pytest.mark.parametrize("mode", ["=1+1"])
+        @pytest.mark.parametrize("rows", [2, 64])
+        def test_it(dlbench, rows, mode):
+            rivals = {{"a|b": torch.sin, {HOSTILE!r}: lambda x: x.sin(), "cos": torch.cos}}
+            dlbench(torch.sin, Input(rows, 4), rival=rivals)
+    """
+    project.run(source).assert_outcomes(passed=2)
+    page = opened(runs := project.path / ".benchmarks/dlbench")
+    headings = page.locator(".pivot:visible").first.locator(".group").all_inner_texts()
+    assert headings == ["sin", "a|b", HOSTILE, "cos"]
+    assert page.locator(".untimed").all_inner_texts() == ["differs"] * 2
+    assert page.locator("b, img").count() == 0
+    figures = ("time", "throughput", "speed-up", "memory")
+    assert page.locator("figure:visible h2").all_inner_texts() == [
+        f"test_it: {figure} by rows" for figure in figures
+    ]
+    assert HOSTILE in page.wait_for_selector("figure:visible svg").text_content()
+
+    picture, table = project.path / "plot.svg", project.path / "table.csv"
+    command = ["report", str(runs), "--image", str(picture)]
+    assert cli.main([*command, "--plot", "Speed-up,memory", "--csv", str(table)]) == 0
+    texts = set(ElementTree.parse(picture).getroot().itertext())
+    assert {HOSTILE, "a|b", "speed-up of sin (×)", "peak memory (bytes)"} <= texts
+    assert "time per call (µs)" not in texts
+    rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+    assert [(row["rows"], row["param mode"], row["cos outcome"]) for row in rows] == [
+        ("2", "'=1+1", "differs"),
+        ("64", "'=1+1", "differs"),
+    ]
+    saved = [result["timing"]["rivals"][0] for result in project.results.values()]
+    assert [float(row["a|b speedup"]) for row in rows] == [one["speedup"]["value"] for one in saved]
+    assert cli.main([*command, "--benchmark", "backward"]) == 4
+    assert "0 match" in capsys.readouterr().err
+
+    # A later run of other sizes takes the place of the first, and shares no line with it.
+    project.run(source.replace("[2, 64]", "[3, 5]"))
+    [sheet] = result_list.sheets(history_reader.load([runs]))
+    assert [row.labels[0] for row in sheet.grids[0].rows] == ["3", "5", "geomean"]
 
 
 def test_it_opens_on_the_last_gate_with_its_causes(project, opened):
@@ -300,6 +346,8 @@ def test_runs_follow_their_commits_and_another_setting_is_another_line(project):
         (["runs/cut.json", "--html", "r.html"], "no benchmark to show"),
         (["runs", "--html", "runs/Alpha999.json"], "not a run file"),
         (["runs", "--image", "a.gif"], ".svg or .png"),
+        (["runs", "--image", "a.svg", "--plot", "speed"], "Did you mean 'speedup'"),
+        (["runs", "--image", "a.svg", "--plot", "time"], "parametrized over two or more sizes"),
     ],
 )
 def test_what_cannot_be_done_is_said(history, monkeypatch, capsys, arguments, message):

@@ -31,7 +31,7 @@ def result(framework, precision, phase):
     return records.Result(identity, {}, None, timing)
 
 
-def test_the_summary_fits_and_puts_frameworks_side_by_side():
+def test_the_full_rows_fit_and_put_frameworks_side_by_side():
     name = "[bold]" + "x" * 120
     rows = [
         (f"test_a.py::{name}", result(framework, precision, phase))
@@ -39,7 +39,7 @@ def test_the_summary_fits_and_puts_frameworks_side_by_side():
         for precision in ("fp32", "bf16")
         for phase in ("forward", "backward")
     ]
-    lines = terminal.summary(rows, 0, {}, None)
+    lines = terminal.summary(rows, verbose=True)
     assert max(map(len, lines)) <= 100
     assert "…" not in "".join(lines)
     assert name in "".join(lines)
@@ -54,7 +54,8 @@ def test_the_frameworks_own_rounding_is_shown_under_the_row():
     text = "the framework's own rounding in bf16: in layer 1 (Gelu), its output is off by 3%"
     check = replace(records.Check.of_values("itself", 0, 1, 0.1), rounding=[text])
     row = replace(result("torch", "bf16", "forward"), check=check)
-    assert text in "\n".join(terminal.summary([("test_a.py::test_a", row)], 0, {}, None))
+    for verbose in (False, True):
+        assert text in "\n".join(terminal.summary([("test_a.py::test_a", row)], verbose=verbose))
 
 
 def test_long_work_shows_progress(project, monkeypatch):
@@ -70,7 +71,7 @@ def test_long_work_shows_progress(project, monkeypatch):
 def test_a_table_that_is_too_wide_loses_a_column_and_no_digits():
     plain = result("tensorflow", "autocast", "backward")
     wide = replace(plain, identity=replace(plain.identity, mode="function"))
-    lines = terminal.summary([("test_a.py::test_it", wide)], 0, {}, None)
+    lines = terminal.summary([("test_a.py::test_it", wide)], verbose=True)
     assert max(map(len, lines)) <= 100
     assert "…" not in "".join(lines)
     assert lines[2].endswith("120 GB")

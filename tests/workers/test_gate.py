@@ -231,7 +231,7 @@ def test_a_shallow_clone_is_told_how_to_fetch_the_commit(repository, monkeypatch
         (["--dl-save=../up"], "cannot name a baseline"),
         (["--dl-against=HEAD", "--dl-compare=main"], "Choose one"),
         (["--dl-against=HEAD", "--dl-check-only"], "needs timing"),
-        (["--dl-markdown=out.md"], "does nothing without"),
+        (["--dl-markdown=out.md", "--dl-check-only"], "needs timing"),
         (["--dl-against=HEAD", "--dl-max-slowdown=5"], "such as 5%"),
     ],
 )

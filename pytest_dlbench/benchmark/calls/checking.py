@@ -94,10 +94,19 @@ def check_rival(
     settings = replace(settings, digests=AnswerDigests())
     if call.check and is_model(case, call):
         checker, passed = check_call(case, call, settings)
+        _require_pass(checker, settings.cell.phase)
         return checker, passed.check
     wanted = _check_settings(case, call, settings)
     checker = kernel_checker(case, replace(wanted, passes=wanted.own_passes), Scope.RIVAL)
+    _require_pass(checker, settings.cell.phase)
     return checker, checker.check() if call.check else None
+
+
+def _require_pass(rival: CallChecker, phase: str) -> None:
+    if pass_of(phase) not in rival.first.seconds:
+        raise DlbenchError(
+            "The rival has no gradient.\nDeclare phases=['forward'], or use another."
+        )
 
 
 def _check_settings(case: Case, call: Call, settings: BenchmarkSettings) -> CallCheckSettings:

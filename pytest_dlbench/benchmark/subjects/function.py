@@ -16,8 +16,8 @@ from pytest_dlbench.benchmark.calls.workloads import Timed, TimedPass
 from pytest_dlbench.benchmark.rivals import Rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck, SharedChecks
 from pytest_dlbench.benchmark.subject import CheckedSubject, TimedCode, Work, Workloads
-from pytest_dlbench.checks import AnswerDigests, CallChecker, Case
-from pytest_dlbench.errors import CannotRun, CheckFailed, DlbenchError, Failure
+from pytest_dlbench.checks import AnswerDigests, CallChecker
+from pytest_dlbench.errors import CannotRun, CheckFailed, Failure
 from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
 from pytest_dlbench.timing import KnownBehaviour
@@ -104,24 +104,18 @@ class CheckedFunction(CheckedSubject):
 
     def check_rivals(self) -> dict[str, CallChecker]:
         """By name, the checkers of those that pass."""
+        call = replace(self.call, reference=self.reference_for_rivals)
         for name, fn in self.race.given.items():
             # Rivals may share modules, and each has to borrow them as the test made them.
             for checker in reversed([self.checker, *self._rivals.values()]):
                 checker.case.put_back()
             with self.race.blaming(name), ExitStack() as unless_it_passes:
                 case = unless_it_passes.enter_context(open_case(self.settings, self.call, fn))
-                self._rivals[name], self._rival_checks[name] = self._check_rival(case)
+                self._rivals[name], self._rival_checks[name] = check_rival(
+                    case, call, self.settings
+                )
                 self._cleanup.enter_context(unless_it_passes.pop_all())
         return self._rivals
-
-    def _check_rival(self, case: Case) -> tuple[CallChecker, Check | None]:
-        call = replace(self.call, reference=self.reference_for_rivals)
-        checker, check = check_rival(case, call, self.settings)
-        if self._pass not in checker.first.seconds:
-            raise DlbenchError(
-                "The rival has no gradient.\nDeclare phases=['forward'], or use another."
-            )
-        return checker, check
 
     def workloads_of(
         self,

@@ -36,7 +36,7 @@ def distance(got: Array, truth: Array) -> Errors:
 
 
 @dataclass(frozen=True)
-class Pair:
+class ComparedTensors:
     """A value as the runtime gives it, and as it should be."""
 
     name: str
@@ -62,7 +62,7 @@ class Pair:
         return fault
 
 
-def paired(got: Tensors, truth: Tensors) -> list[Pair]:
+def paired(got: Tensors, truth: Tensors) -> list[ComparedTensors]:
     """The numbers of one map, such as a row's probabilities, are measured together."""
     if unmatched := got.keys() ^ truth.keys():
         name = min(unmatched)
@@ -73,8 +73,8 @@ def paired(got: Tensors, truth: Tensors) -> list[Pair]:
         if "][" in name and right.shape == got[name].shape == () and tolerance.is_float(right):
             maps[name.rpartition("[")[0]].append(name)
         else:
-            pairs.append(Pair(name, got[name], right))
+            pairs.append(ComparedTensors(name, got[name], right))
     for name, keys in maps.items():
         ours, right = (np.array([side[key] for key in keys]) for side in (got, truth))
-        pairs.append(Pair(name, ours, right))
+        pairs.append(ComparedTensors(name, ours, right))
     return pairs

@@ -16,7 +16,7 @@ from pytest_dlbench.checks.checker import CallCheckSettings
 from pytest_dlbench.checks.closeness import Tensors
 from pytest_dlbench.checks.faults import Discard, Fault, percent
 from pytest_dlbench.checks.model.base import BaseModelChecker, Comparison
-from pytest_dlbench.checks.model.graph_distance import Pair, distance, paired
+from pytest_dlbench.checks.model.graph_distance import ComparedTensors, distance, paired
 from pytest_dlbench.checks.precision import FORMATS, coarsest
 from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.tolerance import Errors
@@ -108,7 +108,7 @@ class WholeGraphChecker(BaseModelChecker):
         self._worst_error = max([self._worst_error, *errors])
         self._example_count += 1
 
-    def _require_close(self, pairs: Sequence[Pair]) -> list[float]:
+    def _require_close(self, pairs: Sequence[ComparedTensors]) -> list[float]:
         """Returns the L2 error of each."""
         errors = [distance(pair.got, pair.truth) for pair in pairs]
         for pair, error in zip(pairs, errors, strict=True):
@@ -169,7 +169,7 @@ class WholeGraphChecker(BaseModelChecker):
             if errors.excess(allowed) <= 1:
                 self._accept_widening(step.name, noise, allowed)
                 return errors.l2
-        raise Pair(step.name, step.got, step.truth).fault(errors, allowed, _DISAGREEMENT)
+        raise ComparedTensors(step.name, step.got, step.truth).fault(errors, allowed, _DISAGREEMENT)
 
     def _differs_by_rounding(self, step: GraphStep) -> bool:
         if step.got.shape != step.truth.shape or step.truth.dtype.kind not in "iu":
@@ -179,7 +179,7 @@ class WholeGraphChecker(BaseModelChecker):
         share = min(self._floor * _QUANTISATION_STEPS, 0.25)
         return bool(steps.max() <= 1 and steps.sum() <= math.ceil(steps.size * share))
 
-    def _require_as_close(self, ours: Pair, unfused: Pair) -> float:
+    def _require_as_close(self, ours: ComparedTensors, unfused: ComparedTensors) -> float:
         """`unfused` is right operator by operator, so its error is what rounding does."""
         errors, noise = distance(ours.got, ours.truth), distance(unfused.got, unfused.truth)
         if errors.excess(self._allowed) <= 1:
