@@ -23,6 +23,8 @@ import torch
 
 def rms_norm(x, w):
     return (x * (x.float().square().mean(-1, True) + 1e-6).rsqrt() * w).to(x.dtype)
+
+native = eager = compiled = lambda x, w: torch.nn.functional.rms_norm(x, w.shape, w, 1e-6)
 """
 
 

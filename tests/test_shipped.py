@@ -88,3 +88,10 @@ def test_example(project, monkeypatch, example, passed):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # For ninja.
     file = ROOT / "examples" / f"test_{example}.py"
     project.run(None, file, subprocess=True).assert_outcomes(passed=passed)
+
+
+def test_the_example_with_rivals_times_them_all(project, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Compiling would take most of a minute.
+    file = ROOT / "examples/test_rivals.py"
+    project.run(None, file, "-k", "64", subprocess=True).assert_outcomes(passed=2)
+    assert [len(result["timing"]["rivals"]) for result in project.results.values()] == [3, 3]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from pytest_dlbench.results.records import Identity, Timing
+from pytest_dlbench.results.records import Identity, Result, Timing
 from pytest_dlbench.settings import PHASES
 
 
@@ -35,11 +35,17 @@ def cache_state(identity: Identity) -> str | None:
     return "graph replay" if identity.cache == "graph" else f"{identity.cache} cache"
 
 
-def main_rate(timing: Timing) -> tuple[float, str] | None:
+def is_model(result: Result) -> bool:
+    return bool(result.parameters and result.identity.model and result.identity.mode)
+
+
+def main_rate(result: Result, timing: Timing) -> tuple[float, str] | None:
     """The rate to show where there is room for one, and its unit."""
+    if timing.items_per_second and (result.decoding or is_model(result)):
+        return timing.items_per_second, "tokens/s" if result.decoding else "samples/s"
     rates = {
         "FLOP/s": timing.flops_per_second,
-        "bytes/s": timing.bytes_per_second,
+        "B/s": timing.bytes_per_second,
         "items/s": timing.items_per_second,
     }
     return next(((rate, unit) for unit, rate in rates.items() if rate), None)

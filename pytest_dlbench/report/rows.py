@@ -63,8 +63,7 @@ def lines(rows: Sequence[TimedTest]) -> list[str]:
 
 
 def _model_size(result: Result) -> str:
-    is_model = result.parameters and result.identity.model and result.identity.mode
-    return f", {result.parameters:,} parameters" if is_model else ""
+    return f", {result.parameters:,} parameters" if labels.is_model(result) else ""
 
 
 def _details(row: TimedTest) -> Iterator[str]:

@@ -50,6 +50,12 @@ def rate(value: float, count: int) -> str:
     return "".join(_scaled(value, count, _PREFIXES))
 
 
+def throughput(value: float, unit: str) -> str:
+    """As in "98.1 GFLOP/s" and "1.20k samples/s"."""
+    number, prefix = _scaled(value, 3, _PREFIXES)
+    return f"{number} {prefix}{unit}" if unit[0].isupper() else f"{number}{prefix} {unit}"
+
+
 def size(value: float) -> str:
     return " ".join(_scaled(value, 2, _PREFIXES)) + "B"
 

@@ -39,6 +39,8 @@ _NEXT_LOOK = 1.3
 _PATIENCE = 3
 # Seconds. In a sample this long, waking threads and filling caches hardly show.
 _HIDES_WAKING = 0.008
+# Seconds. A CPU's caches fill in about a millisecond, which is a hundredth of a call this long.
+_HIDES_A_RIVAL = 0.1
 # Stalls are looked for if one stretch of calls fits in this many seconds, and this many budgets.
 # That takes in calls of up to 100 ms, also on the smaller budget of a process that takes turns.
 _STRETCH_SECONDS = 5.0
@@ -304,7 +306,11 @@ class Engine:
         rounds: list[Block] = []
         next_look = _LEAST_SAMPLING * budget
         while True:
-            taken = {at: self._sample(workloads[at], batches[at]) for at in next(orders)}
+            taken = {}
+            for at in next(orders):
+                if len(workloads) > 1:
+                    self._refill_caches(workloads[at])
+                taken[at] = self._sample(workloads[at], batches[at])
             if self._throttling.drops_last_sample(start + _PATIENCE * budget - self._clock()):
                 self._progress("waiting for a throttled card")
                 continue
@@ -321,6 +327,17 @@ class Engine:
                 return replace(sampled, stopped_by="precision")
             if elapsed >= budget * (_PATIENCE if sampled.disturbed else 1):
                 return sampled
+
+    def _refill_caches(self, workload: Workload) -> None:
+        """With a call off the clock. Otherwise its time would depend on how many rivals it has.
+
+        A workload with a timer of its own is on a GPU, where that timer sees to the cache. Where
+        single calls are timed, every other call must not go unseen.
+        """
+        _, last_seconds, _ = self._history[workload][-1]
+        if workload.timer is None and not workload.singly and last_seconds < _HIDES_A_RIVAL:
+            with workload.batch(1) as run:
+                self._timer(run)
 
     def _usable(self, rounds: Sequence[Block], needed: int) -> _Sampled:
         """Leave out the rounds that waited for a core, and a slow start, but keep `needed`."""

@@ -71,6 +71,14 @@ def test_shapes_go_down_and_rivals_across():
     assert "b (out of memory, rows=2): why." in lines
 
 
+def test_a_rival_does_the_declared_work_and_a_constant_parameter_is_in_the_title():
+    group, result = raced(1e-3, {"a": 4}, rows=8)
+    result = replace(result, timing=replace(result.timing, flops_per_second=2e9))
+    lines = squeezed([(group, result)])
+    assert lines[0] == "test_it: rows=8, torch cpu fp32 forward"
+    assert "2.00 GFLOP/s 500 MFLOP/s" in lines
+
+
 def test_the_mean_of_independent_races_is_tighter_than_each():
     mean = geometric_mean([Estimate(2, 1, 4), Estimate(8, 4, 16)] * 2)
     assert (mean.value, mean.low, mean.high) == pytest.approx((4, 4 / 2**0.5, 4 * 2**0.5))
@@ -107,9 +115,9 @@ def test_the_layers_of_a_suite_share_one_table_that_fits_and_names_each_winner()
 
 def test_no_result_is_lost_however_wide_or_alike():
     many = {f"rival number {n}": n + 2 for n in range(9)}
-    lines = terminal.summary([raced(1e-3, many, rows="x" * 70)] * 2)
+    lines = terminal.summary([raced(1e-3, many, of=c * 70) for c in "xxy"])
     assert max(map(len, lines)) <= 100
-    assert [sum(f" {n + 2}.00 ms" in line for line in lines) for n in range(8)] == [2] * 8
+    assert [sum(f" {n + 2}.00 ms" in line for line in lines) for n in range(8)] == [3] * 8
 
 
 def test_a_warning_marks_its_cell_and_an_unchecked_result_says_so():

@@ -473,3 +473,14 @@ def test_the_call_that_wakes_a_worker_counts_only_if_it_is_long(seconds, calls):
         lambda call: made.append(call) or seconds, 0.002, KnownBehaviour(seconds, 0, None, None)
     )
     assert (len(later.samples), len(made) - later.warmup_calls) == (6, 6 * calls)
+
+
+def test_a_time_does_not_depend_on_what_a_rival_left_in_the_cache():
+    machine, last = Machine(), [None]
+
+    def cost(name):
+        is_cold, last[0] = last[0] != name, name
+        return 0.005 if is_cold else 0.004
+
+    found = machine.measure(*(machine.workload(lambda _, n=name: cost(n)) for name in "abcd"))
+    assert list(map(median, found)) == pytest.approx([0.004] * 4, rel=0.001)

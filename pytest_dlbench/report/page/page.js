@@ -196,6 +196,7 @@
   }
 
   function addGrid(parent, grid) {
+    if (grid.caption) add(parent, "p", grid.caption);
     const table = add(add(parent, "div", "", "scrolls"), "table", "", "pivot");
     addHeadings(table, grid);
     for (const { labels, cells } of grid.rows) {

@@ -121,14 +121,13 @@ def _time(sweep: _Sweep) -> _Figure:
 def _throughput(sweep: _Sweep) -> _Figure | None:
     """A rival does the same work. If none was declared, the inputs' elements stand for it."""
     cells = [cell for row in sweep.rows for cell in row.cells.values()]
-    rates = [labels.main_rate(cell.test.timing) for cell in cells]
-    declared, *other_units = {rate and rate[1] for rate in rates}
+    declared, *other_units = {cell.work[1] if cell.work else None for cell in cells}
     if other_units:
         declared = None
 
     def rate_of(cell: PivotCell) -> Estimate:
-        if declared and (own := labels.main_rate(cell.test.timing)):
-            work = own[0] * cell.test.timing.median.value
+        if declared and cell.work:
+            work, _ = cell.work
         else:
             work = sum(map(math.prod, Identity.shapes(cell.test.result.identity.inputs)))
         return Estimate(work / cell.median.value, work / cell.median.high, work / cell.median.low)

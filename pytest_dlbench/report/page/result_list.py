@@ -39,7 +39,7 @@ def sheets(history: History) -> Iterator[ResultSheet]:
             table = text.table(pivot, names)
             when = ", ".join(dict.fromkeys(run_label(runs[id(t.result)]) for t in pivot.tests))
             yield ResultSheet(
-                title=table.title or "Results",
+                title=table.title,
                 note=labels.joined(" · ", hardware, provenance.versions(pivot.tests), when),
                 words=" ".join(pivot.functions),
                 grids=table.grids,

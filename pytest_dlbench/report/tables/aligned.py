@@ -17,7 +17,7 @@ _BOLD_GREEN, _PLAIN = "\x1b[1;32m", "\x1b[0m"
 def lines(table: TextTable, colour: bool = False) -> list[str]:
     found = wrapped([for_terminal(table.title)])
     for grid in table.grids:
-        found += _Layout(grid, colour).lines()
+        found += [*wrapped([grid.caption]), *_Layout(grid, colour).lines()]
     notes = [line for note in table.notes for line in remark_lines(note, "", "  ")]
     return [*found, *notes, ""] if notes else found
 

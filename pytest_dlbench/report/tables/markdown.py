@@ -29,9 +29,10 @@ def document(tests: Sequence[TimedTest], software: str, closing: Sequence[str]) 
 
 
 def _table(table: TextTable, pivot: Pivot) -> Iterator[str]:
-    if table.title:
-        yield from (f"#### {for_markdown(table.title)}", "")
+    yield from (f"#### {for_markdown(table.title)}", "")
     for grid in table.grids:
+        if grid.caption:
+            yield from (f"{grid.caption}:", "")
         yield from (*_grid(grid), "")
     yield from _bullets([*text.details(table), *table.notes, *provenance.checks(pivot)])
 

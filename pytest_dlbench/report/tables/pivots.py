@@ -64,6 +64,12 @@ class PivotCell:
     speedup: Estimate | None = None
     against: str | None = None
 
+    @property
+    def work(self) -> tuple[float, str] | None:
+        """What one call does, with the unit of its rate. A rival does as much."""
+        found = labels.main_rate(self.test.result, self.test.timing)
+        return (found[0] * self.test.timing.median.value, found[1]) if found else None
+
 
 @dataclass(frozen=True)
 class PivotRow:

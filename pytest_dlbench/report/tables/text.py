@@ -1,8 +1,8 @@
 """Words a pivot's numbers, for the terminal, Markdown and the page alike."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_dlbench.report import labels, remarks, units
 from pytest_dlbench.report.tables.pivots import (
@@ -13,7 +13,7 @@ from pytest_dlbench.report.tables.pivots import (
     geometric_mean,
     grouped,
 )
-from pytest_dlbench.results.records import Timing, UntimedRival
+from pytest_dlbench.results.records import UntimedRival
 
 NO_VALUE = "-"
 _CAVEAT, _TIE, _SOME_ROWS = "!", "=", "†"
@@ -52,16 +52,20 @@ class TextRow:
 
 @dataclass(frozen=True)
 class TextGrid:
-    """Rows and columns of text. `label_headings` are over the rows' labels."""
+    """Rows and columns of text. `label_headings` are over the rows' labels.
+
+    `caption` says what the numbers are, where they are no times and the headings have no room.
+    """
 
     label_headings: list[str]
     columns: list[TextColumn]
     rows: list[TextRow]
+    caption: str = ""
 
 
 @dataclass(frozen=True)
 class TextTable:
-    """A pivot as text: a grid of times, perhaps one of memory, and what to know about them."""
+    """A pivot as text: a grid of times, any grids of other figures, and notes."""
 
     title: str
     grids: list[TextGrid]
@@ -92,12 +96,13 @@ def column_name(column: Column) -> str:
     return " ".join(column)
 
 
-def row_name(row: PivotRow) -> str:
+def _row_name(row: PivotRow, headings: Sequence[str]) -> str:
     """As in "rows=128, width=64". An id that the test chose stands alone."""
     values = row.parametrization.values
     return ", ".join(
         f"{heading}={label}" if label == str(values.get(heading)) else label
         for heading, label in row.parametrization.labels.items()
+        if heading in headings
     )
 
 
@@ -110,17 +115,23 @@ class _Wording:
         self._first, *self._others = pivot.columns
         self._is_one_test = len(pivot.functions) == 1
         self._has_ratios = pivot.is_race or len(pivot.columns) <= _MOST_COLUMNS_WITH_RATIOS
-        headings = (heading for row in pivot.rows for heading in row.parametrization.labels)
-        self._headings = list(dict.fromkeys(headings)) if self._is_one_test else []
+        every = [row.parametrization.labels for row in pivot.rows if self._is_one_test]
+        headings = list(dict.fromkeys(heading for own in every for heading in own))
+        # A parameter that has one value in all rows goes in the title.
+        self._headings = [one for one in headings if len({own.get(one) for own in every}) > 1]
+        shared = [heading for heading in headings if heading not in self._headings]
+        self._shared_labels = _row_name(pivot.rows[0], shared)
 
     def table(self) -> TextTable:
         pivot = self._pivot
         grids = [self._comparison() if self._others else self._list()]
-        has_memory = any(c.peak_memory or c.error for row in pivot.rows for c in row.cells.values())
-        if self._others and self._is_one_test and has_memory:
-            grids.append(self._memory())
-        name = self._names[pivot.functions[0]] if self._is_one_test else None
-        title = labels.joined(": ", name, pivot.words)
+        if self._others and self._is_one_test:
+            grids += self._further_grids()
+        name = self._names[pivot.functions[0]]
+        if not self._is_one_test:
+            name = units.counted(len(pivot.functions), "test")
+        title = labels.joined(": ", name, labels.joined(", ", self._shared_labels, pivot.words))
+        grids = [grid for grid in grids if grid.columns]
         return TextTable(title, grids, self._notes(), list(self._legend(grids)))
 
     def _list(self) -> TextGrid:
@@ -128,8 +139,7 @@ class _Wording:
 
         def cells(row: PivotRow) -> list[TextCell]:
             cell = row.cells[self._first]
-            rate = _rate(cell.test.timing)
-            return [_time(cell), TextCell(units.margin(cell.median)), rate, _size(cell)]
+            return [_time(cell), TextCell(units.margin(cell.median)), _rate(cell), _size(cell)]
 
         columns = [TextColumn("", heading) for heading in ("time", "95%", "throughput", "memory")]
         return self._grid(columns, cells, with_details=True)
@@ -138,7 +148,7 @@ class _Wording:
         columns = []
         for column in self._pivot.columns:
             if not self._has_ratios:
-                columns.append(TextColumn(column_name(column[:-1]), column[-1]))
+                columns.append(_narrow_column(column))
                 continue
             columns.append(TextColumn(column_name(column), "time"))
             if column != self._first:
@@ -185,23 +195,30 @@ class _Wording:
             return TextCell(units.short_ratio(geometric_mean(speedups)), mark)
         return TextCell(units.times(statistics.geometric_mean(ratios)), mark)
 
-    def _memory(self) -> TextGrid:
-        figures: dict[str, Callable[[PivotCell], TextCell]] = {"memory": _size, "error": _error}
+    def _further_grids(self) -> list[TextGrid]:
+        if self._has_ratios:
+            memory = self._figures({"memory": _size, "error": _error})
+            return [self._figures({"throughput": _rate}), memory]
+        columns = list(map(_narrow_column, self._pivot.columns))
+        return [replace(self._figures({"memory": _size}, columns), caption="memory")]
+
+    def _figures(
+        self,
+        figures: Mapping[str, Callable[[PivotCell], TextCell]],
+        columns: list[TextColumn] | None = None,
+    ) -> TextGrid:
+        """These figures of each column. By default each has its name for a heading."""
+        every = self._pivot.columns
 
         def cells(row: PivotRow) -> list[TextCell]:
             return [
                 show(row.cells[column]) if column in row.cells else TextCell(NO_VALUE)
-                for column in self._pivot.columns
+                for column in every
                 for show in figures.values()
             ]
 
-        if not self._has_ratios:
-            del figures["error"]
-        pivot = self._pivot
-        columns = [
-            TextColumn(column_name(c), heading) for c in pivot.columns for heading in figures
-        ]
-        return self._grid(columns, cells)
+        named = [TextColumn(column_name(one), heading) for one in every for heading in figures]
+        return self._grid(columns or named, cells)
 
     def _grid(
         self,
@@ -213,8 +230,12 @@ class _Wording:
         """Sections of one row each need no headings: their words are the rows' labels."""
         sections = self._pivot.sections
         has_headings = len(sections) > 1 and any(len(section.rows) > 1 for section in sections)
-        in_labels = len(sections) > 1 and not has_headings
-        label_headings = [""] * in_labels + (self._headings if self._is_one_test else [""])
+        # Rows with the very same parameters still need a column for "geomean".
+        lacks_labels = self._is_one_test and not self._headings and len(self._pivot.rows) > 1
+        in_labels = lacks_labels or (len(sections) > 1 and not has_headings)
+        # An id that stands for several parameters is the value of none of them.
+        own = ["" if ", " in heading else heading for heading in self._headings]
+        label_headings = [""] * in_labels + (own if self._is_one_test else [""])
         rows = []
         for section in sections:
             if has_headings:
@@ -248,7 +269,7 @@ class _Wording:
         caveats: list[tuple[str, str]] = []
         for section in self._pivot.sections:
             for row in section.rows:
-                name = row_name(row) if self._is_one_test else self._labels(row)[0]
+                name = _row_name(row, self._headings) if self._is_one_test else self._labels(row)[0]
                 place = labels.joined(" ", name, section.words)
                 untimed += [(rival, place) for rival in row.untimed.values()]
                 for column, cell in row.cells.items():
@@ -279,6 +300,11 @@ class _Wording:
             yield f"A name with {_TIE} is tied with another, within their intervals."
         if _SOME_ROWS in marks:
             yield f"A geomean with {_SOME_ROWS} is of only the rows that have both times."
+
+
+def _narrow_column(column: Column) -> TextColumn:
+    """For one figure, as when the precisions of a framework share its heading."""
+    return TextColumn(column_name(column[:-1]), column[-1])
 
 
 def _without_empty_columns(grid: TextGrid) -> TextGrid:
@@ -317,9 +343,9 @@ def _caveats(cell: PivotCell) -> list[str]:
 
 
 def _time(cell: PivotCell, is_best: bool = False) -> TextCell:
-    digits = min(max(units.digits(cell.median.value, cell.median.margin), 2), 3)
+    """Three digits, or two times could look equal beside a speed-up that is known better."""
     mark = _CAVEAT if _caveats(cell) else ""
-    return TextCell(units.seconds(cell.median.value, digits), mark, is_best)
+    return TextCell(units.seconds(cell.median.value, 3), mark, is_best)
 
 
 def _untimed(row: PivotRow, column: Column) -> TextCell:
@@ -336,9 +362,8 @@ def _error(cell: PivotCell) -> TextCell:
     return TextCell(NO_VALUE if cell.error is None else units.relative_error(cell.error))
 
 
-def _rate(timing: Timing) -> TextCell:
-    if found := labels.main_rate(timing):
-        rate, unit = found
-        digits = min(max(units.digits(rate, timing.median.margin), 2), 3)
-        return TextCell(f"{units.rate(rate, digits)} {unit}")
-    return TextCell()
+def _rate(cell: PivotCell) -> TextCell:
+    if cell.work is None:
+        return TextCell(NO_VALUE)
+    work, unit = cell.work
+    return TextCell(units.throughput(work / cell.median.value, unit))
