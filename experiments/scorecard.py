@@ -35,7 +35,6 @@ _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 def entries() -> list[tuple[bool, Entry]]:
     """Each with whether it is faulty."""
     from experiments.catalogue import (
-        tensorflow_ops,
         torch_combinations,
         torch_correct,
         torch_declarations,
@@ -43,8 +42,12 @@ def entries() -> list[tuple[bool, Entry]]:
         torch_memory,
     )
 
-    faults = [*torch_faults.fault, *tensorflow_ops.fault]
-    correct = [*torch_correct.correct, *tensorflow_ops.correct]
+    faults, correct = [*torch_faults.fault], [*torch_correct.correct]
+    if find_spec("tensorflow"):
+        from experiments.catalogue import tensorflow_ops
+
+        faults += tensorflow_ops.fault
+        correct += tensorflow_ops.correct
     faults += torch_memory.fault + torch_combinations.fault + torch_declarations.fault
     correct += torch_memory.correct + torch_combinations.correct + torch_declarations.correct
     if find_spec("triton"):

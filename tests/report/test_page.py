@@ -181,7 +181,7 @@ def test_one_run_opens_on_its_table_and_exports_its_plots_and_parameters(project
     command = ["report", str(runs), "--image", str(picture)]
     assert cli.main([*command, "--plot", "Speed-up,memory", "--csv", str(table)]) == 0
     texts = set(ElementTree.parse(picture).getroot().itertext())
-    assert {HOSTILE, "a|b", "speed-up of sin (×)", "peak memory (bytes)"} <= texts
+    assert {HOSTILE, "a|b", "speed-up of sin over each (×)", "peak memory (bytes)"} <= texts
     assert "time per call (µs)" not in texts
     rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
     assert [(row["rows"], row["param mode"], row["cos outcome"]) for row in rows] == [

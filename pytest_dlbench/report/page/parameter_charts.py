@@ -151,7 +151,7 @@ def _speedup(sweep: _Sweep, pivot: Pivot) -> _Figure | None:
         }
         for row in sweep.rows
     ]
-    return _Figure("speed-up", f"speed-up of {text.column_name(first)} (×)", values, "~r")
+    return _Figure("speed-up", f"speed-up of {text.column_name(first)} over each (×)", values, "~r")
 
 
 def _memory(sweep: _Sweep) -> _Figure:
