@@ -279,6 +279,7 @@ class Stopwatch:
             peak_memory=peak_memory or None,
             error=timed_error(code.check, self._settings.cell.phase),
             against=code.check.against if code.check else None,
+            parameters=code.parameters,
         )
         reasons = self._reasons_of_any_code(code, peak_memory) | {"against": _NO_OWN_CHECK}
         missing = {field: why for field, why in reasons.items() if vars(rival)[field] is None}

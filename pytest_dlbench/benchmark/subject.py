@@ -58,6 +58,7 @@ class TimedCode:
         name: What its function or module is called.
         repeated_calls: Only a user's callable has one.
         check: Its own, if it was checked apart from the others.
+        parameters: How many trainable values a callable has.
     """
 
     workload: Workload
@@ -65,6 +66,7 @@ class TimedCode:
     peak_memory: Callable[[], int | None] = lambda: None
     repeated_calls: RepeatedCalls | None = None
     check: Check | None = None
+    parameters: int | None = None
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Case:
         tolerance: The relative error that the user allows, whatever the precision.
         upstream_scale: The scale of upstream gradients.
         is_rival: Whether it is a rival with nothing but the kernel for a reference.
+        lends_weights: Whether a reference module is given its weights, where the two are alike.
         stored_in_fp8: The dtype of each result that the kernel stores in 8 bits, by its name.
         fills_containers: Whether a model's part changes a list or the like that it is handed.
         narrow_parts: The parts of a model that refuse float64, with the dtype that each takes.
@@ -80,6 +81,7 @@ class Case:
         self.arguments = arguments
         self.tolerance = tolerance
         self.is_rival = is_rival
+        self.lends_weights = True
         self.stored_in_fp8: dict[str, str] = {}
         self.fills_containers = False
         self.narrow_parts: dict[Part, str] = {}
@@ -283,7 +285,7 @@ class Case:
         # With a tolerance, the user asks how far the quantised model is from the reference.
         if not self.tolerance:
             arrays |= rounded_alike(self.packed, arrays)
-        counterparts = self._counterparts(arrays, shared)
+        counterparts = self._counterparts(arrays, shared) if self.lends_weights else {}
         variables = [
             (counterparts.get(name, reference_variable_name(name)), variable)
             for name, variable in own.items()

@@ -35,7 +35,13 @@ from pytest_dlbench.report import labels, terminal
 from pytest_dlbench.report.wrapping import wrapped
 from pytest_dlbench.results import disk, git
 from pytest_dlbench.results.records import BenchmarkTime, Result, Source, from_json
-from pytest_dlbench.results.run_file import UNTIMED_LISTS, RunFile, non_finite_to_null, top_level
+from pytest_dlbench.results.run_file import (
+    UNTIMED_LISTS,
+    RunFile,
+    non_finite_to_null,
+    reasons_for_no_time,
+    top_level,
+)
 
 _LONGEST_REASON = 300
 
@@ -243,15 +249,13 @@ class Recorder:
         if self._in_worker or config.option.collectonly or not config.getoption("dl_markdown"):
             return
         closing = self._closing()
-        failed = [entry["fullname"] for entry in self._untimed["failures"]]
-        failed += [
-            one["fullname"] for one in self._untimed["untimed"] if one["outcome"] == "failed"
-        ]
-        closing += [f"Failed: {labels.without_file(test)}" for test in failed]
         if self._unfinished:
             closing.append(f"The run stopped with {len(self._unfinished)} benchmarks left.")
+        tests = terminal.timed_tests(self._results)
         try:
-            markdown_file.append(config, terminal.timed_tests(self._results), closing, self._source)
+            markdown_file.append(
+                config, tests, reasons_for_no_time(self._untimed), closing, self._source
+            )
         except DlbenchError as error:
             self._markdown_error = error
 
@@ -290,7 +294,11 @@ class Recorder:
             return
         verbose = self._config.option.verbose > 0
         lines = terminal.summary(
-            self._results, self._closing(), verbose, terminalreporter.hasmarkup
+            self._results,
+            self._closing(),
+            verbose,
+            terminalreporter.hasmarkup,
+            reasons_for_no_time(self._untimed),
         )
         if self._layers_are_refused:
             lines.append("--dl-layers needs a benchmark with layers, and none was selected.")

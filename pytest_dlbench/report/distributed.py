@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_dlbench.report import units
+from pytest_dlbench.report import training, units
 from pytest_dlbench.results.records import Compression, Distributed, Result, Scaling
 
 # The matrices of more ranks than this would not fit in the terminal.
@@ -57,7 +57,7 @@ def _compression(ranks: Distributed, found: Compression) -> Iterator[str]:
     else:
         yield ranks.missing["compression.break_even"]
     if found.twin and found.twin.accuracy is not None:
-        yield f"uncompressed, on the same seeds: test accuracy {found.twin.accuracy:.1%}"
+        yield f"uncompressed, on the same seeds: {training.accuracy(found.twin)}"
 
 
 def matrices(ranks: Distributed) -> list[str]:

@@ -13,10 +13,12 @@ from pytest_dlbench.results.records import (
     Result,
     Timing,
 )
+from pytest_dlbench.settings import INFERENCE_PHASES
 
 _CACHES = "is quicker on values that it has seen, so it was timed on new ones"
 # The precisions whose tensors have a dtype of another name.
 _DTYPES = {"tf32": "fp32", "autocast": "bf16"}
+_LONG_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _MEAN_WORTH_NOTING = 1.5
 
 
@@ -58,6 +60,8 @@ def caveats(result: Result, timing: Timing) -> Iterator[str]:
         yield from result.check.left_out
         yield from result.check.rounding
     yield from _on_dtypes(result.identity)
+    yield from _on_dtype_parameters(result)
+    yield from _on_unequal_gradients(result, timing)
     yield from _on_noise(timing)
     yield from _on_repetition(timing)
     yield from _on_slow_calls(timing)
@@ -83,6 +87,29 @@ def _on_dtypes(identity: Identity) -> Iterator[str]:
     floats = {dtype for dtype in returned if dtype.startswith(("fp", "bf"))}
     if floats and _DTYPES.get(identity.precision, identity.precision) not in floats:
         yield f"returns {', '.join(sorted(floats))}"
+
+
+def _on_dtype_parameters(result: Result) -> Iterator[str]:
+    """A test's own tensors are cast to its precision, whatever dtype a parameter gave them."""
+    given = {text.partition("[")[0] for text in result.identity.inputs.values()}
+    values = result.parametrization.values if result.parametrization else {}
+    for name, value in values.items():
+        dtype = _LONG_NAMES.get(str(value).rpartition(".")[2])
+        if dtype and given and dtype not in given:
+            yield (
+                f"no input is {dtype}, although {name} is {value}. Tensors are cast to the test's "
+                "precision, so choose that with the marker's precisions="
+            )
+
+
+def _on_unequal_gradients(result: Result, timing: Timing) -> Iterator[str]:
+    ours = result.parameters or 0
+    for rival in timing.rivals:
+        if result.identity.phase not in INFERENCE_PHASES and rival.parameters not in (None, ours):
+            yield (
+                f"{rival.name} has {rival.parameters:,} trainable parameters and this code has "
+                f"{ours:,}, so they may not compute the same gradients"
+            )
 
 
 def _on_noise(timing: Timing) -> Iterator[str]:

@@ -15,6 +15,7 @@ def summary(
     ending: Sequence[str] = (),
     verbose: bool = False,
     colour: bool = False,
+    left_out: Mapping[str, str] | None = None,
 ) -> list[str]:
     """The tables of results, and the contests' rankings.
 
@@ -23,6 +24,7 @@ def summary(
         ending: What `closing` gives.
         verbose: Show each result's full row in place of the tables.
         colour: Highlight the fastest time of each row.
+        left_out: By its id, why a test failed or did not fit in memory.
     """
     tests = timed_tests(results)
     in_full = [test for test in tests if verbose or _needs_full_row(test.result)]
@@ -31,7 +33,7 @@ def summary(
         for test in tests
         if not (verbose or _needs_full_row(test.result) or test.result.standing)
     ]
-    every = pivots(in_tables)
+    every = pivots(in_tables, left_out)
     names = text.short_names(every)
     tables = [text.table(pivot, names) for pivot in every]
     legend = list(dict.fromkeys(sentence for table in tables for sentence in table.legend))

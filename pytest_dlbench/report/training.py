@@ -26,10 +26,17 @@ def _outcome(training: Training) -> str:
     if seeds == 1:
         facts.append(f"loss {training.curves[0].epochs[-1].loss:.3g}")
     if training.accuracy is not None:
-        facts.append(f"test accuracy {training.accuracy:.1%}")
+        facts.append(accuracy(training))
     if training.perplexity is not None:
         facts.append(f"perplexity {training.perplexity:.4g}")
     return ", ".join(facts)
+
+
+def accuracy(training: Training) -> str:
+    """With its range over the seeds, without which a small difference looks like a real one."""
+    text = f"test accuracy {training.accuracy:.1%}"
+    every = [last for curve in training.curves if (last := curve.epochs[-1].accuracy) is not None]
+    return f"{text} ({min(every):.1%} to {max(every):.1%})" if len(every) > 1 else text
 
 
 def _time_to_target(training: Training, target: float, seconds: float) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime, timezone
 from functools import lru_cache
 from itertools import groupby
@@ -16,6 +16,7 @@ from pytest_dlbench.errors import DlbenchError, Failure
 from pytest_dlbench.results import gate_reader, outline, param_values, reader
 from pytest_dlbench.results.outline import BenchmarkOutline, FileOutline, TimingOutline
 from pytest_dlbench.results.records import Conditions, Identity, Result, from_json
+from pytest_dlbench.results.run_file import UNTIMED_LISTS, reasons_for_no_time
 from pytest_dlbench.results.series import (
     RATES,
     FailedTest,
@@ -106,6 +107,7 @@ class _Collector:
         machine = file.machine_info or {}
         host = _host(machine)
         with reader.reading(path):
+            run = replace(run, host=host, left_out=_left_out(file))
             failures = _failures(file, run, host)
             points = [
                 (_series_key(entry, host), self._point(entry, run, machine.get("python_version")))
@@ -208,6 +210,12 @@ def _host(machine: Mapping[str, Any]) -> str:
         return f"{brand}, {cpu['count']} cores" if cpu.get("count") else str(brand)
     names = [str(machine[key]) for key in ("node", "machine") if machine.get(key)]
     return " ".join(names) or "unknown"
+
+
+def _left_out(file: FileOutline) -> dict[str, str]:
+    if file.dlbench is None:
+        return {}
+    return reasons_for_no_time({name: getattr(file.dlbench, name) or [] for name in UNTIMED_LISTS})
 
 
 def _failures(file: FileOutline, run: RunInfo, host: str) -> list[FailedTest]:

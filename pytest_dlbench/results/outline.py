@@ -93,6 +93,8 @@ class DlbenchSectionOutline(Struct):
     format: int = 1
     source: dict[str, Any] = {}
     failures: list[dict[str, Any]] | None = None
+    untimed: list[dict[str, Any]] = []
+    out_of_memory: list[dict[str, Any]] = []
     verdicts: list[dict[str, Any]] = []
     finished: bool = True
     copy: bool = False

@@ -3,7 +3,7 @@
 import json
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +25,19 @@ def top_level(source: Source, matrix_options: Mapping[str, Any]) -> dict[str, An
         "source": to_json(source),
         "matrix_options": dict(matrix_options),
     }
+
+
+def reasons_for_no_time(lists: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, str]:
+    """From the `UNTIMED_LISTS`: why each test failed or did not fit in memory, by its id."""
+    failed = [entry for entry in lists["untimed"] if entry.get("outcome") == "failed"]
+    return {
+        str(entry["fullname"]): _headline(str(entry.get("message") or entry.get("reason")))
+        for entry in (*lists["failures"], *failed, *lists["out_of_memory"])
+    }
+
+
+def _headline(text: str) -> str:
+    return text.partition("\n")[0].removeprefix("Failed: ")
 
 
 def non_finite_to_null(value: Any) -> Any:

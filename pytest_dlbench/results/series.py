@@ -18,6 +18,8 @@ class RunInfo:
     Attributes:
         when: When it ran.
         order: When its commit was made and when it was written, or else when it ran.
+        host: Its machine's CPU.
+        left_out: By its id, why a test failed or did not fit in memory.
     """
 
     path: Path
@@ -26,6 +28,8 @@ class RunInfo:
     dirty: bool
     branch: str | None
     order: tuple[float, float]
+    host: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 class SeriesPoint(NamedTuple):

@@ -264,8 +264,8 @@ def test_the_summary_tells_of_each_and_growth_fails_its_test(project):
     result = project.run(source)
     result.assert_outcomes(passed=3, failed=1)
     result.stdout.fnmatch_lines(["Each call of this code is slower*history grew from * entries."])
-    result.stdout.fnmatch_lines(["*one call in 20 stalls for *", "*each call keeps * for good"])
-    result.stdout.fnmatch_lines(["*so it was timed on new ones"])
+    result.stdout.fnmatch_lines(["*one call in 20 stalls for *", "*each call keeps * for good*"])
+    result.stdout.fnmatch_lines(["*so it was timed on new ones*"])
     timings = {name.partition("[")[0]: one["timing"] for name, one in project.results.items()}
     assert list(timings) == ["test_stall", "test_leak", "test_cache"]
     assert timings["test_stall"]["median"]["value"] >= 0.001

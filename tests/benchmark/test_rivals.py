@@ -114,6 +114,25 @@ def test_rivals_may_share_a_module_and_it_is_put_back(phase):
     assert all(map(torch.equal, before, (ours.weight, theirs.weight)))
 
 
+class Transposed(torch.nn.Module):
+    def __init__(self, linear, scale=1):
+        super().__init__()
+        self.weight = torch.nn.Parameter(linear.weight.detach().T * scale)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("width", [16, 24])
+def test_a_module_may_store_the_same_weights_in_another_way(phase, width):
+    ours, reference = (torch.nn.Linear(16, width, bias=False) for _ in range(2))
+    rivals = {"right": Transposed(ours), "other weights": Transposed(ours, 1.01)}
+    found = timing(Call(ours, [X], reference=reference, rival=rivals), phase)
+    assert outcomes(found) == {"other weights": "wrong"}
+    assert found.rival.parameters == 16 * width
+
+
 def test_optimizers_race_too():
     rivals = {"loop": partial(torch.optim.Adam, foreach=False), "other": optimizers.Adam(beta1=0.8)}
     found = timing(OptimizerSubject(optimizers.Recipe(optimizers.Adam()), [X], rivals), "train")

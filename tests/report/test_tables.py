@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pytest_dlbench.report import terminal
-from pytest_dlbench.report.page import parameter_charts
+from pytest_dlbench.report.page import parameter_charts, result_list
 from pytest_dlbench.report.tables import markdown, text
 from pytest_dlbench.report.tables.pivots import geometric_mean, pivots
-from pytest_dlbench.results import records
+from pytest_dlbench.results import history_reader, records
 from pytest_dlbench.results.records import Estimate, Parametrization, Rival, UntimedRival
 
 
@@ -79,6 +79,30 @@ def test_a_rival_does_the_declared_work_and_a_constant_parameter_is_in_the_title
     assert "2.00 GFLOP/s 500 MFLOP/s" in lines
 
 
+def test_a_dtype_that_no_input_has_is_pointed_out():
+    said = " ".join(terminal.summary([timed(1, dtype="torch.bfloat16")]))
+    assert "no input is bf16" in said
+    assert "no input" not in " ".join(terminal.summary([timed(1, dtype="torch.float32")]))
+
+
+def test_a_shape_that_failed_does_not_flatter_the_rest(project):
+    source = """
+        @pytest.mark.dlbench(phases="forward", min_speedup={})
+        @pytest.mark.parametrize("n", [4, 8, 16])
+        def test_it(dlbench, n):
+            slow = lambda x: [x.sin() for _ in range(300)][0]
+            dlbench(slow if n == 8 else torch.sin, Input(n), rival={{"slow": slow}})
+    """
+    result = project.run(source.format(10))
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["geomean*†", "Left out: test_it[[]8-*. The speed-up over slow *"])
+    [sheet] = result_list.sheets(history_reader.load([project.path / ".benchmarks"]))
+    assert sheet.notes[0].startswith("Left out: test_it[8-")
+    assert all("1 failed test left out" in chart.note for _, chart in sheet.plots)
+    project.run(source.format(1e6)).assert_outcomes(failed=3)
+    assert list(result_list.sheets(history_reader.load([project.path / ".benchmarks"]))) == []
+
+
 def test_the_mean_of_independent_races_is_tighter_than_each():
     mean = geometric_mean([Estimate(2, 1, 4), Estimate(8, 4, 16)] * 2)
     assert (mean.value, mean.low, mean.high) == pytest.approx((4, 4 / 2**0.5, 4 * 2**0.5))
@@ -134,10 +158,10 @@ def test_a_warning_marks_its_cell_and_an_unchecked_result_says_so():
 )
 def test_a_name_stays_text_in_markdown(name):
     results = [raced(1e-3, {name: 2}, of=name), raced(1e-3, {name: "wrong"}, of="b")]
-    document = markdown.document(terminal.timed_tests(results), "Python 3", [])
+    document = markdown.document(terminal.timed_tests(results), {}, "Python 3", [])
     page = MarkdownIt().enable("table").render(document)
     cells = [html.unescape(one) for one in re.findall(r"<t[hd][^>]*>([^<]*)</t[hd]>", page)]
-    assert cells[:6] == ["of", "mine", name, f"{name} speed-up", "fastest", name]
+    assert cells[:6] == ["of", "mine", name, f"speed-up over {name}", "fastest", name]
     items = [html.unescape(one) for one in re.findall(r"<li>([^<]*)</li>", page)]
     assert f"{name} (wrong, of=b): why." in items
 
@@ -157,6 +181,7 @@ def test_each_plot_has_the_tables_numbers():
         [(row["at"], row["line"], row["value"]) for row in chart.spec["data"]["values"]]
         for chart in charts
     ]
+    assert [own.pop() for own in points] == [(800, "a", None)] * 4
     assert points == [
         [(100, "mine", 1), (100, "a", 2), (800, "mine", 4)],
         [(100, "mine", 1e5), (100, "a", 5e4), (800, "mine", 2e5)],
@@ -209,6 +234,6 @@ def test_a_run_labels_its_rows_as_the_test_does_and_appends_markdown(project):
         "against itself in fp64",
         "Hardware: ",
         "torch 2.",
-        "Failed: test_wr",
+        "No time: test_wr",
     ):
         assert fact in written

@@ -1,7 +1,7 @@
 """The forward or backward pass of a function, such as a kernel or a layer."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -104,18 +104,38 @@ class CheckedFunction(CheckedSubject):
 
     def check_rivals(self) -> dict[str, CallChecker]:
         """By name, the checkers of those that pass."""
-        call = replace(self.call, reference=self.reference_for_rivals)
         for name, fn in self.race.given.items():
-            # Rivals may share modules, and each has to borrow them as the test made them.
-            for checker in reversed([self.checker, *self._rivals.values()]):
-                checker.case.put_back()
-            with self.race.blaming(name), ExitStack() as unless_it_passes:
-                case = unless_it_passes.enter_context(open_case(self.settings, self.call, fn))
-                self._rivals[name], self._rival_checks[name] = check_rival(
-                    case, call, self.settings
-                )
-                self._cleanup.enter_context(unless_it_passes.pop_all())
+            with self.race.blaming(name):
+                self._rivals[name], self._rival_checks[name] = self._check_rival(fn)
         return self._rivals
+
+    def _check_rival(self, fn: Callable[..., Any]) -> tuple[CallChecker, Check | None]:
+        """A module may store its weights in another way, such as transposed.
+
+        So if it fails when the reference borrows them, it is compared with this code as both are.
+        """
+        try:
+            return self._compare_rival(fn, lends_weights=True)
+        except CheckFailed:
+            if self.case.initial:
+                with suppress(CheckFailed):
+                    return self._compare_rival(fn, lends_weights=False)
+            raise
+
+    def _compare_rival(
+        self, fn: Callable[..., Any], lends_weights: bool
+    ) -> tuple[CallChecker, Check | None]:
+        # Rivals may share modules, and each has to borrow them as the test made them.
+        for checker in reversed([self.checker, *self._rivals.values()]):
+            checker.case.put_back()
+        call = self.call if lends_weights else replace(self.call, reference=None)
+        reference = self.reference_for_rivals if lends_weights else self.call.fn
+        with ExitStack() as unless_it_passes:
+            case = unless_it_passes.enter_context(open_case(self.settings, call, fn))
+            case.lends_weights = lends_weights
+            passed = check_rival(case, replace(call, reference=reference), self.settings)
+            self._cleanup.enter_context(unless_it_passes.pop_all())
+        return passed
 
     def workloads_of(
         self,
@@ -158,7 +178,7 @@ def _timed_code(
     repeated_calls = RepeatedCalls(timed, label, known)
     workload = repeated_calls.workload()
     peak_memory = partial(timed.peak_memory, workload)
-    return TimedCode(workload, None, peak_memory, repeated_calls, check)
+    return TimedCode(workload, None, peak_memory, repeated_calls, check, timed.case.parameters)
 
 
 @contextmanager

@@ -97,7 +97,9 @@ class Feeds:
             self.advice = f"Change the values in {self._source}."
         self.notes = [f"values from {self._source}: {', '.join(saved)}"] if saved else []
         if integers := [name for name in drawn if self._dtypes[name].kind in "iu"]:
-            self.notes.append(f"drawn as 0 or 1: {', '.join(integers)}")
+            self.notes.append(
+                f"these inputs were filled with random 0s and 1s: {', '.join(integers)}"
+            )
 
     def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """Every input, in the dtype that the file declares."""

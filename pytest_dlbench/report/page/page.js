@@ -213,7 +213,7 @@
   function addResults() {
     const tab = addTab("Results");
     add(tab.section, "p", "Each test's last run. The fastest time of a row is green.");
-    if (data.failed.length) add(tab.section, "p", `Failed their check, and so have no time: ${data.failed.join(", ")}`, "warning");
+    if (data.failed.length) add(tab.section, "p", `These failed in the last run, and so have no time: ${data.failed.join(", ")}`, "warning");
     for (const result of data.results) {
       const sheet = add(tab.section, "div", "", "sheet result");
       add(sheet, "h2", result.title);

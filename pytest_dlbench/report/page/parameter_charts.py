@@ -9,7 +9,14 @@ from pytest_dlbench.report.page import vega
 from pytest_dlbench.report.page.charts import Chart
 from pytest_dlbench.report.page.vega import Spec, category, mark, quantity, rounded
 from pytest_dlbench.report.tables import text
-from pytest_dlbench.report.tables.pivots import Column, Pivot, PivotCell, PivotRow, grouped
+from pytest_dlbench.report.tables.pivots import (
+    Column,
+    Pivot,
+    PivotCell,
+    PivotRow,
+    function_of,
+    grouped,
+)
 from pytest_dlbench.results.param_values import is_number
 from pytest_dlbench.results.records import Estimate, Identity
 from pytest_dlbench.settings import PLOTS
@@ -50,9 +57,11 @@ def charts(pivot: Pivot, names: dict[str, str], hardware: str) -> Iterator[tuple
     """Each with its kind, which is one of `PLOTS`."""
     for section in pivot.sections:
         for function, rows in grouped(section.rows, lambda row: row.function).items():
+            failed = sum(function_of(test) == function for test in pivot.left_out)
+            lost = f"{units.counted(failed, 'failed test')} left out" if failed else None
             for sweep in _sweeps(rows):
                 setting = labels.joined(" ", pivot.words, section.words)
-                note = labels.joined(" · ", *_warnings(sweep), setting, sweep.fixed, hardware)
+                note = labels.joined(" · ", lost, *_warnings(sweep), setting, sweep.fixed, hardware)
                 figures = _time(sweep), _throughput(sweep), _speedup(sweep, pivot), _memory(sweep)
                 for kind, figure in zip(PLOTS, figures, strict=True):
                     if figure and any(figure.values):
@@ -175,6 +184,13 @@ def _spec(sweep: _Sweep, figure: _Figure, pivot: Pivot) -> Spec:
         for column, estimate in values.items()
     ]
     is_log = figure.may_be_log and _spans_widely([row["value"] for row in rows])
+    # A point with no value breaks its line.
+    rows += [
+        {"at": place, "line": _line_name(column), "value": None}
+        for place, row in zip(sweep.places, sweep.rows, strict=True)
+        for column in row.untimed
+        if any(column in values for values in figure.values)
+    ]
     y = quantity("value", figure.title, is_log, zero=True, number_format=figure.number_format)
     # A column keeps its colour in every plot of its table.
     every = [c for c in pivot.columns if any(c in row.cells for row in pivot.rows)]

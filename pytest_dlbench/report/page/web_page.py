@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from pytest_dlbench.compare.trends import Trend
-from pytest_dlbench.report import labels, units
+from pytest_dlbench.report import units
 from pytest_dlbench.report.page import (
     change_list,
     gate_list,
@@ -40,7 +40,7 @@ def html(history: History, trends: Mapping[Series, Trend]) -> str:
         "gate": gate_list.of(history.gate) if history.gate else None,
         "changes": change_list.rows(history, trends),
         "results": list(result_list.sheets(history)),
-        "failed": [labels.without_file(test.name) for test in history.failed],
+        "failed": result_list.failed_in_last_run(history),
         "opens_on_results": not (history.gate or trend_charts.with_trends(history)),
         "views": [view for view in _views(history, trends) if view.charts],
         "runs": trend_charts.runs_dataset(history),

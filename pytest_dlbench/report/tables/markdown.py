@@ -1,7 +1,7 @@
 """A run's tables as Markdown, ready to paste into a pull request."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_dlbench.report import labels
 from pytest_dlbench.report.escaping import for_markdown
@@ -10,10 +10,12 @@ from pytest_dlbench.report.tables.pivots import Pivot, TimedTest, pivots
 from pytest_dlbench.report.tables.text import TextCell, TextColumn, TextGrid, TextTable
 
 
-def document(tests: Sequence[TimedTest], software: str, closing: Sequence[str]) -> str:
+def document(
+    tests: Sequence[TimedTest], left_out: Mapping[str, str], software: str, closing: Sequence[str]
+) -> str:
     """`software` goes after the frameworks' versions, and `closing` says what else happened."""
     lines = ["### dlbench results", ""]
-    every = pivots(tests)
+    every = pivots(tests, left_out)
     names = text.short_names(every)
     legend: list[str] = []
     for pivot in every:
@@ -22,6 +24,7 @@ def document(tests: Sequence[TimedTest], software: str, closing: Sequence[str]) 
         lines += _table(table, pivot)
     versions = labels.joined(", ", provenance.versions(tests), software)
     ending = [*dict.fromkeys(legend), *closing]
+    ending += [f"No time: {labels.without_file(test)}" for test in left_out]
     if tests:
         ending.append(f"Hardware: {provenance.hardware(tests)}.")
     lines += _bullets([*ending, f"Versions: {versions}."], heading="About this run")
@@ -67,6 +70,8 @@ def _heading(column: TextColumn) -> str:
     """Markdown has one row of headings, so a time goes under its implementation's name alone."""
     if column.group and column.heading == "time":
         return column.group
+    if column.heading == "speed-up":
+        return f"speed-up over {column.group}"
     return labels.joined(" ", column.group, column.heading)
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -38,7 +38,7 @@ class TimedTest(NamedTuple):
 
     @property
     def function(self) -> str:
-        return self.group.partition("[")[0]
+        return function_of(self.group)
 
     @property
     def parametrization(self) -> Parametrization:
@@ -115,12 +115,14 @@ class Pivot:
     Attributes:
         words: The setting that all its results share, such as "torch cpu fp32".
         is_race: Whether its first column was timed in alternation with the others.
+        left_out: By its id, why each other test of its functions has no time.
     """
 
     words: str
     columns: list[Column]
     sections: list[PivotSection]
     is_race: bool
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[PivotRow]:
@@ -136,8 +138,11 @@ class Pivot:
         return [cell.test for cell in cells if cell.speedup is None]
 
 
-def pivots(tests: Iterable[TimedTest]) -> list[Pivot]:
-    """A table for each race and each sweep. Other tests share one where their columns allow."""
+def pivots(tests: Iterable[TimedTest], left_out: Mapping[str, str] | None = None) -> list[Pivot]:
+    """A table for each race and each sweep. Other tests share one where their columns allow.
+
+    `left_out` says, by its id, why a test failed or did not fit in memory.
+    """
     tests = list(tests)
     found = []
     others = []
@@ -153,7 +158,17 @@ def pivots(tests: Iterable[TimedTest]) -> list[Pivot]:
     for sharing in _with_like_columns(others):
         found.append(_by_framework_and_precision([t for t in tests if t.function in sharing]))
     functions = list(dict.fromkeys(test.function for test in tests))
-    return sorted(found, key=lambda pivot: min(map(functions.index, pivot.functions)))
+    found.sort(key=lambda pivot: min(map(functions.index, pivot.functions)))
+    return [replace(pivot, left_out=_of_functions(left_out or {}, pivot)) for pivot in found]
+
+
+def function_of(test_id: str) -> str:
+    return test_id.partition("[")[0]
+
+
+def _of_functions(by_id: Mapping[str, str], pivot: Pivot) -> dict[str, str]:
+    functions = set(pivot.functions)
+    return {test: text for test, text in by_id.items() if function_of(test) in functions}
 
 
 def geometric_mean(speedups: Sequence[Estimate]) -> Estimate:

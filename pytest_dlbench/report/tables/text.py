@@ -189,7 +189,7 @@ class _Wording:
         ratios = [ratio for row in rows if (ratio := row.ratio(column, self._first))]
         if not ratios:
             return TextCell()
-        mark = _SOME_ROWS if len(ratios) < len(rows) else ""
+        mark = _SOME_ROWS if len(ratios) < len(rows) or self._pivot.left_out else ""
         cells = (row.cells[column] for row in rows if column in row.cells)
         if speedups := [cell.speedup for cell in cells if cell.speedup]:
             return TextCell(units.short_ratio(geometric_mean(speedups)), mark)
@@ -277,6 +277,7 @@ class _Wording:
                     caveats += [(caveat, where.strip()) for caveat in _caveats(cell)]
         by_rival = grouped(untimed, lambda one: (one[0].name, one[0].outcome))
         return [
+            *_on_left_out(self._pivot.left_out),
             *(_on_untimed(*alike[0], more=len(alike) - 1) for alike in by_rival.values()),
             *(
                 labels.joined(" ", f"{_CAVEAT} {caveat}", _places([place for _, place in alike]))
@@ -299,7 +300,7 @@ class _Wording:
         if _TIE in marks:
             yield f"A name with {_TIE} is tied with another, within their intervals."
         if _SOME_ROWS in marks:
-            yield f"A geomean with {_SOME_ROWS} is of only the rows that have both times."
+            yield f"A geomean with {_SOME_ROWS} may leave out rows that have no time."
 
 
 def _narrow_column(column: Column) -> TextColumn:
@@ -320,6 +321,13 @@ def _without_empty_columns(grid: TextGrid) -> TextGrid:
         for row in grid.rows
     ]
     return TextGrid(grid.label_headings, [grid.columns[at] for at in kept], rows)
+
+
+def _on_left_out(reasons: Mapping[str, str]) -> Iterator[str]:
+    for test, reason in list(reasons.items())[:_MOST_NAMED]:
+        yield f"Left out: {labels.without_file(test)}. {reason}"
+    if len(reasons) > _MOST_NAMED:
+        yield f"Left out: {len(reasons) - _MOST_NAMED} more."
 
 
 def _on_untimed(rival: UntimedRival, place: str, more: int) -> str:

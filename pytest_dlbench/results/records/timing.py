@@ -114,7 +114,8 @@ class Rival:
         peak_memory: The most bytes that a call of it needs, as for the benchmark's own.
         error: Its largest relative L2 error at the timed shape.
         against: What its check compared it with, in words.
-        missing: Why each of the last three is None, by its name.
+        missing: Why each of those three is None, by its name.
+        parameters: How many trainable parameters it has, if it is a function or a module.
     """
 
     name: str
@@ -126,6 +127,7 @@ class Rival:
     error: float | None = None
     against: str | None = None
     missing: dict[str, str] = field(default_factory=dict)
+    parameters: int | None = None
 
 
 @dataclass(frozen=True)
