@@ -42,7 +42,7 @@ from pytest_dlbench.checks.ranks.replicas import ReplicaComparison
 from pytest_dlbench.checks.ranks.replicated_model import ReplicatedModel
 from pytest_dlbench.checks.ranks.scheme_checker import SchemeChecker
 from pytest_dlbench.checks.request import Request, Values
-from pytest_dlbench.checks.tensor_names import UPSTREAM, is_argument_buffer
+from pytest_dlbench.checks.tensor_names import UPSTREAM, is_argument_buffer, is_gradient_or_update
 from pytest_dlbench.checks.training.optimizer_checker import OptimizerChecker, RunningOptimizer
 from pytest_dlbench.checks.training.step import TrainingStep
 from pytest_dlbench.checks.training.step_checker import StepChecker
@@ -99,6 +99,7 @@ __all__ = [
     "find_modules",
     "is_argument_buffer",
     "is_deep",
+    "is_gradient_or_update",
     "kernel_checker",
     "leaves",
     "naming_any_loss",

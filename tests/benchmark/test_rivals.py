@@ -133,6 +133,13 @@ def test_a_module_may_store_the_same_weights_in_another_way(phase, width):
     assert found.rival.parameters == 16 * width
 
 
+@pytest.mark.parametrize("used", [torch.Tensor.detach, torch.square, torch.ones_like])
+def test_weights_of_one_do_not_hide_a_rivals_wrong_gradient(used):
+    ours, theirs = torch.nn.RMSNorm(16, 1e-6), torch.nn.RMSNorm(16, 1e-6)
+    theirs.forward = lambda x: torch.rms_norm(x, [16], used(theirs.weight), 1e-6)
+    assert outcomes(timing(Call(ours, [X], rival={"it": theirs}), "backward")) == {"it": "differs"}
+
+
 def test_optimizers_race_too():
     rivals = {"loop": partial(torch.optim.Adam, foreach=False), "other": optimizers.Adam(beta1=0.8)}
     found = timing(OptimizerSubject(optimizers.Recipe(optimizers.Adam()), [X], rivals), "train")

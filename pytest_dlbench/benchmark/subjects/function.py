@@ -1,7 +1,7 @@
 """The forward or backward pass of a function, such as a kernel or a layer."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from pytest_dlbench.benchmark.calls.workloads import Timed, TimedPass
 from pytest_dlbench.benchmark.rivals import Rivals
 from pytest_dlbench.benchmark.settings import BenchmarkSettings, PassedCheck, SharedChecks
 from pytest_dlbench.benchmark.subject import CheckedSubject, TimedCode, Work, Workloads
-from pytest_dlbench.checks import AnswerDigests, CallChecker
+from pytest_dlbench.checks import AnswerDigests, CallChecker, is_gradient_or_update
 from pytest_dlbench.errors import CannotRun, CheckFailed, Failure
 from pytest_dlbench.inputs import FP8_DTYPES
 from pytest_dlbench.results.records import Check, LayerTime
@@ -112,15 +112,16 @@ class CheckedFunction(CheckedSubject):
     def _check_rival(self, fn: Callable[..., Any]) -> tuple[CallChecker, Check | None]:
         """A module may store its weights in another way, such as transposed.
 
-        So if it fails when the reference borrows them, it is compared with this code as both are.
+        Its outputs then differ when the reference borrows them, so it is compared with this code as
+        both are. That does not excuse a wrong gradient beside right outputs.
         """
         try:
             return self._compare_rival(fn, lends_weights=True)
-        except CheckFailed:
-            if self.case.initial:
-                with suppress(CheckFailed):
-                    return self._compare_rival(fn, lends_weights=False)
-            raise
+        except CheckFailed as failed:
+            tensor = failed.failure.tensor
+            if not self.case.initial or tensor is None or is_gradient_or_update(tensor):
+                raise
+        return self._compare_rival(fn, lends_weights=False)
 
     def _compare_rival(
         self, fn: Callable[..., Any], lends_weights: bool

@@ -105,7 +105,7 @@ def _views(history: History, trends: Mapping[Series, Trend]) -> list[_View]:
         ),
         _View(
             "Samples",
-            "The last run's samples. The line is their median.",
+            "The samples of each benchmark's last timed run. The line is their median.",
             list(result_charts.histograms(current)),
         ),
         _View(

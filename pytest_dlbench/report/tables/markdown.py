@@ -24,7 +24,7 @@ def document(
         lines += _table(table, pivot)
     versions = labels.joined(", ", provenance.versions(tests), software)
     ending = [*dict.fromkeys(legend), *closing]
-    ending += [f"No time: {labels.without_file(test)}" for test in left_out]
+    ending += [f"No time: {labels.without_file(test)}. {why}" for test, why in left_out.items()]
     if tests:
         ending.append(f"Hardware: {provenance.hardware(tests)}.")
     lines += _bullets([*ending, f"Versions: {versions}."], heading="About this run")
