@@ -37,7 +37,8 @@ def test_cudas_errors_are_told_apart(text, kind, is_lost):
 
 
 def test_a_dot_is_compiled_with_tf32_only_outside_an_fp32_test(monkeypatch, tmp_path):
-    triton = pytest.importorskip("triton")
+    # Earlier releases leave the setting out of their cache's key, as docs/timing.md warns.
+    triton = pytest.importorskip("triton", minversion="3.3")
     import triton.language as tl
     from triton.backends.compiler import GPUTarget
 

@@ -261,7 +261,7 @@ def test_stopped(dlbench):
 """
     result = project.run(FORWARD + GOOD + stopping, "--dl-max-time=0.2")
     assert result.ret == pytest.ExitCode.INTERRUPTED
-    result.stdout.fnmatch_lines(["test_good", "Interrupted, and not timed: test_stopped*"])
+    result.stdout.fnmatch_lines(["test_good: *", "Interrupted, and not timed: test_stopped*"])
     assert list(project.entries) == ["test_good[torch-cpu-fp32-forward]"]
 
 
@@ -276,7 +276,7 @@ def test_results_that_cannot_be_saved_fail_the_run_and_are_still_shown(project):
     project.pytester.makeconftest("def pytest_runtest_setup(): open('taken', 'w').close()")
     result = project.run(FORWARD + GOOD, "--dl-storage=taken")
     assert result.ret != 0
-    result.stdout.fnmatch_lines(["test_good", "The results could not be saved*"])
+    result.stdout.fnmatch_lines(["test_good: *", "The results could not be saved*"])
 
 
 def test_a_mistyped_keyword_is_named(project):

@@ -171,7 +171,13 @@ def test_compare_fails_on_a_test_that_lost_its_time(project, capsys, setup, body
     [
         (["--dl-storage=test_it.py/runs"], "a file stands where it needs a folder"),
         (["--dl-trace=test_it.py"], "a file stands where it needs a folder"),
-        (["--benchmark-json=absent/out.json"], "its folder does not exist"),
+        pytest.param(
+            ["--benchmark-json=absent/out.json"],
+            "its folder does not exist",
+            marks=pytest.mark.skipif(
+                pytest_benchmark.__version__.startswith("5.2."), reason="it refuses that itself"
+            ),
+        ),
         (["--dl-markdown=absent/out.md", "--dl-compare=old"], "its folder does not exist"),
         (["--dl-markdown=.", "--dl-compare=old"], "it is a folder"),
     ],
