@@ -11,6 +11,7 @@ from multiprocessing import get_context
 
 import psutil
 import pytest
+import pytest_benchmark
 
 from pytest_dlbench import cli
 from pytest_dlbench.results import disk, history_reader, reader
