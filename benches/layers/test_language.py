@@ -105,6 +105,8 @@ def test_linear_cross_entropy(dlbench, dl_size, ops, tokens):
 def test_routed_experts(dlbench, dl_size, dl_framework, ops, tokens):
     if dl_framework == "tensorflow":
         pytest.skip("TensorFlow has no grouped product")
+    if dl_framework == "torch" and not ops.HAS_GROUPED_PRODUCT:
+        pytest.skip("this release of torch has no grouped_mm")
     k, count, width, hidden = dl_size.pick((2, 8, 32, 48), (8, 32, 1024, 512))
     experts = Dim("experts", count, min=k)
     width, hidden = Dim("width", width, multiple_of=8), Dim("hidden", hidden, multiple_of=8)
@@ -131,6 +133,8 @@ def test_int8_product(dlbench, ops, mnk):
 def fp8_ops(dl_framework, dl_device, ops):
     if dl_framework == "tensorflow":
         pytest.skip("TensorFlow has no fp8 product")
+    if dl_framework == "torch" and not ops.HAS_SCALED_PRODUCT:
+        pytest.skip("this release of torch has no scaled_mm")
     if dl_framework == "torch" and not ops.has_row_scales(dl_device.native):
         pytest.skip("torch's fp8 products need a GPU of compute capability 8.9")
     return ops

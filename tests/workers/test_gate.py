@@ -87,7 +87,7 @@ def test_a_slowdown_fails_its_own_test_and_nothing_of_the_users_is_touched(repos
     result = repository.run(*options)
     result.assert_outcomes(passed=1, failed=1)
     assert repository.outcomes == {"test_steady": "same", "test_changing": "slower"}
-    as_reached = "*F test_changing?torch-cpu-fp32-forward?: slower *(* to *)"
+    as_reached = "*F *test_changing?torch-cpu-fp32-forward?: slower *(* to *)"
     result.stdout.fnmatch_lines([as_reached, "*FAILURES*"])
     result.stdout.fnmatch_lines(["Baseline main was not saved*", "Against*side by side*"])
     [failure] = ElementTree.parse(repository.path / "out.xml").iter("failure")

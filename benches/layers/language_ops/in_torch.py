@@ -1,8 +1,14 @@
 """The operators as they are written in torch."""
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.varlen import varlen_attn
+
+# Older releases of torch lack these.
+HAS_VARLEN = find_spec("torch.nn.attention.varlen") is not None
+HAS_GROUPED_PRODUCT = hasattr(F, "grouped_mm")
+HAS_SCALED_PRODUCT = hasattr(F, "scaled_mm")
 
 
 def rope_table(tokens, half):
@@ -33,7 +39,9 @@ def grouped_attention(q, k, v, causal):
 
 def varlen_attention(q, k, v, offsets, longest):
     """`varlen_attn` needs half precision on a GPU. Jagged tensors work everywhere."""
-    if q.is_cuda and q.dtype in (torch.float16, torch.bfloat16):
+    if HAS_VARLEN and q.is_cuda and q.dtype in (torch.float16, torch.bfloat16):
+        from torch.nn.attention.varlen import varlen_attn
+
         return varlen_attn(q, k, v, offsets, offsets, longest, longest)
     jagged = (
         torch.nested.nested_tensor_from_jagged(x, offsets, max_seqlen=longest) for x in (q, k, v)

@@ -1,10 +1,12 @@
 """Plain ints: regimes and layouts in blocks that are repeated to fill the declared shape."""
 
 import ctypes
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from experiments import scorecard
 from experiments.catalogue import torch_combinations
@@ -93,6 +95,10 @@ def returns_its_buffer(x, buffer=torch.zeros(96, 256)):  # noqa: B008
     ],
 )
 def test_memory_is_guarded_with_plain_ints_too(kernel, claim):
+    if "torch._dynamo" in sys.modules and not hasattr(
+        TorchDispatchMode, "ignore_compile_internals"
+    ):
+        pytest.skip("once it may have compiled, older torch is not watched at the timed shape")
     with pytest.raises(CheckFailed, match=claim):
         check(kernel, Input(96, 256), reference=lambda x: x + 0, gradients=False)
 
