@@ -5,7 +5,8 @@ import pytest
 from pytest_dlbench import CheckFailed, Dim, Input, check
 from pytest_dlbench.checks import search, thresholds
 
-triton = pytest.importorskip("triton")
+# The interpreter of earlier releases cannot run an autotuner.
+triton = pytest.importorskip("triton", minversion="3.3")
 triton_ops = pytest.importorskip("experiments.catalogue.triton_ops")
 
 

@@ -34,8 +34,17 @@ WITHOUT_REFERENCE = ("scale", "upstream", "strides", "shapes", "overwriting", "f
 WITHOUT_REFERENCE += ("memory", "reused buffer", "autotuning", "registration")
 
 
+def with_needs(entry):
+    """The Triton of torch 2.6 cannot interpret an autotuner, and its opcheck ignores strides."""
+    needs_newer = entry.kind == "autotuning" or "fake_kernel_with_other_strides" in entry.name
+    too_old = pytest.mark.skipif(
+        needs_newer and torch.__version__ < "2.7", reason="needs torch 2.7"
+    )
+    return pytest.param(entry, marks=too_old, id=entry.name)
+
+
 def each(entries):
-    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+    return pytest.mark.parametrize("entry", list(map(with_needs, entries)))
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,7 @@ def test_each_way_of_dropping_out_has_its_outcome_everywhere(change):
         "test_always_skipped": ("skipped", None)
     }
     assert repository.outcomes == {name: verdict for name, (_, verdict) in expected.items()}
-    assert (repository.path / "out.md").read_text().count("\n| test&#95;it") == len(expected)
+    assert (repository.path / "out.md").read_text().count("\n| test_it") == len(expected)
     result.stdout.fnmatch_lines(["4 slower, 4 not compared, 1 not comparable, 2 missing*"])
     assert repository.project.results["test_plain"]["verdict"]["reason"].startswith("UNCHECKED")
 
