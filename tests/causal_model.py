@@ -58,7 +58,7 @@ class Attention(nn.Module):
             key = key * 1.03
         if cache is not None:
             key, value = cache.update(self.index, key, value)
-        if fault == "stale" and count == 1:
+        if fault == "stale" and count == 1 and value.shape[2] > 1:
             value = torch.cat([value[:, :, :-1], value[:, :, -2:-1]], 2)
         if fault == "rows" and count == 1:
             value = value[:1].expand_as(value)

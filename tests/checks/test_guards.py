@@ -67,6 +67,7 @@ def test_a_parameter_has_guard_zones_and_gets_its_memory_back():
     assert layer.weight.data_ptr() == address
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it is not watched once it may have compiled")
 def test_a_fault_at_the_timed_size_alone_is_seen():
     def copy(x):
         if len(x) == LENGTH.size:
