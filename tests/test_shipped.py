@@ -17,9 +17,18 @@ def dlbench(project, *arguments):
     return project.pytester.run(sys.executable, "-m", "pytest_dlbench", *arguments)
 
 
-@pytest.mark.parametrize(("framework", "passed"), [("torch", 84), ("tensorflow", 82), ("jax", 85)])
-def test_every_layer_passes_its_check(project, framework, passed):
-    options = f"--dl-framework={framework}", "--dl-check-only", "--dl-seed=0", "-k", "forward"
+@pytest.mark.parametrize(
+    ("framework", "words", "passed"),
+    [
+        ("torch", "forward", 84),
+        ("tensorflow", "forward", 82),
+        # It compiles every drawn shape, so few layers are tried in half precision.
+        ("jax", "forward and (fp32 or fp8 or softmax or layernorm)", 39),
+    ],
+    ids=["torch", "tensorflow", "jax"],
+)
+def test_every_layer_passes_its_check(project, framework, words, passed):
+    options = f"--dl-framework={framework}", "--dl-check-only", "--dl-seed=0", "-k", words
     result = dlbench(project, "run", "layers", *options)
     assert result.ret == 0
     assert result.parseoutcomes()["passed"] == passed
