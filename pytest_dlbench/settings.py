@@ -22,6 +22,8 @@ PHASES = (*GENERAL_PHASES, *DECODING_PHASES)
 INFERENCE_PHASES = ("forward", *DECODING_PHASES)
 # What a report can plot against a parameter.
 PLOTS = ("time", "throughput", "speedup", "memory")
+# The most relative error that a check allows. More would let a wrong answer pass.
+LARGEST_TOLERANCE = 0.2
 CACHES = ("cold", "warm", "graph")
 MODES = ("eager", "compile", "function", "xla", "jit", "graph")
 # The share of the time budget that a worker spends warming up before it takes turns. It can be

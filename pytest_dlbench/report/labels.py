@@ -16,6 +16,10 @@ def without_file(test_id: str) -> str:
     return test_id.partition("::")[2] or test_id
 
 
+def without_parameters(test_id: str) -> str:
+    return test_id.partition("[")[0]
+
+
 def shortened(test_ids: Collection[str]) -> dict[str, str]:
     """Each id without its file's name, unless that is what tells two of them apart."""
     counts = Counter(map(without_file, test_ids))

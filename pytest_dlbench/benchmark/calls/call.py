@@ -13,12 +13,10 @@ from pytest_dlbench.benchmark.subject import Work
 from pytest_dlbench.errors import DlbenchError, unknown
 from pytest_dlbench.inputs import FLOAT_DTYPES
 from pytest_dlbench.optimizers import Recipe
-from pytest_dlbench.settings import PHASES, fraction
+from pytest_dlbench.settings import LARGEST_TOLERANCE, PHASES, fraction
 
 # The work of the forward pass, or of each phase by name.
 Amount = float | Mapping[str, float] | None
-
-_LARGEST_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -138,9 +136,9 @@ def _require_tolerance(tolerance: float | str | None) -> None:
         allowed = fraction(tolerance)
     except ValueError as error:
         raise DlbenchError(f"tolerance=: {error}.") from None
-    if allowed > _LARGEST_TOLERANCE:
+    if allowed > LARGEST_TOLERANCE:
         raise DlbenchError(
-            f"tolerance=: more than {_LARGEST_TOLERANCE:.0%} would let a wrong answer pass."
+            f"tolerance=: more than {LARGEST_TOLERANCE:.0%} would let a wrong answer pass."
         )
 
 

@@ -22,12 +22,11 @@ from pytest_dlbench.checks.request import Request, Values
 from pytest_dlbench.checks.tolerance import Errors
 from pytest_dlbench.errors import DlbenchError
 from pytest_dlbench.results.records import Check
+from pytest_dlbench.settings import LARGEST_TOLERANCE
 
 # The outputs carry the rounding of every layer. Independent errors add as a square root, so this
 # many times one operator's tolerance allows for 64 of them.
 _GRAPH_MARGIN = 8
-# The most that a user may give as `tolerance=`. A wider one would let a wrong answer pass.
-_WIDEST_TOLERANCE = 0.2
 # A value of up to this many steps, with a relative error e, is rounded the other way with a
 # probability of at most this times e.
 _QUANTISATION_STEPS = 256
@@ -197,7 +196,7 @@ class WholeGraphChecker(BaseModelChecker):
 
     def _accept_widening(self, name: str, noise: Errors, allowed: Errors) -> None:
         assert self._graph is not None
-        if allowed.l2 > _WIDEST_TOLERANCE:
+        if allowed.l2 > LARGEST_TOLERANCE:
             amount = f" by {percent(noise.l2)}" if math.isfinite(noise.l2) else ""
             raise DlbenchError(
                 f"The graph is ill-conditioned on these inputs: rounding alone changes {name}"

@@ -1,6 +1,5 @@
 """A chart with its caption, and how results are grouped into charts."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_dlbench.report import labels
 from pytest_dlbench.report.page.vega import Spec
+from pytest_dlbench.report.tables.pivots import grouped
 from pytest_dlbench.results.records import Result, Timing
 from pytest_dlbench.results.series import RunInfo, Series
 
@@ -32,7 +32,7 @@ class LastResult(NamedTuple):
     @property
     def function(self) -> str:
         """Its test's id, without the parameters."""
-        return self.series.name.partition("[")[0]
+        return labels.without_parameters(self.series.name)
 
 
 def last_results(every: Iterable[Series]) -> list[LastResult]:
@@ -43,15 +43,12 @@ def last_results(every: Iterable[Series]) -> list[LastResult]:
     ]
 
 
-def grouped(
+def on_same_hardware(
     every: Iterable[LastResult], key: Callable[[LastResult], Hashable]
 ) -> list[list[LastResult]]:
     """Those that have the same hardware and the same key. A key of None leaves a result out."""
-    groups: dict[Hashable, list[LastResult]] = defaultdict(list)
-    for one in every:
-        if (own := key(one)) is not None:
-            groups[one.series.hardware, own].append(one)
-    return list(groups.values())
+    groups = grouped(every, lambda one: (one.series.hardware, key(one)))
+    return [group for (_, own), group in groups.items() if own is not None]
 
 
 def chart_of_group(title: str, group: Sequence[LastResult], spec: Spec, note: str = "") -> Chart:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from pytest_dlbench.report import labels
 from pytest_dlbench.report.page import vega
-from pytest_dlbench.report.page.charts import Chart, LastResult, chart_of_group, grouped
+from pytest_dlbench.report.page.charts import Chart, LastResult, chart_of_group, on_same_hardware
 from pytest_dlbench.report.page.rank_charts import link_note
 from pytest_dlbench.report.page.vega import Spec, quantity, rounded
 from pytest_dlbench.results.records import Training
@@ -21,7 +21,7 @@ def losses(every: Sequence[LastResult]) -> Iterator[Chart]:
         what = one.function, result.training.data, result.parameters
         return what, identity.device, identity.ranks
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         first = group[0]
         assert first.result.training is not None
         title = f"{labels.without_file(first.function)} on {first.result.training.data}"

@@ -14,7 +14,6 @@ from pytest_dlbench.report.tables.pivots import (
     Pivot,
     PivotCell,
     PivotRow,
-    function_of,
     grouped,
 )
 from pytest_dlbench.results.param_values import is_number
@@ -57,7 +56,7 @@ def charts(pivot: Pivot, names: dict[str, str], hardware: str) -> Iterator[tuple
     """Each with its kind, which is one of `PLOTS`."""
     for section in pivot.sections:
         for function, rows in grouped(section.rows, lambda row: row.function).items():
-            failed = sum(function_of(test) == function for test in pivot.left_out)
+            failed = sum(labels.without_parameters(test) == function for test in pivot.left_out)
             lost = f"{units.counted(failed, 'failed test')} left out" if failed else None
             for sweep in _sweeps(rows):
                 setting = labels.joined(" ", pivot.words, section.words)

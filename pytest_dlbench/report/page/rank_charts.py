@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from pytest_dlbench.report import distributed, labels, units
 from pytest_dlbench.report.page import vega
-from pytest_dlbench.report.page.charts import Chart, LastResult, chart_of_group, grouped
+from pytest_dlbench.report.page.charts import Chart, LastResult, chart_of_group, on_same_hardware
 from pytest_dlbench.report.page.vega import Spec, category, mark, quantity, rounded
 
 # With more ranks than this, a matrix has no space for its numbers.
@@ -32,7 +32,7 @@ def scaling(every: Sequence[LastResult]) -> Iterator[Chart]:
         what = one.function, identity.model, identity.scheme, str(identity.inputs)
         return what, identity.device, identity.precision, ranks.hosts > 1
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         if len(group) < 2:
             continue
         rows: list[Spec] = [
@@ -59,7 +59,7 @@ def bandwidths(every: Sequence[LastResult]) -> Iterator[Chart]:
             return None
         return identity.scheme, identity.device, identity.precision
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         rows: list[Spec] = [
             {
                 "size": ranks.message_bytes,

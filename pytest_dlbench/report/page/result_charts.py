@@ -11,7 +11,7 @@ from pytest_dlbench.report.page.charts import (
     Chart,
     LastResult,
     chart_of_group,
-    grouped,
+    on_same_hardware,
     series_note,
 )
 from pytest_dlbench.report.page.vega import BLUE, GREY, RED, Spec, category, mark, quantity, rounded
@@ -36,7 +36,7 @@ def side_by_side(every: Sequence[LastResult]) -> Iterator[Chart]:
     def order(one: LastResult) -> tuple[int, tuple[bool, str]]:
         return labels.phase_order(one.result.identity), labels.precision_order(one.result.identity)
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         identities = [one.result.identity for one in group]
         if len({(i.device, i.precision, i.framework, i.mode) for i in identities}) > 1:
             ordered = sorted(group, key=order)
@@ -120,7 +120,7 @@ def rooflines(every: Sequence[LastResult]) -> Iterator[Chart]:
         identity = one.result.identity
         return (identity.device, identity.precision) if one.result.roofline else None
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         roofs = [one.result.roofline for one in group if one.result.roofline]
         rows = [_roofline_row(one, roof) for one, roof in zip(group, roofs, strict=True)]
         colours = vega.framework_colours(rows)
@@ -189,7 +189,7 @@ def batch_scaling(every: Sequence[LastResult]) -> Iterator[Chart]:
         what = one.function, identity.model, one.result.parameters, _shapes_without_batch(one)
         return what, identity.device, identity.size, identity.cache, _counted(one)
 
-    for group in grouped(every, key):
+    for group in on_same_hardware(every, key):
         rows = [_batch_row(one) for one in group]
         points = len({(row["line"], row["batch"]) for row in rows})
         # No line may have two results at one batch, and some line has to have several batches.
@@ -230,7 +230,7 @@ def _shapes_without_batch(one: LastResult) -> Hashable:
 
 
 def sustained_load(every: Sequence[LastResult]) -> Iterator[Chart]:
-    for group in grouped(every, lambda one: True if one.timing.sustained else None):
+    for group in on_same_hardware(every, lambda one: True if one.timing.sustained else None):
         rows: list[Spec] = [
             {
                 "at": rounded(sustained.seconds * window / len(sustained.medians)),

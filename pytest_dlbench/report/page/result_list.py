@@ -7,7 +7,7 @@ from pytest_dlbench.report import labels
 from pytest_dlbench.report.page import parameter_charts, trend_charts
 from pytest_dlbench.report.page.charts import Chart, LastResult, last_results, run_label
 from pytest_dlbench.report.tables import provenance, text
-from pytest_dlbench.report.tables.pivots import TimedTest, function_of, grouped, pivots
+from pytest_dlbench.report.tables.pivots import TimedTest, grouped, pivots
 from pytest_dlbench.report.tables.text import TextGrid
 from pytest_dlbench.results.series import History
 
@@ -37,17 +37,16 @@ def sheets(history: History) -> Iterator[ResultSheet]:
         names = text.short_names(every)
         for pivot in every:
             table = text.table(pivot, names)
+            hardware = provenance.hardware(pivot.tests)
             when = ", ".join(dict.fromkeys(run_label(runs[id(t.result)]) for t in pivot.tests))
             yield ResultSheet(
                 title=table.title,
-                note=labels.joined(
-                    " · ", provenance.hardware(pivot.tests), provenance.versions(pivot.tests), when
-                ),
+                note=labels.joined(" · ", hardware, provenance.versions(pivot.tests), when),
                 words=" ".join(pivot.functions),
                 grids=table.grids,
                 notes=[*text.details(table), *table.notes],
                 small_print=[" ".join(table.legend), *provenance.checks(pivot)],
-                plots=list(parameter_charts.charts(pivot, names, provenance.hardware(pivot.tests))),
+                plots=list(parameter_charts.charts(pivot, names, hardware)),
             )
 
 
@@ -83,7 +82,7 @@ def _left_out(results: Sequence[LastResult]) -> dict[str, str]:
         test: reason
         for run, function in sources
         for test, reason in run.left_out.items()
-        if function_of(test) == function and test not in timed
+        if labels.without_parameters(test) == function and test not in timed
     }
 
 
@@ -95,4 +94,4 @@ def failed_in_last_run(history: History) -> list[str]:
 def _group(one: LastResult) -> str:
     """A test may have named a group of its own for pytest-benchmark."""
     group = one.series.group or ""
-    return group if function_of(group) == one.function else one.series.name
+    return group if labels.without_parameters(group) == one.function else one.series.name

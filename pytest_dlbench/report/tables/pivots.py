@@ -38,7 +38,7 @@ class TimedTest(NamedTuple):
 
     @property
     def function(self) -> str:
-        return function_of(self.group)
+        return labels.without_parameters(self.group)
 
     @property
     def parametrization(self) -> Parametrization:
@@ -162,13 +162,11 @@ def pivots(tests: Iterable[TimedTest], left_out: Mapping[str, str] | None = None
     return [replace(pivot, left_out=_of_functions(left_out or {}, pivot)) for pivot in found]
 
 
-def function_of(test_id: str) -> str:
-    return test_id.partition("[")[0]
-
-
 def _of_functions(by_id: Mapping[str, str], pivot: Pivot) -> dict[str, str]:
     functions = set(pivot.functions)
-    return {test: text for test, text in by_id.items() if function_of(test) in functions}
+    return {
+        test: text for test, text in by_id.items() if labels.without_parameters(test) in functions
+    }
 
 
 def geometric_mean(speedups: Sequence[Estimate]) -> Estimate:
